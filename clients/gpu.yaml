@@ -1,0 +1,5 @@
+format: 1
+description: A CUDA GPU with mixed precision. Without one the run stops instead of using the CPU.
+settings:
+  device: cuda
+  precision: auto

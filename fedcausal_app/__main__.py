@@ -1,0 +1,3 @@
+from fedcausal_app.cli import main
+
+main()

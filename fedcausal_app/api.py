@@ -1,0 +1,37 @@
+"""The Python interface. Imports wait until a call, so that importing the package is quick."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedcausal_app.runs.folder import Run
+    from fedcausal_app.runs.model import Model
+
+
+def run(*, progress: bool = True, **settings: Any) -> Run:
+    """Train, select and test, as `fedcausal run` does.
+
+    Each keyword is a setting, with `_` for `-`. A method's own go in a dict:
+    `run(method="feduni", data="images", target="sketch", batch_size=16, feduni={"beta": 0.5})`.
+    Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
+    """
+    from fedcausal_app.engines import launch
+    from fedcausal_app.runs.folder import Run, with_default_out
+    from fedcausal_app.runs.progress import showing
+    from fedcausal_app.settings import resolve
+
+    resolved = with_default_out(resolve(settings))
+    with showing() if progress else nullcontext(lambda event: None) as report:
+        launch(resolved, report)
+    return Run(Path(str(resolved.out)))
+
+
+def load(path: str | os.PathLike[str], device: str = "auto") -> Model:
+    """The model of a finished run, from the run's folder or from its `model/`."""
+    from fedcausal_app.runs.model import Model
+
+    return Model(path, device)

@@ -1,0 +1,55 @@
+"""The `fedcausal` command. Each command imports what it needs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+
+import click
+import typer
+
+from fedcausal_app.cli import catalogue, inference, training
+from fedcausal_app.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train one image classifier across sites, for a site that took no part.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(training.run)
+app.command()(training.demo)
+app.command()(inference.predict)
+app.command()(inference.evaluate)
+app.command("list")(catalogue.list_names)
+
+
+def main() -> None:
+    """Exit with 0 when done, 2 for bad input, 1 for a failed run and 130 when interrupted."""
+    # A scheduler's stop then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="fedcausal", standalone_mode=False)
+    except click.ClickException as error:
+        status = _fail(f"{error.format_message()} See `fedcausal --help`.", 2)
+    except InputError as error:
+        status = _fail(str(error), 2)
+    except RunError as error:
+        if error.details:
+            print(error.details.rstrip(), file=sys.stderr)
+        status = _fail(str(error), 1)
+    except (KeyboardInterrupt, click.Abort):
+        status = 130
+    except BrokenPipeError:  # as in `fedcausal predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    if status == 130:
+        print("Interrupted.", file=sys.stderr)
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    from fedcausal_app.runs.tables import printable
+
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,66 @@
+"""`fedcausal list`."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from fedcausal_app.errors import unknown
+
+Rows = list[list[str]]
+
+
+def _methods() -> Rows:
+    from fedcausal_app.methods.registry import METHODS
+
+    return [[name, summary] for name, (_, summary) in METHODS.items()]
+
+
+def _backbones() -> Rows:
+    from fedcausal_app.models import BACKBONES
+
+    return [list(item) for item in BACKBONES.items()]
+
+
+def _shipped(kind: str) -> Rows:
+    from fedcausal_app.settings.files import read_shipped, shipped
+
+    return [[name, read_shipped(kind, name)["description"]] for name in shipped(kind)]
+
+
+def _settings() -> Rows:
+    from fedcausal_app.methods.registry import describe_options
+    from fedcausal_app.settings import Settings
+
+    def spell(value: object) -> str:
+        return "" if value in (None, ()) else str(value).lower()
+
+    described = Settings.describe() | describe_options()
+    return [[key, spell(default), meaning] for key, (default, meaning) in described.items()]
+
+
+TOPICS: dict[str, Callable[[], Rows]] = {
+    "methods": _methods,
+    "data": lambda: _shipped("card"),
+    "backbones": _backbones,
+    "presets": lambda: _shipped("preset"),
+    "profiles": lambda: _shipped("profile"),
+    "settings": _settings,
+}
+
+
+def list_names(
+    topic: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(TOPICS)}.")] = None,
+) -> None:
+    """List the methods, data, backbones and presets, or the settings."""
+    from fedcausal_app.runs.progress import plain_console
+    from fedcausal_app.runs.tables import table
+
+    if topic and topic not in TOPICS:
+        raise unknown("topic", topic, TOPICS)
+    console = plain_console()
+    for name in [topic] if topic else [name for name in TOPICS if name != "settings"]:
+        headers = ["Setting", "Default", "Meaning"] if name == "settings" else [name.title(), ""]
+        console.print(table(headers, TOPICS[name](), numbers=False), soft_wrap=False)
+    if not topic:
+        console.print("`fedcausal list settings` shows every setting.")

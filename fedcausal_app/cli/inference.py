@@ -1,0 +1,118 @@
+"""`fedcausal predict` and `fedcausal evaluate`."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from fedcausal_app import api
+from fedcausal_app.errors import InputError
+from fedcausal_app.storage import atomic
+
+if TYPE_CHECKING:
+    from fedcausal_app.runs.model import Prediction
+
+ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or its model/.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def predict(
+    model: ModelPath,
+    images: Annotated[list[Path], typer.Argument(help="Images, or folders of them at any depth.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write here instead of printing.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Label images, as CSV with the columns path, label, confidence and error."""
+    from rich.progress import track
+
+    from fedcausal_app.datasets.images import expand_folders
+    from fedcausal_app.runs.progress import plain_console
+
+    if out and os.path.lexists(out) and not (overwrite and out.is_file()):
+        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
+    paths = expand_folders(images)
+    predictions: Iterable[Prediction] = api.load(model, device).stream(paths)
+    if out is None:
+        _write_csv(predictions, sys.stdout)
+        return
+
+    console = plain_console(stderr=True)
+    if console.is_terminal:
+        predictions = track(predictions, "Predicting", len(paths), console=console, transient=True)
+    try:
+        with atomic(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            _write_csv(predictions, file)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
+    _tell(f"Wrote {len(paths):,} rows to {out}")
+
+
+def _write_csv(predictions: Iterable[Prediction], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["path", "label", "confidence", "error"])
+    labelled, unreadable = 0, []
+    for prediction in predictions:
+        path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
+        if prediction.error:
+            unreadable.append(f"{path} ({prediction.error})")
+        else:
+            labelled += 1
+        writer.writerow(
+            [
+                # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
+                f"./{path}" if path.startswith(_FORMULA_STARTS) else path,
+                _as_text(prediction.label or ""),
+                "" if prediction.confidence is None else f"{prediction.confidence:.6f}",
+                prediction.error,
+            ]
+        )
+    if not labelled:
+        raise InputError(f"No file could be read as an image: {unreadable[0]}. Check the files.")
+    if unreadable:
+        _tell(f"Warning: {len(unreadable)} unreadable file(s) got no label: see the error column.")
+
+
+def _as_text(cell: str) -> str:
+    is_formula = cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def evaluate(
+    model: ModelPath,
+    folder: Annotated[Path, typer.Argument(help="A <class>/<image> folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Score a model on labelled images."""
+    from fedcausal_app.runs.progress import plain_console
+    from fedcausal_app.runs.tables import metrics_table
+
+    if not folder.expanduser().is_dir():
+        raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
+    metrics = api.load(model, device).evaluate(folder)
+    if unknown := metrics["unknown_classes"]:
+        _tell(f"Warning: left out classes that the model does not know: {', '.join(unknown)}.")
+    if skipped := list(metrics["skipped"]):
+        _tell(f"Warning: skipped {len(skipped)} unreadable file(s), such as {skipped[0]}.")
+    if as_json:
+        print(json.dumps(metrics, indent=2))
+    else:
+        plain_console().print(metrics_table([(folder.resolve().name, metrics)]))
+
+
+def _tell(text: str) -> None:
+    from fedcausal_app.runs.tables import printable
+
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The site's runtime: its device, its private state, and the one training loop."""

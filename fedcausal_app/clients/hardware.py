@@ -1,0 +1,58 @@
+"""Choose a site's device and precision, and confine changes to torch's global state."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedcausal_app.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+GPU_FLAG = '--federation-config "client-resources-num-gpus=0.5"'
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    available = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if name == "auto":
+        return torch.device(next(kind for kind, count in available.items() if count))
+    kind, _, index = name.partition(":")
+    if not (index or "0").isdigit() or int(index or 0) >= available.get(kind, 0):
+        found = ", ".join(f"{count} {kind}" for kind, count in available.items() if count)
+        fix = "Set 'device' to 'auto'."
+        if kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray hid them
+            fix += f" With `flwr run`, give the sites a GPU by adding {GPU_FLAG}"
+        raise InputError(f"Device {name!r} is not available (found: {found}). {fix}")
+    return torch.device(name)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+@contextmanager
+def using_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global stream, which initialisers and dropout use, and restore it afterwards."""
+    accelerators = [] if device is None or device.type == "cpu" else [device]
+    kind = accelerators[0].type if accelerators else "cuda"
+    with torch.random.fork_rng(accelerators, device_type=kind):
+        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
+        yield

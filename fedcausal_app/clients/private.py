@@ -1,0 +1,43 @@
+"""A site's private state, on its own disk."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from fedcausal_app.arrays import Arrays, read_arrays, write_arrays
+
+
+class PrivateStore:
+    """One file for each round, so that a round can be repeated from the state before it."""
+
+    def __init__(self, root: Path, run_id: str, site: str) -> None:
+        self.folder = root / _folder_name(run_id) / _folder_name(site)
+
+    def load(self, before: int) -> Arrays:
+        """The newest state from a round earlier than `before`; empty on a first visit."""
+        files = self._files()
+        earlier = [number for number in files if number < before]
+        return read_arrays(files[max(earlier)]) if earlier else {}
+
+    def save(self, number: int, state: Arrays) -> None:
+        """Store round `number`. The state before it stays, as the server may yet lose this one."""
+        files = self._files()
+        if not state and not files:
+            return
+        write_arrays(self.folder / f"round-{number:06}.safetensors", state)
+        previous = max((other for other in files if other < number), default=None)
+        for other, path in files.items():
+            if other not in (previous, number):
+                path.unlink()
+
+    def _files(self) -> dict[int, Path]:
+        paths = self.folder.glob("round-*.safetensors")
+        return {int(path.stem.removeprefix("round-")): path for path in paths}
+
+
+def _folder_name(name: str) -> str:
+    """A name that is safe on any file system, and distinct for distinct names."""
+    if re.fullmatch(r"[a-z0-9_-]{1,64}", name):
+        return name
+    readable = re.sub(r"[^A-Za-z0-9_-]", "-", name)[:40]
+    return f"{readable}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

@@ -1,0 +1,153 @@
+"""What a site does with each kind of request."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.clients import hardware
+from fedcausal_app.clients.private import PrivateStore
+from fedcausal_app.clients.training import SiteRound, train
+from fedcausal_app.datasets import SiteData, Split, open_data
+from fedcausal_app.evaluation.metrics import LogProbabilities, auc, score_split
+from fedcausal_app.methods import registry
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.classifier import Classifier, inference_batch, to_arrays, to_tensors
+from fedcausal_app.plan import Plan
+from fedcausal_app.wire import Parcel
+
+
+class Host:
+    """Serves one run's sites. It caches data and the network, and no result depends on that."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.settings = plan.settings
+        self.device = hardware.choose_device(self.settings.device)
+        self.precision = hardware.choose_precision(self.settings.precision, self.device)
+        self.data = open_data(self.settings)
+        self._loaded: dict[str, SiteData] = {}
+        self._models: dict[int, Classifier] = {}
+
+    def roll_call(self, partition: int, partitions: int) -> Parcel:
+        """Describe the sites that fall to one simulated node."""
+        sites = [*self.data.sources, *self.data.targets]
+        return Parcel(
+            {
+                "partitions": partitions,
+                "sites": [self._describe(site) for site in sites[partition::partitions]],
+            }
+        )
+
+    def train(self, request: Parcel) -> Parcel:
+        """Score the server's weights on the validation split, then train from them."""
+        local = self._begin(request)
+        validation = self._validate(local) if request.info["validate"] else None
+        method, store = registry.create(self.settings), self._store(local.site)
+        local.private = self._to_device(store.load(before=local.number))
+        with hardware.seeded(local.seed("model"), self.device):
+            losses = train(method, local)
+            extras = method.finish(local)
+        store.save(local.number, to_arrays(local.private))
+        return Parcel(
+            {"validation": validation, "train": losses},
+            join({"weights": local.model.get_weights(), "extras": to_arrays(extras)}),
+        )
+
+    def validate(self, request: Parcel) -> Parcel:
+        return Parcel({"validation": self._validate(self._begin(request))})
+
+    def answer(self, request: Parcel) -> Parcel:
+        local = self._begin(request)
+        local.private = self._to_device(self._store(local.site).load(before=local.number))
+        with hardware.seeded(local.seed("answer"), self.device):
+            answer = registry.create(self.settings).answer(local, request.info["question"])
+        return Parcel({}, to_arrays(answer))
+
+    def test(self, request: Parcel) -> Parcel:
+        local, tests = self._begin(request), {}
+        for name, split in local.splits.items():
+            predictions = self._predict(local, split)
+            tests[name] = score_split(predictions, split) | {"auc": auc(predictions, split.labels)}
+        return Parcel({"tests": tests})
+
+    def _load(self, site: str) -> SiteData:
+        if site not in self._loaded:
+            self._loaded[site] = self.data.load(site, self.plan.preprocessing)
+        return self._loaded[site]
+
+    def _describe(self, site: str) -> dict[str, Any]:
+        data = self._load(site)
+        return {
+            "name": site,
+            "role": "target" if site in self.data.targets else "source",
+            "counts": {name: _count(split, data.classes) for name, split in data.splits.items()},
+            "skipped": data.skipped,
+            "device": str(self.device),
+            "precision": self.precision,
+            "threads": torch.get_num_threads(),
+        }
+
+    def _begin(self, request: Parcel) -> SiteRound:
+        site, classes = request.info["site"], request.info["classes"]
+        data, model = self._load(site), self._model(len(classes))
+        model.set_weights(select(request.arrays, "weights"))
+        model.zero_grad()
+        model.eval()
+        return SiteRound(
+            self.settings,
+            site,
+            request.info["round"],
+            self.device,
+            self.precision,
+            {name: split.relabel(data.classes, classes) for name, split in data.splits.items()},
+            model,
+            broadcast=self._to_device(select(request.arrays, "broadcast")),
+            private={},
+        )
+
+    def _model(self, classes: int) -> Classifier:
+        if classes not in self._models:
+            # The server sends the weights, so a site downloads none.
+            with hardware.seeded(self.settings.seed):
+                backbone = build_backbone(self.settings.backbone, self.plan.preprocessing.size)
+                model = registry.create(self.settings).build_model(backbone, classes)
+            self._models[classes] = model.to(self.device)
+        return self._models[classes]
+
+    def _validate(self, local: SiteRound) -> dict[str, Any]:
+        split = local.splits["validation"]
+        return score_split(self._predict(local, split), split)
+
+    def _predict(self, local: SiteRound, split: Split) -> LogProbabilities:
+        size = inference_batch(self.plan.preprocessing.size)
+        batches = (split.pixels(slice(start, start + size)) for start in range(0, len(split), size))
+        with hardware.seeded(local.seed("predict"), self.device):
+            return local.model.log_probabilities(batches)
+
+    def _store(self, site: str) -> PrivateStore:
+        return PrivateStore(Path(str(self.settings.out)) / "sites", self.plan.run_id, site)
+
+    def _to_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+        return {name: tensor.to(self.device) for name, tensor in to_tensors(arrays).items()}
+
+
+def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
+    counts = np.bincount(split.labels, minlength=len(classes))
+    return {name: int(count) for name, count in zip(classes, counts, strict=True) if count}
+
+
+@lru_cache(maxsize=1)
+def host_for(plan: str) -> Host:
+    return Host(Plan.from_json(plan))
+
+
+def serve(request: Parcel, action: Callable[[Host, Parcel], Parcel]) -> Parcel:
+    """Run `action` on the host of the request's run, with that run's threads."""
+    host = host_for(request.info["plan"])
+    with hardware.using_threads(host.settings.threads):
+        return action(host, request)

@@ -1,0 +1,135 @@
+"""The one local training loop, and the `LocalRound` that it gives to methods."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
+from fedcausal_app.clients.hardware import DTYPES
+from fedcausal_app.datasets.types import Indices, Split
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models.classifier import Classifier, to_images
+from fedcausal_app.seeds import derive_seed
+from fedcausal_app.settings import Settings
+
+
+@dataclass
+class SiteRound:
+    """Implements `methods.rounds.LocalRound`, which documents it."""
+
+    settings: Settings
+    site: str
+    number: int
+    device: torch.device
+    precision: str
+    splits: dict[str, Split]
+    model: Classifier
+    broadcast: dict[str, Tensor]
+    private: dict[str, Tensor]
+
+    def seed(self, purpose: str) -> int:
+        return derive_seed(self.settings.seed, self.site, self.number, purpose)
+
+    def random(self, purpose: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self.seed(purpose))
+
+    def batch(self, split: str, positions: Indices | slice) -> tuple[Tensor, Tensor]:
+        images = self.splits[split]
+        labels = torch.from_numpy(images.labels[positions]).to(self.device)
+        return to_images(images.pixels(positions), self.device), labels
+
+    def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
+        size = self.settings.batch_size
+        for start in range(0, len(self.splits[split]), size):
+            yield self.batch(split, slice(start, start + size))
+
+    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        settings, lr = self.settings, learning_rate(self.settings, self.number)
+        if settings.optimizer == "sgd":
+            return torch.optim.SGD(
+                parameters, lr, settings.momentum, weight_decay=settings.weight_decay
+            )
+        return torch.optim.Adam(
+            parameters,
+            lr,
+            betas=(settings.momentum, 0.999),
+            weight_decay=settings.weight_decay,
+            fused=self.device.type in ("cpu", "cuda"),
+        )
+
+    def autocast(self) -> AbstractContextManager[object]:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed)
+
+    @cached_property
+    def _scaler(self) -> torch.GradScaler:
+        # A round is too short for the default scale to come down from its first overflows.
+        return torch.GradScaler(self.device.type, 256.0, enabled=self.precision == "fp16")
+
+    def descend(
+        self,
+        loss: Tensor,
+        optimizer: torch.optim.Optimizer,
+        correct: Callable[[], None] | None = None,
+    ) -> None:
+        optimizer.zero_grad()
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(optimizer)
+        if correct:
+            correct()
+        self._scaler.step(optimizer)
+        self._scaler.update()
+
+
+def learning_rate(settings: Settings, number: int) -> float:
+    if settings.lr_schedule == "constant":
+        return settings.lr
+    return settings.lr * (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
+
+
+def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> Iterator[Indices]:
+    """The positions in each of a round's batches, reshuffled for every pass."""
+    size = min(settings.batch_size, count)
+    if settings.local_steps:
+        per_pass = count // size
+        for step in range(settings.local_steps):
+            if step % per_pass == 0:
+                order = rng.permutation(count)
+            yield order[step % per_pass * size :][:size]
+    else:
+        for _ in range(settings.local_epochs or 1):
+            # Near-equal batches, because a last batch of one image upsets batch norm.
+            yield from np.array_split(rng.permutation(count), math.ceil(count / size))
+
+
+def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
+    """Run a round's steps, and return the mean of each scalar that they logged."""
+    settings = local.settings
+    is_photograph = local.model.backbone.preprocessing.size >= PHOTOGRAPH_SIZE
+    augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
+    crops, order = local.random("augment"), np.random.default_rng(local.seed("batches"))
+
+    method.start(local)
+    logged: dict[str, list[Tensor]] = {}
+    for positions in plan_batches(len(local.splits["train"]), settings, order):
+        images, labels = local.batch("train", positions)
+        if augment:
+            images = crop_and_mirror(images, crops)
+        _set_training_mode(local.model, len(labels))
+        for name, value in method.step(local, images, labels).items():
+            logged.setdefault(name, []).append(value.detach().float())
+    return {name: torch.stack(values).mean().item() for name, values in logged.items()}
+
+
+def _set_training_mode(model: nn.Module, batch_size: int) -> None:
+    model.train()
+    if batch_size == 1:  # one image has no batch statistics, so use the running ones
+        for layer in model.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()

@@ -1,0 +1,78 @@
+"""The `inline` engine: the server calls the ClientApp directly, in this process."""
+
+import uuid
+from collections.abc import Iterable
+
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedcausal_app import client_app
+from fedcausal_app.clients.site import host_for
+from fedcausal_app.runs.conduct import conduct
+from fedcausal_app.runs.progress import Report
+from fedcausal_app.settings import Settings
+
+_FIRST_NODE_ID = 2  # 1 is the SuperLink's
+
+
+class InlineGrid(Grid):
+    """A Flower `Grid` whose nodes answer a message as it is pushed."""
+
+    def __init__(self, nodes: int = 1) -> None:
+        try:
+            run_id = TaskIdentity.run_id
+        except RuntimeError:  # outside a Flower run, which `Message` needs an identity for
+            TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = run_id = 1
+        self._run = Run.create_empty(run_id)
+        self._replies: dict[str, Message] = {}
+        self._contexts = {
+            node: Context(
+                run_id, node, {"partition-id": index, "num-partitions": nodes}, RecordDict(), {}
+            )
+            for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
+        }
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        replies = {
+            uuid.uuid4().hex: client_app.app(message, self._contexts[message.metadata.dst_node_id])
+            for message in messages
+        }
+        self._replies |= replies
+        return list(replies)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+
+def run_inline(settings: Settings, report: Report) -> None:
+    try:
+        conduct(settings, InlineGrid(), report)
+    finally:
+        host_for.cache_clear()  # frees the images and the GPU memory

@@ -1,0 +1,27 @@
+"""Keep the Ray that Flower's simulation starts from reaching outside this machine."""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+
+def quieten_ray_in_simulation() -> None:
+    """Act only in Flower's simulation process, before it has started Ray."""
+    if "flwr.simulation.app" not in sys.modules or find_spec("ray") is None:
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if os.environ.get("RAY_ADDRESS", "local") == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
+
+    from ray._private.node import Node
+
+    start_api_server = Node.start_api_server
+
+    # Without a dashboard this server only reports usage. It probes cloud metadata addresses even
+    # when reports are off, and no setting stops that. Flower pins the Ray that this reaches into.
+    def start_only_for_dashboard(node: Node, **arguments: Any) -> None:
+        if arguments.get("include_dashboard"):
+            start_api_server(node, **arguments)
+
+    setattr(Node, "start_api_server", start_only_for_dashboard)  # noqa: B010

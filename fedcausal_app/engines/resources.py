@@ -1,0 +1,22 @@
+"""Divide this machine's cores and GPUs among Ray's workers."""
+
+import math
+from dataclasses import dataclass
+
+# Each worker holds its own torch and model, so more of them cost memory and soon gain nothing.
+MOST_WORKERS = 16
+MOST_WORKERS_PER_GPU = 4
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int
+    threads: int  # of each worker
+    gpu_share: float  # of each worker
+
+
+def divide(sites: int, cores: int, gpus: int, threads: int | None) -> Resources:
+    limit = gpus * MOST_WORKERS_PER_GPU if gpus else MOST_WORKERS
+    workers = max(1, min(sites, cores // (threads or 1), limit))
+    share = math.floor(100 / math.ceil(workers / gpus)) / 100 if gpus else 0.0
+    return Resources(workers, threads or max(1, cores // workers), share)

@@ -1,0 +1,110 @@
+"""A process that owns one SuperLink and all that it starts, and ends them however a run ends.
+
+It stops when the run does or when its standard input closes, which also happens if the process
+that started it is killed.
+"""
+
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# Inherited by every descendant, so that one whose parent has died is still found.
+_MARK = "FEDCAUSAL_SUPERVISOR"
+_START_SECONDS = 300
+
+
+class _AbandonedError(Exception):
+    """Nobody waits for the run any more."""
+
+
+def _pause() -> None:
+    if select.select([sys.stdin], [], [], 0.1)[0]:
+        raise _AbandonedError
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _run(scratch: Path, federation: str) -> None:
+    def start(*command: str) -> subprocess.Popen[bytes]:
+        environment = os.environ | {_MARK: str(scratch)}
+        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+
+    port = _free_port()
+    home = Path(os.environ["FLWR_HOME"])
+    home.mkdir()
+    (home / "config.toml").write_text(
+        f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{port}"\n'
+        "insecure = true\n"
+    )
+    superlink = start(
+        *("flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"),
+        *("--port", str(port), "--disable-runtime-dependency-installation"),
+    )
+    deadline = time.monotonic() + _START_SECONDS
+    while not _is_listening(port):
+        if superlink.poll() is not None or time.monotonic() > deadline:
+            print("The SuperLink did not start.", flush=True)
+            return
+        _pause()
+    flwr = start("flwr", "run", str(scratch / "app"), "--stream", "--federation-config", federation)
+    while flwr.poll() is None and superlink.poll() is None:
+        _pause()
+
+
+def _descendants(scratch: Path) -> list[psutil.Process]:
+    me = psutil.Process()
+    children, found = set(me.children(recursive=True)), []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            # Ray's workers overwrite their environment with a title, but stay in our session.
+            is_ours = process != me and (
+                process in children
+                or os.getsid(process.pid) == me.pid
+                or process.environ().get(_MARK) == str(scratch)
+            )
+            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def _end_descendants(scratch: Path) -> None:
+    """Kill outright: a run's files are written atomically, and a gentle stop takes many seconds."""
+    deadline = time.monotonic() + 30
+    while (processes := _descendants(scratch)) and time.monotonic() < deadline:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def main() -> None:
+    scratch, federation, parent = Path(sys.argv[1]), sys.argv[2], os.getppid()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(_AbandonedError, KeyboardInterrupt):
+            _run(scratch, federation)
+    finally:
+        _end_descendants(scratch)
+        if os.getppid() != parent:  # it died, so it cannot remove the folder
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The two ways in which a command fails, and help with wording them."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or settings. The message is one line that names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run failed. `details` holds the traceback of the process in which it happened."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The valid name that `name` most likely misspells."""
+    by_folded = {candidate.casefold(): candidate for candidate in valid}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> InputError:
+    """The error for a name that is not among the valid ones. `hint` replaces their list."""
+    choices = list(valid)
+    guess = nearest(name, choices)
+    suggestion = f" Did you mean {guess!r}?" if guess else ""
+    hint = hint or f"Choose from: {', '.join(choices)}."
+    return InputError(f"Unknown {kind} {name!r}.{suggestion} {hint}")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, with its type, fit for the middle of a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def as_run_error(error: Exception) -> RunError:
+    if isinstance(error, RunError):
+        return error
+    return RunError(one_line(error), "".join(traceback.format_exception(error)))

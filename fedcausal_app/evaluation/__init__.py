@@ -1,0 +1,1 @@
+"""Metrics and model selection. Nothing here knows of methods or of Flower."""

@@ -1,0 +1,50 @@
+"""Scores of one set of predictions. Each is a fraction from 0 to 1, except the loss."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcausal_app.datasets.types import Indices, Split
+
+Metrics = dict[str, Any]
+LogProbabilities = NDArray[np.float32]
+
+
+def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
+    """Means over classes cover the classes that occur in `labels`."""
+    predicted = log_probabilities.argmax(axis=1)
+    classes = log_probabilities.shape[1]
+    hits, actual, claimed = (
+        np.bincount(values, minlength=classes)
+        for values in (labels[predicted == labels], labels, predicted)
+    )
+    present = actual > 0
+    return {
+        "accuracy": float(hits.sum() / len(labels)),
+        "balanced_accuracy": float(np.mean(hits[present] / actual[present])),
+        "macro_f1": float(np.mean(2 * hits[present] / (actual + claimed)[present])),
+        "loss": float(-log_probabilities[np.arange(len(labels)), labels].mean(dtype=np.float64)),
+        "count": len(labels),
+    }
+
+
+def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
+    """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
+    from sklearn.metrics import roc_auc_score
+
+    present = np.unique(labels)
+    if len(present) < 2:
+        return None
+    return float(np.mean([roc_auc_score(labels == c, log_probabilities[:, c]) for c in present]))
+
+
+def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:
+    """`score`, and the accuracy on the groups that a benchmark marks."""
+    metrics = score(log_probabilities, split.labels)
+    correct = log_probabilities.argmax(axis=1) == split.labels
+    if by_subset := [float(correct[subset].mean()) for subset in split.subsets if subset.any()]:
+        metrics["worst_accuracy"] = min(by_subset)
+    if split.minority is not None and split.minority.any():
+        metrics["minority_accuracy"] = float(correct[split.minority].mean())
+    return metrics

@@ -1,0 +1,1 @@
+"""One file for each method. `fedavg.FedAvg` is the base class, and documents every hook."""

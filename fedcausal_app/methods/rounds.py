@@ -1,0 +1,77 @@
+"""What a method works with in a round: `LocalRound` at a site, the rest at the server."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.models.classifier import Classifier
+
+
+class LocalRound(Protocol):
+    """One site in one round. The site's runtime provides it."""
+
+    site: str
+    number: int
+    device: torch.device
+    model: Classifier  # holds the server's weights when the round starts
+    broadcast: dict[str, Tensor]  # the server's `ServerState.broadcast`
+    private: dict[str, Tensor]  # empty on a first visit, saved after the last step, never sent
+
+    def random(self, purpose: str) -> torch.Generator:
+        """A stream on the site's device that is this site's, this round's and this purpose's."""
+        ...
+
+    def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over `train` or `validation`, in order and without augmentation."""
+        ...
+
+    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """A fresh optimiser as the settings describe it, at this round's learning rate."""
+        ...
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The run's precision, for a forward pass."""
+        ...
+
+    def descend(
+        self,
+        loss: Tensor,
+        optimizer: torch.optim.Optimizer,
+        correct: Callable[[], None] | None = None,
+    ) -> None:
+        """One step. `correct` may change the true, unscaled gradients before it is taken."""
+        ...
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a site sends after training."""
+
+    site: str
+    weights: Arrays
+    examples: int
+    extras: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """All that a method's server keeps between rounds. Every checkpoint holds it."""
+
+    weights: Arrays
+    broadcast: Arrays = field(default_factory=dict)  # sent to the sites beside the weights
+    memory: Arrays = field(default_factory=dict)  # stays at the server
+
+
+@dataclass(frozen=True)
+class ServerRound:
+    """What the server knows of the round at hand."""
+
+    number: int
+    examples: dict[str, int]  # training images of every source, sampled or not
+    # Put a named question to the sampled sites, which reply through `FedAvg.answer`.
+    ask: Callable[[str, ServerState], dict[str, Arrays]]

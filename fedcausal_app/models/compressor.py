@@ -1,0 +1,27 @@
+"""FedUni's compressor: a soft mask over the features that matter for the image at hand."""
+
+from torch import Tensor, nn
+
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.classifier import Classifier
+
+
+class Compressor(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        hidden = max(width // 2, 1)
+        super().__init__(
+            nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Sigmoid()
+        )
+
+
+class CompressedClassifier(Classifier):
+    """Predicts ω(s(z) ⊙ z), with z the backbone's features."""
+
+    def __init__(self, backbone: Backbone, classes: int) -> None:
+        super().__init__(backbone, classes)
+        self.compressor = Compressor(backbone.width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.backbone(images)
+        logits: Tensor = self.head(self.compressor(features) * features)
+        return logits

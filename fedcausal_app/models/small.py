@@ -1,0 +1,50 @@
+"""Backbones that train from scratch on small images. Each returns a network and its width."""
+
+from torch import nn
+
+MLP_WIDTH = 256
+
+
+def mlp(size: int) -> tuple[nn.Module, int]:
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * size**2, MLP_WIDTH), nn.ReLU()), MLP_WIDTH
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, pool: bool) -> nn.Module:
+    # Group norm, because running statistics average badly over sites that differ in style.
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, padding="same", bias=False),
+        nn.GroupNorm(8, outputs),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
+    )
+
+
+def cnn(size: int) -> tuple[nn.Module, int]:
+    return nn.Sequential(
+        _convolution(3, 32, 3, pool=True),
+        _convolution(32, 64, 3, pool=True),
+        _convolution(64, 64, 3, pool=True),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Linear(64 * 4 * 4, 128),
+        nn.ReLU(),
+    ), 128
+
+
+def alexnet(size: int) -> tuple[nn.Module, int]:
+    """AlexNet's five convolutions and two dense layers, with strides and widths for 32 px."""
+    return nn.Sequential(
+        _convolution(3, 64, 5, pool=True),
+        _convolution(64, 192, 5, pool=True),
+        _convolution(192, 384, 3, pool=False),
+        _convolution(384, 256, 3, pool=False),
+        _convolution(256, 256, 3, pool=True),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Dropout(),
+        nn.Linear(256 * 4 * 4, 1024),
+        nn.ReLU(),
+        nn.Dropout(),
+        nn.Linear(1024, 1024),
+        nn.ReLU(),
+    ), 1024

@@ -1,0 +1,23 @@
+"""How a backbone wants its images."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize the shorter side to `size / crop`, keep the central square, then normalise.
+
+    Readers resize and crop, and hand on uint8 pixels. The model normalises, so that augmentation
+    and counterfactuals work on plain colours in [0, 1] whatever the backbone.
+    """
+
+    size: int
+    crop: float = 1.0
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+    def __post_init__(self) -> None:
+        # JSON brings lists, and caches need a hashable key.
+        object.__setattr__(self, "mean", tuple(self.mean))
+        object.__setattr__(self, "std", tuple(self.std))

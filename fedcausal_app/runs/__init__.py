@@ -1,0 +1,1 @@
+"""A run from start to finish: its folder, its checkpoints, its progress and its model."""

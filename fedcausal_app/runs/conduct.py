@@ -1,0 +1,144 @@
+"""The server's side of a whole run: roll call, rounds, selection, test, and the files."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord
+from flwr.serverapp import Grid
+
+import fedcausal_app
+from fedcausal_app.arrays import sha256
+from fedcausal_app.clients.hardware import GPU_FLAG
+from fedcausal_app.errors import RunError
+from fedcausal_app.runs.checkpoint import save_checkpoint
+from fedcausal_app.runs.folder import RunFolder
+from fedcausal_app.runs.model import save_model
+from fedcausal_app.runs.progress import Report
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import write_json
+from fedcausal_app.strategies import SiteStrategy
+from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.history import History
+
+
+def conduct(settings: Settings, grid: Grid, report: Report) -> None:
+    strategy = SiteStrategy(settings)
+    folder = RunFolder(strategy.settings)
+    folder.check_free()
+    report({"event": "status", "text": "Reading the images"})
+    initial = strategy.connect(grid)
+    # Claimed only now, so that bad input leaves no folder in the way of a second try.
+    folder.claim(_fully_resolved(strategy))
+    try:
+        _train_and_test(strategy, initial, grid, folder, report)
+    except Exception as error:
+        details = error.details if isinstance(error, RunError) else ""
+        with suppress(OSError):  # a full disk must not hide the first error
+            text = f"{error}\n\n{details or traceback.format_exc()}"
+            (folder.path / "error.txt").write_text(text, encoding="utf-8", errors="replace")
+        raise
+
+
+def _train_and_test(
+    strategy: SiteStrategy, initial: ArrayRecord, grid: Grid, folder: RunFolder, report: Report
+) -> None:
+    settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
+    warnings = list(_warnings(settings, federation))
+    report({"event": "note", "text": _introduction(settings, federation)})
+    for warning in warnings:
+        report({"event": "warning", "text": warning})
+    report({"event": "status", "text": f"Round 1/{settings.rounds}"})
+
+    def after_round(history: History) -> None:
+        folder.log_rounds(history.records)
+        save_checkpoint(folder.path / "checkpoint", federation.plan.run_id, history)
+        report(_round_event(history, settings.rounds))
+
+    strategy.after_round = after_round
+    strategy.start(grid, initial)
+    kept = strategy.history.kept
+    assert kept is not None  # at least one round has been scored
+    save_model(
+        folder.path / "model", strategy.method, federation.plan, federation.classes, kept.weights
+    )
+
+    report({"event": "status", "text": f"Testing round {kept.number}"})
+    result = {
+        "method": settings.method,
+        "data": settings.data,
+        "seed": settings.seed,
+        "rounds": settings.rounds,
+        "selected_round": kept.number,
+        "selected_weights_sha256": sha256(kept.weights),
+        "final_weights_sha256": sha256(strategy.history.state.weights),
+        "validation": kept.validation,
+        "tests": strategy.test(grid, kept.weights),
+        "classes": federation.classes,
+        "sites": {name: asdict(site) for name, site in federation.sites.items()},
+        "warnings": warnings,
+        "seconds": round(time.monotonic() - started, 1),
+        "versions": {
+            "fedcausal": fedcausal_app.__version__,
+            **{name: version(name) for name in ("flwr", "torch")},
+        },
+    }
+    write_json(folder.path / "result.json", result)
+    report({"event": "finished", "folder": str(folder.path), "result": result})
+
+
+def _fully_resolved(strategy: SiteStrategy) -> Settings:
+    """The settings, with each automatic choice filled in where all sources made the same one."""
+    settings, federation, method = strategy.settings, strategy.federation, strategy.method
+    sources = [federation.sites[name] for name in federation.sources]
+    update: dict[str, Any] = {
+        "clients": len(sources),
+        "image_size": federation.plan.preprocessing.size,
+        "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
+        "options": method.flat_options(),
+    }
+    for key in ("device", "precision", "threads"):
+        if len(choices := {getattr(site, key) for site in sources}) == 1:
+            update[key] = choices.pop()
+    return settings.model_copy(update=update)
+
+
+def _introduction(settings: Settings, federation: Federation) -> str:
+    devices = sorted({federation.sites[name].device for name in federation.sources})
+    return (
+        f"{settings.method} on {settings.data}: {len(federation.sources)} sites, "
+        f"{sum(federation.examples.values()):,} training images, {len(federation.classes)} classes, "
+        f"{settings.backbone} at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
+    )
+
+
+def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
+    sites = federation.sites
+    on_cpu = all(sites[name].device == "cpu" for name in federation.sources)
+    if on_cpu and settings.device == "auto" and torch.cuda.is_available():
+        yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
+    if skipped := [path for site in sites.values() for path in site.skipped]:
+        yield (
+            f"Skipped {len(skipped)} unreadable file(s), such as {skipped[0]}. "
+            "result.json names them all."
+        )
+    for name in federation.targets:
+        if unseen := sorted(sites[name].classes - set(federation.classes)):
+            yield f"The test of {name!r} leaves out classes that no source has: {', '.join(unseen)}."
+
+
+def _round_event(history: History, rounds: int) -> dict[str, Any]:
+    recent = [*history.records[-9:], *([history.unscored] if history.unscored else [])]
+    return {
+        "event": "round",
+        "round": history.rounds_done,
+        "rounds": rounds,
+        "accuracy": history.records[-1]["validation"]["accuracy"] if history.records else None,
+        "seconds_left": median(r["seconds"] for r in recent) * (rounds - history.rounds_done),
+    }

@@ -1,0 +1,91 @@
+"""A run's folder. `docs/runs.md` describes the files."""
+
+import json
+import os
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import FORMAT, atomic, read_json
+
+_CONTENT = ("rounds.jsonl", "config.yaml", "result.json", "error.txt")
+_CONTENT += ("checkpoint", "model", "sites")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever the path of its folder can."""
+
+    folder: Path
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The content of `result.json`."""
+        return read_json(self.folder / "result.json")
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def new_folder_name(label: str) -> Path:
+    label = re.sub(r"[^\w-]+", "-", label)
+    return Path.cwd() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}"
+
+
+def with_default_out(settings: Settings) -> Settings:
+    if settings.out:
+        return settings
+    out = new_folder_name(f"{settings.method}-{Path(settings.data).name}")
+    return settings.model_copy(update={"out": str(out)})
+
+
+class RunFolder:
+    def __init__(self, settings: Settings) -> None:
+        self.path = Path(str(settings.out))
+        self._records_written = 0
+
+    def check_free(self) -> None:
+        """Refuse a place where a run would overwrite something, or could not be written."""
+        if found := [name for name in _CONTENT if os.path.lexists(self.path / name)]:
+            raise self._taken(found[0])
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"{existing} is not a folder that can be written. Change 'out'.")
+
+    def claim(self, settings: Settings) -> None:
+        """Create the folder and write `config.yaml`. Of two runs at once, only one succeeds."""
+        self.check_free()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / "rounds.jsonl").touch(exist_ok=False)
+        except FileExistsError:
+            raise self._taken("rounds.jsonl") from None
+        except OSError as error:
+            raise InputError(f"Cannot write {self.path}: {error.strerror}. Change 'out'.") from None
+        # Without `out`, so that the file repeats the run in a new folder.
+        config = {"format": FORMAT, **settings.to_flat()}
+        del config["out"]
+        with atomic(self.path / "config.yaml") as scratch:
+            scratch.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+    def log_rounds(self, records: Sequence[dict[str, Any]]) -> None:
+        """Append the records that `rounds.jsonl` does not have yet."""
+        with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
+            for record in records[self._records_written :]:
+                file.write(json.dumps({"format": FORMAT, **record}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._records_written = len(records)
+
+    def _taken(self, evidence: str) -> InputError:
+        return InputError(
+            f"{self.path} already holds a run (it has {evidence}). Give another 'out' folder."
+        )

@@ -1,0 +1,173 @@
+"""A trained model on disk, and predictions from it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.clients.hardware import choose_device, seeded
+from fedcausal_app.datasets.folders import list_classes
+from fedcausal_app.datasets.images import UnreadableImageError, expand_folders, prepare, read_image
+from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.metrics import Metrics, auc, score
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.classifier import inference_batch
+from fedcausal_app.plan import Plan
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import damaged, read_json, write_json
+
+PathLike = str | os.PathLike[str]
+ImageLike = PathLike | Image.Image | NDArray[np.uint8]
+
+
+def save_model(
+    folder: Path, method: FedAvg, plan: Plan, classes: Sequence[str], weights: Arrays
+) -> None:
+    write_arrays(folder / "model.safetensors", weights)
+    write_json(
+        folder / "model.json",
+        {
+            "method": plan.settings.method,
+            "options": method.flat_options(),
+            "backbone": plan.settings.backbone,
+            "classes": list(classes),
+            "preprocessing": asdict(plan.preprocessing),
+            "weights_sha256": sha256(weights),
+        },
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One image's result. For a file that cannot be read, only `path` and `error` are set."""
+
+    path: Path | None
+    label: str | None = None
+    confidence: float | None = None
+    log_probabilities: NDArray[np.float32] | None = None  # in the order of `Model.classes`
+    error: str | None = None
+
+
+class Model:
+    """A trained classifier. It needs neither the training data nor a network."""
+
+    def __init__(self, path: PathLike, device: str = "auto") -> None:
+        description_path = _find_description(Path(path).expanduser())
+        description = read_json(description_path)
+        weights_path = description_path.with_name("model.safetensors")
+        weights = read_arrays(weights_path)
+        try:
+            if sha256(weights) != description["weights_sha256"]:
+                raise damaged(weights_path, ValueError("its hash is not the one in model.json"))
+            self.classes: list[str] = list(description["classes"])
+            self.preprocessing = Preprocessing(**description["preprocessing"])
+            settings = Settings.from_flat(
+                {"method": description["method"], **description["options"]}
+            )
+            with seeded(0):  # the weights are replaced; this spares the caller's random stream
+                backbone = build_backbone(description["backbone"], self.preprocessing.size)
+                backbone.set_preprocessing(self.preprocessing)
+                self.network = registry.create(settings).build_model(backbone, len(self.classes))
+            self.network.set_weights(weights)
+        except InputError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise damaged(description_path, error) from error
+        self.network.to(choose_device(device)).eval()
+
+    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
+        """Label files, folders, PIL images or uint8 arrays (height, width[, channels])."""
+        return list(self.stream(images))
+
+    def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
+        """`predict`, with only one batch in memory at a time."""
+        sources = _each_image(images)
+        while batch := list(islice(sources, inference_batch(self.preprocessing.size))):
+            read = [self._read(source) for source in batch]
+            pixels = [item for item in read if not isinstance(item, str)]
+            rows = iter(self.network.log_probabilities([np.stack(pixels)]) if pixels else [])
+            for source, item in zip(batch, read, strict=True):
+                path = source if isinstance(source, Path) else None
+                if isinstance(item, str):
+                    yield Prediction(path, error=item)
+                else:
+                    row = next(rows)
+                    yield Prediction(
+                        path, self.classes[row.argmax()], float(np.exp(row.max())), row
+                    )
+
+    def evaluate(self, folder: PathLike) -> Metrics:
+        """Score a `<class>/<image>` folder as a run scores a target."""
+        found = list_classes(Path(folder).expanduser())
+        labels = {
+            path: label for label, name in enumerate(self.classes) for path in found.get(name, [])
+        }
+        outputs, truth, skipped = [], [], {}
+        for path, prediction in zip(labels, self.stream(labels), strict=True):
+            if prediction.log_probabilities is None:
+                skipped[str(path)] = prediction.error
+            else:
+                outputs.append(prediction.log_probabilities)
+                truth.append(labels[path])
+        if not outputs:
+            raise InputError(
+                f"{folder} has no readable image of a class that the model knows. Give a folder "
+                f"with one folder for each class: {', '.join(self.classes[:10])}."
+            )
+        scored = np.stack(outputs), np.array(truth)
+        return score(*scored) | {
+            "auc": auc(*scored),
+            "skipped": skipped,
+            "unknown_classes": sorted(found.keys() - set(self.classes)),
+        }
+
+    def _read(self, source: Path | Image.Image) -> Pixels | str:
+        """An image's pixels, or the reason why there are none."""
+        if not isinstance(source, Path):
+            return prepare(source, self.preprocessing)
+        try:
+            return read_image(source, self.preprocessing)
+        except UnreadableImageError as error:
+            return error.reason
+
+
+def _find_description(path: Path) -> Path:
+    folder = path.parent if path.name in ("model.json", "model.safetensors") else path
+    for candidate in (folder / "model" / "model.json", folder / "model.json"):
+        if candidate.is_file():
+            return candidate
+    raise InputError(f"There is no model in {path}. Give a finished run's folder, or its model/.")
+
+
+def _each_image(images: Any) -> Iterator[Path | Image.Image]:
+    if isinstance(images, str | os.PathLike):
+        yield from expand_folders([Path(images)])
+    elif isinstance(images, Image.Image):
+        yield images
+    elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind not in "OU":
+        is_shaped = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
+        if images.dtype != np.uint8 or not is_shaped:
+            raise InputError(
+                f"Cannot read a {images.dtype} array of shape {images.shape} as an image. "
+                "Give uint8 values shaped (height, width) or (height, width, channels)."
+            )
+        yield Image.fromarray(images[..., 0] if images.shape[2:] == (1,) else images)
+    elif isinstance(images, Iterable) and not hasattr(images, "detach"):
+        for item in images:
+            yield from _each_image(item)
+    else:
+        raise InputError(
+            f"Cannot read a {type(images).__name__} as an image. "
+            "Give paths, PIL images or uint8 NumPy arrays."
+        )

@@ -1,0 +1,93 @@
+"""A run's events: shown on a terminal or in a log, or relayed to the process that waits for it."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from fedcausal_app.errors import InputError, as_run_error
+from fedcausal_app.runs.tables import printable, results_table
+
+Event = dict[str, Any]
+Report = Callable[[Event], None]
+
+# The `ray` engine sets this to a file, and shows the events that the server appends there.
+EVENTS_VARIABLE = "FEDCAUSAL_EVENTS"
+_SECONDS_BETWEEN_LINES = 5
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """A console that prints users' text as it is."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = max(console.width, 160)
+    return console
+
+
+@contextmanager
+def showing(results: bool = True) -> Iterator[Report]:
+    """A live bar on a terminal. In a log, a line every few seconds."""
+    console = plain_console()
+    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, last_line = bar.add_task("", total=None), -float("inf")
+
+    def show(event: Event) -> None:
+        nonlocal last_line
+        match event["event"]:
+            case "status" if console.is_terminal:
+                bar.update(task, description=event["text"])
+            case "note" | "status":
+                console.print(printable(event["text"]))
+            case "warning":
+                console.print(f"Warning: {printable(event['text'])}", style="yellow")
+            case "round":
+                text = _describe_round(event)
+                bar.update(task, description=text, completed=event["round"], total=event["rounds"])
+                is_due = time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+                if not console.is_terminal and event["accuracy"] is not None and is_due:
+                    console.print(text)
+                    last_line = time.monotonic()
+            case "finished" if results:
+                console.print(results_table(event["result"]))
+                console.print(f"Saved in {printable(event['folder'])}")
+
+    with bar:
+        yield show
+
+
+def _describe_round(event: Event) -> str:
+    accuracy = "" if event["accuracy"] is None else f"validation accuracy {event['accuracy']:.1%}, "
+    left = timedelta(seconds=round(event["seconds_left"]))
+    return f"Round {event['round']}/{event['rounds']}: {accuracy}{left} left"
+
+
+@contextmanager
+def server_reporting() -> Iterator[Report]:
+    """How the ServerApp reports: to the process that started it, or else to Flower's log."""
+    path = os.environ.get(EVENTS_VARIABLE)
+    if not path:
+        with showing() as show:
+            yield show
+        return
+
+    with open(path, "a", encoding="utf-8", buffering=1) as file:
+
+        def relay(event: Event) -> None:
+            file.write(json.dumps(event) + "\n")
+
+        try:
+            yield relay
+        except InputError as error:
+            relay({"event": "bad-input", "text": str(error)})
+            raise
+        except Exception as error:
+            failure = as_run_error(error)
+            relay({"event": "failed", "text": str(failure), "details": failure.details})
+            raise

@@ -1,0 +1,61 @@
+"""Results as tables for a terminal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+_METRICS = {
+    "accuracy": "Accuracy",
+    "worst_accuracy": "Worst",
+    "balanced_accuracy": "Balanced",
+    "macro_f1": "Macro-F1",
+    "auc": "AUC",
+}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which a file's name may hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], title: str = "", numbers: bool = True
+) -> Table:
+    result = Table(title=Text(printable(title)) if title else None, box=box.SIMPLE_HEAD)
+    for index, header in enumerate(headers):
+        justify_right = numbers and index > 0
+        result.add_column(
+            Text(header), justify="right" if justify_right else "left", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(Text(printable(cell)) for cell in row))
+    return result
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def metrics_table(scores: Sequence[tuple[str, Mapping[str, Any]]], title: str = "") -> Table:
+    shown = [key for key in _METRICS if any(metrics.get(key) is not None for _, metrics in scores)]
+    rows = [
+        [name, *(percent(metrics.get(key)) for key in shown), f"{metrics['count']:,}"]
+        for name, metrics in scores
+    ]
+    return table(["", *(_METRICS[key] for key in shown), "Images"], rows, title)
+
+
+def scores_of(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    tests = [(f"test {name}", metrics) for name, metrics in result["tests"].items()]
+    return [("source validation", result["validation"]), *tests]
+
+
+def results_table(result: Mapping[str, Any]) -> Table:
+    title = f"{result['method']}, kept round {result['selected_round']} of {result['rounds']}"
+    scores = metrics_table(scores_of(result), title)
+    if not result["tests"]:
+        scores.caption = "No target was held out, so nothing here measures an unseen site."
+    return scores

@@ -1,0 +1,10 @@
+"""Random streams that depend on what they are for, never on what ran before them."""
+
+import hashlib
+import json
+
+
+def derive_seed(seed: int, *purpose: str | int) -> int:
+    """A 63-bit seed for one purpose, such as (site, round, "batches")."""
+    digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
+    return int.from_bytes(digest[:8], "big") >> 1

@@ -1,0 +1,80 @@
+"""Read YAML: users' settings files, and the presets, profiles and cards that ship with us."""
+
+import codecs
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.storage import FORMAT, check_format
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_FOLDERS = {"preset": "strategies", "profile": "clients", "card": "datasets"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and leaves it to the schema to say what a scalar means.
+
+    YAML 1.1 would read a domain called `no` as false, `007` as 7 and `1e-4` as text.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML mapping, with every scalar as text."""
+    try:
+        content = yaml.load(_decode(path.read_bytes()), _Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line}: {error.problem}. Write one `key: value` a line, indented with spaces."
+        ) from None
+    except (yaml.YAMLError, UnicodeDecodeError):
+        raise InputError(f"{path} is not a text file. Save it as YAML in UTF-8.") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings. Write one `key: value` a line.")
+    check_format(content.pop("format", FORMAT), path)
+    return content
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    """The presets, profiles or cards, by name."""
+    # A wheel holds the three folders inside the package; a checkout or a Flower bundle, beside it.
+    root = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+    return {path.stem: path for path in sorted((root / _FOLDERS[kind]).glob("*.yaml"))}
+
+
+def read_shipped(kind: str, name: str) -> dict[str, Any]:
+    paths = shipped(kind)
+    if name not in paths:
+        raise unknown(kind, name, paths)
+    return read_yaml(paths[name])

@@ -1,0 +1,101 @@
+"""Merge defaults, card, preset, profile, file and flags, in that order, into `Settings`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.errors import InputError, nearest
+from fedcausal_app.methods import registry
+from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
+from fedcausal_app.settings.schema import Settings, unknown_key
+
+Layer = dict[str, Any]
+_LOCAL_BUDGET = ("local-steps", "local-epochs")
+
+
+def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
+    """Validate a user's settings and fill in the rest.
+
+    Beside the schema's keys, `flags` may hold `config` (a YAML file) and `set` (`KEY=VALUE`
+    pairs). `None` and `""` mean "not given".
+    """
+    given = _flatten(flags or {})
+    given = _merge([_parse_pairs(given.pop("set", [])), given])
+    if "config" in given:
+        given = _merge([_flatten(read_yaml(Path(str(given.pop("config"))).expanduser())), given])
+    _check_keys(given)
+    chosen = Settings.from_flat(given)
+    registry.check_name(chosen.method)
+
+    is_card = chosen.data in shipped("card")
+    layers = [_flatten(read_shipped("card", chosen.data)["settings"])] if is_card else []
+    for rule in read_shipped("preset", chosen.preset)["rules"] if chosen.preset else []:
+        facts = Settings.from_flat(_merge([*layers, given])).to_flat()
+        if _applies(rule, facts if is_card else facts | {"data": "folder"}):
+            layers.append(_flatten(rule["settings"]))
+    if chosen.profile:
+        layers.append(_flatten(read_shipped("profile", chosen.profile)["settings"]))
+
+    merged = _merge([*layers, given])
+    # Sites and Flower's SuperLink run in other folders than the user does.
+    for key in ["out"] if is_card else ["out", "data"]:
+        if key in merged:
+            merged[key] = os.path.abspath(os.path.expanduser(str(merged[key])))
+    return Settings.from_flat(merged)
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Layer:
+    """Give nested mappings dotted keys, spell keys with hyphens, and drop what is unset."""
+    flat: Layer = {}
+    for name, value in values.items():
+        key = prefix + str(name).strip().lower().replace("_", "-")
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{key}.")
+        elif value is not None and value != "":
+            flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return flat
+
+
+def _parse_pairs(pairs: str | Iterable[str]) -> Layer:
+    if isinstance(pairs, str):  # from a run config, as "lr=0.1,target=a,b"
+        pairs = re.split(r"[,\s]+(?=[\w.-]+=)", pairs.strip())
+    values = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not value.strip():
+            raise InputError(f"Cannot read the setting {pair!r}. Write KEY=VALUE, as in lr=0.001.")
+        values[key] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())
+    return _flatten(values)
+
+
+def _merge(layers: Iterable[Layer]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        # Steps and epochs are one choice: a user's epochs must displace a preset's steps.
+        if any(key in layer for key in _LOCAL_BUDGET):
+            merged = {key: value for key, value in merged.items() if key not in _LOCAL_BUDGET}
+        merged |= layer
+    return merged
+
+
+def _applies(rule: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
+    return all(
+        any(fnmatchcase(str(facts[key]), pattern) for pattern in patterns)
+        for key, patterns in rule.get("when", {}).items()
+    )
+
+
+def _check_keys(given: Layer) -> None:
+    """Check the common keys. A method checks its own, since loading it takes seconds."""
+    common = list(Settings.describe())
+    for key in given:
+        if "." not in key and key not in common:
+            raise unknown_key(key, common if nearest(key, common) else common + _method_keys(key))
+
+
+def _method_keys(misspelt: str) -> list[str]:
+    keys = list(registry.describe_options())
+    return [key for key in keys if key.endswith(f".{misspelt}")] or keys

@@ -1,0 +1,177 @@
+"""Every setting that is not one method's own, with its type, range and default."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from fedcausal_app.errors import InputError, unknown
+
+
+class Options(BaseModel):
+    """A frozen group of settings, spelt with hyphens outside Python."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        alias_generator=lambda name: name.rstrip("_").replace("_", "-"),
+        populate_by_name=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _truth_is_no_number(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation != bool:  # noqa: E721
+            raise ValueError("it is not a switch, so true and false make no sense")
+        return value
+
+    @classmethod
+    def describe(cls, prefix: str = "") -> dict[str, tuple[Any, str]]:
+        """Each key's default and meaning."""
+        return {
+            f"{prefix}{field.alias}": (field.default, field.description or "")
+            for field in cls.model_fields.values()
+            if not field.exclude
+        }
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """Validate `values`, whose keys users write with `prefix` in front."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = f"{prefix}{problem['loc'][0]}" if problem["loc"] else ""
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+            if problem["type"] == "extra_forbidden":
+                raise unknown_key(key, list(cls.describe(prefix))) from None
+            where = f"Bad value {problem['input']!r} for {key!r}: " if key else ""
+            raise InputError(f"{where}{reason}.") from None
+
+
+def unknown_key(key: str, valid: list[str]) -> InputError:
+    return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
+
+
+def _split_commas(value: object) -> object:
+    """Flower's run config has no lists, so commas separate names everywhere."""
+    items = value if isinstance(value, list | tuple) else [value]
+    names = [name.strip() for item in items for name in str(item).split(",")]
+    return tuple(dict.fromkeys(name for name in names if name))
+
+
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise ValueError("it must be 'auto', 'cpu', 'mps', 'cuda' or 'cuda:N'")
+    return name
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Device = Annotated[str, AfterValidator(_known_device)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Settings(Options):
+    """The settings of one run. Build them with `resolve`."""
+
+    method: str = Field("feduni", description="A method's name, or `package.module:Class`.")
+    data: str = Field(
+        "colored-digits", description="A `<domain>/<class>/<image>` folder, or a card's name."
+    )
+    target: Names = Field((), description="Domains that only test the kept model.")
+    clients: int | None = Field(
+        None, ge=1, le=100_000, description="Training sites in all. Unset: one for each domain."
+    )
+    validation_share: float = Field(
+        0.2, gt=0, lt=1, description="Share of each site's images that picks the round."
+    )
+    backbone: str = Field(
+        "timm:resnet18.a1_in1k",
+        description="`mlp`, `cnn`, `alexnet`, `torchvision:NAME` or `timm:NAME`.",
+    )
+    pretrained: bool = Field(
+        True, description="Start a `torchvision:` or `timm:` backbone from its published weights."
+    )
+    image_size: int | None = Field(
+        None, ge=4, le=2048, description="Side in pixels. Unset: the backbone's own."
+    )
+    augment: Literal["auto", "none", "standard"] = Field(
+        "auto", description="`standard` crops and mirrors at random; `auto` does so from 64 px up."
+    )
+
+    rounds: int = Field(50, ge=1, description="Rounds of training.")
+    fraction_train: float = Field(
+        1.0, gt=0, le=1, description="Share of the sites that train in a round. All validate."
+    )
+    weighting: Literal["auto", "examples", "equal"] = Field(
+        "auto", description="A site's weight in the average. `auto`: as in the method's paper."
+    )
+    local_steps: int | None = Field(
+        None, ge=1, description="Batches for each site and round. Replaces `local-epochs`."
+    )
+    local_epochs: int | None = Field(
+        None, ge=1, description="Passes over a site's images in a round. Neither set: one pass."
+    )
+    batch_size: int = Field(32, ge=1, description="Images in a training batch.")
+    optimizer: Literal["adam", "sgd"] = Field("adam", description="It starts fresh each round.")
+    lr: float = Field(5e-4, gt=0, description="Learning rate.")
+    lr_schedule: Literal["constant", "cosine"] = Field(
+        "constant", description="`cosine` lowers the rate from round to round, toward zero."
+    )
+    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
+    weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
+    seed: int = Field(0, ge=0, description="Every random stream derives from it.")
+
+    engine: Literal["ray", "inline"] = Field(
+        "ray", description="`ray` is Flower's simulation; `inline` stays in one process."
+    )
+    device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
+    precision: Precision = Field(
+        "auto", description="Of training. `auto`: `bf16` or `fp16` on CUDA, else `fp32`."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="CPU threads for each site. Unset: a share of the cores."
+    )
+    preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
+    profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
+    out: str | None = Field(None, description="The run's folder. Unset: a new one under `runs/`.")
+
+    # The chosen method's own settings, which users write as `feduni.beta`.
+    options: dict[str, Any] = Field({}, exclude=True)
+
+    @model_validator(mode="after")
+    def _one_local_budget(self) -> Self:
+        if self.local_steps and self.local_epochs:
+            raise ValueError("Set either 'local-steps' or 'local-epochs', not both")
+        return self
+
+    def to_flat(self) -> dict[str, Any]:
+        """The settings as users write them."""
+        return self.model_dump(mode="json", by_alias=True) | self.options
+
+    @classmethod
+    def from_flat(cls, values: Mapping[str, Any]) -> Self:
+        options = {key: value for key, value in values.items() if "." in key}
+        common = {key: value for key, value in values.items() if key not in options}
+        return cls.parse({**common, "options": options})
+
+    def options_of(self, method: str) -> dict[str, Any]:
+        prefix = f"{method}."
+        return {
+            key.removeprefix(prefix): value
+            for key, value in self.options.items()
+            if key.startswith(prefix)
+        }

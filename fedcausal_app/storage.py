@@ -1,0 +1,61 @@
+"""Files that are whole or absent, and that carry a format version."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.errors import InputError, one_line
+
+FORMAT = 1
+
+
+def cache_folder() -> Path:
+    """Where decoded images are kept. Anything in it can be deleted between runs."""
+    if configured := os.environ.get("FEDCAUSAL_CACHE"):
+        return Path(configured).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fedcausal"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` only if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def check_format(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT):
+        raise InputError(
+            f"{path} has format {version}, but this fedcausal reads format {FORMAT}. "
+            "If a later release wrote it, upgrade fedcausal."
+        )
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
+    with atomic(path) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(path, error) from error
+    check_format(content.get("format"), path)
+    return content
+
+
+def damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"Cannot read {path} ({one_line(error)}). Restore it from a good copy.")

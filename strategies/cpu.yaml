@@ -1,0 +1,31 @@
+# Rules work as in paper.yaml. docs/results.md says how these values were chosen.
+format: 1
+description: Budgets that take minutes on two cores.
+rules:
+  - settings:
+      weighting: equal
+      lr-schedule: cosine
+  - when:
+      data: [cmnist, cfmnist]
+    settings:
+      image-size: 14
+      rounds: 100
+      lr: 1e-2
+  - when:
+      data: [folder]
+    settings:
+      rounds: 40
+      local-steps: 10
+      batch-size: 32
+      lr: 1e-3
+  - when:
+      data: [folder]
+      backbone: ["timm:*", "torchvision:*"]
+    settings:
+      image-size: 96
+      rounds: 12
+      lr: 5e-4
+  - when:
+      backbone: ["timm:resnet*.a1_in1k"]  # these weights are large, so they need larger steps
+    settings:
+      lr: 2e-3
