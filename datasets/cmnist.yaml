@@ -20,4 +20,3 @@ settings:
   batch-size: 64
   lr: 5e-3
   lr-schedule: cosine
-  feduni.texture: 0

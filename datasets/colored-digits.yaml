@@ -19,4 +19,3 @@ settings:
   batch-size: 64
   lr: 1e-2
   lr-schedule: cosine
-  feduni.texture: 0

@@ -56,9 +56,11 @@ class ColoredData:
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         if site in self.targets:
             return SiteData(self._classes, self._tests(preprocessing))
-        images, kinds = (array[self._hands[self.sources.index(site)]] for array in self._train)
+        hand = self._hands[self.sources.index(site)]
+        images, kinds = self._train[0][hand], self._train[1][hand]
         rng = self._rng(site, "colour")
-        p = rng.uniform(*map(float, self._protocol["source-p"]))
+        lowest, highest = map(float, self._protocol["source-p"])
+        p = rng.uniform(lowest, highest)
         painted = _choose_colours(_paint(images, preprocessing), kinds, rng.random(len(kinds)) < p)
         share = self._settings.validation_share
         splits = train_and_validation(painted, share, self._rng(site, "validation"))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, one_line
@@ -64,7 +64,7 @@ def read_image(path: Path, preprocessing: Preprocessing) -> Pixels:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             return prepare(image, preprocessing)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableImageError(path, "not in a known image format") from None
     except Exception as error:  # decoders raise nearly anything on a damaged file
         raise UnreadableImageError(path, one_line(error)) from error

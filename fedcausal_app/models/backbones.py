@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,16 +72,18 @@ def _fetching_weights(name: str, pretrained: bool, cache: str) -> Iterator[None]
 
 def _timm(name: str, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
     import timm
+    from timm.data.config import resolve_model_data_config
 
     tagged = timm.list_pretrained()
     if name not in tagged and name not in timm.list_models():
         hint = "`timm.list_pretrained()` has every name."
         raise unknown("timm model", name, tagged if "." in name else timm.list_models(), hint)
     published = timm.models.get_pretrained_cfg(name)
-    fixed = {"img_size": size} if size and published and published.fixed_input_size else {}
+    is_fixed = published is not None and published.fixed_input_size
+    fixed: dict[str, Any] = {"img_size": size} if size and is_fixed else {}
     with _fetching_weights(f"timm:{name}", pretrained, "HF_HOME"):
         network = timm.create_model(name, pretrained=pretrained, num_classes=0, **fixed)
-    config = timm.data.resolve_model_data_config(network)
+    config = resolve_model_data_config(network)
     return network, Preprocessing(
         size or config["input_size"][-1],
         min(config["crop_pct"], 1.0),

@@ -31,11 +31,10 @@ class PerImageGenerator(nn.Module):
     def __init__(self, texture: float) -> None:
         super().__init__()
         self.texture = texture
-        side = 3 if texture else 1
-        self.encode = nn.Parameter(torch.zeros(HIDDEN, 3, side, side))
+        self.encode = nn.Parameter(torch.zeros(HIDDEN, 3, 3, 3))
         self.scale = nn.Parameter(torch.zeros(HIDDEN, 1, 1))
         self.shift = nn.Parameter(torch.zeros(HIDDEN, 1, 1))
-        self.decode = nn.Parameter(torch.zeros(3, HIDDEN, side, side))
+        self.decode = nn.Parameter(torch.zeros(3, HIDDEN, 3, 3))
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
         hidden = _normalise_with_noise(self._convolve(images, self.encode, random), random)
@@ -51,10 +50,6 @@ class PerImageGenerator(nn.Module):
     def _convolve(self, images: Tensor, centre: Tensor, random: torch.Generator) -> Tensor:
         count, channels, height, width = images.shape
         kernels = REACH * centre.tanh() + _normal(images, (count, *centre.shape), random)
-        if not self.texture:
-            output = kernels.flatten(2) @ images.flatten(2) / channels**0.5
-            return output.view(count, -1, height, width)
-
         is_wide = torch.rand(count, generator=random, device=images.device) < self.texture
         taps = torch.where(is_wide.view(-1, 1, 1, 1, 1), 1.0, pad(images.new_ones(1, 1), [1] * 4))
         kernels = kernels * taps / (channels * taps.sum(dim=(3, 4), keepdim=True)).sqrt()

@@ -113,7 +113,8 @@ def _introduction(settings: Settings, federation: Federation) -> str:
     devices = sorted({federation.sites[name].device for name in federation.sources})
     return (
         f"{settings.method} on {settings.data}: {len(federation.sources)} sites, "
-        f"{sum(federation.examples.values()):,} training images, {len(federation.classes)} classes, "
+        f"{sum(federation.examples.values()):,} training images, "
+        f"{len(federation.classes)} classes, "
         f"{settings.backbone} at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
     )
 
@@ -130,7 +131,7 @@ def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
         )
     for name in federation.targets:
         if unseen := sorted(sites[name].classes - set(federation.classes)):
-            yield f"The test of {name!r} leaves out classes that no source has: {', '.join(unseen)}."
+            yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."
 
 
 def _round_event(history: History, rounds: int) -> dict[str, Any]:

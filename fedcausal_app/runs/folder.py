@@ -16,8 +16,8 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import FORMAT, atomic, read_json
 
-_CONTENT = ("rounds.jsonl", "config.yaml", "result.json", "error.txt")
-_CONTENT += ("checkpoint", "model", "sites")
+_FILES = ("rounds.jsonl", "config.yaml", "result.json", "error.txt")
+_CONTENT = (*_FILES, "checkpoint", "model", "sites")
 
 
 @dataclass(frozen=True)

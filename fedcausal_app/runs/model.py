@@ -96,13 +96,13 @@ class Model:
         while batch := list(islice(sources, inference_batch(self.preprocessing.size))):
             read = [self._read(source) for source in batch]
             pixels = [item for item in read if not isinstance(item, str)]
-            rows = iter(self.network.log_probabilities([np.stack(pixels)]) if pixels else [])
+            rows = list(self.network.log_probabilities([np.stack(pixels)])) if pixels else []
             for source, item in zip(batch, read, strict=True):
                 path = source if isinstance(source, Path) else None
                 if isinstance(item, str):
                     yield Prediction(path, error=item)
                 else:
-                    row = next(rows)
+                    row = rows.pop(0)
                     yield Prediction(
                         path, self.classes[row.argmax()], float(np.exp(row.max())), row
                     )
