@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedcausal_app.runs.folder import Run
-    from fedcausal_app.runs.model import Model
+    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.experiment.model import Model
 
 
 def run(*, progress: bool = True, **settings: Any) -> Run:
@@ -20,18 +20,18 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
     from fedcausal_app.engines import launch
-    from fedcausal_app.runs.folder import Run, with_default_out
-    from fedcausal_app.runs.progress import showing
+    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.experiment.progress import showing
     from fedcausal_app.settings import resolve
 
-    resolved = with_default_out(resolve(settings))
+    resolved = resolve(settings)
     with showing() if progress else nullcontext(lambda event: None) as report:
         launch(resolved, report)
-    return Run(Path(str(resolved.out)))
+    return Run(Path(resolved.out))
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Model:
     """The model of a finished run, from the run's folder or from its `model/`."""
-    from fedcausal_app.runs.model import Model
+    from fedcausal_app.experiment.model import Model
 
     return Model(path, device)

@@ -1,6 +1,7 @@
 """The two ways in which a command fails, and help with wording them."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 
@@ -17,10 +18,11 @@ class RunError(RuntimeError):
         self.details = details
 
 
-def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The valid name that `name` most likely misspells."""
-    by_folded = {candidate.casefold(): candidate for candidate in valid}
-    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
+def nearest(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name that `name` most likely misspells, or gives only a part of."""
+    folded, by_folded = name.casefold(), {candidate.casefold(): candidate for candidate in valid}
+    matches = difflib.get_close_matches(folded, by_folded, n=1)
+    matches += [candidate for candidate in by_folded if folded in re.split(r"[\W_]", candidate)]
     return by_folded[matches[0]] if matches else None
 
 

@@ -4,8 +4,8 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.runs.conduct import conduct
-from fedcausal_app.runs.progress import server_reporting
+from fedcausal_app.experiment.conduct import conduct
+from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.settings import resolve
 
 app = ServerApp()

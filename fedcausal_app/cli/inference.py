@@ -18,7 +18,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.storage import atomic
 
 if TYPE_CHECKING:
-    from fedcausal_app.runs.model import Prediction
+    from fedcausal_app.experiment.model import Prediction
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or its model/.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
@@ -38,7 +38,7 @@ def predict(
     from rich.progress import track
 
     from fedcausal_app.datasets.images import expand_folders
-    from fedcausal_app.runs.progress import plain_console
+    from fedcausal_app.experiment.progress import plain_console
 
     if out and os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
@@ -96,8 +96,8 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Score a model on labelled images."""
-    from fedcausal_app.runs.progress import plain_console
-    from fedcausal_app.runs.tables import metrics_table
+    from fedcausal_app.experiment.progress import plain_console
+    from fedcausal_app.experiment.tables import metrics_table
 
     if not folder.expanduser().is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
@@ -113,6 +113,6 @@ def evaluate(
 
 
 def _tell(text: str) -> None:
-    from fedcausal_app.runs.tables import printable
+    from fedcausal_app.experiment.tables import printable
 
     print(printable(text), file=sys.stderr)

@@ -59,12 +59,12 @@ def run(
 def demo() -> None:
     """Train FedAvg and FedUni on the bundled digits, and show them side by side."""
     from fedcausal_app.engines import launch
-    from fedcausal_app.runs.folder import Run, new_folder_name
-    from fedcausal_app.runs.progress import plain_console, showing
-    from fedcausal_app.runs.tables import percent, scores_of, table
-    from fedcausal_app.settings import resolve
+    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.experiment.progress import plain_console, showing
+    from fedcausal_app.experiment.tables import percent, scores_of, table
+    from fedcausal_app.settings import new_run_folder, resolve
 
-    folder, methods, scores = new_folder_name("demo"), ["fedavg", "feduni"], []
+    folder, methods, scores = new_run_folder("demo"), ["fedavg", "feduni"], []
     for method in methods:
         with showing(results=False) as report:
             launch(resolve({"method": method, "out": folder / method}), report)

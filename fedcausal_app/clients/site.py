@@ -130,7 +130,7 @@ class Host:
             return local.model.log_probabilities(batches)
 
     def _store(self, site: str) -> PrivateStore:
-        return PrivateStore(Path(str(self.settings.out)) / "sites", self.plan.run_id, site)
+        return PrivateStore(Path(self.settings.out) / "sites", self.plan.run_id, site)
 
     def _to_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         return {name: tensor.to(self.device) for name, tensor in to_tensors(arrays).items()}

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from fedcausal_app.errors import InputError, RunError, as_run_error
 
 if TYPE_CHECKING:
-    from fedcausal_app.runs.progress import Report
+    from fedcausal_app.experiment.progress import Report
     from fedcausal_app.settings import Settings
 
 
 def launch(settings: Settings, report: Report) -> None:
     """Check the input, cheapest check first, and then run to the end."""
     from fedcausal_app.datasets import open_data
-    from fedcausal_app.runs.folder import RunFolder
+    from fedcausal_app.experiment.folder import RunFolder
 
     RunFolder(settings).check_free()
     sources = len(open_data(settings).sources)

@@ -16,9 +16,9 @@ import yaml
 from fedcausal_app.clients.hardware import choose_device, seeded
 from fedcausal_app.engines.resources import Resources, divide
 from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.experiment.progress import EVENTS_VARIABLE, Report
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.runs.progress import EVENTS_VARIABLE, Report
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import cache_folder
 
@@ -51,9 +51,9 @@ def run_simulation(settings: Settings, sources: int, report: Report) -> None:
     # The server would find these faults too, but only after Flower and Ray have started.
     registry.create(settings)
     device = choose_device(settings.device)
-    report({"event": "status", "text": "Starting Flower and Ray"})
     with seeded(settings.seed):
         build_backbone(settings.backbone, settings.image_size, settings.pretrained)
+    report({"event": "status", "text": "Starting Flower and Ray"})
 
     gpus = _visible_gpus(device)
     resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)

@@ -42,7 +42,10 @@ def build_backbone(name: str, size: int | None = None, pretrained: bool = False)
         size = size or _SMALL_SIZE
         return Backbone(*_SMALL[name](size), Preprocessing(size))
     if library not in _LIBRARIES or not model:
-        raise unknown("backbone", name, BACKBONES)
+        import timm
+
+        known = [*_SMALL, *(f"timm:{known}" for known in timm.list_models())]
+        raise unknown("backbone", name, known, f"Choose from: {', '.join(BACKBONES)}.")
     network, preprocessing = _LIBRARIES[library](model, size, pretrained)
     return Backbone(network, _measure_width(name, network, preprocessing.size), preprocessing)
 
@@ -99,8 +102,9 @@ def _torchvision(name: str, size: int | None, pretrained: bool) -> tuple[nn.Modu
     if name not in (names := models.list_models(models)):
         raise unknown("torchvision model", name, names, "`torchvision.models` has every name.")
     weights = models.get_model_weights(name)["DEFAULT"]
-    # With weights these two rescale their input, so they must do so without weights too.
-    arguments = {"transform_input": True} if name in ("googlenet", "inception_v3") else {}
+    arguments = {}
+    if name in ("googlenet", "inception_v3"):  # with weights they rescale their input; be alike
+        arguments = {"transform_input": True, "init_weights": False}
     with _fetching_weights(f"torchvision:{name}", pretrained, "TORCH_HOME"):
         network = models.get_model(name, weights=weights if pretrained else None, **arguments)
     _remove_classifiers(network)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import secrets
+import time
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +16,7 @@ from fedcausal_app.settings.schema import Settings, unknown_key
 
 Layer = dict[str, Any]
 _LOCAL_BUDGET = ("local-steps", "local-epochs")
+_DEEPEST_NESTING = 3
 
 
 def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
@@ -40,35 +43,47 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
         layers.append(_flatten(read_shipped("profile", chosen.profile)["settings"]))
 
     merged = _merge([*layers, given])
+    merged.setdefault("out", new_run_folder(f"{chosen.method}-{Path(chosen.data).name}"))
     # Sites and Flower's SuperLink run in other folders than the user does.
     for key in ["out"] if is_card else ["out", "data"]:
-        if key in merged:
-            merged[key] = os.path.abspath(os.path.expanduser(str(merged[key])))
+        merged[key] = os.path.abspath(os.path.expanduser(str(merged[key])))
     return Settings.from_flat(merged)
 
 
-def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Layer:
+def new_run_folder(label: str) -> Path:
+    label = re.sub(r"[^\w-]+", "-", label)
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}")
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Layer:
     """Give nested mappings dotted keys, spell keys with hyphens, and drop what is unset."""
     flat: Layer = {}
     for name, value in values.items():
         key = prefix + str(name).strip().lower().replace("_", "-")
         if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{key}.")
-        elif value is not None and value != "":
-            flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if depth == _DEEPEST_NESTING:
+                raise InputError(f"{key!r} is nested too deeply. Write `feduni: {{beta: 1}}`.")
+            entries = _flatten(value, f"{key}.", depth + 1)
+        elif value is None or (isinstance(value, str) and not value):
+            continue
+        else:
+            entries = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        if twice := entries.keys() & flat.keys():
+            raise InputError(f"{min(twice)!r} is set twice. Remove one of the two.")
+        flat |= entries
     return flat
 
 
 def _parse_pairs(pairs: str | Iterable[str]) -> Layer:
     if isinstance(pairs, str):  # from a run config, as "lr=0.1,target=a,b"
         pairs = re.split(r"[,\s]+(?=[\w.-]+=)", pairs.strip())
-    values = {}
+    values: Layer = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals or not value.strip():
             raise InputError(f"Cannot read the setting {pair!r}. Write KEY=VALUE, as in lr=0.001.")
-        values[key] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())
-    return _flatten(values)
+        values |= _flatten({key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
+    return values
 
 
 def _merge(layers: Iterable[Layer]) -> Layer:
@@ -93,9 +108,4 @@ def _check_keys(given: Layer) -> None:
     common = list(Settings.describe())
     for key in given:
         if "." not in key and key not in common:
-            raise unknown_key(key, common if nearest(key, common) else common + _method_keys(key))
-
-
-def _method_keys(misspelt: str) -> list[str]:
-    keys = list(registry.describe_options())
-    return [key for key in keys if key.endswith(f".{misspelt}")] or keys
+            raise unknown_key(key, common if nearest(key, common) else registry.describe_options())

@@ -1,7 +1,7 @@
 """Every setting that is not one method's own, with its type, range and default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -57,12 +57,12 @@ class Options(BaseModel):
             key = f"{prefix}{problem['loc'][0]}" if problem["loc"] else ""
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
             if problem["type"] == "extra_forbidden":
-                raise unknown_key(key, list(cls.describe(prefix))) from None
+                raise unknown_key(key, cls.describe(prefix)) from None
             where = f"Bad value {problem['input']!r} for {key!r}: " if key else ""
             raise InputError(f"{where}{reason}.") from None
 
 
-def unknown_key(key: str, valid: list[str]) -> InputError:
+def unknown_key(key: str, valid: Iterable[str]) -> InputError:
     return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
 
 
@@ -147,7 +147,7 @@ class Settings(Options):
     )
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
-    out: str | None = Field(None, description="The run's folder. Unset: a new one under `runs/`.")
+    out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
 
     # The chosen method's own settings, which users write as `feduni.beta`.
     options: dict[str, Any] = Field({}, exclude=True)

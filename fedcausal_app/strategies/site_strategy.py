@@ -21,7 +21,6 @@ from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.plan import Plan
-from fedcausal_app.runs.folder import with_default_out
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.strategies.checks import check_finite, check_layout
@@ -40,7 +39,7 @@ class SiteStrategy(Strategy):
     history: History
 
     def __init__(self, settings: Settings | None = None, **flags: Any) -> None:
-        self.settings = with_default_out(settings or resolve(flags))
+        self.settings = settings or resolve(flags)
         self.method = registry.create(self.settings)
         self.after_round: Callable[[History], None] = lambda history: None
         self._timeout: float | None = None

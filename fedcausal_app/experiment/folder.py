@@ -2,9 +2,6 @@
 
 import json
 import os
-import re
-import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,21 +32,9 @@ class Run:
         return str(self.folder)
 
 
-def new_folder_name(label: str) -> Path:
-    label = re.sub(r"[^\w-]+", "-", label)
-    return Path.cwd() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}"
-
-
-def with_default_out(settings: Settings) -> Settings:
-    if settings.out:
-        return settings
-    out = new_folder_name(f"{settings.method}-{Path(settings.data).name}")
-    return settings.model_copy(update={"out": str(out)})
-
-
 class RunFolder:
     def __init__(self, settings: Settings) -> None:
-        self.path = Path(str(settings.out))
+        self.path = Path(settings.out)
         self._records_written = 0
 
     def check_free(self) -> None:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
-from fedcausal_app.runs.tables import printable, results_table
+from fedcausal_app.experiment.tables import printable, results_table
 
 Event = dict[str, Any]
 Report = Callable[[Event], None]

@@ -9,18 +9,17 @@ from importlib.metadata import version
 from statistics import median
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 import fedcausal_app
 from fedcausal_app.arrays import sha256
-from fedcausal_app.clients.hardware import GPU_FLAG
+from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
 from fedcausal_app.errors import RunError
-from fedcausal_app.runs.checkpoint import save_checkpoint
-from fedcausal_app.runs.folder import RunFolder
-from fedcausal_app.runs.model import save_model
-from fedcausal_app.runs.progress import Report
+from fedcausal_app.experiment.checkpoint import save_checkpoint
+from fedcausal_app.experiment.folder import RunFolder
+from fedcausal_app.experiment.model import save_model
+from fedcausal_app.experiment.progress import Report
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import write_json
 from fedcausal_app.strategies import SiteStrategy
@@ -122,7 +121,7 @@ def _introduction(settings: Settings, federation: Federation) -> str:
 def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
     sites = federation.sites
     on_cpu = all(sites[name].device == "cpu" for name in federation.sources)
-    if on_cpu and settings.device == "auto" and torch.cuda.is_available():
+    if on_cpu and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
     if skipped := [path for site in sites.values() for path in site.skipped]:
         yield (

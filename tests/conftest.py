@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import FOLDER_RUN, write_domains
+
+import fedcausal_app
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated(tmp_path_factory):
+    """No test reads the user's caches or reaches the network."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(
+        FEDCAUSAL_CACHE=str(home / "cache"),
+        FEDCAUSAL_DATA=str(home / "data"),
+        HF_HOME=str(home / "hf"),
+        HF_HUB_OFFLINE="1",
+        FLWR_HOME=str(home / "flwr"),
+        FLWR_TELEMETRY_ENABLED="0",
+        FLWR_DISABLE_UPDATE_CHECK="1",
+    )
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def domains(tmp_path_factory):
+    """Real handwritten digits in three styles. Tests that change it must take a copy."""
+    return write_domains(tmp_path_factory.mktemp("images") / "domains")
+
+
+@pytest.fixture(scope="session")
+def trained(domains, tmp_path_factory):
+    """A finished FedUni run on `domains`, with `blue` held out."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    return fedcausal_app.run(**FOLDER_RUN | {"rounds": 8}, data=domains, out=out)

@@ -1,0 +1,148 @@
+"""Real Flower and Ray processes, on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import socketserver
+import subprocess
+import threading
+import time
+import uuid
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+import pytest
+from support import BIN, ROOT, final_hash, quick_run
+
+pytestmark = pytest.mark.ray
+SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+class Sandbox:
+    """An environment whose processes can be found, and whose web requests go to a recorder."""
+
+    def __init__(self, proxy_port):
+        self.mark, self.requests, self.seen = uuid.uuid4().hex, [], set()
+        self.environment = os.environ | {"TEST_MARK": self.mark, "PYTHONPATH": str(ROOT / "tests")}
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            self.environment[name] = f"http://127.0.0.1:{proxy_port}"
+        for name in ("no_proxy", "NO_PROXY", "FLWR_TELEMETRY_ENABLED", "FLWR_DISABLE_UPDATE_CHECK"):
+            self.environment.pop(name, None)
+
+    def start(self, *arguments):
+        return subprocess.Popen(
+            [BIN / "fedcausal", "run", *SMALL, *arguments],
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def processes(self):
+        alive = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process not in self.seen and process.environ().get("TEST_MARK") == self.mark:
+                    self.seen.add(process)
+                if process in self.seen and process.status() != psutil.STATUS_ZOMBIE:
+                    self.seen.update(process.children())
+                    alive.append(process)
+        return alive
+
+
+@pytest.fixture
+def sandbox():
+    class Recorder(socketserver.StreamRequestHandler):
+        def handle(self):
+            box.requests.append(self.rfile.readline())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Recorder) as proxy:
+        box = Sandbox(proxy.server_address[1])
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield box
+        for process in box.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        proxy.shutdown()
+
+
+def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(sandbox):
+    good = sandbox.start("--rounds", "3", "--set", "fraction-train=0.7", "--out", "a b'c")
+    bad = sandbox.start("--rounds", "3", "--method", "user_methods:Crash", "--out", "bad")
+    (output, errors), (_, failure) = good.communicate(timeout=600), bad.communicate(timeout=600)
+
+    assert (good.returncode, errors) == (0, "")
+    assert "test p=0.0" in output
+    assert final_hash("a b'c") == final_hash(quick_run(rounds=3, fraction_train=0.7))
+    assert bad.returncode == 1
+    assert failure.endswith("Error: Site 'client-1' failed: OSError: the scanner caught fire\n")
+    assert sandbox.processes() == []
+    assert sandbox.requests == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
+    process = sandbox.start("--rounds", "9999", "--out", "out")
+    wait_for(lambda: Path("out/checkpoint/state.json").exists() or process.poll() is not None)
+
+    running = sandbox.processes()
+    assert any("raylet" in one.name() for one in running)
+    # This is the process that probes cloud metadata addresses.
+    assert not any(part.endswith("dashboard.py") for one in running for part in one.cmdline())
+    (scratch,) = {one.cwd() for one in running if "--simulation" in one.cmdline()}
+    listening = [
+        ip_address(connection.laddr.ip)
+        for one in running
+        for connection in one.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert listening
+    assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in listening)
+
+    os.killpg(process.pid, stop)  # as a terminal does
+    _, errors = process.communicate(timeout=120)
+    if stop == signal.SIGINT:
+        assert (process.returncode, errors, sandbox.processes()) == (130, "Interrupted.\n", [])
+    wait_for(lambda: not sandbox.processes(), 60)
+    assert not Path(scratch).exists()
+    assert json.loads(Path("out/checkpoint/state.json").read_text())["round"] >= 1
+
+
+def test_plain_flwr_run_works_offline_with_any_number_of_nodes(sandbox, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = sandbox.environment | {
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "NO_PROXY": "127.0.0.1,localhost",
+        "FLWR_HOME": str(tmp_path / "flwr"),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+    }
+    litter = shutil.ignore_patterns(".venv", ".git", "runs", ".*_cache", "__pycache__")
+    app = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter)
+
+    def flwr_run(out, *arguments):
+        config = f"rounds=2 clients=3 local-steps=3 profile='cpu' feduni.beta=2 out='{out}'"
+        command = [BIN / "flwr", "run", app, "--stream", "--run-config", config, *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+        assert "test p=0.0" in done.stdout, done.stdout + done.stderr
+        return final_hash(out)
+
+    expected = final_hash(quick_run(feduni={"beta": 2}))
+    assert flwr_run("two") == expected
+    nodes = "num-supernodes=7 client-resources-num-cpus=1 init-args-num-cpus=1"
+    assert flwr_run("seven", "--federation-config", nodes) == expected
+    assert sandbox.requests == []

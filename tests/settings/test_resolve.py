@@ -1,0 +1,107 @@
+import codecs
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from fedcausal_app import InputError
+from fedcausal_app.methods import registry
+from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.settings.files import shipped
+
+DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+CLEAN = "lr: 0.0001\ntarget: [no, 007, café]\nfeduni:\n  beta: 2\n"
+
+
+def test_each_layer_overrides_the_one_before():
+    Path("mine.yaml").write_text("rounds: 7\nlr: 0.5\n")
+    assert resolve({"data": "cmnist"}).image_size == 28
+    settings = resolve({"data": "cmnist", "preset": "cpu", "config": "mine.yaml", "lr": 0.25})
+    assert (settings.backbone, settings.image_size) == ("mlp", 14)
+    assert (settings.rounds, settings.lr) == (7, 0.25)
+
+
+def test_the_paper_preset_has_the_papers_settings():
+    settings = resolve({"data": "cmnist", "preset": "paper"})
+    assert (settings.clients, settings.local_steps, settings.batch_size) == (10, 5, 64)
+    assert settings.lr == 1.41e-4
+    options = registry.create(settings).options
+    assert (options.alpha, options.beta, options.lambda_) == (0.1, 1, 0.01)
+
+
+def test_preset_rules_follow_the_users_backbone():
+    assert resolve({"data": "images", "preset": "cpu"}).image_size == 96
+    assert resolve({"data": "images", "preset": "cpu", "backbone": "cnn"}).image_size is None
+
+
+@pytest.mark.parametrize("preset", shipped("preset"))
+@pytest.mark.parametrize("data", [*shipped("card"), "images"])
+def test_presets_give_every_method_the_same_budget(preset, data):
+    def budget(method):
+        settings = resolve({"method": method, "data": data, "preset": preset})
+        registry.create(settings)
+        return settings.model_dump(exclude={"method", "lr", "out"})
+
+    assert budget("fedavg") == budget("feduni")
+
+
+def test_epochs_displace_a_presets_steps():
+    settings = resolve({"preset": "paper", "local-epochs": 2})
+    assert (settings.local_steps, settings.local_epochs) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("0.0001", "1e-4").replace("lr", "LR").encode(),
+        "lr: '1e-4'\ntarget: no, 007 ,café\nfeduni.beta: 2\nseed:\n".encode(),
+    ],
+)
+def test_files_as_people_save_them(raw):
+    Path("mine.yaml").write_bytes(raw)
+    settings = resolve({"config": "mine.yaml"})
+    assert (settings.lr, settings.target) == (1e-4, ("no", "007", "café"))
+    assert registry.create(settings).options.beta == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 1\nlr: 2\n", "line 2: 'lr' is set twice"),
+        ("batch-size: 1\nbatch_size: 2\n", "'batch-size' is set twice"),
+        ("lr: [1\n", "line 2"),
+        ("- lr\n", "holds no settings"),
+        ("format: 2\n", "upgrade fedcausal"),
+        ("lr: !!python/name:os.system\n", "line 1"),
+        ("a: &a\n  b: *a\n", "nested too deeply"),
+    ],
+)
+def test_bad_files(text, message):
+    Path("mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        resolve({"config": "mine.yaml"})
+
+
+@pytest.mark.parametrize(
+    "flags", [{"rounds": True}, {"rounds": 1.5}, {"lr": "nan"}, {"lr": "inf"}, {"seed": -1}]
+)
+def test_values_that_only_look_like_numbers(flags):
+    with pytest.raises(InputError, match=f"for '{next(iter(flags))}'"):
+        resolve(flags)
+
+
+def test_the_run_config_declares_every_key_as_unset():
+    flat = {key: value for key, value in DECLARED.items() if not isinstance(value, dict)}
+    flat |= {f"feduni.{key}": value for key, value in DECLARED["feduni"].items()}
+    assert set(flat) == {"config", "set", *Settings.describe(), *registry.describe_options()}
+    assert resolve(flat | {"out": "run"}) == resolve({"out": "run"})
+
+
+def test_pairs_in_one_run_config_string():
+    settings = resolve({"set": "lr=1,target=a,Real World rounds=3"})
+    assert (settings.lr, settings.target, settings.rounds) == (1.0, ("a", "Real World"), 3)

@@ -1,0 +1,63 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import fedcausal_app
+from fedcausal_app.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+CLASSES = ["one", "two", "zero"]
+
+QUICK = {"engine": "inline", "progress": False, "profile": "cpu", "rounds": 2, "local_steps": 3}
+FOLDER_RUN = QUICK | {"target": "blue", "backbone": "mlp", "image_size": 8, "lr": 0.01}
+
+
+def write_domains(root, per_class=20):
+    digits = load_digits()
+    inks = {"blue": (0.4, 0.4, 1), "grey": (1, 1, 1), "yellow": (1, 1, 0.2)}
+    for order, (domain, ink) in enumerate(inks.items()):
+        for digit, name in enumerate(["zero", "one", "two"]):
+            folder = root / domain / name
+            folder.mkdir(parents=True)
+            images = digits.images[digits.target == digit][order::3][:per_class]
+            for index, image in enumerate(images):
+                pixels = (image[..., None] / 16 * 255 * ink).astype(np.uint8)
+                Image.fromarray(pixels).resize((16, 16)).save(folder / f"{index:02}.png")
+    return root
+
+
+def quick_run(**settings):
+    """Two inline rounds on the bundled digits."""
+    return fedcausal_app.run(**QUICK | {"clients": 3} | settings)
+
+
+def final_hash(run):
+    return json.loads((Path(run) / "result.json").read_text())["final_weights_sha256"]
+
+
+def rounds_of(run):
+    return [json.loads(line) for line in (Path(run) / "rounds.jsonl").read_text().splitlines()]
+
+
+def command(*arguments, **options):
+    """Run the installed `fedcausal` in a new process."""
+    arguments = [BIN / "fedcausal", *map(str, arguments)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=600, **options)
+
+
+def call_main(capsys, monkeypatch, *arguments):
+    """Run the command line in this process, and return its status, output and errors."""
+    monkeypatch.setattr(sys, "argv", ["fedcausal", *map(str, arguments)])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    try:
+        main()
+    except SystemExit as stop:
+        return stop.code or 0, *capsys.readouterr()

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays_of
+
+from fedcausal_app.arrays import read_arrays, sha256, weighted_mean, write_arrays
+from fedcausal_app.storage import atomic
+from fedcausal_app.wire import Parcel
+
+dtypes = st.sampled_from(["float32", "float64", "int64"])
+shapes = arrays_of.array_shapes(min_dims=0, min_side=0)
+
+
+@given(st.dictionaries(st.text(max_size=5), arrays_of.arrays(dtypes, shapes), max_size=6))
+def test_arrays_travel_unchanged_as_one_array_for_each_dtype(arrays):
+    content = Parcel({"é": [1]}, arrays).pack()
+    assert set(content["arrays"]) == {array.dtype.name for array in arrays.values()}
+    received = Parcel.unpack(content)
+    assert (received.info, sha256(received.arrays)) == ({"é": [1]}, sha256(arrays))
+
+
+def test_the_mean_is_weighted_and_keeps_dtypes():
+    items = [{"w": np.float32([w]), "n": np.array(n)} for w, n in [(1, 10), (5, 11)]]
+    mean = weighted_mean(items, [1, 3])
+    assert (mean["w"].dtype, mean["w"], mean["n"].dtype, mean["n"]) == ("float32", 4, "int64", 11)
+
+
+def test_files_keep_transposed_and_scalar_arrays(tmp_path):
+    arrays = {"matrix": np.arange(6.0).reshape(2, 3).T, "scalar": np.array(3)}
+    write_arrays(tmp_path / "file", arrays)
+    assert sha256(read_arrays(tmp_path / "file")) == sha256(arrays)
+
+
+def test_a_write_that_breaks_leaves_the_old_file(tmp_path):
+    def break_halfway():
+        with atomic(tmp_path / "file") as scratch:
+            scratch.write_text("half")
+            raise KeyboardInterrupt
+
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        break_halfway()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,0 +1,68 @@
+"""Methods as a user would write them, which exercise the hooks that FedAvg and FedUni leave out."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.settings import Options
+
+
+class Tally(FedAvg):
+    """Counts visits and images through private state, extras, questions and the broadcast."""
+
+    def answer(self, local, question):
+        return {question: torch.tensor(sum(len(labels) for _, labels in local.batches("train")))}
+
+    def prepare(self, state, server):
+        total = sum(answer["images"] for answer in server.ask("images", state).values())
+        return replace(state, broadcast={"total": np.asarray(total)})
+
+    def finish(self, local):
+        local.private["visits"] = local.private.get("visits", torch.tensor(0)) + 1
+        return {"visits": local.private["visits"], "heard": local.broadcast["total"]}
+
+    def aggregate(self, state, updates, server):
+        seen = {f"{u.site}.{key}": value for u in updates for key, value in u.extras.items()}
+        return replace(super().aggregate(state, updates, server), memory=state.memory | seen)
+
+
+class BrakeOptions(Options):
+    keep: float = Field(1.0, ge=0, description="Share of each gradient that is kept.")
+
+
+class Brake(FedAvg):
+    name = "brake"
+    options_type = BrakeOptions
+
+    def step(self, local, images, labels):
+        def scale_gradients():
+            for parameter in local.model.parameters():
+                parameter.grad *= self.options.keep
+
+        loss = self.loss(local, images, labels)
+        local.descend(loss, self.optimizer, scale_gradients)
+        return {"loss": loss}
+
+
+class Restart(FedAvg):
+    """Replaces the weights before every round."""
+
+    def prepare(self, state, server):
+        return replace(state, weights={name: 0 * array for name, array in state.weights.items()})
+
+
+class Relapse(FedAvg):
+    """Unlearns from round 10 on."""
+
+    def loss(self, local, images, labels):
+        return super().loss(local, images, labels) * (1 if local.number < 10 else -1)
+
+
+class Crash(FedAvg):
+    def start(self, local):
+        if local.number == 2 and local.site == "client-1":
+            raise OSError("the scanner caught fire")
+        super().start(local)
