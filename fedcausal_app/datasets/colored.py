@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.datasets.grey import read_grey
-from fedcausal_app.datasets.images import prepare
+from fedcausal_app.datasets.images import crop_and_resize
 from fedcausal_app.datasets.partitions import deal_by_subset, draw_subsets, train_and_validation
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
@@ -84,8 +84,8 @@ def _paint(images: Pixels, preprocessing: Preprocessing) -> Pixels:
     """Image i in red at row 2i, and in green at row 2i + 1."""
     shape = (3, preprocessing.size, preprocessing.size)
     store = np.zeros((len(images), 2, *shape), dtype=np.uint8)
-    for both, image in zip(store, images, strict=True):
-        both[RED, RED] = both[GREEN, GREEN] = prepare(Image.fromarray(image), preprocessing)[0]
+    grey = [np.asarray(crop_and_resize(Image.fromarray(one), preprocessing)) for one in images]
+    store[:, RED, RED] = store[:, GREEN, GREEN] = np.stack(grey)
     return store.reshape(-1, *shape)
 
 

@@ -1,13 +1,12 @@
 """A user's `<domain>/<class>/<image>` folder."""
 
 import unicodedata
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedcausal_app.datasets.cache import decode_all
-from fedcausal_app.datasets.images import entries, find_images
+from fedcausal_app.datasets.images import entries, find_images, is_image
 from fedcausal_app.datasets.partitions import deal, spread, train_and_validation
 from fedcausal_app.datasets.types import SiteData, Split
 from fedcausal_app.errors import InputError, unknown
@@ -16,6 +15,7 @@ from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 
 ImagesByClass = dict[str, list[Path]]
+_NOT_CLASSES = {"images", "train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def _composed(name: str) -> str:
@@ -43,14 +43,26 @@ def list_domains(root: Path) -> dict[str, ImagesByClass]:
             f"{root} has no images laid out as <domain>/<class>/<image>. "
             "Give the folder that holds one folder for each domain."
         )
+    for domain, classes in domains.items():
+        if all(name.lower() in _NOT_CLASSES for name in classes):
+            raise InputError(
+                f"{root / domain} holds {', '.join(classes)}, which would be taken for classes. "
+                "Put the class folders directly in each domain's folder."
+            )
     return domains
+
+
+def list_strays(root: Path) -> list[Path]:
+    """Images that lie too high up to have a class."""
+    folders = [root, *(entry for entry in entries(root) if entry.is_dir())]
+    return [entry for folder in folders for entry in entries(folder) if is_image(entry)]
 
 
 class FolderData:
     """Each target domain is one site. Each other domain is dealt to one or more sites."""
 
     def __init__(self, root: Path, settings: Settings) -> None:
-        self._settings = settings
+        self._root, self._settings = root, settings
         self._domains = list_domains(root)
         self._decoded: dict[tuple[str, Preprocessing], SiteData] = {}
         self.targets = sorted(_composed(name) for name in settings.target)
@@ -92,7 +104,11 @@ class FolderData:
             self._settings.validation_share,
             np.random.default_rng(derive_seed(seed, site, "validation")),
         )
-        return replace(whole, splits=splits, skipped=whole.skipped if seat == 0 else {})
+        skipped = whole.skipped if seat == 0 else {}  # each file is reported once
+        if site == self.sources[0]:
+            strays = map(str, list_strays(self._root))
+            skipped = skipped | dict.fromkeys(strays, "not in a <domain>/<class> folder")
+        return SiteData(whole.classes, splits, skipped)
 
     def _decode(self, domain: str, preprocessing: Preprocessing) -> SiteData:
         if (domain, preprocessing) not in self._decoded:

@@ -34,6 +34,10 @@ def entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith(".") and name != "__MACOSX"]
 
 
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+
+
 def find_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Every image at any depth. Links are followed, unless they lead in a circle."""
     real = folder.resolve()
@@ -42,7 +46,7 @@ def find_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
     for entry in entries(folder):
         if entry.is_dir():
             yield from find_images(entry, ancestors | {real})
-        elif entry.suffix.lower() in _SUFFIXES:
+        elif is_image(entry):
             yield entry
 
 
@@ -72,13 +76,15 @@ def read_image(path: Path, preprocessing: Preprocessing) -> Pixels:
 
 def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
     """The central square of an image, as (3, size, size) pixels."""
-    image = _as_seen(image)
+    return np.asarray(crop_and_resize(_as_seen(image), preprocessing)).transpose(2, 0, 1)
+
+
+def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     width, height = image.size
     side = min(width, height) * preprocessing.crop
     box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    resized = image.resize((preprocessing.size,) * 2, resampling, box=box)
-    return np.asarray(resized).transpose(2, 0, 1)
+    return image.resize((preprocessing.size,) * 2, resampling, box=box)
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

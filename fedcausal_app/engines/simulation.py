@@ -48,12 +48,14 @@ config = {config}
 
 
 def run_simulation(settings: Settings, sources: int, report: Report) -> None:
+    if os.name == "nt":
+        raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
     registry.create(settings)
     device = choose_device(settings.device)
     with seeded(settings.seed):
         build_backbone(settings.backbone, settings.image_size, settings.pretrained)
-    report({"event": "status", "text": "Starting Flower and Ray"})
+    report({"event": "note", "text": "Starting Flower and Ray"})
 
     gpus = _visible_gpus(device)
     resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)

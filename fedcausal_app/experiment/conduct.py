@@ -51,6 +51,8 @@ def _train_and_test(
     settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
     warnings = list(_warnings(settings, federation))
     report({"event": "note", "text": _introduction(settings, federation)})
+    if _is_on_cpu(federation) and ":" in settings.backbone and not settings.preset:
+        report({"event": "note", "text": "This may take hours on a CPU. Try the preset 'cpu'."})
     for warning in warnings:
         report({"event": "warning", "text": warning})
     report({"event": "status", "text": f"Round 1/{settings.rounds}"})
@@ -118,16 +120,16 @@ def _introduction(settings: Settings, federation: Federation) -> str:
     )
 
 
+def _is_on_cpu(federation: Federation) -> bool:
+    return all(federation.sites[name].device == "cpu" for name in federation.sources)
+
+
 def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
     sites = federation.sites
-    on_cpu = all(sites[name].device == "cpu" for name in federation.sources)
-    if on_cpu and settings.device == "auto" and choose_device().type == "cuda":
+    if _is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
-    if skipped := [path for site in sites.values() for path in site.skipped]:
-        yield (
-            f"Skipped {len(skipped)} unreadable file(s), such as {skipped[0]}. "
-            "result.json names them all."
-        )
+    if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
+        yield (f"Skipped {len(skipped)} file(s), such as {skipped[0]}. result.json names them all.")
     for name in federation.targets:
         if unseen := sorted(sites[name].classes - set(federation.classes)):
             yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."

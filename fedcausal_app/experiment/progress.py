@@ -41,9 +41,9 @@ def showing(results: bool = True) -> Iterator[Report]:
     def show(event: Event) -> None:
         nonlocal last_line
         match event["event"]:
-            case "status" if console.is_terminal:
+            case "status":
                 bar.update(task, description=event["text"])
-            case "note" | "status":
+            case "note":
                 console.print(printable(event["text"]))
             case "warning":
                 console.print(f"Warning: {printable(event['text'])}", style="yellow")

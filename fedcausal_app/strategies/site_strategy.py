@@ -67,8 +67,8 @@ class SiteStrategy(Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Train. Sites follow the settings, so the two config records are not sent."""
-        if not hasattr(self, "federation"):
-            self.connect(grid)
+        if not hasattr(self, "federation") or self.history.rounds_done:
+            self.connect(grid)  # a new run id, so that no earlier private state is used
         self.settings = self.settings.model_copy(
             update={"rounds": num_rounds or self.settings.rounds}
         )

@@ -42,11 +42,12 @@ def test_unreadable_files_are_named_and_change_nothing(domains, copy):
     (copy / "grey/one/00-empty.png").touch()
     (copy / "grey/two/00-cut.png").write_bytes((copy / "grey/two/00.png").read_bytes()[:60])
     (copy / "grey/two/gone.png").symlink_to("nowhere")
+    shutil.copy(copy / "grey/two/00.png", copy / "yellow/stray.png")
     dirty = fedcausal_app.run(**FOLDER_RUN, data=copy)
     assert final_hash(dirty) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
     skipped = dirty.result["sites"]["grey"]["skipped"]
-    assert sorted(Path(path).name for path in skipped) == ["00-cut.png", "00-empty.png", "gone.png"]
-    assert "Skipped 3 unreadable" in dirty.result["warnings"][0]
+    assert {Path(path).stem for path in skipped} == {"00-cut", "00-empty", "gone", "stray"}
+    assert "Skipped 4 file" in dirty.result["warnings"][0]
 
 
 def test_a_class_that_only_the_target_has_is_left_out_with_a_warning(copy):
@@ -59,6 +60,13 @@ def test_a_class_that_only_the_target_has_is_left_out_with_a_warning(copy):
 def test_without_a_target_no_test_is_claimed(domains):
     result = fedcausal_app.run(**FOLDER_RUN | {"target": None}, data=domains).result
     assert (list(result["sites"]), result["tests"]) == (["blue", "grey", "yellow"], {})
+
+
+def test_split_folders_are_not_taken_for_classes(domains):
+    for split in ("train", "Test"):
+        shutil.copytree(domains / "grey", Path("data/grey", split))
+    with pytest.raises(InputError, match="holds Test, train"):
+        open_data(resolve({"data": "data"}))
 
 
 def test_one_class_is_refused_and_leaves_no_folder(copy):

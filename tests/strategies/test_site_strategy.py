@@ -50,6 +50,13 @@ def test_neither_node_count_nor_reply_order_changes_the_weights():
     assert len({sha256(train(FedUni(**SMALL), grid)) for grid in grids}) == 1
 
 
+def test_a_second_start_inherits_no_private_state():
+    strategy, grid = FedUni(**SMALL | {"rounds": 3}, fraction_train=0.34), InlineGrid()
+    initial = strategy.connect(grid)
+    first, second = (strategy.start(grid, initial).arrays["head.weight"].numpy() for _ in range(2))
+    assert np.array_equal(first, second)
+
+
 def test_no_message_holds_the_generator():
     grid = TappedGrid()
     shared = train(FedUni(**SMALL), grid)
