@@ -60,7 +60,7 @@ def select(arrays: Arrays, group: str) -> Arrays:
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with atomic(path) as scratch:
+    with atomic(path, sole_writer=True) as scratch:
         scratch.write_bytes(safetensors.numpy.save(contiguous, {"format": str(FORMAT)}))
 
 

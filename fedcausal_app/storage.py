@@ -13,18 +13,26 @@ from fedcausal_app.errors import InputError, one_line
 FORMAT = 1
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as typed, with `~` expanded. Unlike `Path.expanduser`, it leaves `~typo` alone."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_folder() -> Path:
     """Where decoded images are kept. Anything in it can be deleted between runs."""
     if configured := os.environ.get("FEDCAUSAL_CACHE"):
-        return Path(configured).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fedcausal"
+        return user_path(configured)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcausal"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only if the block ends without an error."""
+def atomic(path: Path, sole_writer: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` only if the block ends without an error.
+
+    A sole writer reuses one scratch name, and so replaces what a killed process left there.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = path.with_name(f".{path.name if sole_writer else uuid.uuid4().hex}.partial")
     try:
         yield scratch
         with scratch.open("rb+") as file:

@@ -17,7 +17,8 @@ class Tally(FedAvg):
         return {question: torch.tensor(sum(len(labels) for _, labels in local.batches("train")))}
 
     def prepare(self, state, server):
-        total = sum(answer["images"] for answer in server.ask("images", state).values())
+        answers = server.ask(server.sampled, "images", state)
+        total = sum(answer["images"] for answer in answers.values())
         return replace(state, broadcast={"total": np.asarray(total)})
 
     def finish(self, local):

@@ -1,6 +1,5 @@
 """The `fedcausal` command. Each command imports what it needs, so that `--help` is quick."""
 
-import os
 import signal
 import sys
 
@@ -34,15 +33,14 @@ def main() -> None:
         status = _fail(f"{error.format_message()} See `fedcausal --help`.", 2)
     except InputError as error:
         status = _fail(str(error), 2)
+    except OSError as error:  # from a path that the user gave: a run's own become RunError
+        status = _fail(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 2)
     except RunError as error:
         if error.details:
             print(error.details.rstrip(), file=sys.stderr)
         status = _fail(str(error), 1)
     except (KeyboardInterrupt, click.Abort):
         status = 130
-    except BrokenPipeError:  # as in `fedcausal predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     if status == 130:
         print("Interrupted.", file=sys.stderr)
     sys.exit(status)

@@ -15,7 +15,7 @@ import typer
 
 from fedcausal_app import api
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import atomic
+from fedcausal_app.storage import atomic, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.experiment.model import Prediction
@@ -40,6 +40,7 @@ def predict(
     from fedcausal_app.datasets.images import expand_folders
     from fedcausal_app.experiment.progress import plain_console
 
+    out = user_path(out) if out else None
     if out and os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
     paths = expand_folders(images)
@@ -99,7 +100,7 @@ def evaluate(
     from fedcausal_app.experiment.progress import plain_console
     from fedcausal_app.experiment.tables import metrics_table
 
-    if not folder.expanduser().is_dir():
+    if not user_path(folder).is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
     metrics = api.load(model, device).evaluate(folder)
     if unknown := metrics["unknown_classes"]:

@@ -7,8 +7,16 @@ import typer
 from fedcausal_app import api
 
 
+def _not_blank(value: Any) -> Any:
+    """`--target "$UNSET"` must not quietly train on the domain that was to be held out."""
+    given = [value] if isinstance(value, str) else value or []
+    if not all(text.strip(", ") for text in given):
+        raise typer.BadParameter("it is empty. Give a value, or leave the flag out.")
+    return value
+
+
 def _flag(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, callback=_not_blank)
 
 
 # Every flag is taken as text, so that the schema alone checks values and words the errors.

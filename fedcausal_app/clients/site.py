@@ -31,7 +31,7 @@ class Host:
         self.precision = hardware.choose_precision(self.settings.precision, self.device)
         self.data = open_data(self.settings)
         self._loaded: dict[str, SiteData] = {}
-        self._models: dict[int, Classifier] = {}
+        self._models: dict[tuple[str, ...], Classifier] = {}
 
     def roll_call(self, partition: int, partitions: int) -> Parcel:
         """Describe the sites that fall to one simulated node."""
@@ -94,7 +94,7 @@ class Host:
 
     def _begin(self, request: Parcel) -> SiteRound:
         site, classes = request.info["site"], request.info["classes"]
-        data, model = self._load(site), self._model(len(classes))
+        data, model = self._load(site), self._model(tuple(classes))
         model.set_weights(select(request.arrays, "weights"))
         model.zero_grad()
         model.eval()
@@ -110,7 +110,7 @@ class Host:
             private={},
         )
 
-    def _model(self, classes: int) -> Classifier:
+    def _model(self, classes: tuple[str, ...]) -> Classifier:
         if classes not in self._models:
             # The server sends the weights, so a site downloads none.
             with hardware.seeded(self.settings.seed):

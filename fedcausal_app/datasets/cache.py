@@ -68,7 +68,7 @@ def _build(store: Path, paths: Sequence[Path], preprocessing: Preprocessing) -> 
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *shape)}
     unreadable = {}
     # Streamed, not mapped: a full disk then raises an error instead of killing the process.
-    with atomic(store) as scratch, scratch.open("wb") as file:
+    with atomic(store, sole_writer=True) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for row, path in enumerate(paths):
             try:

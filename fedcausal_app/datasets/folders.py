@@ -49,7 +49,21 @@ def list_domains(root: Path) -> dict[str, ImagesByClass]:
                 f"{root / domain} holds {', '.join(classes)}, which would be taken for classes. "
                 "Put the class folders directly in each domain's folder."
             )
+        if len(domains) == 1 and _has_domains_for_classes(root / domain):
+            raise InputError(
+                f"{root} is one level too high: its {', '.join(classes)} look like domains, not "
+                f"classes. Give {root / domain} instead."
+            )
     return domains
+
+
+def _has_domains_for_classes(domain: Path) -> bool:
+    """Whether the supposed classes hold no images, only folders whose names they share."""
+    contents = [entries(folder) for folder in entries(domain) if folder.is_dir()]
+    if len(contents) < 2 or any(is_image(entry) for content in contents for entry in content):
+        return False
+    names = [{entry.name for entry in content if entry.is_dir()} for content in contents]
+    return len(set.intersection(*names)) >= 2
 
 
 def list_strays(root: Path) -> list[Path]:

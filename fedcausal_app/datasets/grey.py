@@ -13,6 +13,7 @@ import numpy as np
 from fedcausal_app.datasets.partitions import hold_out
 from fedcausal_app.datasets.types import Indices, Pixels
 from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.storage import user_path
 
 GreySet = tuple[Pixels, Indices]  # (N, height, width) images, and each one's kind from 0 to 9
 
@@ -47,7 +48,7 @@ def _bundled_digits(test_share: float) -> tuple[GreySet, GreySet]:
 
 
 def _find_idx(source: Mapping[str, Any]) -> list[Path]:
-    root = Path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal").expanduser()
+    root = user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
     for folder in source["folders"]:
         plain = [root / folder / name for name in _IDX_FILES]
         paths = [path if path.is_file() else path.with_suffix(".gz") for path in plain]

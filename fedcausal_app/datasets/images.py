@@ -10,6 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.storage import user_path
 
 # The formats are named because Pillow hands some others, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -54,7 +55,7 @@ def expand_folders(paths: Iterable[Path]) -> list[Path]:
     """The given files, and the images in the given folders."""
     images = []
     for given in paths:
-        path = given.expanduser()
+        path = user_path(given)
         if not path.exists():
             raise InputError(f"There is no file or folder {path}. Check the path.")
         found = list(find_images(path)) if path.is_dir() else [path]

@@ -36,34 +36,45 @@ def _free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def _is_listening(port: int) -> bool:
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+def _start(scratch: Path, *command: str) -> subprocess.Popen[bytes]:
+    environment = os.environ | {_MARK: str(scratch)}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+
+
+def _listens(pid: int, port: int) -> bool:
+    with suppress(psutil.Error):
+        sockets = psutil.Process(pid).net_connections()
+        return any(one.status == psutil.CONN_LISTEN and one.laddr[1] == port for one in sockets)
+    return False
+
+
+def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
+    """Another process may take the port first, so check whose it is, and try again."""
+    deadline = time.monotonic() + _START_SECONDS
+    for _ in range(3):
+        port = _free_port()
+        superlink = _start(
+            scratch,
+            *("flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"),
+            *("--port", str(port), "--disable-runtime-dependency-installation"),
+        )
+        while superlink.poll() is None and time.monotonic() < deadline:
+            if _listens(superlink.pid, port):
+                return superlink, port
+            _pause()
+    sys.exit("The SuperLink did not start.")
 
 
 def _run(scratch: Path, federation: str) -> None:
-    def start(*command: str) -> subprocess.Popen[bytes]:
-        environment = os.environ | {_MARK: str(scratch)}
-        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
-
-    port = _free_port()
+    superlink, port = _start_superlink(scratch)
     home = Path(os.environ["FLWR_HOME"])
-    home.mkdir()
+    home.mkdir(exist_ok=True)
     (home / "config.toml").write_text(
         f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{port}"\n'
         "insecure = true\n"
     )
-    superlink = start(
-        *("flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"),
-        *("--port", str(port), "--disable-runtime-dependency-installation"),
-    )
-    deadline = time.monotonic() + _START_SECONDS
-    while not _is_listening(port):
-        if superlink.poll() is not None or time.monotonic() > deadline:
-            print("The SuperLink did not start.", flush=True)
-            return
-        _pause()
-    flwr = start("flwr", "run", str(scratch / "app"), "--stream", "--federation-config", federation)
+    app = str(scratch / "app")
+    flwr = _start(scratch, "flwr", "run", app, "--stream", "--federation-config", federation)
     while flwr.poll() is None and superlink.poll() is None:
         _pause()
 

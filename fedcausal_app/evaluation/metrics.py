@@ -36,7 +36,13 @@ def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
     present = np.unique(labels)
     if len(present) < 2:
         return None
-    return float(np.mean([roc_auc_score(labels == c, log_probabilities[:, c]) for c in present]))
+
+    def log_odds(column: int) -> NDArray[Any]:
+        # Confident probabilities all round to 1 and would tie; their odds do not.
+        rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
+        return np.asarray(log_probabilities[:, column] - rest)
+
+    return float(np.mean([roc_auc_score(labels == c, log_odds(c)) for c in present]))
 
 
 def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:

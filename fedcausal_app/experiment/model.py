@@ -25,7 +25,7 @@ from fedcausal_app.models.classifier import inference_batch
 from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import damaged, read_json, write_json
+from fedcausal_app.storage import damaged, read_json, user_path, write_json
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | Image.Image | NDArray[np.uint8]
@@ -63,7 +63,7 @@ class Model:
     """A trained classifier. It needs neither the training data nor a network."""
 
     def __init__(self, path: PathLike, device: str = "auto") -> None:
-        description_path = _find_description(Path(path).expanduser())
+        description_path = _find_description(user_path(path))
         description = read_json(description_path)
         weights_path = description_path.with_name("model.safetensors")
         weights = read_arrays(weights_path)
@@ -78,7 +78,7 @@ class Model:
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
                 backbone = build_backbone(description["backbone"], self.preprocessing.size)
                 backbone.set_preprocessing(self.preprocessing)
-                self.network = registry.create(settings).build_model(backbone, len(self.classes))
+                self.network = registry.create(settings).build_model(backbone, self.classes)
             self.network.set_weights(weights)
         except InputError:
             raise
@@ -109,7 +109,7 @@ class Model:
 
     def evaluate(self, folder: PathLike) -> Metrics:
         """Score a `<class>/<image>` folder as a run scores a target."""
-        found = list_classes(Path(folder).expanduser())
+        found = list_classes(user_path(folder))
         labels = {
             path: label for label, name in enumerate(self.classes) for path in found.get(name, [])
         }

@@ -34,8 +34,8 @@ class FedAvg:
         values = self.options.model_dump(mode="json", by_alias=True)
         return {f"{self.name}.{key}": value for key, value in values.items()}
 
-    def build_model(self, backbone: Backbone, classes: int) -> Classifier:
-        return Classifier(backbone, classes)
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        return Classifier(backbone, len(classes))
 
     # At a site
 

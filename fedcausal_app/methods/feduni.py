@@ -4,6 +4,7 @@ Sites share the extractor φ, the classifier ω and the compressor s. Each keeps
 Equation numbers are the paper's; `docs/methods.md` says where and why we depart from it.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -44,8 +45,9 @@ class FedUni(FedAvg):
     options: FedUniOptions
     weighting = "equal"
 
-    def build_model(self, backbone: Backbone, classes: int) -> Classifier:
-        return (CompressedClassifier if self.options.compressor else Classifier)(backbone, classes)
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        kind = CompressedClassifier if self.options.compressor else Classifier
+        return kind(backbone, len(classes))
 
     def start(self, local: LocalRound) -> None:
         model, options = local.model, self.options

@@ -73,5 +73,6 @@ class ServerRound:
 
     number: int
     examples: dict[str, int]  # training images of every source, sampled or not
-    # Put a named question to the sampled sites, which reply through `FedAvg.answer`.
-    ask: Callable[[str, ServerState], dict[str, Arrays]]
+    sampled: list[str]  # the sources that train in this round
+    # Put a named question to some sources, which reply through `FedAvg.answer`.
+    ask: Callable[[Iterable[str], str, ServerState], dict[str, Arrays]]

@@ -26,17 +26,12 @@ class Classifier(nn.Module):
         logits: Tensor = self.head(self.backbone(images))
         return logits
 
-    def shared_state(self) -> Mapping[str, Tensor]:
-        """The tensors that travel and are saved. Override it to keep a frozen part out."""
-        return self.state_dict()
-
     def get_weights(self) -> Arrays:
-        return to_arrays(self.shared_state())
+        """What travels and is saved. A part that must stay at its site lives in the method."""
+        return to_arrays(self.state_dict())
 
     def set_weights(self, weights: Arrays) -> None:
-        if difference := weights.keys() ^ self.shared_state().keys():
-            raise ValueError(f"The weights do not fit the model: see {sorted(difference)[:3]}")
-        self.load_state_dict(to_tensors(weights), strict=False)
+        self.load_state_dict(to_tensors(weights))
 
     @torch.no_grad()
     def log_probabilities(self, batches: Iterable[NDArray[np.uint8]]) -> NDArray[np.float32]:
@@ -52,8 +47,9 @@ def to_images(pixels: NDArray[np.uint8], device: torch.device) -> Tensor:
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
-    """A copy, since a state dict's tensors go on changing."""
-    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
+    """A copy, since a state dict's tensors go on changing. NumPy has no bfloat16."""
+    wide = {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in tensors.items()}
+    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in wide.items()}
 
 
 def to_tensors(arrays: Arrays) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """Backbones that train from scratch on small images. Each returns a network and its width."""
 
+import math
+
 from torch import nn
 
 MLP_WIDTH = 256
@@ -19,30 +21,38 @@ def _convolution(inputs: int, outputs: int, kernel: int, pool: bool) -> nn.Modul
     )
 
 
+def _to_vector(size: int) -> tuple[nn.Module, int]:
+    """Flatten a map that was halved three times, at 4x4 cells or fewer. Returns the cells too."""
+    side = math.ceil(size / 8)
+    kernel = math.ceil(side / 4)  # fixed, because MPS has no adaptive pooling for most sizes
+    pool = nn.Sequential(nn.AvgPool2d(kernel, ceil_mode=True), nn.Flatten())
+    return pool, math.ceil(side / kernel) ** 2
+
+
 def cnn(size: int) -> tuple[nn.Module, int]:
+    to_vector, cells = _to_vector(size)
     return nn.Sequential(
         _convolution(3, 32, 3, pool=True),
         _convolution(32, 64, 3, pool=True),
         _convolution(64, 64, 3, pool=True),
-        nn.AdaptiveAvgPool2d(4),
-        nn.Flatten(),
-        nn.Linear(64 * 4 * 4, 128),
+        to_vector,
+        nn.Linear(64 * cells, 128),
         nn.ReLU(),
     ), 128
 
 
 def alexnet(size: int) -> tuple[nn.Module, int]:
     """AlexNet's five convolutions and two dense layers, with strides and widths for 32 px."""
+    to_vector, cells = _to_vector(size)
     return nn.Sequential(
         _convolution(3, 64, 5, pool=True),
         _convolution(64, 192, 5, pool=True),
         _convolution(192, 384, 3, pool=False),
         _convolution(384, 256, 3, pool=False),
         _convolution(256, 256, 3, pool=True),
-        nn.AdaptiveAvgPool2d(4),
-        nn.Flatten(),
+        to_vector,
         nn.Dropout(),
-        nn.Linear(256 * 4 * 4, 1024),
+        nn.Linear(256 * cells, 1024),
         nn.ReLU(),
         nn.Dropout(),
         nn.Linear(1024, 1024),

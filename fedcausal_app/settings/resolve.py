@@ -13,6 +13,7 @@ from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.methods import registry
 from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
 from fedcausal_app.settings.schema import Settings, unknown_key
+from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
 _LOCAL_BUDGET = ("local-steps", "local-epochs")
@@ -28,7 +29,7 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     given = _flatten(flags or {})
     given = _merge([_parse_pairs(given.pop("set", [])), given])
     if "config" in given:
-        given = _merge([_flatten(read_yaml(Path(str(given.pop("config"))).expanduser())), given])
+        given = _merge([_flatten(read_yaml(user_path(str(given.pop("config"))))), given])
     _check_keys(given)
     chosen = Settings.from_flat(given)
     registry.check_name(chosen.method)
@@ -46,7 +47,7 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     merged.setdefault("out", new_run_folder(f"{chosen.method}-{Path(chosen.data).name}"))
     # Sites and Flower's SuperLink run in other folders than the user does.
     for key in ["out"] if is_card else ["out", "data"]:
-        merged[key] = os.path.abspath(os.path.expanduser(str(merged[key])))
+        merged[key] = os.path.abspath(user_path(str(merged[key])))
     return Settings.from_flat(merged)
 
 

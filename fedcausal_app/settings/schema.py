@@ -133,7 +133,7 @@ class Settings(Options):
     )
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
-    seed: int = Field(0, ge=0, description="Every random stream derives from it.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
     engine: Literal["ray", "inline"] = Field(
         "ray", description="`ray` is Flower's simulation; `inline` stays in one process."

@@ -57,6 +57,13 @@ class Federation:
                 f"The source domains have only the class {', '.join(self.classes)!r}. "
                 "Lay out two or more, as <domain>/<class>/<image>."
             )
+        spellings: dict[str, str] = {}
+        for name in sorted(set().union(*(site.classes for site in self.sites.values()))):
+            if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
+                raise InputError(
+                    f"The classes {other!r} and {name!r} differ only in how they are typed. "
+                    "Give their folders one name."
+                )
         for name in self.targets:
             if not self.sites[name].classes & set(self.classes):
                 raise InputError(

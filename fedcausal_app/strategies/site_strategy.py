@@ -38,7 +38,7 @@ class SiteStrategy(Strategy):
     federation: Federation
     history: History
 
-    def __init__(self, settings: Settings | None = None, **flags: Any) -> None:
+    def __init__(self, settings: Settings | None = None, /, **flags: Any) -> None:
         self.settings = settings or resolve(flags)
         self.method = registry.create(self.settings)
         self.after_round: Callable[[History], None] = lambda history: None
@@ -52,7 +52,7 @@ class SiteStrategy(Strategy):
             backbone = build_backbone(settings.backbone, settings.image_size, settings.pretrained)
         self.federation = Federation(grid, Plan(uuid.uuid4().hex, settings, backbone.preprocessing))
         with seeded(derive_seed(settings.seed, "model")):
-            model = self.method.build_model(backbone, len(self.federation.classes))
+            model = self.method.build_model(backbone, self.federation.classes)
         self.history = History(ServerState(model.get_weights()))
         return _to_record(self.history.state.weights)
 
@@ -107,14 +107,14 @@ class SiteStrategy(Strategy):
         self._started, self._bytes = time.monotonic(), {"down": 0, "up": 0}
         sampled = self.sample(server_round)
 
-        def ask(question: str, state: ServerState) -> dict[str, Arrays]:
-            kinds = dict.fromkeys(sampled, wire.ASK)
+        def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
+            kinds = dict.fromkeys(sites, wire.ASK)
             answers = self._exchange(grid, kinds, server_round, state, question=question)
             for site, answer in answers.items():
                 check_finite(site, server_round, answer.arrays, {})
             return {site: answer.arrays for site, answer in answers.items()}
 
-        self._round = ServerRound(server_round, self.federation.examples, ask)
+        self._round = ServerRound(server_round, self.federation.examples, sampled, ask)
         self.history.state = replace(self.history.state, weights=_from_record(arrays))
         self._prepared = self.method.prepare(self.history.state, self._round)
         if self._prepared.weights is not self.history.state.weights:
@@ -133,7 +133,7 @@ class SiteStrategy(Strategy):
         self._add_scores(server_round - 1, parcels)
 
         updates, losses = [], {}
-        for site in self.sample(server_round):
+        for site in self._round.sampled:
             arrays, losses[site] = parcels[site].arrays, parcels[site].info["train"]
             weights, extras = select(arrays, "weights"), select(arrays, "extras")
             check_layout(site, weights, self._prepared.weights)

@@ -69,6 +69,13 @@ def test_split_folders_are_not_taken_for_classes(domains):
         open_data(resolve({"data": "data"}))
 
 
+@pytest.mark.parametrize("domain", ["grey", "blue"])
+def test_classes_that_differ_only_in_case_are_refused(copy, domain):
+    (copy / domain / "one").rename(copy / domain / "One")
+    with pytest.raises(InputError, match="'One' and 'one'"):
+        fedcausal_app.run(**FOLDER_RUN, data=copy)
+
+
 def test_one_class_is_refused_and_leaves_no_folder(copy):
     for folder in [*copy.glob("*/one"), *copy.glob("*/two")]:
         shutil.rmtree(folder)

@@ -32,6 +32,11 @@ def test_scores_agree_with_independent_ones(seed, classes, count):
     assert auc(np.log(probabilities), labels) == expected
 
 
+def test_auc_ranks_predictions_whose_probabilities_round_to_one():
+    log_probabilities = np.float32([[-margin, 0] for margin in (30, 40, 50, 60)])
+    assert auc(log_probabilities, np.array([0, 0, 1, 1])) == 1
+
+
 def test_worst_and_minority_accuracy():
     masks = np.array([[1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0], [0, 0, 1, 0]], dtype=bool)
     split = Split(None, np.arange(4), np.array([0, 0, 1, 0]), tuple(masks[:3]), masks[3])

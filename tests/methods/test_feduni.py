@@ -36,7 +36,7 @@ def test_a_step_follows_algorithm_1_and_the_papers_equations():
     settings = resolve({"optimizer": "sgd", "lr": 0.1, "feduni": options})
     method = registry.create(settings)
     torch.manual_seed(0)
-    model = method.build_model(build_backbone("mlp", 4), 3)
+    model = method.build_model(build_backbone("mlp", 4), ["a", "b", "c"])
     model.head.reset_parameters()
     local = SiteRound(settings, "a", 1, torch.device("cpu"), "fp32", {}, model, {}, {})
     method.start(local)

@@ -11,6 +11,8 @@ from fedcausal_app.models.backbones import build_backbone
         ("mlp", 4, 256),
         ("cnn", 4, 128),
         ("cnn", 28, 128),
+        ("cnn", 100, 128),
+        ("alexnet", 36, 1024),
         ("alexnet", None, 1024),
         ("torchvision:resnet18", 32, 512),
         ("torchvision:squeezenet1_1", 64, 512),
