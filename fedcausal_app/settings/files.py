@@ -1,6 +1,7 @@
 """Read YAML: users' settings files, and the presets, profiles and cards that ship with us."""
 
 import codecs
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,15 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252")
 
 
+def _plain_spaces(text: str) -> str:
+    """Editors indent with tabs and web pages paste no-break spaces. YAML takes neither."""
+    return re.sub(r"(?m)^[ \t\xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0].expandtabs()), text)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping, with every scalar as text."""
     try:
-        content = yaml.load(_decode(path.read_bytes()), _Loader)
+        content = yaml.load(_plain_spaces(_decode(path.read_bytes())), _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -58,8 +64,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
         ) from None
     except (yaml.YAMLError, UnicodeDecodeError):
         raise InputError(f"{path} is not a text file. Save it as YAML in UTF-8.") from None
-    if content is None:
-        return {}
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. Write one `key: value` a line.")
     check_format(content.pop("format", FORMAT), path)
