@@ -25,7 +25,8 @@ rules:
       image-size: 96
       rounds: 12
       lr: 5e-4
+      feduni.beta: 0.2
   - when:
-      backbone: ["timm:resnet*.a1_in1k"]  # these weights are large, so they need larger steps
+      backbone: ["timm:resnet*.a1_in1k"]  # these weights need a high rate
     settings:
-      lr: 2e-3
+      lr: 4e-3
