@@ -1,6 +1,7 @@
 format: 1
 description: One CPU thread in float32, which gives the same weights on every engine.
-settings:
-  device: cpu
-  precision: fp32
-  threads: 1
+rules:
+  - settings:
+      device: cpu
+      precision: fp32
+      threads: 1

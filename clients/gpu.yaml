@@ -1,5 +1,6 @@
 format: 1
 description: A CUDA GPU with mixed precision. Without one the run stops instead of using the CPU.
-settings:
-  device: cuda
-  precision: auto
+rules:
+  - settings:
+      device: cuda
+      precision: auto

@@ -9,13 +9,17 @@ protocol:
   kinds-per-class: 2
   source-p: [0.85, 1.0]
   test-p: [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
-settings:
-  clients: 10
-  backbone: mlp
-  image-size: 8
-  augment: none
-  rounds: 40
-  local-steps: 5
-  batch-size: 64
-  lr: 1e-2
-  lr-schedule: cosine
+rules:
+  - settings:
+      clients: 10
+      backbone: mlp
+      image-size: 8
+      augment: none
+      rounds: 40
+      local-steps: 5
+      batch-size: 64
+      lr: 5e-3
+      lr-schedule: cosine
+      feduni.texture: 0
+  - when: {method: [feduni]}
+    settings: {lr: 2e-2}

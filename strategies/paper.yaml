@@ -1,5 +1,4 @@
-# A rule applies if each setting under `when` matches one of its patterns. Later rules win.
-# `data: [folder]` matches any folder of images.
+# docs/settings.md explains the rules.
 format: 1
 description: The settings of FedUni's paper (its 5.1 and D.2), for every method.
 rules:
@@ -18,8 +17,7 @@ rules:
       optimizer: adam
       lr-schedule: constant
       feduni.temperature: 0.1
-  - when:
-      data: [folder]
+  - when: {data: [folder]}
     settings:
       backbone: torchvision:resnet18
       rounds: 100

@@ -35,13 +35,13 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     registry.check_name(chosen.method)
 
     is_card = chosen.data in shipped("card")
-    layers = [_flatten(read_shipped("card", chosen.data)["settings"])] if is_card else []
-    for rule in read_shipped("preset", chosen.preset)["rules"] if chosen.preset else []:
-        facts = Settings.from_flat(_merge([*layers, given])).to_flat()
-        if _applies(rule, facts if is_card else facts | {"data": "folder"}):
-            layers.append(_flatten(rule["settings"]))
-    if chosen.profile:
-        layers.append(_flatten(read_shipped("profile", chosen.profile)["settings"]))
+    files = {"card": is_card and chosen.data, "preset": chosen.preset, "profile": chosen.profile}
+    layers: list[Layer] = []
+    for kind, name in files.items():
+        for rule in read_shipped(kind, name)["rules"] if name else []:
+            facts = Settings.from_flat(_merge([*layers, given])).to_flat()
+            if _applies(rule, facts if is_card else facts | {"data": "folder"}):
+                layers.append(_flatten(rule["settings"]))
 
     merged = _merge([*layers, given])
     merged.setdefault("out", new_run_folder(f"{chosen.method}-{Path(chosen.data).name}"))

@@ -88,7 +88,7 @@ def test_without_generator_and_compressor_it_is_fedavg_with_equal_weights():
 
 def test_every_switch_changes_the_result():
     switches = [{name: False} for name in ("generator", "train-generator", "compressor")]
-    switches += [{}, {"adversarial": False}, {"generator-form": "printed"}, {"texture": 0}]
+    switches += [{}, {"adversarial": False}, {"generator-form": "printed"}, {"texture": 1}]
     switches += [{name: 0} for name in ("alpha", "beta", "lambda")]
     hashes = {final_hash(quick_run(clients=1, feduni=options)) for options in switches}
     assert len(hashes) == len(switches)
