@@ -81,9 +81,9 @@ def test_a_step_follows_algorithm_1_and_the_papers_equations():
 
 
 def test_without_generator_and_compressor_it_is_fedavg_with_equal_weights():
-    bare = quick_run(feduni={"generator": False, "compressor": False})
-    assert final_hash(bare) == final_hash(quick_run(method="fedavg", weighting="equal"))
-    assert final_hash(bare) != final_hash(quick_run(method="fedavg"))
+    bare = quick_run(lr=0.01, feduni={"generator": False, "compressor": False})
+    assert final_hash(bare) == final_hash(quick_run(lr=0.01, method="fedavg", weighting="equal"))
+    assert final_hash(bare) != final_hash(quick_run(lr=0.01, method="fedavg"))
 
 
 def test_every_switch_changes_the_result():
