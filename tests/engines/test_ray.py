@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -17,6 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 from support import BIN, ROOT, final_hash, quick_run
+
+from fedcausal_app.clients.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
 SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]
@@ -120,7 +123,9 @@ def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
     assert json.loads(Path("out/checkpoint/state.json").read_text())["round"] >= 1
 
 
-def test_plain_flwr_run_works_offline_with_any_number_of_nodes(sandbox, tmp_path):
+@pytest.fixture
+def flwr_run(sandbox, tmp_path):
+    """Flower's own command in a checkout. It returns what the command printed."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = sandbox.environment | {
@@ -131,18 +136,42 @@ def test_plain_flwr_run_works_offline_with_any_number_of_nodes(sandbox, tmp_path
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
     }
-    litter = shutil.ignore_patterns(".venv", ".git", "runs", ".*_cache", "__pycache__")
+    litter = shutil.ignore_patterns(".*", "runs", "__pycache__")
     app = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter)
 
-    def flwr_run(out, *arguments):
-        config = f"rounds=2 clients=3 local-steps=3 profile='cpu' feduni.beta=2 out='{out}'"
+    def run(out, config, *arguments):
+        config = f"rounds=2 clients=3 local-steps=3 {config} out='{out}'"
         command = [BIN / "flwr", "run", app, "--stream", "--run-config", config, *arguments]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert "test p=0.0" in done.stdout, done.stdout + done.stderr
-        return final_hash(out)
+        return done.stdout
 
-    expected = final_hash(quick_run(feduni={"beta": 2}))
-    assert flwr_run("two") == expected
+    return run
+
+
+def test_plain_flwr_run_works_offline_with_any_number_of_nodes(sandbox, flwr_run):
+    config = "profile='cpu' feduni.beta=2"
+    flwr_run("two", config)
     nodes = "num-supernodes=7 client-resources-num-cpus=1 init-args-num-cpus=1"
-    assert flwr_run("seven", "--federation-config", nodes) == expected
+    flwr_run("seven", config, "--federation-config", nodes)
+    assert final_hash("two") == final_hash("seven") == final_hash(quick_run(feduni={"beta": 2}))
     assert sandbox.requests == []
+
+
+def devices_of(run):
+    sites = json.loads(Path(run, "result.json").read_text())["sites"]
+    return {site["device"] for site in sites.values()}
+
+
+@pytest.mark.gpu
+def test_the_sites_share_the_gpus_that_it_finds(sandbox):
+    process = sandbox.start("--rounds", "3", "--set", "device=auto", "--out", "out")
+    _, errors = process.communicate(timeout=600)
+    assert (process.returncode, errors, devices_of("out")) == (0, "", {"cuda"})
+
+
+@pytest.mark.gpu
+def test_plain_flwr_run_names_the_flag_that_gives_the_sites_a_gpu(flwr_run):
+    assert GPU_FLAG in flwr_run("without", "")
+    assert GPU_FLAG not in flwr_run("with", "", *shlex.split(GPU_FLAG))
+    assert (devices_of("without"), devices_of("with")) == ({"cpu"}, {"cuda"})

@@ -51,9 +51,14 @@ def test_it_learns_in_mixed_precision(method, domains, precision):
     assert final_hash(mixed) != final_hash(fedcausal_app.run(**settings))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_it_learns_on_a_gpu(method, domains):
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_it_learns_on_a_gpu(method, domains, precision):
     settings = FOLDER_RUN | {"rounds": 6, "profile": "gpu", "augment": "standard"}
-    result = fedcausal_app.run(**settings, method=method, data=domains).result
+    run = fedcausal_app.run(**settings, method=method, data=domains, precision=precision)
+    result = run.result
     assert result["sites"]["grey"]["device"] == "cuda"
     assert result["validation"]["accuracy"] > 0.8
+    for device in ("cuda", "cpu"):
+        scores = fedcausal_app.load(run, device).evaluate(domains / "blue")
+        assert scores["accuracy"] == result["tests"]["blue"]["accuracy"]
