@@ -10,16 +10,14 @@ protocol:
   source-p: [0.85, 1.0]
   test-p: [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
 rules:
-  - settings:
-      clients: 10
-      backbone: mlp
+  - settings: {clients: 10, backbone: mlp, augment: none, feduni.texture: 0, fedcausal.texture: 0}
+  - when: {frozen: [false]}
+    settings:
       image-size: 8
-      augment: none
       rounds: 40
       local-steps: 5
       batch-size: 64
       lr: 5e-3
       lr-schedule: cosine
-      feduni.texture: 0
   - when: {method: [feduni]}
     settings: {lr: 2e-2}

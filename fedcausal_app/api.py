@@ -30,8 +30,17 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     return Run(Path(resolved.out))
 
 
-def load(path: str | os.PathLike[str], device: str = "auto") -> Model:
-    """The model of a finished run, from the run's folder or from its `model/`."""
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    adapt: bool | None = None,
+    backbone: str | None = None,
+) -> Model:
+    """The model of a finished run, from the run's folder or from its `model/`.
+
+    With `adapt`, each call of `predict` adapts to the images that it is given; unset, the run's
+    setting holds. `backbone` names the same encoder in another place.
+    """
     from fedcausal_app.experiment.model import Model
 
-    return Model(path, device)
+    return Model(path, device, adapt, backbone)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,14 @@ def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
             np.rint(total, out=total)
         mean[name] = total.astype(first.dtype)
     return mean
+
+
+def total(items: Iterable[Arrays]) -> Arrays:
+    """Sum in the order given and in float64."""
+    sums: Arrays = {}
+    for item in items:
+        sums = {name: array.astype(np.float64) + sums.get(name, 0) for name, array in item.items()}
+    return sums
 
 
 def sha256(arrays: Arrays) -> str:
@@ -58,9 +66,9 @@ def select(arrays: Arrays, group: str) -> Arrays:
     }
 
 
-def write_arrays(path: Path, arrays: Arrays) -> None:
+def write_arrays(path: Path, arrays: Arrays, sole_writer: bool = True) -> None:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with atomic(path, sole_writer=True) as scratch:
+    with atomic(path, sole_writer) as scratch:
         scratch.write_bytes(safetensors.numpy.save(contiguous, {"format": str(FORMAT)}))
 
 

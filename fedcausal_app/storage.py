@@ -1,5 +1,6 @@
 """Files that are whole or absent, and that carry a format version."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -19,7 +20,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def cache_folder() -> Path:
-    """Where decoded images are kept. Anything in it can be deleted between runs."""
+    """Where decoded images and features are kept. Anything in it can be deleted between runs."""
     if configured := os.environ.get("FEDCAUSAL_CACHE"):
         return user_path(configured)
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcausal"
@@ -40,6 +41,11 @@ def atomic(path: Path, sole_writer: bool = False) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_format(version: object, path: Path) -> None:

@@ -3,15 +3,23 @@ format: 1
 description: Budgets that take minutes on two cores.
 rules:
   - settings: {weighting: equal, lr-schedule: cosine}
-  - when: {data: [cmnist, cfmnist]}
+  - when: {data: [cmnist, cfmnist], frozen: [false]}
     settings: {image-size: 14, rounds: 200, lr: 5e-3}
-  - when: {data: [cmnist], method: [feduni]}
+  - when: {data: [cmnist], method: [feduni], frozen: [false]}
     settings: {lr: 1e-2}
-  - when: {data: [cfmnist], method: [fedavg]}
+  - when: {data: [cfmnist], method: [fedavg], frozen: [false]}
     settings: {lr: 2e-2}
-  - when: {data: [folder]}
+  - when: {data: [folder], frozen: [false]}
     settings: {rounds: 40, local-steps: 10, batch-size: 32, lr: 1e-3}
-  - when: {data: [folder], backbone: ["timm:*", "torchvision:*"]}
+  - when: {data: [folder], frozen: [false], backbone: ["timm:*", "torchvision:*"]}
     settings: {image-size: 96, rounds: 12, lr: 5e-4, feduni.beta: 0.2}
-  - when: {backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
+  - when: {frozen: [false], backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
     settings: {lr: 4e-3}
+  - when: {frozen: [true]}
+    settings: {rounds: 10}
+  - when: {frozen: [true], backbone: ["timm:resnet*", "torchvision:resnet*"]}
+    settings: {image-size: 160}
+  - when: {frozen: [true], backbone: ["hf:facebook/dinov2-*"]}
+    settings: {image-size: 154}
+  - when: {data: [cmnist, cfmnist, colored-digits], frozen: [true], backbone: ["*:resnet*"]}
+    settings: {image-size: 32}

@@ -1,8 +1,9 @@
 # docs/settings.md explains the rules.
 format: 1
-description: The settings of FedUni's paper (its 5.1 and D.2), for every method.
+description: FedUni's published settings, or with a frozen backbone or a WideResNet, CauFed-CLIP's.
 rules:
-  - settings:
+  - when: {frozen: [false]}  # FedUni, 5.1 and D.2
+    settings:
       clients: 10
       validation-share: 0.2
       local-steps: 5
@@ -17,7 +18,21 @@ rules:
       optimizer: adam
       lr-schedule: constant
       feduni.temperature: 0.1
-  - when: {data: [folder]}
+  - when: {data: [folder], frozen: [false]}
     settings:
       backbone: torchvision:resnet18
       rounds: 100
+  - when: {frozen: [true]}  # CauFed-CLIP, D.1
+    settings:
+      rounds: 50
+      local-epochs: 5
+      batch-size: 32
+      optimizer: adam
+      lr: 5e-5
+      lr-schedule: constant
+      adam-beta2: 0.98
+      weight-decay: 0.02
+  - when: {method: [promptfl]}  # its own paper's optimiser
+    settings: {optimizer: sgd, lr: 1e-3, lr-schedule: cosine, weight-decay: 5e-4}
+  - when: {backbone: [wrn-40-2]}  # CauFed-CLIP, D.1
+    settings: {rounds: 50, local-epochs: 5, batch-size: 32, optimizer: sgd, lr: 1e-3}

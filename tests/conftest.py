@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from support import FOLDER_RUN, write_domains
+from support import FOLDER_RUN, QUICK, write_domains
+from tiny_clip import write_tiny_clip
 
 import fedcausal_app
 
@@ -48,3 +49,22 @@ def trained(domains, tmp_path_factory):
     """A finished FedUni run on `domains`, with `blue` held out."""
     out = tmp_path_factory.mktemp("trained") / "run"
     return fedcausal_app.run(**FOLDER_RUN | {"rounds": 8}, data=domains, out=out)
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """A tiny CLIP that knows white digits by name. Tests that change it must take a copy."""
+    return write_tiny_clip(tmp_path_factory.mktemp("clip") / "tiny clip")
+
+
+@pytest.fixture
+def on_clip(clip, domains):
+    """Run on `domains` with the tiny CLIP, holding out `blue`."""
+    common = QUICK | {"data": domains, "target": "blue", "backbone": f"open_clip:local-dir:{clip}"}
+    return lambda **settings: fedcausal_app.run(**common | settings)
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDCAUSAL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -6,18 +6,28 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
 import fedcausal_app
+from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
+from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.models.views import Views
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 CLASSES = ["one", "two", "zero"]
 
 QUICK = {"engine": "inline", "progress": False, "profile": "cpu", "rounds": 2, "local_steps": 3}
-FOLDER_RUN = QUICK | {"target": "blue", "backbone": "mlp", "image_size": 8, "lr": 0.01}
+FOLDER_RUN = QUICK | {
+    "method": "feduni",
+    "target": "blue",
+    "backbone": "mlp",
+    "image_size": 8,
+    "lr": 0.01,
+}
 
 
 def write_domains(root, per_class=20):
@@ -37,6 +47,15 @@ def write_domains(root, per_class=20):
 def quick_run(**settings):
     """Two inline rounds on the bundled digits."""
     return fedcausal_app.run(**QUICK | {"clients": 3} | settings)
+
+
+def site_round(settings, model, splits=None, broadcast=None):
+    cpu, splits, broadcast = torch.device("cpu"), splits or {}, broadcast or {}
+    return SiteRound(settings, "a", 1, CLASSES, cpu, "fp32", splits, model, broadcast, {}, Views())
+
+
+def weights_of(run):
+    return read_arrays(Path(run) / "model" / "model.safetensors")
 
 
 def final_hash(run):

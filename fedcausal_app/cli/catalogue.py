@@ -13,7 +13,7 @@ Rows = list[list[str]]
 def _methods() -> Rows:
     from fedcausal_app.methods.registry import METHODS
 
-    return [[name, summary] for name, (_, summary) in METHODS.items()]
+    return [[name, entry.summary] for name, entry in METHODS.items()]
 
 
 def _backbones() -> Rows:

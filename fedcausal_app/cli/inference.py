@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or its model/.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
+Adapt = Annotated[
+    bool | None,
+    typer.Option(help="Adapt to these images, all from one site. Default: as in the run."),
+]
+Backbone = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The frozen encoder, if its folder has moved.")
+]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -33,6 +40,8 @@ def predict(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
     device: Device = "auto",
+    adapt: Adapt = None,
+    backbone: Backbone = None,
 ) -> None:
     """Label images, as CSV with the columns path, label, confidence and error."""
     from rich.progress import track
@@ -44,25 +53,29 @@ def predict(
     if out and os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
     paths = expand_folders(images)
-    predictions: Iterable[Prediction] = api.load(model, device).stream(paths)
+    loaded = api.load(model, device, adapt, backbone)
+    console = plain_console(stderr=True)
+    shown = out is not None and console.is_terminal
+    predictions = loaded.stream(
+        track(paths, "Predicting", console=console, transient=True) if shown else paths
+    )
+    if loaded.adapt:
+        _tell(f"Adapting to these {len(paths):,} images: each label depends on the others.")
     if out is None:
-        _write_csv(predictions, sys.stdout)
+        _write_csv(predictions, sys.stdout, loaded.adapt)
         return
 
-    console = plain_console(stderr=True)
-    if console.is_terminal:
-        predictions = track(predictions, "Predicting", len(paths), console=console, transient=True)
     try:
         with atomic(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            _write_csv(predictions, file)
+            _write_csv(predictions, file, loaded.adapt)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     _tell(f"Wrote {len(paths):,} rows to {out}")
 
 
-def _write_csv(predictions: Iterable[Prediction], file: TextIO) -> None:
+def _write_csv(predictions: Iterable[Prediction], file: TextIO, adapted: bool) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["path", "label", "confidence", "error"])
+    writer.writerow(["path", "label", "confidence", "error", *(["adapted"] if adapted else [])])
     labelled, unreadable = 0, []
     for prediction in predictions:
         path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
@@ -77,6 +90,7 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO) -> None:
                 _as_text(prediction.label or ""),
                 "" if prediction.confidence is None else f"{prediction.confidence:.6f}",
                 prediction.error,
+                *(["true"] if adapted else []),
             ]
         )
     if not labelled:
@@ -95,6 +109,8 @@ def evaluate(
     folder: Annotated[Path, typer.Argument(help="A <class>/<image> folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     device: Device = "auto",
+    adapt: Adapt = None,
+    backbone: Backbone = None,
 ) -> None:
     """Score a model on labelled images."""
     from fedcausal_app.experiment.progress import plain_console
@@ -102,7 +118,7 @@ def evaluate(
 
     if not user_path(folder).is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
-    metrics = api.load(model, device).evaluate(folder)
+    metrics = api.load(model, device, adapt, backbone).evaluate(folder)
     if unknown := metrics["unknown_classes"]:
         _tell(f"Warning: left out classes that the model does not know: {', '.join(unknown)}.")
     if skipped := list(metrics["skipped"]):
@@ -110,7 +126,8 @@ def evaluate(
     if as_json:
         print(json.dumps(metrics, indent=2))
     else:
-        plain_console().print(metrics_table([(folder.resolve().name, metrics)]))
+        name = folder.resolve().name + (", adapted" if metrics["adapted"] else "")
+        plain_console().print(metrics_table([(name, metrics)]))
 
 
 def _tell(text: str) -> None:

@@ -22,7 +22,7 @@ def _flag(metavar: str, text: str, *names: str) -> Any:
 # Every flag is taken as text, so that the schema alone checks values and words the errors.
 def run(
     method: Annotated[
-        str | None, _flag("NAME", "fedavg, feduni (default) or module:Class.")
+        str | None, _flag("NAME", "One of `fedcausal list methods`, or module:Class.")
     ] = None,
     data: Annotated[
         str | None, _flag("DATA", "A <domain>/<class>/<image> folder or a card (colored-digits).")
@@ -33,9 +33,7 @@ def run(
     clients: Annotated[str | None, _flag("N", "Training sites in all.")] = None,
     rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
     seed: Annotated[str | None, _flag("N", "Seed of every random stream.")] = None,
-    backbone: Annotated[
-        str | None, _flag("NAME", "mlp, cnn, alexnet, torchvision:NAME or timm:NAME.")
-    ] = None,
+    backbone: Annotated[str | None, _flag("NAME", "One of `fedcausal list backbones`.")] = None,
     image_size: Annotated[str | None, _flag("PX", "Side of the images.")] = None,
     preset: Annotated[str | None, _flag("NAME", "cpu or paper.")] = None,
     engine: Annotated[str | None, _flag("NAME", "ray (default) or inline.")] = None,

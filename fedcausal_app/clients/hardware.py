@@ -1,8 +1,8 @@
-"""Choose a site's device and precision, and confine changes to torch's global state."""
+"""Choose a site's device and precision, and its threads."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -48,11 +48,6 @@ def using_threads(threads: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global stream, which initialisers and dropout use, and restore it afterwards."""
-    accelerators = [] if device is None or device.type == "cpu" else [device]
-    kind = accelerators[0].type if accelerators else "cuda"
-    with torch.random.fork_rng(accelerators, device_type=kind):
-        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
-        yield
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    mixed = precision != "fp32"
+    return torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed)

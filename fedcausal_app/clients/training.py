@@ -5,18 +5,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
-from fedcausal_app.clients.hardware import DTYPES
+from fedcausal_app.clients.hardware import autocast
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.models.classifier import Classifier, to_images
+from fedcausal_app.models.classifier import Classifier, inference_batch, to_inputs
+from fedcausal_app.models.views import Views
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
+
+_CACHED_CHUNK = 1024
 
 
 @dataclass
@@ -26,12 +31,18 @@ class SiteRound:
     settings: Settings
     site: str
     number: int
+    classes: list[str]
     device: torch.device
     precision: str
     splits: dict[str, Split]
     model: Classifier
     broadcast: dict[str, Tensor]
     private: dict[str, Tensor]
+    views: Views
+
+    @property
+    def examples(self) -> int:
+        return len(self.splits["train"])
 
     def seed(self, purpose: str) -> int:
         return derive_seed(self.settings.seed, self.site, self.number, purpose)
@@ -42,30 +53,47 @@ class SiteRound:
     def batch(self, split: str, positions: Indices | slice) -> tuple[Tensor, Tensor]:
         images = self.splits[split]
         labels = torch.from_numpy(images.labels[positions]).to(self.device)
-        return to_images(images.pixels(positions), self.device), labels
+        return to_inputs(images.inputs(positions), self.device), labels
 
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         size = self.settings.batch_size
         for start in range(0, len(self.splits[split]), size):
             yield self.batch(split, slice(start, start + size))
 
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        settings, lr = self.settings, learning_rate(self.settings, self.number)
+    def chunks(self, split: str) -> Iterator[NDArray[Any]]:
+        """A split's inputs, in pieces of a size that suits inference."""
+        images, pixels = self.splits[split], self.model.backbone.preprocessing.size
+        size = _CACHED_CHUNK if self.settings.frozen else inference_batch(pixels)
+        return (images.inputs(slice(start, start + size)) for start in range(0, len(images), size))
+
+    @torch.no_grad()
+    def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
+        backbone, texture = self.model.backbone.eval(), self.views.texture
+        parts = [
+            backbone.view(to_inputs(x, self.device), view, texture) for x in self.chunks(split)
+        ]
+        return torch.cat(parts), torch.from_numpy(self.splits[split].labels).to(self.device)
+
+    def optimizer(
+        self, parameters: Iterable[Tensor], lr: float | None = None
+    ) -> torch.optim.Optimizer:
+        settings = self.settings
+        lr = (lr or settings.lr) * schedule(settings, self.number)
+        groups = [{"params": list(parameters)}]  # unlike a plain list, a group may be empty
         if settings.optimizer == "sgd":
             return torch.optim.SGD(
-                parameters, lr, settings.momentum, weight_decay=settings.weight_decay
+                groups, lr, settings.momentum, weight_decay=settings.weight_decay
             )
         return torch.optim.Adam(
-            parameters,
+            groups,
             lr,
-            betas=(settings.momentum, 0.999),
+            betas=(settings.momentum, settings.adam_beta2),
             weight_decay=settings.weight_decay,
             fused=self.device.type in ("cpu", "cuda"),
         )
 
     def autocast(self) -> AbstractContextManager[object]:
-        mixed = self.precision != "fp32"
-        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed)
+        return autocast(self.device, self.precision)
 
     @cached_property
     def _scaler(self) -> torch.GradScaler:
@@ -87,10 +115,11 @@ class SiteRound:
         self._scaler.update()
 
 
-def learning_rate(settings: Settings, number: int) -> float:
+def schedule(settings: Settings, number: int) -> float:
+    """The share of the learning rate that a round uses."""
     if settings.lr_schedule == "constant":
-        return settings.lr
-    return settings.lr * (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
+        return 1.0
+    return (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
 
 
 def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> Iterator[Indices]:
@@ -111,13 +140,15 @@ def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> It
 def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     """Run a round's steps, and return the mean of each scalar that they logged."""
     settings = local.settings
-    is_photograph = local.model.backbone.preprocessing.size >= PHOTOGRAPH_SIZE
+    is_photograph = (
+        not settings.frozen and local.model.backbone.preprocessing.size >= PHOTOGRAPH_SIZE
+    )
     augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
     crops, order = local.random("augment"), np.random.default_rng(local.seed("batches"))
 
     method.start(local)
     logged: dict[str, list[Tensor]] = {}
-    for positions in plan_batches(len(local.splits["train"]), settings, order):
+    for positions in plan_batches(local.examples, settings, order):
         images, labels = local.batch("train", positions)
         if augment:
             images = crop_and_mirror(images, crops)

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedcausal_app.datasets.images import UnreadableImageError, read_image
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import atomic, cache_folder, read_json, write_json
+from fedcausal_app.storage import atomic, cache_folder, file_sha256, read_json, write_json
 
 # Raise this whenever `read_image` gives other pixels for the same file.
 _READER_VERSION = 1
@@ -24,17 +25,22 @@ def decode_all(
 ) -> tuple[Pixels, dict[int, str]]:
     """The images, mapped from disk, and the reason for each row that could not be read."""
     store = cache_folder() / "images" / f"{_key(paths, preprocessing)}.npy"
+    with writing_cache(store.parent), FileLock(store.with_suffix(".lock")):
+        try:
+            return _open(store)
+        except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
+            _build(store, paths, preprocessing)
+            return _open(store)
+
+
+@contextmanager
+def writing_cache(folder: Path) -> Iterator[None]:
     try:
-        store.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(store.with_suffix(".lock")):
-            try:
-                return _open(store)
-            except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
-                _build(store, paths, preprocessing)
-                return _open(store)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot write the image cache in {store.parent}: {error.strerror}. "
+            f"Cannot write the cache in {folder}: {error.strerror}. "
             "Set FEDCAUSAL_CACHE to a writable folder with free space."
         ) from error
 
@@ -44,20 +50,15 @@ def _key(paths: Sequence[Path], preprocessing: Preprocessing) -> str:
     digest = hashlib.sha256(json.dumps([_READER_VERSION, PIL.__version__, geometry]).encode())
     for path in paths:
         try:
-            digest.update(_file_hash(path).encode())
+            digest.update(file_sha256(path).encode())
         except OSError:
             digest.update(b"unreadable")
     return digest.hexdigest()
 
 
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _open(store: Path) -> tuple[Pixels, dict[int, str]]:
     index = read_json(store.with_suffix(".json"))
-    if index["sha256"] != _file_hash(store):
+    if index["sha256"] != file_sha256(store):
         raise ValueError("damaged cache")
     unreadable = {int(row): reason for row, reason in index["unreadable"].items()}
     return np.load(store, mmap_mode="r", allow_pickle=False), unreadable
@@ -77,4 +78,4 @@ def _build(store: Path, paths: Sequence[Path], preprocessing: Preprocessing) -> 
                 unreadable[row] = error.reason
                 pixels = np.zeros(shape, dtype=np.uint8)
             file.write(pixels.tobytes())
-    write_json(store.with_suffix(".json"), {"sha256": _file_hash(store), "unreadable": unreadable})
+    write_json(store.with_suffix(".json"), {"sha256": file_sha256(store), "unreadable": unreadable})

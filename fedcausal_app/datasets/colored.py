@@ -22,6 +22,7 @@ from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 
 RED, GREEN = 0, 1
+_LARGEST_KEPT = 64
 
 
 class ColoredData:
@@ -61,14 +62,15 @@ class ColoredData:
         rng = self._rng(site, "colour")
         lowest, highest = map(float, self._protocol["source-p"])
         p = rng.uniform(lowest, highest)
-        painted = _choose_colours(_paint(images, preprocessing), kinds, rng.random(len(kinds)) < p)
+        agrees = rng.random(len(kinds)) < p
+        painted = _choose_colours(_Painted(images, preprocessing), kinds, agrees)
         share = self._settings.validation_share
         splits = train_and_validation(painted, share, self._rng(site, "validation"))
         return SiteData(self._classes, splits)
 
     def _tests(self, preprocessing: Preprocessing) -> dict[str, Split]:
         images, kinds = self._test
-        store = _paint(images, preprocessing)
+        store = _Painted(images, preprocessing)
         subsets = tuple(np.isin(kinds, subset) for subset in np.unique(self.subsets, axis=0))
         # One draw serves every p, so the tests differ by colour alone and not by luck.
         draw = self._rng("test", "colour").random(len(kinds))
@@ -80,16 +82,27 @@ class ColoredData:
         }
 
 
-def _paint(images: Pixels, preprocessing: Preprocessing) -> Pixels:
+class _Painted:
     """Image i in red at row 2i, and in green at row 2i + 1."""
-    shape = (3, preprocessing.size, preprocessing.size)
-    store = np.zeros((len(images), 2, *shape), dtype=np.uint8)
-    grey = [np.asarray(crop_and_resize(Image.fromarray(one), preprocessing)) for one in images]
-    store[:, RED, RED] = store[:, GREEN, GREEN] = np.stack(grey)
-    return store.reshape(-1, *shape)
+
+    def __init__(self, images: Pixels, preprocessing: Preprocessing) -> None:
+        self._images, self._preprocessing = images, preprocessing
+        # Enlarged for a pretrained encoder, all of them would take gigabytes.
+        self._resized = self._resize(images) if preprocessing.size <= _LARGEST_KEPT else None
+
+    def __getitem__(self, rows: Indices) -> Pixels:
+        image, colour = np.divmod(rows, 2)
+        grey = self._resize(self._images[image]) if self._resized is None else self._resized[image]
+        painted = np.zeros((len(rows), 3, *grey.shape[1:]), dtype=np.uint8)
+        painted[np.arange(len(rows)), colour] = grey
+        return painted
+
+    def _resize(self, images: Pixels) -> Pixels:
+        resized = (crop_and_resize(Image.fromarray(one), self._preprocessing) for one in images)
+        return np.stack([np.asarray(one) for one in resized])
 
 
-def _choose_colours(store: Pixels, kinds: Indices, agrees: NDArray[np.bool_]) -> Split:
+def _choose_colours(store: _Painted, kinds: Indices, agrees: NDArray[np.bool_]) -> Split:
     labels = (kinds >= 5).astype(np.int64)
     colours = np.where(agrees == (labels == 0), GREEN, RED)
     return Split(store, 2 * np.arange(len(kinds)) + colours, labels, minority=~agrees)

@@ -122,7 +122,7 @@ class FolderData:
         if site == self.sources[0]:
             strays = map(str, list_strays(self._root))
             skipped = skipped | dict.fromkeys(strays, "not in a <domain>/<class> folder")
-        return SiteData(whole.classes, splits, skipped)
+        return SiteData(whole.classes, splits, skipped, domain)
 
     def _decode(self, domain: str, preprocessing: Preprocessing) -> SiteData:
         if (domain, preprocessing) not in self._decoded:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,17 @@ Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 
 
+class Store(Protocol):
+    """Pixels as (image, 3, size, size), or a frozen encoder's (image, view, feature)."""
+
+    def __getitem__(self, rows: Indices, /) -> NDArray[Any]: ...
+
+
 @dataclass(frozen=True)
 class Split:
-    """Some rows of an array of images, which may be on disk and shared with other splits."""
+    """Some rows of a store, which may be on disk. A site's splits share one store."""
 
-    store: Pixels  # (N, 3, size, size)
+    store: Store
     rows: Indices
     labels: Indices
     # Masks over `rows`. The lowest accuracy among them is reported as `worst_accuracy`.
@@ -28,7 +34,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def pixels(self, positions: Indices | slice) -> Pixels:
+    def inputs(self, positions: Indices | slice) -> NDArray[Any]:
         return np.ascontiguousarray(self.store[self.rows[positions]])
 
     def take(self, positions: Indices) -> "Split":
@@ -54,6 +60,7 @@ class SiteData:
     classes: tuple[str, ...]
     splits: dict[str, Split]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it could not be read
+    domain: str | None = None  # shared by the sites that were dealt one domain's images
 
 
 class FederatedData(Protocol):

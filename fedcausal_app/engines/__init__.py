@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fedcausal_app.errors import InputError, RunError, as_run_error
 
 if TYPE_CHECKING:
-    from fedcausal_app.experiment.progress import Report
+    from fedcausal_app.clients.progress import Report
     from fedcausal_app.settings import Settings
 
 

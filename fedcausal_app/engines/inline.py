@@ -9,9 +9,9 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedcausal_app import client_app
+from fedcausal_app.clients.progress import Report
 from fedcausal_app.clients.site import host_for
 from fedcausal_app.experiment.conduct import conduct
-from fedcausal_app.experiment.progress import Report
 from fedcausal_app.settings import Settings
 
 _FIRST_NODE_ID = 2  # 1 is the SuperLink's

@@ -13,14 +13,14 @@ import joblib
 import torch
 import yaml
 
-from fedcausal_app.clients.hardware import choose_device, seeded
+from fedcausal_app.clients.hardware import choose_device
+from fedcausal_app.clients.progress import EVENTS_VARIABLE, Report
 from fedcausal_app.engines.resources import Resources, divide
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.experiment.progress import EVENTS_VARIABLE, Report
 from fedcausal_app.methods import registry
-from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import cache_folder
+from fedcausal_app.strategies.site_strategy import initial_backbone
 
 # Flower hands each node one message every 0.1 s, so a node for each site is quickest.
 _MOST_NODES = 64
@@ -53,8 +53,7 @@ def run_simulation(settings: Settings, sources: int, report: Report) -> None:
     # The server would find these faults too, but only after Flower and Ray have started.
     registry.create(settings)
     device = choose_device(settings.device)
-    with seeded(settings.seed):
-        build_backbone(settings.backbone, settings.image_size, settings.pretrained)
+    initial_backbone(settings)
     report({"event": "note", "text": "Starting Flower and Ray"})
 
     gpus = _visible_gpus(device)

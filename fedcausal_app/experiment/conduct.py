@@ -15,11 +15,12 @@ from flwr.serverapp import Grid
 import fedcausal_app
 from fedcausal_app.arrays import sha256
 from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
+from fedcausal_app.clients.progress import Report, listening
 from fedcausal_app.errors import RunError
 from fedcausal_app.experiment.checkpoint import save_checkpoint
 from fedcausal_app.experiment.folder import RunFolder
 from fedcausal_app.experiment.model import save_model
-from fedcausal_app.experiment.progress import Report
+from fedcausal_app.models import has_text, is_published
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import write_json
 from fedcausal_app.strategies import SiteStrategy
@@ -32,7 +33,8 @@ def conduct(settings: Settings, grid: Grid, report: Report) -> None:
     folder = RunFolder(strategy.settings)
     folder.check_free()
     report({"event": "status", "text": "Reading the images"})
-    initial = strategy.connect(grid)
+    with listening(report):
+        initial = strategy.connect(grid)
     # Claimed only now, so that bad input leaves no folder in the way of a second try.
     folder.claim(_fully_resolved(strategy))
     try:
@@ -51,11 +53,12 @@ def _train_and_test(
     settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
     warnings = list(_warnings(settings, federation))
     report({"event": "note", "text": _introduction(settings, federation)})
-    if _is_on_cpu(federation) and ":" in settings.backbone and not settings.preset:
+    is_heavy = is_published(settings.backbone) and not settings.frozen and settings.rounds
+    if _is_on_cpu(federation) and is_heavy and not settings.preset:
         report({"event": "note", "text": "This may take hours on a CPU. Try the preset 'cpu'."})
     for warning in warnings:
         report({"event": "warning", "text": warning})
-    report({"event": "status", "text": f"Round 1/{settings.rounds}"})
+    report({"event": "status", "text": "Starting"})
 
     def after_round(history: History) -> None:
         folder.log_rounds(history.records)
@@ -74,6 +77,10 @@ def _train_and_test(
     result = {
         "method": settings.method,
         "data": settings.data,
+        "backbone": settings.backbone,
+        "frozen": bool(settings.frozen),
+        "predict_views": settings.predict_views,
+        "adapted": settings.adapt,
         "seed": settings.seed,
         "rounds": settings.rounds,
         "selected_round": kept.number,
@@ -81,6 +88,8 @@ def _train_and_test(
         "final_weights_sha256": sha256(strategy.history.state.weights),
         "validation": kept.validation,
         "tests": strategy.test(grid, kept.weights),
+        **_zero_shot(settings, grid, report),
+        "choices": strategy.method.choices(strategy.history.state),
         "classes": federation.classes,
         "sites": {name: asdict(site) for name, site in federation.sites.items()},
         "warnings": warnings,
@@ -92,6 +101,19 @@ def _train_and_test(
     }
     write_json(folder.path / "result.json", result)
     report({"event": "finished", "folder": str(folder.path), "result": result})
+
+
+def _zero_shot(settings: Settings, grid: Grid, report: Report) -> dict[str, Any]:
+    """What CLIP scores on the same images with no training, which is the figure to beat."""
+    if not (has_text(settings.backbone) and settings.pretrained) or settings.method == "zero-shot":
+        return {}
+    plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
+    strategy = SiteStrategy(settings.model_copy(update=plain | {"method": "zero-shot"}))
+    with listening(report):
+        strategy.start(grid, strategy.connect(grid))
+    history = strategy.history
+    tests = strategy.test(grid, history.state.weights)
+    return {"zero_shot": {"validation": history.records[0]["validation"], "tests": tests}}
 
 
 def _fully_resolved(strategy: SiteStrategy) -> Settings:
@@ -116,7 +138,8 @@ def _introduction(settings: Settings, federation: Federation) -> str:
         f"{settings.method} on {settings.data}: {len(federation.sources)} sites, "
         f"{sum(federation.examples.values()):,} training images, "
         f"{len(federation.classes)} classes, "
-        f"{settings.backbone} at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
+        f"{'frozen ' if settings.frozen else ''}{settings.backbone} "
+        f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
     )
 
 
@@ -128,6 +151,10 @@ def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
     sites = federation.sites
     if _is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
+    if settings.frozen and not (settings.pretrained and is_published(settings.backbone)):
+        yield f"The frozen {settings.backbone} has random weights. Name a pretrained backbone."
+    if settings.adapt and federation.targets:
+        yield "The targets adapt to their own unlabelled images: they are no longer unseen."
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
         yield (f"Skipped {len(skipped)} file(s), such as {skipped[0]}. result.json names them all.")
     for name in federation.targets:

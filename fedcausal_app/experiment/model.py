@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
-from fedcausal_app.clients.hardware import choose_device, seeded
+from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.datasets.folders import list_classes
 from fedcausal_app.datasets.images import UnreadableImageError, expand_folders, prepare, read_image
 from fedcausal_app.datasets.types import Pixels
@@ -21,10 +21,14 @@ from fedcausal_app.evaluation.metrics import Metrics, auc, score
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.models.classifier import inference_batch
+from fedcausal_app.models.classifier import Classifier, inference_batch
+from fedcausal_app.models.frozen import CachedBackbone, Encoder
+from fedcausal_app.models.seeding import seeded
+from fedcausal_app.models.views import Views
 from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.resolve import absolute_backbone
 from fedcausal_app.storage import damaged, read_json, user_path, write_json
 
 PathLike = str | os.PathLike[str]
@@ -41,6 +45,9 @@ def save_model(
             "method": plan.settings.method,
             "options": method.flat_options(),
             "backbone": plan.settings.backbone,
+            "encoder": plan.encoder and asdict(plan.encoder),
+            "predict_views": plan.settings.predict_views,
+            "adapt": plan.settings.adapt,
             "classes": list(classes),
             "preprocessing": asdict(plan.preprocessing),
             "weights_sha256": sha256(weights),
@@ -60,9 +67,18 @@ class Prediction:
 
 
 class Model:
-    """A trained classifier. It needs neither the training data nor a network."""
+    """A trained classifier. It needs no training data, but a frozen encoder's files if it has one.
 
-    def __init__(self, path: PathLike, device: str = "auto") -> None:
+    `adapt` overrides the run's setting. `backbone` says where those files lie on this machine.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        device: str = "auto",
+        adapt: bool | None = None,
+        backbone: str | None = None,
+    ) -> None:
         description_path = _find_description(user_path(path))
         description = read_json(description_path)
         weights_path = description_path.with_name("model.safetensors")
@@ -72,14 +88,10 @@ class Model:
                 raise damaged(weights_path, ValueError("its hash is not the one in model.json"))
             self.classes: list[str] = list(description["classes"])
             self.preprocessing = Preprocessing(**description["preprocessing"])
-            settings = Settings.from_flat(
-                {"method": description["method"], **description["options"]}
-            )
+            self.adapt = bool(description["adapt"] if adapt is None else adapt)
+            name = absolute_backbone(backbone) if backbone else description["backbone"]
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
-                backbone = build_backbone(description["backbone"], self.preprocessing.size)
-                backbone.set_preprocessing(self.preprocessing)
-                self.network = registry.create(settings).build_model(backbone, self.classes)
-            self.network.set_weights(weights)
+                self.network, self._views = _rebuild(description, weights, name)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -93,19 +105,33 @@ class Model:
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
         """`predict`, with only one batch in memory at a time."""
         sources = _each_image(images)
-        while batch := list(islice(sources, inference_batch(self.preprocessing.size))):
-            read = [self._read(source) for source in batch]
-            pixels = [item for item in read if not isinstance(item, str)]
-            rows = list(self.network.log_probabilities([np.stack(pixels)])) if pixels else []
-            for source, item in zip(batch, read, strict=True):
-                path = source if isinstance(source, Path) else None
-                if isinstance(item, str):
-                    yield Prediction(path, error=item)
-                else:
-                    row = rows.pop(0)
-                    yield Prediction(
-                        path, self.classes[row.argmax()], float(np.exp(row.max())), row
-                    )
+        if self.adapt:  # it needs all of the images at once, though only their features
+            yield from self._predict_together(sources)
+        else:
+            while predictions := self._predict_together(islice(sources, self._batch)):
+                yield from predictions
+
+    @property
+    def _batch(self) -> int:
+        return inference_batch(self.preprocessing.size)
+
+    def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
+        blanks: list[Prediction] = []
+
+        def readable() -> Iterator[Pixels]:
+            for source in sources:
+                item, path = self._read(source), source if isinstance(source, Path) else None
+                blanks.append(Prediction(path, error=item if isinstance(item, str) else None))
+                if not isinstance(item, str):
+                    yield item
+
+        pixels = readable()
+        batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
+        rows = iter(self.network.log_probabilities(batches, self._views, self.adapt))
+        return [blank if blank.error else self._label(blank, next(rows)) for blank in blanks]
+
+    def _label(self, blank: Prediction, row: NDArray[np.float32]) -> Prediction:
+        return Prediction(blank.path, self.classes[row.argmax()], float(np.exp(row.max())), row)
 
     def evaluate(self, folder: PathLike) -> Metrics:
         """Score a `<class>/<image>` folder as a run scores a target."""
@@ -128,6 +154,7 @@ class Model:
         scored = np.stack(outputs), np.array(truth)
         return score(*scored) | {
             "auc": auc(*scored),
+            "adapted": self.adapt,
             "skipped": skipped,
             "unknown_classes": sorted(found.keys() - set(self.classes)),
         }
@@ -140,6 +167,22 @@ class Model:
             return read_image(source, self.preprocessing)
         except UnreadableImageError as error:
             return error.reason
+
+
+def _rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
+    pinned = description["encoder"]
+    settings = {key: description[key] for key in ("method", "predict_views")}
+    settings |= {"backbone": name, "frozen": bool(pinned), **description["options"]}
+    method = registry.create(Settings.from_flat(settings))
+    encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
+    preprocessing = Preprocessing(**description["preprocessing"])
+    backbone = CachedBackbone(encoder) if encoder else build_backbone(name, preprocessing.size)
+    backbone.set_preprocessing(preprocessing)
+    network = method.build_model(backbone, description["classes"])
+    network.set_weights(weights)
+    if encoder:
+        network.backbone = encoder.load()
+    return network, method.views
 
 
 def _find_description(path: Path) -> Path:

@@ -1,24 +1,19 @@
 """A run's events: shown on a terminal or in a log, or relayed to the process that waits for it."""
 
-import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from functools import partial
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
+from fedcausal_app.clients.progress import EVENTS_VARIABLE, Event, Report, append_event
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.experiment.tables import printable, results_table
 
-Event = dict[str, Any]
-Report = Callable[[Event], None]
-
-# The `ray` engine sets this to a file, and shows the events that the server appends there.
-EVENTS_VARIABLE = "FEDCAUSAL_EVENTS"
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -37,9 +32,24 @@ def showing(results: bool = True) -> Iterator[Report]:
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task, last_line = bar.add_task("", total=None), -float("inf")
+    jobs: dict[str, TaskID] = {}
+
+    def log(text: str) -> None:
+        nonlocal last_line
+        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            console.print(text)
+            last_line = time.monotonic()
+
+    def show_job(name: str, done: int, total: int) -> None:
+        if name not in jobs:
+            jobs[name] = bar.add_task("", total=total)
+        text = f"{printable(name)}: {done:,}/{total:,} images"
+        bar.update(jobs[name], description=text, completed=done)
+        log(text)
+        if done == total:
+            bar.remove_task(jobs.pop(name))
 
     def show(event: Event) -> None:
-        nonlocal last_line
         match event["event"]:
             case "status":
                 bar.update(task, description=event["text"])
@@ -50,10 +60,10 @@ def showing(results: bool = True) -> Iterator[Report]:
             case "round":
                 text = _describe_round(event)
                 bar.update(task, description=text, completed=event["round"], total=event["rounds"])
-                is_due = time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
-                if not console.is_terminal and event["accuracy"] is not None and is_due:
-                    console.print(text)
-                    last_line = time.monotonic()
+                if event["accuracy"] is not None:
+                    log(text)
+            case "job":
+                show_job(event["text"], event["done"], event["total"])
             case "finished" if results:
                 console.print(results_table(event["result"]))
                 console.print(f"Saved in {printable(event['folder'])}")
@@ -77,17 +87,13 @@ def server_reporting() -> Iterator[Report]:
             yield show
         return
 
-    with open(path, "a", encoding="utf-8", buffering=1) as file:
-
-        def relay(event: Event) -> None:
-            file.write(json.dumps(event) + "\n")
-
-        try:
-            yield relay
-        except InputError as error:
-            relay({"event": "bad-input", "text": str(error)})
-            raise
-        except Exception as error:
-            failure = as_run_error(error)
-            relay({"event": "failed", "text": str(failure), "details": failure.details})
-            raise
+    relay = partial(append_event, path)
+    try:
+        yield relay
+    except InputError as error:
+        relay({"event": "bad-input", "text": str(error)})
+        raise
+    except Exception as error:
+        failure = as_run_error(error)
+        relay({"event": "failed", "text": str(failure), "details": failure.details})
+        raise

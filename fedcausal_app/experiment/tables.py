@@ -9,6 +9,7 @@ from rich.text import Text
 
 _METRICS = {
     "accuracy": "Accuracy",
+    "zero_shot": "Zero-shot",
     "worst_accuracy": "Worst",
     "balanced_accuracy": "Balanced",
     "macro_f1": "Macro-F1",
@@ -49,13 +50,18 @@ def metrics_table(scores: Sequence[tuple[str, Mapping[str, Any]]], title: str = 
 
 
 def scores_of(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
-    tests = [(f"test {name}", metrics) for name, metrics in result["tests"].items()]
+    adapted = ", adapted" if result.get("adapted") else ""
+    tests = [(f"test {name}{adapted}", metrics) for name, metrics in result["tests"].items()]
     return [("source validation", result["validation"]), *tests]
 
 
 def results_table(result: Mapping[str, Any]) -> Table:
     title = f"{result['method']}, kept round {result['selected_round']} of {result['rounds']}"
-    scores = metrics_table(scores_of(result), title)
+    rows = scores_of(result)
+    if "zero_shot" in result:
+        pairs = zip(rows, scores_of(result["zero_shot"]), strict=True)
+        rows = [(name, {**own, "zero_shot": base["accuracy"]}) for (name, own), (_, base) in pairs]
+    scores = metrics_table(rows, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
     return scores

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.errors import InputError
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Options, Settings
 
 
@@ -24,10 +27,22 @@ class FedAvg:
     name: ClassVar[str] = "fedavg"  # the prefix of the method's own settings
     options_type: ClassVar[type[Options]] = Options
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
+    trains: ClassVar[bool] = True  # if not, the run ends after `begin`
+    starts_ready: ClassVar[bool] = False  # `begin` gives a model that can be kept, as round 0
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
+        if settings.rounds == 0 and self.trains and not self.starts_ready:
+            raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
+        if settings.predict_views != self.views.predict:
+            raise InputError(
+                f"{self.name} does not train for 'predict-views'. Unset it, or use fedcausal."
+            )
+
+    @property
+    def views(self) -> Views:
+        return Views()
 
     def flat_options(self) -> dict[str, Any]:
         """The method's own settings, defaults included, as users write them."""
@@ -35,7 +50,8 @@ class FedAvg:
         return {f"{self.name}.{key}": value for key, value in values.items()}
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
-        return Classifier(backbone, len(classes))
+        # A random head would send noise into a pretrained backbone in the first steps.
+        return Classifier(backbone, zero_linear(backbone.width, len(classes)))
 
     # At a site
 
@@ -63,6 +79,10 @@ class FedAvg:
 
     # At the server
 
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        """Act once, before the first round."""
+        return state
+
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
         """Act before the sites train, for example by asking them something."""
         return state
@@ -73,7 +93,12 @@ class FedAvg:
         """The next state. `updates` have been checked, and are in site order."""
         return replace(state, weights=self.average(updates))
 
-    def average(self, updates: Sequence[Update]) -> Arrays:
+    def choices(self, state: ServerState) -> dict[str, float]:
+        """What the method chose for itself, for `result.json`."""
+        return {}
+
+    def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
+        """The mean of the updates' `weights` or `extras`."""
         rule = self.weighting if self.settings.weighting == "auto" else self.settings.weighting
         weights = [update.examples if rule == "examples" else 1 for update in updates]
-        return weighted_mean([update.weights for update in updates], weights)
+        return weighted_mean([getattr(update, part) for update in updates], weights)

@@ -12,13 +12,14 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.methods.private import restore, stash
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.compressor import CompressedClassifier
 from fedcausal_app.models.generator import PerImageGenerator, PrintedGenerator
+from fedcausal_app.models.heads import zero_linear
 from fedcausal_app.settings import Options
 
 
@@ -47,7 +48,7 @@ class FedUni(FedAvg):
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         kind = CompressedClassifier if self.options.compressor else Classifier
-        return kind(backbone, len(classes))
+        return kind(backbone, zero_linear(backbone.width, len(classes)))
 
     def start(self, local: LocalRound) -> None:
         model, options = local.model, self.options
@@ -58,22 +59,17 @@ class FedUni(FedAvg):
         if options.generator:
             is_printed = options.generator_form == "printed"
             generator = PrintedGenerator() if is_printed else PerImageGenerator(options.texture)
-            self.generator = generator.to(local.device).requires_grad_(options.train_generator)
-            self.generator_optimizer = local.optimizer(generator.parameters())
-            self.random = local.random("counterfactuals")
-            restore(local.private, "generator", generator, self.generator_optimizer)
+            self.generator = SiteGenerator(local, generator, options.train_generator, options.alpha)
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Lines 7 to 11 of Algorithm 1."""
-        model, options, losses = local.model, self.options, {}
+        model, options = local.model, self.options
+        losses: dict[str, Tensor] = {}
         views = images
         if options.generator:
-            counterfactuals = self.generator(images, self.random)
-            if options.train_generator:
-                losses["generator"] = generator_loss(images, counterfactuals, options.alpha)
-                local.descend(losses["generator"], self.generator_optimizer)
+            counterfactuals, losses = self.generator.step(images)
             # One pass over both, so that batch norm cannot hide how the two differ.
-            views = torch.cat([images, counterfactuals.detach()])
+            views = torch.cat([images, counterfactuals])
 
         with local.autocast():
             features = model.backbone(views).split(len(labels))
@@ -105,18 +101,8 @@ class FedUni(FedAvg):
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
         if self.options.generator:
-            stash(local.private, "generator", self.generator, self.generator_optimizer)
+            self.generator.save()
         return {}
-
-
-def generator_loss(images: Tensor, counterfactuals: Tensor, alpha: float) -> Tensor:
-    """Eq. 5 to 7. Norms are means over an image, so that α means the same at every size."""
-
-    def norm(values: Tensor) -> Tensor:
-        return values.abs().mean(dim=(1, 2, 3))
-
-    diversity = norm(counterfactuals - images) / norm(counterfactuals).clamp(min=1e-6)
-    return (alpha * (norm(counterfactuals) - norm(images)).abs() - diversity).mean()
 
 
 def contrastive_loss(original: Tensor, counterfactual: Tensor, temperature: float) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from fedcausal_app.errors import InputError, one_line, unknown
 
@@ -11,34 +11,61 @@ if TYPE_CHECKING:
     from fedcausal_app.methods.fedavg import FedAvg
     from fedcausal_app.settings import Settings
 
-# name: (class, one line for `fedcausal list`)
+# The backbone that a method has by default:
+# - trained: one that it trains
+# - frozen: a frozen one
+# - either: a frozen one, if it has pretrained weights
+# - clip: a frozen CLIP, on a card too
+Family = Literal["trained", "frozen", "either", "clip"]
+
+
+class Entry(NamedTuple):
+    path: str  # below this package
+    family: Family
+    summary: str
+
+
 METHODS = {
-    "fedavg": ("fedcausal_app.methods.fedavg:FedAvg", "Average the sites' weights."),
-    "feduni": (
-        "fedcausal_app.methods.feduni:FedUni",
-        "Train on private counterfactuals, and mask inactive features.",
+    "fedcausal": Entry(
+        "fedcausal:FedCausal",
+        "either",
+        "Start from the closed form; weigh counterfactuals by need.",
     ),
+    "feduni": Entry(
+        "feduni:FedUni", "trained", "Train on private counterfactuals, and mask inactive features."
+    ),
+    "caufed-clip": Entry(
+        "caufed_clip:CauFedCLIP", "clip", "Infer a concept under prompts, and predict from it."
+    ),
+    "fedavg": Entry("fedavg:FedAvg", "trained", "Average the sites' weights."),
+    "fed3r": Entry("fed3r:Fed3R", "frozen", "Solve the pooled ridge regression, with no training."),
+    "zero-shot": Entry("zero_shot:ZeroShot", "clip", "CLIP with the class names, as it comes."),
+    "fedclip": Entry("fedclip:FedCLIP", "clip", "Learn a mask over CLIP's image features."),
+    "promptfl": Entry("promptfl:PromptFL", "clip", "Learn one prompt through CLIP's text encoder."),
+    "faa-clip": Entry("faa_clip:FAACLIP", "clip", "FedCLIP, with sites aligned by an adversary."),
 }
 
 
-def check_name(name: str) -> None:
+def family(name: str) -> Family:
     if name not in METHODS and ":" not in name:
         raise unknown("method", name, METHODS)
+    return METHODS[name].family if name in METHODS else "trained"
 
 
 def load(name: str) -> type[FedAvg]:
     from fedcausal_app.methods.fedavg import FedAvg
 
-    check_name(name)
+    family(name)
     try:
-        found = pkgutil.resolve_name(METHODS[name][0] if name in METHODS else name)
+        path = f"{__package__}.{METHODS[name].path}" if name in METHODS else name
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"Cannot load the method {name!r} ({one_line(error)}). "
             "Install its package, or add its folder to PYTHONPATH."
         ) from error
     if not (isinstance(found, type) and issubclass(found, FedAvg)):
-        raise InputError(f"{name!r} is not a method. Derive it from {METHODS['fedavg'][0]}.")
+        raise InputError(f"{name!r} is not a method. Derive it from {FedAvg.__module__}:FedAvg.")
     return found
 
 

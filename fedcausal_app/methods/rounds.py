@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.classifier import Classifier
@@ -17,10 +17,16 @@ class LocalRound(Protocol):
 
     site: str
     number: int
+    classes: list[str]
     device: torch.device
     model: Classifier  # holds the server's weights when the round starts
     broadcast: dict[str, Tensor]  # the server's `ServerState.broadcast`
     private: dict[str, Tensor]  # empty on a first visit, saved after the last step, never sent
+
+    @property
+    def examples(self) -> int:
+        """The site's training images."""
+        ...
 
     def random(self, purpose: str) -> torch.Generator:
         """A stream on the site's device that is this site's, this round's and this purpose's."""
@@ -30,8 +36,14 @@ class LocalRound(Protocol):
         """One pass over `train` or `validation`, in order and without augmentation."""
         ...
 
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        """A fresh optimiser as the settings describe it, at this round's learning rate."""
+    def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
+        """The backbone's features of a whole split, or of one view of it, and the labels."""
+        ...
+
+    def optimizer(
+        self, parameters: Iterable[Tensor], lr: float | None = None
+    ) -> torch.optim.Optimizer:
+        """A fresh optimiser as the settings describe it. The schedule applies to `lr` too."""
         ...
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -72,6 +84,9 @@ class ServerRound:
     """What the server knows of the round at hand."""
 
     number: int
+    classes: list[str]
+    class_counts: list[int]  # training images of each class, over all sources
+    domains: dict[str, str]  # of every source; a site of unknown domain is its own
     examples: dict[str, int]  # training images of every source, sampled or not
     sampled: list[str]  # the sources that train in this round
     # Put a named question to some sources, which reply through `FedAvg.answer`.

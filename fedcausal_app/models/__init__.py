@@ -4,6 +4,18 @@ BACKBONES = {
     "mlp": "One hidden layer, from scratch.",
     "cnn": "Three convolutions, from scratch.",
     "alexnet": "AlexNet for 32 px images, from scratch.",
+    "wrn-40-2": "WideResNet-40-2 for 32 px images, from scratch.",
     "torchvision:NAME": "A pretrained torchvision classifier, such as torchvision:resnet18.",
     "timm:NAME": "A pretrained timm model, such as timm:resnet18.a1_in1k.",
+    "open_clip:NAME/PRETRAINED": "A CLIP model, such as open_clip:ViT-B-32/openai.",
+    "hf:ID": "An image encoder of transformers, such as hf:facebook/dinov2-small.",
 }
+
+
+def is_published(backbone: str) -> bool:
+    """Whether the backbone comes from a library, and so can have pretrained weights."""
+    return ":" in backbone
+
+
+def has_text(backbone: str) -> bool:
+    return backbone.startswith("open_clip:")

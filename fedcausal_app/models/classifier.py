@@ -1,6 +1,7 @@
-"""The model that sites share: a backbone and a linear head."""
+"""The model that sites share: a backbone and a head."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,23 +9,25 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.models.adaptation import adapt_predictions
 from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.views import Views
 
 
 class Classifier(nn.Module):
-    """`forward` is the prediction: a method that predicts in another way overrides it."""
+    """A method that predicts in another way overrides `classify`."""
 
-    def __init__(self, backbone: Backbone, classes: int) -> None:
+    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
         self.backbone = backbone
-        self.head = nn.Linear(backbone.width, classes)
-        # A random head would send noise into a pretrained backbone in the first steps.
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        self.head = head
+
+    def classify(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.head(features)
+        return logits
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.backbone(images))
-        return logits
+        return self.classify(self.backbone(images))
 
     def get_weights(self) -> Arrays:
         """What travels and is saved. A part that must stay at its site lives in the method."""
@@ -34,16 +37,31 @@ class Classifier(nn.Module):
         self.load_state_dict(to_tensors(weights))
 
     @torch.no_grad()
-    def log_probabilities(self, batches: Iterable[NDArray[np.uint8]]) -> NDArray[np.float32]:
+    def log_probabilities(
+        self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False
+    ) -> NDArray[np.float32]:
         """Predict in float32, so that a run's test and a later `predict` agree."""
         self.eval()
-        device = self.head.weight.device
-        outputs = [self(to_images(pixels, device)).log_softmax(dim=1) for pixels in batches]
-        return torch.cat(outputs).cpu().numpy()
+        outputs, embeddings = [], []
+        for batch in batches:
+            images = to_inputs(batch, self.backbone.mean.device)
+            features = [self.backbone.view(images, n, views.texture) for n in views.predicted]
+            logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
+            outputs.append(logits.log_softmax(dim=1))
+            if adapt:
+                embeddings.append(torch.stack(features).mean(dim=0))
+        if not outputs:
+            return np.empty((0, 0), np.float32)
+        predictions = torch.cat(outputs)
+        if adapt:
+            predictions = adapt_predictions(torch.cat(embeddings), predictions)
+        return predictions.cpu().numpy()
 
 
-def to_images(pixels: NDArray[np.uint8], device: torch.device) -> Tensor:
-    return torch.from_numpy(pixels).to(device).contiguous() / 255
+def to_inputs(batch: NDArray[Any], device: torch.device) -> Tensor:
+    """Pixels in [0, 1], or a frozen encoder's features as they are."""
+    inputs = torch.from_numpy(batch).to(device).contiguous()
+    return inputs / 255 if inputs.dtype == torch.uint8 else inputs
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:

@@ -7,8 +7,7 @@ from fedcausal_app.models.classifier import Classifier
 
 
 class Compressor(nn.Sequential):
-    def __init__(self, width: int) -> None:
-        hidden = max(width // 2, 1)
+    def __init__(self, width: int, hidden: int) -> None:
         super().__init__(
             nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Sigmoid()
         )
@@ -17,11 +16,10 @@ class Compressor(nn.Sequential):
 class CompressedClassifier(Classifier):
     """Predicts ω(s(z) ⊙ z), with z the backbone's features."""
 
-    def __init__(self, backbone: Backbone, classes: int) -> None:
-        super().__init__(backbone, classes)
-        self.compressor = Compressor(backbone.width)
+    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
+        super().__init__(backbone, head)
+        self.compressor = Compressor(backbone.width, max(backbone.width // 2, 1))
 
-    def forward(self, images: Tensor) -> Tensor:
-        features = self.backbone(images)
+    def classify(self, features: Tensor) -> Tensor:
         logits: Tensor = self.head(self.compressor(features) * features)
         return logits

@@ -3,6 +3,8 @@
 A counterfactual keeps an image's shapes and changes its colours and textures.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, instance_norm, layer_norm, leaky_relu, pad
@@ -13,12 +15,20 @@ NOISE = 0.1
 REACH = 0.5
 
 
+class Intervention(NamedTuple):
+    """The random draws that make one counterfactual of each image in a batch."""
+
+    encode: Tensor
+    encode_reach: Tensor  # uniform; every other draw is normal
+    noise: Tensor
+    scale: Tensor
+    shift: Tensor
+    decode: Tensor
+    decode_reach: Tensor
+
+
 def _normal(like: Tensor, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=random, device=like.device, dtype=like.dtype)
-
-
-def _normalise_with_noise(hidden: Tensor, random: torch.Generator) -> Tensor:
-    return instance_norm(hidden) + NOISE * _normal(hidden, hidden.shape, random)
 
 
 class PerImageGenerator(nn.Module):
@@ -37,22 +47,44 @@ class PerImageGenerator(nn.Module):
         self.decode = nn.Parameter(torch.zeros(3, HIDDEN, 3, 3))
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
-        hidden = _normalise_with_noise(self._convolve(images, self.encode, random), random)
-        scale, shift = (
-            REACH * (centre.tanh() + _normal(images, (len(images), *centre.shape), random))
-            for centre in (self.scale, self.shift)
+        def normal(*shape: int) -> Tensor:
+            return _normal(images, (len(images), *shape), random)
+
+        def uniform() -> Tensor:
+            return torch.rand(len(images), generator=random, device=images.device)
+
+        draws = Intervention(
+            normal(*self.encode.shape),
+            uniform(),
+            normal(HIDDEN, *images.shape[2:]),
+            normal(*self.scale.shape),
+            normal(*self.shift.shape),
+            normal(*self.decode.shape),
+            uniform(),
         )
-        output = self._convolve(leaky_relu(hidden * (1 + scale) + shift, 0.2), self.decode, random)
+        return self.intervene(images, draws)
+
+    def intervene(self, images: Tensor, draws: Intervention) -> Tensor:
+        hidden = self._convolve(images, self.encode, draws.encode, draws.encode_reach)
+        hidden = instance_norm(hidden) + NOISE * draws.noise
+        scale = REACH * (self.scale.tanh() + draws.scale)
+        shift = REACH * (self.shift.tanh() + draws.shift)
+        hidden = leaky_relu(hidden * (1 + scale) + shift, 0.2)
+        output = self._convolve(hidden, self.decode, draws.decode, draws.decode_reach)
         # With the image's own brightness and contrast, Eq. 5 cannot be won by fading to black.
-        spread, mean = torch.std_mean(images, dim=(1, 2, 3), correction=0, keepdim=True)
+        mean = images.mean(dim=(1, 2, 3), keepdim=True)
+        spread = (images - mean).square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
         return layer_norm(output, output.shape[1:]) * spread + mean
 
-    def _convolve(self, images: Tensor, centre: Tensor, random: torch.Generator) -> Tensor:
+    def _convolve(self, images: Tensor, centre: Tensor, draw: Tensor, reach: Tensor) -> Tensor:
         count, channels, height, width = images.shape
-        kernels = REACH * centre.tanh() + _normal(images, (count, *centre.shape), random)
-        is_wide = torch.rand(count, generator=random, device=images.device) < self.texture
-        taps = torch.where(is_wide.view(-1, 1, 1, 1, 1), 1.0, pad(images.new_ones(1, 1), [1] * 4))
-        kernels = kernels * taps / (channels * taps.sum(dim=(3, 4), keepdim=True)).sqrt()
+        if not self.texture:  # only the central taps count, and a product is much quicker
+            mixing = (REACH * centre[..., 1, 1].tanh() + draw[..., 1, 1]) / channels**0.5
+            return (mixing @ images.flatten(2)).view(count, -1, height, width)
+        is_wide = (reach < self.texture).view(-1, 1, 1, 1, 1)
+        taps = torch.where(is_wide, 1.0, pad(images.new_ones(1, 1), [1] * 4))
+        kernels = (REACH * centre.tanh() + draw) * taps
+        kernels = kernels / (channels * taps.sum(dim=(3, 4), keepdim=True)).sqrt()
         # One group for each image gives each image its own kernels.
         padded = pad(images, [1] * 4, mode="reflect").flatten(0, 1).unsqueeze(0)
         return conv2d(padded, kernels.flatten(0, 1), groups=count).view(count, -1, height, width)
@@ -69,6 +101,7 @@ class PrintedGenerator(nn.Module):
         self.decode = nn.Conv2d(HIDDEN, 3, 3, padding=1, padding_mode="reflect")
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
-        hidden = _normalise_with_noise(self.encode(images), random)
+        hidden = instance_norm(self.encode(images))
+        hidden = hidden + NOISE * _normal(hidden, hidden.shape, random)
         output: Tensor = self.decode(hidden * self.scale + self.shift)
         return output

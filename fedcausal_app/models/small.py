@@ -2,7 +2,7 @@
 
 import math
 
-from torch import nn
+from torch import Tensor, nn
 
 MLP_WIDTH = 256
 
@@ -58,3 +58,38 @@ def alexnet(size: int) -> tuple[nn.Module, int]:
         nn.Linear(1024, 1024),
         nn.ReLU(),
     ), 1024
+
+
+class _WideBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.residual = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.Dropout(0.3),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+        )
+        widens = inputs != outputs
+        self.project = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if widens else None
+
+    def forward(self, maps: Tensor) -> Tensor:
+        active = self.activate(maps)
+        output: Tensor = self.residual(active) + (self.project(active) if self.project else maps)
+        return output
+
+
+def wrn_40_2(size: int) -> tuple[nn.Module, int]:
+    """Zagoruyko and Komodakis's wide residual network, with dropout of 0.3."""
+    blocks = [
+        _WideBlock(outputs, outputs, 1) if index else _WideBlock(inputs, outputs, stride)
+        for inputs, outputs, stride in ((16, 32, 1), (32, 64, 2), (64, 128, 2))
+        for index in range(6)
+    ]
+    stem = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+    pool = nn.BatchNorm2d(128), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(stem, *blocks, *pool), 128
+
+
+NETWORKS = {"mlp": mlp, "cnn": cnn, "alexnet": alexnet, "wrn-40-2": wrn_40_2}

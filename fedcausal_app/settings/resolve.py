@@ -1,4 +1,4 @@
-"""Merge defaults, card, preset, profile, file and flags, in that order, into `Settings`."""
+"""Merge the card, the method's defaults, preset, profile, file and flags, in that order."""
 
 import os
 import re
@@ -11,11 +11,14 @@ from typing import Any
 
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.methods import registry
+from fedcausal_app.models import is_published
 from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
 from fedcausal_app.settings.schema import Settings, unknown_key
 from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
+CLIP = "open_clip:ViT-B-32/openai"
+RESNET = "timm:resnet18.a1_in1k"
 _LOCAL_BUDGET = ("local-steps", "local-epochs")
 _DEEPEST_NESTING = 3
 
@@ -32,23 +35,59 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
         given = _merge([_flatten(read_yaml(user_path(str(given.pop("config"))))), given])
     _check_keys(given)
     chosen = Settings.from_flat(given)
-    registry.check_name(chosen.method)
-
     is_card = chosen.data in shipped("card")
-    files = {"card": is_card and chosen.data, "preset": chosen.preset, "profile": chosen.profile}
+    given = {key: value for key, value in given.items() if key != "backbone" or value != "auto"}
+    if chosen.method == "auto":
+        given["method"] = "feduni" if is_card else "fedcausal"
+    family = registry.family(str(given["method"]))
+    if family == "clip":
+        given.setdefault("backbone", CLIP)
+
     layers: list[Layer] = []
-    for kind, name in files.items():
+    files = [
+        ("card", is_card and chosen.data),
+        ("preset", "defaults"),
+        ("preset", chosen.preset),
+        ("profile", chosen.profile),
+    ]
+    for kind, name in files:
         for rule in read_shipped(kind, name)["rules"] if name else []:
-            facts = Settings.from_flat(_merge([*layers, given])).to_flat()
+            facts = _with_backbone(_merge([*layers, given]), family).to_flat()
             if _applies(rule, facts if is_card else facts | {"data": "folder"}):
                 layers.append(_flatten(rule["settings"]))
 
-    merged = _merge([*layers, given])
-    merged.setdefault("out", new_run_folder(f"{chosen.method}-{Path(chosen.data).name}"))
+    settings = _with_backbone(_merge([*layers, given]), family)
     # Sites and Flower's SuperLink run in other folders than the user does.
-    for key in ["out"] if is_card else ["out", "data"]:
-        merged[key] = os.path.abspath(user_path(str(merged[key])))
-    return Settings.from_flat(merged)
+    out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
+    return settings.model_copy(
+        update={
+            "out": _absolute(out),
+            "data": settings.data if is_card else _absolute(settings.data),
+            "backbone": absolute_backbone(settings.backbone),
+        }
+    )
+
+
+def absolute_backbone(name: str) -> str:
+    """Spell a backbone in a folder with its whole path. `hf:./folder` is short for one."""
+    name = re.sub(r"^hf:(?=[./~])", "hf:local-dir:", name)
+    return re.sub(r"(?s)(?<=:local-dir:).+", lambda path: _absolute(path[0]), name)
+
+
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(user_path(path))
+
+
+def _with_backbone(values: Layer, family: registry.Family) -> Settings:
+    """The settings, with the backbone and whether it is frozen filled in for the method."""
+    settings = Settings.from_flat(values)
+    backbone, frozen = settings.backbone, settings.frozen
+    if backbone == "auto":
+        backbone = CLIP if frozen or (frozen is None and family != "trained") else RESNET
+    if frozen is None:
+        needs = {"trained": False, "either": settings.pretrained}.get(family, True)
+        frozen = needs and is_published(backbone)
+    return Settings.from_flat(values | {"backbone": backbone, "frozen": frozen})
 
 
 def new_run_folder(label: str) -> Path:
@@ -99,7 +138,7 @@ def _merge(layers: Iterable[Layer]) -> Layer:
 
 def _applies(rule: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
     return all(
-        any(fnmatchcase(str(facts[key]), pattern) for pattern in patterns)
+        any(fnmatchcase(str(facts[key]).lower(), pattern.lower()) for pattern in patterns)
         for key, patterns in rule.get("when", {}).items()
     )
 

@@ -34,7 +34,8 @@ class Options(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _truth_is_no_number(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation != bool:  # noqa: E721
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind not in (bool, bool | None):
             raise ValueError("it is not a switch, so true and false make no sense")
         return value
 
@@ -87,7 +88,10 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 class Settings(Options):
     """The settings of one run. Build them with `resolve`."""
 
-    method: str = Field("feduni", description="A method's name, or `package.module:Class`.")
+    method: str = Field(
+        "auto",
+        description="A name or `package.module:Class`. `auto`: `fedcausal`; on a card `feduni`.",
+    )
     data: str = Field(
         "colored-digits", description="A `<domain>/<class>/<image>` folder, or a card's name."
     )
@@ -99,12 +103,12 @@ class Settings(Options):
         0.2, gt=0, lt=1, description="Share of each site's images that picks the round."
     )
     backbone: str = Field(
-        "timm:resnet18.a1_in1k",
-        description="`mlp`, `cnn`, `alexnet`, `torchvision:NAME` or `timm:NAME`.",
+        "auto", description="`auto`: OpenAI's CLIP ViT-B/32 if frozen, else a ResNet-18."
     )
-    pretrained: bool = Field(
-        True, description="Start a `torchvision:` or `timm:` backbone from its published weights."
+    frozen: bool | None = Field(
+        None, description="Keep the backbone fixed, and cache its features. Unset: by the method."
     )
+    pretrained: bool = Field(True, description="Give a library's backbone its published weights.")
     image_size: int | None = Field(
         None, ge=4, le=2048, description="Side in pixels. Unset: the backbone's own."
     )
@@ -112,7 +116,15 @@ class Settings(Options):
         "auto", description="`standard` crops and mirrors at random; `auto` does so from 64 px up."
     )
 
-    rounds: int = Field(50, ge=1, description="Rounds of training.")
+    predict_views: int = Field(
+        0,
+        ge=0,
+        le=64,
+        description="`fedcausal` only. Appearance means nothing: predict from N counterfactuals.",
+    )
+    adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
+
+    rounds: int = Field(50, ge=0, description="Rounds of training. 0 tests the method's start.")
     fraction_train: float = Field(
         1.0, gt=0, le=1, description="Share of the sites that train in a round. All validate."
     )
@@ -132,6 +144,7 @@ class Settings(Options):
         "constant", description="`cosine` lowers the rate from round to round, toward zero."
     )
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
+    adam_beta2: float = Field(0.999, ge=0, lt=1, description="Adam's second beta.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
     seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
@@ -140,7 +153,7 @@ class Settings(Options):
     )
     device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
     precision: Precision = Field(
-        "auto", description="Of training. `auto`: `bf16` or `fp16` on CUDA, else `fp32`."
+        "auto", description="Of the backbone. `auto`: `bf16` or `fp16` on CUDA, else `fp32`."
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each site. Unset: a share of the cores."
@@ -153,9 +166,11 @@ class Settings(Options):
     options: dict[str, Any] = Field({}, exclude=True)
 
     @model_validator(mode="after")
-    def _one_local_budget(self) -> Self:
+    def _consistent(self) -> Self:
         if self.local_steps and self.local_epochs:
             raise ValueError("Set either 'local-steps' or 'local-epochs', not both")
+        if self.frozen and self.augment == "standard":
+            raise ValueError("A frozen backbone sees each image once. Unset 'augment' or 'frozen'")
         return self
 
     def to_flat(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Flower strategies. They talk to `fedcausal_app.client_app:app`."""
 
-from fedcausal_app.strategies.site_strategy import FedUni, SiteStrategy
+from fedcausal_app.strategies.named import CauFedCLIP, FedCausal, FedUni
+from fedcausal_app.strategies.site_strategy import SiteStrategy
 
-__all__ = ["FedUni", "SiteStrategy"]
+__all__ = ["CauFedCLIP", "FedCausal", "FedUni", "SiteStrategy"]

@@ -23,6 +23,7 @@ class SiteInfo:
 
     name: str
     role: str  # "source" or "target"
+    domain: str
     counts: dict[str, dict[str, int]]  # split: class: images
     skipped: dict[str, str]
     device: str
@@ -49,6 +50,10 @@ class Federation:
         }
         # Sources alone fix the classes: nothing of a target may shape the model.
         self.classes = sorted(set().union(*(self.sites[name].classes for name in self.sources)))
+        self.class_counts = [
+            sum(self.sites[site].counts["train"].get(name, 0) for site in self.sources)
+            for name in self.classes
+        ]
         self._check_classes()
 
     def _check_classes(self) -> None:

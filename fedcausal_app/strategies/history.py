@@ -27,7 +27,8 @@ class History:
 
     @property
     def rounds_done(self) -> int:
-        return len(self.records) + (self.unscored is not None)
+        latest = self.unscored or (self.records[-1] if self.records else {"round": 0})
+        return int(latest["round"])
 
     def add_scores(self, scores: dict[str, Metrics]) -> None:
         """Complete the unscored round with its validation, and keep it if it is the best."""

@@ -14,12 +14,14 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays, join, select
-from fedcausal_app.clients.hardware import seeded
+from fedcausal_app.clients.hardware import using_threads
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
-from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.backbones import Backbone, build_backbone
+from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
+from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import Plan
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings, resolve
@@ -39,8 +41,7 @@ class SiteStrategy(Strategy):
     history: History
 
     def __init__(self, settings: Settings | None = None, /, **flags: Any) -> None:
-        self.settings = settings or resolve(flags)
-        self.method = registry.create(self.settings)
+        self._adopt(settings or resolve(flags))
         self.after_round: Callable[[History], None] = lambda history: None
         self._timeout: float | None = None
         self._bytes = {"down": 0, "up": 0}
@@ -48,9 +49,9 @@ class SiteStrategy(Strategy):
     def connect(self, grid: Grid) -> ArrayRecord:
         """Call the roll, and return the initial weights for the classes that it finds."""
         settings = self.settings
-        with seeded(derive_seed(settings.seed, "backbone")):
-            backbone = build_backbone(settings.backbone, settings.image_size, settings.pretrained)
-        self.federation = Federation(grid, Plan(uuid.uuid4().hex, settings, backbone.preprocessing))
+        backbone, encoder = initial_backbone(settings)
+        plan = Plan(uuid.uuid4().hex, settings, backbone.preprocessing, encoder)
+        self.federation = Federation(grid, plan)
         with seeded(derive_seed(settings.seed, "model")):
             model = self.method.build_model(backbone, self.federation.classes)
         self.history = History(ServerState(model.get_weights()))
@@ -67,16 +68,15 @@ class SiteStrategy(Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Train. Sites follow the settings, so the two config records are not sent."""
-        if not hasattr(self, "federation") or self.history.rounds_done:
+        if not hasattr(self, "federation") or self.history.records or self.history.unscored:
             self.connect(grid)  # a new run id, so that no earlier private state is used
-        self.settings = self.settings.model_copy(
-            update={"rounds": num_rounds or self.settings.rounds}
-        )
-        self.method = registry.create(self.settings)
+        if num_rounds is not None:
+            self._adopt(self.settings.model_copy(update={"rounds": num_rounds}))
         self.federation.plan = replace(self.federation.plan, settings=self.settings)
-        self.history, self._timeout = History(ServerState(_from_record(initial_arrays))), timeout
+        self._timeout = timeout
+        self._begin(grid, ServerState(_from_record(initial_arrays)))
 
-        result = Result(arrays=initial_arrays)
+        result = Result(arrays=_to_record(self.history.state.weights))
         for number in range(self.settings.rounds + 1):
             if number > 0:
                 messages = self.configure_train(number, result.arrays, ConfigRecord(), grid)
@@ -104,26 +104,17 @@ class SiteStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._started, self._bytes = time.monotonic(), {"down": 0, "up": 0}
-        sampled = self.sample(server_round)
-
-        def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
-            kinds = dict.fromkeys(sites, wire.ASK)
-            answers = self._exchange(grid, kinds, server_round, state, question=question)
-            for site, answer in answers.items():
-                check_finite(site, server_round, answer.arrays, {})
-            return {site: answer.arrays for site, answer in answers.items()}
-
-        self._round = ServerRound(server_round, self.federation.examples, sampled, ask)
+        self._round = self._open_round(grid, server_round)
         self.history.state = replace(self.history.state, weights=_from_record(arrays))
-        self._prepared = self.method.prepare(self.history.state, self._round)
+        with using_threads(self.settings.threads):
+            self._prepared = self.method.prepare(self.history.state, self._round)
         if self._prepared.weights is not self.history.state.weights:
             # The sites are about to get other weights than those that await their score.
             self._score(grid, server_round - 1)
 
         validate = self.history.unscored is not None
         self._kinds = dict.fromkeys(self.federation.sources if validate else [], wire.VALIDATE)
-        self._kinds |= dict.fromkeys(sampled, wire.TRAIN)
+        self._kinds |= dict.fromkeys(self._round.sampled, wire.TRAIN)
         return self._messages(self._kinds, server_round, self._prepared, validate=validate)
 
     def aggregate_train(
@@ -140,13 +131,9 @@ class SiteStrategy(Strategy):
             check_finite(site, server_round, arrays, losses[site])
             updates.append(Update(site, weights, self.federation.examples[site], extras))
 
-        self.history.state = self.method.aggregate(self._prepared, updates, self._round)
-        self.history.unscored = {
-            "round": server_round,
-            "seconds": round(time.monotonic() - self._started, 3),
-            "bytes": dict(self._bytes),
-            "sites": {site: {"train": metrics} for site, metrics in losses.items()},
-        }
+        with using_threads(self.settings.threads):
+            self.history.state = self.method.aggregate(self._prepared, updates, self._round)
+        self._close_round(server_round, {site: {"train": loss} for site, loss in losses.items()})
         mean_losses = MetricRecord(mean_over_sites(losses.values()))
         return _to_record(self.history.state.weights), mean_losses
 
@@ -169,6 +156,48 @@ class SiteStrategy(Strategy):
 
     def summary(self) -> None:
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
+
+    def _adopt(self, settings: Settings) -> None:
+        if not registry.load(settings.method).trains:
+            settings = settings.model_copy(update={"rounds": 0})
+        self.settings, self.method = settings, registry.create(settings)
+
+    def _begin(self, grid: Grid, state: ServerState) -> None:
+        with using_threads(self.settings.threads):  # their number changes how sums round
+            self.history = History(self.method.begin(state, self._open_round(grid, 0)))
+        if self.method.starts_ready or not self.method.trains:
+            self._close_round(0, {})
+            self.after_round(self.history)
+
+    def _open_round(self, grid: Grid, number: int) -> ServerRound:
+        self._started, self._bytes = time.monotonic(), {"down": 0, "up": 0}
+
+        def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
+            kinds = dict.fromkeys(sites, wire.ASK)
+            answers = self._exchange(grid, kinds, number, state, question=question)
+            for site, answer in answers.items():
+                check_finite(site, number, answer.arrays, {})
+            return {site: answer.arrays for site, answer in answers.items()}
+
+        federation = self.federation
+        domains = {site: federation.sites[site].domain for site in federation.sources}
+        return ServerRound(
+            number,
+            federation.classes,
+            federation.class_counts,
+            domains,
+            federation.examples,
+            self.sample(number),
+            ask,
+        )
+
+    def _close_round(self, number: int, sites: dict[str, Any]) -> None:
+        self.history.unscored = {
+            "round": number,
+            "seconds": round(time.monotonic() - self._started, 3),
+            "bytes": dict(self._bytes),
+            "sites": sites,
+        }
 
     def _score(self, grid: Grid, number: int) -> None:
         if self.history.unscored is not None:
@@ -202,11 +231,14 @@ class SiteStrategy(Strategy):
         return self.federation.read(replies, sites)
 
 
-class FedUni(SiteStrategy):
-    """`SiteStrategy` for FedUni. Keyword arguments are settings, as in `FedUni(lr=1e-3)`."""
-
-    def __init__(self, **flags: Any) -> None:
-        super().__init__(**{**flags, "method": "feduni"})
+def initial_backbone(settings: Settings) -> tuple[Backbone, Encoder | None]:
+    """The backbone that a run starts from, or the stand-in for a frozen one and its pin."""
+    chosen = settings.backbone, settings.image_size, settings.pretrained
+    if settings.frozen:
+        encoder = describe_encoder(*chosen)
+        return CachedBackbone(encoder), encoder
+    with seeded(derive_seed(settings.seed, "backbone")):
+        return build_backbone(*chosen), None
 
 
 def _to_record(arrays: Arrays) -> ArrayRecord:

@@ -37,7 +37,8 @@ def cli(capsys, monkeypatch):
         ("--set local-steps=1 --set local-epochs=1", "not both"),
         ("--set device=cuda:99", "not available"),
         ("--set device=gpu", "'cuda:N'"),
-        ("--rounds 0", "'rounds'"),
+        ("--rounds -1", "'rounds'"),
+        ("--rounds 0", "starts untrained"),
         ("--rounds many", "valid integer"),
         ("--round 3", "--rounds"),
         ("--preset papr", "Did you mean 'paper'?"),
@@ -46,6 +47,15 @@ def cli(capsys, monkeypatch):
         ("--backbone resnet18", "Did you mean 'timm:resnet18'?"),
         ("--backbone timm:resnet18.a1_in1kk", "Did you mean 'resnet18.a1_in1k'?"),
         ("--backbone torchvision:resnet188", "Did you mean 'resnet18'?"),
+        ("--backbone open_clip:ViT-B-32", "Did you mean 'ViT-B-32/openai'?"),
+        ("--data {domains}", "open_clip:local-dir:PATH"),
+        ("--backbone open_clip:local-dir:absent", "no folder"),
+        ("--backbone hf:./absent", "no folder"),
+        ("--backbone hf:nobody/nothing", "hf:local-dir:PATH"),
+        ("--method fedclip --backbone mlp", "needs a frozen CLIP"),
+        ("--method promptfl --set frozen=false", "needs a frozen CLIP"),
+        ("--set predict-views=8", "use fedcausal"),
+        ("--set frozen=true --set augment=standard", "sees each image once"),
         ("--config absent.yaml", "absent.yaml"),
         ("--config ~typo/a.yaml", "~typo/a.yaml"),
         ("--seed 18446744073709551616", "'seed'"),
@@ -151,7 +161,7 @@ def test_list(cli):
     assert {"fraction-train", "feduni.lambda"} <= set(cli("list", "settings")[1].split())
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["run", "--rounds", "0"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["run", "--rounds", "-1"]])
 def test_help_and_settings_errors_import_neither_torch_nor_ray(arguments):
     process = [sys.executable, "-X", "importtime", "-m", "fedcausal_app", *arguments]
     log = subprocess.run(process, capture_output=True, text=True).stderr

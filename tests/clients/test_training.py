@@ -9,7 +9,7 @@ import fedcausal_app
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.clients.augment import crop_and_mirror
 from fedcausal_app.clients.private import PrivateStore
-from fedcausal_app.clients.training import learning_rate, plan_batches
+from fedcausal_app.clients.training import plan_batches, schedule
 from fedcausal_app.settings import Settings
 
 sizes = st.integers(1, 70)
@@ -31,8 +31,8 @@ def test_steps_are_full_batches_of_distinct_images(count, size, steps):
 
 
 def test_the_cosine_schedule():
-    settings = Settings(lr=2.0, rounds=3, lr_schedule="cosine")
-    assert [learning_rate(settings, number) for number in (1, 2, 3)] == pytest.approx([2, 1.5, 0.5])
+    settings = Settings(rounds=3, lr_schedule="cosine")
+    assert [schedule(settings, number) for number in (1, 2, 3)] == pytest.approx([1, 0.75, 0.25])
 
 
 def test_augmentation_crops_and_mirrors_but_keeps_colour():

@@ -27,7 +27,7 @@ def write_idx(folder, compress=False):
 
 
 def kinds_and_agreement(split):
-    red, green, blue = split.pixels(slice(None))[:, :, 0, 0].T.astype(int)
+    red, green, blue = split.inputs(slice(None))[:, :, 0, 0].T.astype(int)
     assert not blue.any()
     assert not (red * green).any()
     kinds = red + green - 1

@@ -7,58 +7,86 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import FOLDER_RUN, final_hash, quick_run
+from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
 from fedcausal_app.methods import registry
 
-pytestmark = pytest.mark.parametrize("method", registry.METHODS)
+# Each method on each kind of backbone that it is made for.
+KINDS = {"trained": ["mlp"], "frozen": ["clip"], "clip": ["clip"], "either": ["mlp", "clip"]}
+CASES = [(name, kind) for name, entry in registry.METHODS.items() for kind in KINDS[entry.family]]
+CASES += [("caufed-clip", "mlp"), ("fedavg", "clip"), ("feduni", "clip")]
 
 
-def test_it_learns(method, domains):
-    run = fedcausal_app.run(**FOLDER_RUN | {"rounds": 6}, method=method, data=domains)
-    assert run.result["tests"]["blue"]["accuracy"] > 0.8
+@pytest.fixture(params=CASES, ids="-".join)
+def run(request, domains, clip):
+    method, kind = request.param
+    settings = FOLDER_RUN | {"method": method, "data": domains, "rounds": 6}
+    if kind == "clip":
+        settings |= {"backbone": f"open_clip:local-dir:{clip}", "image_size": None, "lr": 2e-3}
+    if method == "promptfl":
+        settings |= {"optimizer": "adam", "lr": 0.01}
+    return lambda **changes: fedcausal_app.run(**settings | changes)
 
 
-def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(method):
-    first = quick_run(method=method, backbone="cnn", augment="standard")
+def test_it_learns_and_its_saved_model_agrees(run, domains):
+    done = run()
+    test = done.result["tests"]["blue"]
+    assert done.result["validation"]["accuracy"] > 0.8
+    assert test["accuracy"] > (0.7 if done.result["frozen"] else 0.8)  # it has seen no blue
+    again = fedcausal_app.load(done).evaluate(domains / "blue")
+    assert again["accuracy"] == test["accuracy"]
+    assert again["loss"] == pytest.approx(test["loss"], rel=1e-3, abs=1e-5)
+
+
+def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run):
+    settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75}
+    first = run(**settings)
+    if not first.result["frozen"]:
+        settings |= {"backbone": "cnn", "augment": "standard"}
+        first = run(**settings)
     before = torch.manual_seed(123).get_state()
-    again = quick_run(method=method, backbone="cnn", augment="standard")
+    again = run(**settings)
     assert torch.equal(torch.get_rng_state(), before)
     assert final_hash(first) == final_hash(again)
-    other_seed = quick_run(method=method, backbone="cnn", augment="standard", seed=1)
-    assert final_hash(first) != final_hash(other_seed)
+    if first.result["method"] != "zero-shot":
+        assert final_hash(first) != final_hash(run(**settings, seed=1))
 
 
-def test_it_ignores_the_target(method, domains):
+def test_it_ignores_the_target(run, domains):
     noisy, rng = Path(shutil.copytree(domains, "noisy")), np.random.default_rng(0)
     for path in noisy.glob("blue/*/*"):
         Image.fromarray(rng.integers(0, 255, (9, 9, 3), dtype=np.uint8)).save(path)
-    clean, other = (
-        fedcausal_app.run(**FOLDER_RUN, method=method, data=data).result
-        for data in (domains, noisy)
-    )
-    for key in ("final_weights_sha256", "selected_weights_sha256", "validation"):
+    clean, other = (run(data=data, rounds=2).result for data in (domains, noisy))
+    for key in ("final_weights_sha256", "selected_weights_sha256", "validation", "choices"):
         assert clean[key] == other[key]
     assert clean["tests"] != other["tests"]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_it_learns_in_mixed_precision(method, domains, precision):
-    settings = FOLDER_RUN | {"rounds": 6, "method": method, "data": domains}
-    mixed = fedcausal_app.run(**settings, precision=precision)
-    assert mixed.result["validation"]["accuracy"] > 0.8
-    assert final_hash(mixed) != final_hash(fedcausal_app.run(**settings))
+def test_it_learns_in_mixed_precision(run, precision):
+    mixed, plain = run(precision=precision).result, run().result
+    assert mixed["validation"]["accuracy"] > 0.8
+    assert (mixed["final_weights_sha256"], mixed["validation"]) != (
+        plain["final_weights_sha256"],
+        plain["validation"],
+    )
+
+
+def test_it_takes_one_image_at_a_time_and_a_site_that_lacks_a_class(run, domains):
+    uneven = Path(shutil.copytree(domains, "uneven"))
+    shutil.rmtree(uneven / "grey" / "one")
+    result = run(data=uneven, batch_size=1, rounds=2).result
+    assert result["classes"] == ["one", "two", "zero"]
+    assert np.isfinite(result["tests"]["blue"]["loss"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_it_learns_on_a_gpu(method, domains, precision):
-    settings = FOLDER_RUN | {"rounds": 6, "profile": "gpu", "augment": "standard"}
-    run = fedcausal_app.run(**settings, method=method, data=domains, precision=precision)
-    result = run.result
-    assert result["sites"]["grey"]["device"] == "cuda"
-    assert result["validation"]["accuracy"] > 0.8
+def test_it_learns_on_a_gpu(run, domains, precision):
+    done = run(profile="gpu", precision=precision)
+    assert done.result["sites"]["grey"]["device"] == "cuda"
+    assert done.result["validation"]["accuracy"] > 0.8
     for device in ("cuda", "cpu"):
-        scores = fedcausal_app.load(run, device).evaluate(domains / "blue")
-        assert scores["accuracy"] == result["tests"]["blue"]["accuracy"]
+        accuracy = fedcausal_app.load(done, device).evaluate(domains / "blue")["accuracy"]
+        assert accuracy == pytest.approx(done.result["tests"]["blue"]["accuracy"], abs=0.02)

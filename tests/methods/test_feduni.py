@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import expit, logsumexp
-from support import final_hash, quick_run, rounds_of
+from support import final_hash, quick_run, rounds_of, site_round
 
 from fedcausal_app.arrays import read_arrays
-from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.settings import resolve
@@ -38,16 +37,18 @@ def test_a_step_follows_algorithm_1_and_the_papers_equations():
     torch.manual_seed(0)
     model = method.build_model(build_backbone("mlp", 4), ["a", "b", "c"])
     model.head.reset_parameters()
-    local = SiteRound(settings, "a", 1, torch.device("cpu"), "fp32", {}, model, {}, {})
+    local = site_round(settings, model)
     method.start(local)
     images = torch.rand(5, 3, 4, 4)
     x, cf = (
         images.numpy(),
-        method.generator(images, local.random("counterfactuals")).detach().numpy(),
+        method.generator.network(images, local.random("counterfactuals")).detach().numpy(),
     )
 
     def weights():
-        return model.get_weights() | {"generator.decode": method.generator.decode.detach().clone()}
+        return model.get_weights() | {
+            "generator.decode": method.generator.network.decode.detach().clone()
+        }
 
     snapshots, descend = [weights()], local.descend
     local.descend = lambda *arguments: (descend(*arguments), snapshots.append(weights()))

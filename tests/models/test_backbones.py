@@ -14,6 +14,7 @@ from fedcausal_app.models.backbones import build_backbone
         ("cnn", 100, 128),
         ("alexnet", 36, 1024),
         ("alexnet", None, 1024),
+        ("wrn-40-2", None, 128),
         ("torchvision:resnet18", 32, 512),
         ("torchvision:squeezenet1_1", 64, 512),
         ("torchvision:mobilenet_v3_small", 32, 1024),
@@ -47,8 +48,13 @@ def test_preprocessing_is_the_backbones_own(name, expected):
 
 
 def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones():
-    with pytest.raises(InputError, match=r"Cannot get the pretrained weights.*pretrained=false"):
+    with pytest.raises(InputError, match=r"Cannot get the pretrained weights.*HF_HOME.*local-dir"):
         build_backbone("timm:resnet10t.c3_in1k", pretrained=True)
+
+
+def test_the_wide_resnet_has_the_published_size():
+    with_cifar_10_head = sum(p.numel() for p in build_backbone("wrn-40-2").parameters()) + 1290
+    assert with_cifar_10_head == 2_243_546
 
 
 def test_a_size_that_the_backbone_cannot_take():

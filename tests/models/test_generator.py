@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.ndimage import correlate
 
-from fedcausal_app.methods.feduni import generator_loss
+from fedcausal_app.methods.counterfactuals import generator_loss
 from fedcausal_app.models.generator import PerImageGenerator, PrintedGenerator
 
 
@@ -14,25 +14,20 @@ def stream(seed=0):
 IMAGES = torch.rand(6, 3, 9, 7, generator=stream(1))
 
 
-def test_each_image_is_convolved_with_its_own_kernels():
-    generator = PerImageGenerator(texture=1.0)
+@pytest.mark.parametrize(("texture", "is_wide"), [(1.0, True), (0.1, False), (0.0, False)])
+def test_each_image_is_convolved_with_its_own_kernels(texture, is_wide):
+    generator = PerImageGenerator(texture)
     generator.encode.data.normal_(generator=stream(2))
-    actual = generator._convolve(IMAGES, generator.encode, stream()).detach().numpy()
-    draws = torch.randn(6, 8, 3, 3, 3, generator=stream()).numpy()
-    kernels = (0.5 * np.tanh(generator.encode.detach().numpy()) + draws) / np.sqrt(27)
+    draws, reach = torch.randn(6, 8, 3, 3, 3, generator=stream()), torch.full((6,), 0.5)
+    actual = generator._convolve(IMAGES, generator.encode, draws, reach).detach().numpy()
+    kernels = 0.5 * np.tanh(generator.encode.detach().numpy()) + draws.numpy()
+    kernels = kernels / np.sqrt(27) if is_wide else kernels[..., 1:2, 1:2] / np.sqrt(3)
     for image, own, output in zip(IMAGES.numpy(), kernels, actual, strict=True):
         expected = [
             sum(correlate(plane, k, mode="mirror") for plane, k in zip(image, kernel, strict=True))
             for kernel in own
         ]
         np.testing.assert_allclose(output, expected, atol=1e-5)
-
-
-def test_without_texture_a_pixel_does_not_reach_its_neighbours():
-    generator, dot = PerImageGenerator(texture=0.0), torch.zeros(1, 3, 5, 5)
-    dot[..., 2, 2] = 1
-    reached = generator._convolve(dot, generator.encode, stream()).abs().sum(dim=(0, 1)) > 0
-    assert reached.nonzero().tolist() == [[2, 2]]
 
 
 def test_copies_of_an_image_differ_in_colour_and_keep_brightness_and_contrast():

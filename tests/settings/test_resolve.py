@@ -9,6 +9,7 @@ from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.settings.files import shipped
+from fedcausal_app.settings.resolve import CLIP, RESNET
 
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
 CLEAN = "lr: 0.0001\ntarget: [no, 007, café]\nfeduni:\n  beta: 2\n"
@@ -31,7 +32,7 @@ def test_the_paper_preset_has_the_papers_settings():
 
 
 def test_preset_rules_follow_the_users_backbone():
-    assert resolve({"data": "images", "preset": "cpu"}).image_size == 96
+    assert resolve({"data": "images", "preset": "cpu", "method": "feduni"}).image_size == 96
     assert resolve({"data": "images", "preset": "cpu", "backbone": "cnn"}).image_size is None
 
 
@@ -44,6 +45,34 @@ def test_presets_give_every_method_the_same_budget(preset, data):
         return settings.model_dump(exclude={"method", "lr", "out"})
 
     assert budget("fedavg") == budget("feduni")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ("feduni", "mlp", False)),
+        ({"method": "fedcausal"}, ("fedcausal", "mlp", False)),
+        ({"method": "caufed-clip"}, ("caufed-clip", CLIP, True)),
+        ({"method": "caufed-clip", "backbone": "wrn-40-2"}, ("caufed-clip", "wrn-40-2", False)),
+        ({"data": "images"}, ("fedcausal", CLIP, True)),
+        ({"data": "images", "preset": "paper"}, ("fedcausal", CLIP, True)),
+        ({"data": "images", "frozen": False}, ("fedcausal", RESNET, False)),
+        ({"data": "images", "backbone": RESNET}, ("fedcausal", RESNET, True)),
+        ({"data": "x", "backbone": RESNET, "pretrained": False}, ("fedcausal", RESNET, False)),
+        ({"data": "images", "method": "fed3r"}, ("fed3r", CLIP, True)),
+        ({"data": "images", "method": "fedavg"}, ("fedavg", RESNET, False)),
+        ({"data": "images", "method": "fedavg", "frozen": "true"}, ("fedavg", CLIP, True)),
+    ],
+)
+def test_the_method_and_its_backbone_by_default(flags, expected):
+    settings = resolve(flags)
+    assert (settings.method, settings.backbone, settings.frozen) == expected
+
+
+def test_the_paper_preset_has_caufed_clips_settings_on_a_frozen_encoder():
+    settings = resolve({"data": "images", "method": "caufed-clip", "preset": "paper"})
+    assert (settings.rounds, settings.local_epochs, settings.batch_size) == (50, 5, 32)
+    assert (settings.lr, settings.adam_beta2, settings.weight_decay) == (5e-5, 0.98, 0.02)
 
 
 def test_epochs_displace_a_presets_steps():
@@ -99,7 +128,7 @@ def test_values_that_only_look_like_numbers(flags):
 
 def test_the_run_config_declares_every_key_as_unset():
     flat = {key: value for key, value in DECLARED.items() if not isinstance(value, dict)}
-    flat |= {f"feduni.{key}": value for key, value in DECLARED["feduni"].items()}
+    flat |= {f"{m}.{key}": v for m in registry.METHODS for key, v in DECLARED.get(m, {}).items()}
     assert set(flat) == {"config", "set", *Settings.describe(), *registry.describe_options()}
     assert resolve(flat | {"out": "run"}) == resolve({"out": "run"})
 

@@ -83,7 +83,7 @@ def test_a_round_of_full_batch_steps_is_one_step_on_the_pooled_data():
     data, preprocessing = open_data(strategy.settings), strategy.federation.plan.preprocessing
     splits = [data.load(site, preprocessing).splits["train"] for site in data.sources]
     assert len({len(split) for split in splits}) > 1
-    x = np.concatenate([split.pixels(slice(None)) for split in splits]).reshape(-1, 192) / 255
+    x = np.concatenate([split.inputs(slice(None)) for split in splits]).reshape(-1, 192) / 255
     y = np.eye(2)[np.concatenate([split.labels for split in splits])]
     z = np.maximum(x @ before["backbone.network.1.weight"].T + before["backbone.network.1.bias"], 0)
     gradient = (

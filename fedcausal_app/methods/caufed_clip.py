@@ -1,0 +1,157 @@
+"""CauFed-CLIP (under review, ICLR 2026).
+
+Sites share the causal module and the G-prompt. Each keeps its own L-prompt. Without a text encoder
+the prompts' anchors are learnt directly. `docs/methods.md` says where we depart from the paper.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, one_hot
+
+from fedcausal_app.arrays import total
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.models import has_text
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.causal import CausalModule, standardise
+from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.heads import CosineHead
+from fedcausal_app.settings import Options, Settings
+
+
+class CauFedCLIPOptions(Options):
+    causal: bool = Field(True, description="Infer s, z and c. Off, all three are the features.")
+    elbo: float = Field(1.0, ge=0, description="Weight of the negative ELBO (Eq. 7).")
+    g_prompt: float = Field(1.0, ge=0, description="Weight of s's loss to the G-prompt (Eq. 3).")
+    l_prompt: float = Field(1.0, ge=0, description="Weight of z's loss to the L-prompt (Eq. 3).")
+    learn_prompts: bool = Field(True, description="Off, both prompts stay as they start.")
+    prompt_lr: float = Field(2e-3, gt=0, description="Learning rate of the context vectors.")
+    hidden: int = Field(64, ge=1, description="Hidden units of each of the module's networks.")
+    scale: float = Field(20.0, gt=0, description="Of the cosines, where no CLIP gives one.")
+
+
+class ConceptClassifier(Classifier):
+    """Predicts from the concept alone."""
+
+    def __init__(self, backbone: Backbone, head: nn.Module, causal: CausalModule | None) -> None:
+        super().__init__(backbone, head)
+        self.causal = causal
+
+    def classify(self, features: Tensor) -> Tensor:
+        x = standardise(features)
+        return super().classify(self.causal(x) if self.causal else x)
+
+
+class CauFedCLIP(FedAvg):
+    name = "caufed-clip"
+    options_type = CauFedCLIPOptions
+    options: CauFedCLIPOptions
+    starts_ready = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.has_text = has_text(settings.backbone)
+        if settings.frozen and not (self.options.causal or self.options.learn_prompts):
+            raise InputError(
+                "With 'caufed-clip.causal' and 'caufed-clip.learn-prompts' both off, nothing is "
+                "left to train. Switch one on; rounds=0 tests the start."
+            )
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        options = self.options
+        head = CosineHead(backbone.width, len(classes), options.learn_prompts and not self.has_text)
+        causal = CausalModule(backbone.width, options.hidden) if options.causal else None
+        return ConceptClassifier(backbone, head, causal)
+
+    def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
+        return {"sums": class_sums(local)}
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        if self.has_text:
+            prompts = prompts_for(self.settings, server.classes)
+            return with_context(state, prompts, prompts.context())
+        sums = total(server.ask(server.examples, "class sums", state).values())["sums"]
+        anchors = standardise(torch.from_numpy(sums))
+        scale = np.asarray(self.options.scale, np.float32)
+        head = {"head.anchors": anchors.numpy(), "head.scale": scale}
+        return replace(state, weights=state.weights | head)
+
+    def start(self, local: LocalRound) -> None:
+        options, head = self.options, local.model.head
+        assert isinstance(head, CosineHead)
+        parameters: list[Tensor] = list(local.model.parameters())
+        self.random = local.random("latents")
+        self.prompts: dict[str, SlowPrompt] = {}
+        self.anchors = dict.fromkeys("gl", head.anchors)
+        if self.has_text and options.learn_prompts:
+            prompts = prompts_for(self.settings, local.classes, local.device)
+            contexts = {"g": local.broadcast["context"]}
+            if options.l_prompt:
+                contexts["l"] = local.private.get("l-prompt", prompts.context())
+            for name, context in contexts.items():
+                self.prompts[name] = SlowPrompt(local, prompts, context, options.prompt_lr)
+        elif not self.has_text and options.l_prompt:
+            if "l-prompt" not in local.private:
+                local.private["l-prompt"] = standardise(class_sums(local))
+            local.private["l-prompt"].requires_grad_(options.learn_prompts)
+            self.anchors["l"] = local.private["l-prompt"]
+            parameters.append(self.anchors["l"])
+        self.optimizer = local.optimizer(parameters)
+
+    def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        for name, prompt in self.prompts.items():
+            prompt.before_step(len(labels))
+            self.anchors[name] = prompt.anchors
+        model, options = local.model, self.options
+        assert isinstance(model, ConceptClassifier)
+        with local.autocast():
+            features = model.backbone(images)
+        s = z = c = x = standardise(features)
+        terms = {}
+        if model.causal:
+            s, z, c, negative_elbo = model.causal.sample(x, self.random)
+            terms["elbo"] = options.elbo * negative_elbo
+        terms["label"] = cross_entropy(model.head(c, self.anchors["g"]), labels)
+        for name, latent, weight in (("g", s, options.g_prompt), ("l", z, options.l_prompt)):
+            if weight:
+                logits = model.head(latent, self.anchors[name])
+                terms[f"{name}-prompt"] = weight * prompt_loss(logits, labels)
+        loss = torch.stack(list(terms.values())).sum()
+        local.descend(loss, self.optimizer)
+        return {"loss": loss, **terms}
+
+    def finish(self, local: LocalRound) -> dict[str, Tensor]:
+        for prompt in self.prompts.values():
+            prompt.descend()
+        if "l" in self.prompts:
+            local.private["l-prompt"] = self.prompts["l"].context
+        return {"context": self.prompts["g"].context} if self.prompts else {}
+
+    def aggregate(
+        self, state: ServerState, updates: Sequence[Update], server: ServerRound
+    ) -> ServerState:
+        state = super().aggregate(state, updates, server)
+        if not (self.has_text and self.options.learn_prompts):
+            return state
+        context = torch.from_numpy(self.average(updates, "extras")["context"])
+        return with_context(state, prompts_for(self.settings, server.classes), context)
+
+
+def class_sums(local: LocalRound) -> Tensor:
+    features, labels = local.features("train")
+    return one_hot(labels, len(local.classes)).float().T @ standardise(features)
+
+
+def prompt_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Eq. 3, with the images of one class as each other's positives instead of negatives."""
+    pairs, is_other = logits[:, labels], labels[:, None] != labels
+    positives = pairs.masked_fill(is_other, -torch.inf)
+    both_ways = [pairs.logsumexp(dim) - positives.logsumexp(dim) for dim in (0, 1)]
+    return torch.stack(both_ways).mean()

@@ -1,0 +1,148 @@
+"""The best linear head for all sites' features, with its settings chosen on left-out sources.
+
+Sites send sums, from which the server solves a class-balanced ridge regression exactly. It solves
+again without each source domain, and that domain says which settings would have served it best.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot, pad
+
+from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.methods.symmetric import fold, unfold
+from fedcausal_app.models.causal import standardise
+from fedcausal_app.models.classifier import to_arrays
+from fedcausal_app.models.views import Views
+
+# Relative to the features' mean variance, so that they suit any encoder.
+PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+TEXT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_SCALES = tuple(2 ** (power / 2) for power in range(13))  # that turn ridge scores into logits
+_MOST_FOLDS = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    weight: float  # of counterfactuals, against the images themselves
+    penalty: float
+    text: float = 0.0  # share of zero-shot CLIP's logits
+    scale: float = 1.0
+    accuracy: float = 0.0  # on the images that were left out
+
+
+def answer(local: LocalRound, question: str, views: Views) -> dict[str, Tensor]:
+    """A site's half."""
+    if question == "images":
+        return _moments(local, [[0]])
+    if question == "counterfactuals":
+        singly = [[number] for number in range(1, views.train + 1)]
+        return _moments(local, [views.predicted] if views.predict else singly)
+    inputs, labels = _inputs(local, question, views.predicted)  # the name of a split
+    accuracies, losses = [], []
+    for head in local.broadcast["heads"]:
+        scores = inputs @ head.T
+        accuracies.append((scores.argmax(dim=1) == labels).float().mean())
+        losses.append(torch.stack([cross_entropy(scale * scores, labels) for scale in _SCALES]))
+    return {"accuracy": torch.stack(accuracies), "loss": torch.stack(losses)}
+
+
+def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """What the head sees, as a mean over `views`, with a column of ones for its bias."""
+    summed = torch.zeros((), device=local.device)
+    for view in views:
+        features, labels = local.features(split, view)
+        summed = summed + standardise(features)
+    return pad(summed / len(views), (0, 1), value=1), labels
+
+
+def _moments(local: LocalRound, groups: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+    zz = zy = torch.zeros((), device=local.device)
+    for views in groups:
+        z, labels = _inputs(local, "train", views)
+        weighted = z.T / (local.broadcast["class-counts"][labels] * len(groups))
+        zz, zy = zz + weighted @ z, zy + weighted @ one_hot(labels, len(local.classes)).float()
+    return {"zz": fold(zz), "zy": zy}
+
+
+def solve(sums: Arrays, penalties: Iterable[float]) -> list[Tensor]:
+    """For each penalty a head, as (class, feature), whose last column is an unpenalised bias."""
+    zz, zy = unfold(sums["zz"]) / sums["zz"][-1], torch.from_numpy(sums["zy"] / sums["zz"][-1])
+    mean, shares = zz[-1, :-1], zy[-1]
+    covariance, cross = zz[:-1, :-1] - mean.outer(mean), zy[:-1] - mean.outer(shares)
+    # The floor covers rounding in the sums, where all images are nearly alike.
+    variances, unit = covariance.diagonal().clone(), covariance.diagonal().mean().clamp(min=1e-3)
+    heads = []
+    for penalty in penalties:
+        covariance.diagonal().copy_(variances + penalty * unit)
+        weight = torch.linalg.solve(covariance, cross).T
+        heads.append(torch.cat([weight, (shares - weight @ mean)[:, None]], dim=1).float())
+    return heads
+
+
+class ClosedForm:
+    """The server's half. `weights` are the weights of counterfactuals to choose from."""
+
+    def __init__(self, state: ServerState, server: ServerRound, weights: Sequence[float]) -> None:
+        self._state, self._server, self._weights = state, server, weights
+        domains = sorted(set(server.domains.values()))
+        count = min(len(domains), _MOST_FOLDS)
+        self._folds = [
+            [site for site, domain in server.domains.items() if domain in domains[index::count]]
+            for index in range(count)
+        ]
+        counts = {"class-counts": np.array(server.class_counts, np.float32)}
+        needed = {"images": min(weights) < 1, "counterfactuals": max(weights) > 0}
+        self._sums = {
+            kind: [self._ask(sites, kind, counts) for sites in self._folds]
+            for kind in needed
+            if needed[kind]
+        }
+
+    def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
+        """The head for all sources. `text` is zero-shot CLIP's, if it may be mixed in."""
+        choices = [Choice(*pair) for pair in product(self._weights, penalties)]
+        heads = [
+            [head for w in self._weights for head in solve(self._mix(w, left_out), penalties)]
+            for left_out in range(len(self._folds))
+        ]
+        index, choice = self._best(choices, heads)
+        (head,) = solve(self._mix(choice.weight, None), [choice.penalty])
+        if text is not None:
+            scale, ridge = choice.scale, [of_fold[index] for of_fold in heads]
+            choices = [replace(choice, text=share) for share in TEXT_SHARES]
+            heads = [[one.lerp(text / scale, share) for share in TEXT_SHARES] for one in ridge]
+            _, choice = self._best(choices, heads)
+            head = head.lerp(text / scale, choice.text)
+        return choice.scale * head, choice
+
+    def _ask(self, sites: list[str], question: str, broadcast: Arrays) -> Arrays:
+        state = replace(self._state, broadcast=broadcast)
+        return total(self._server.ask(sites, question, state).values())
+
+    def _mix(self, weight: float, left_out: int | None) -> Arrays:
+        """A lone domain cannot be left out. Its validation split then does the choosing."""
+        shares = {"images": 1 - weight, "counterfactuals": weight}
+        return total(
+            {name: shares[kind] * array for name, array in sums.items()}
+            for kind, by_fold in self._sums.items()
+            for index, sums in enumerate(by_fold)
+            if index != left_out or len(by_fold) == 1
+        )
+
+    def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
+        """Highest accuracy, then lowest loss, as means over the sites."""
+        split = "train" if len(self._folds) > 1 else "validation"
+        scores = total(
+            self._ask(sites, split, to_arrays({"heads": torch.stack(candidates)}))
+            for sites, candidates in zip(self._folds, heads, strict=True)
+        )
+        accuracy = (scores["accuracy"] / len(self._server.domains)).round(6)
+        index = int(np.lexsort((scores["loss"].min(axis=1), -accuracy))[0])
+        scale = _SCALES[scores["loss"][index].argmin()]
+        return index, replace(choices[index], scale=scale, accuracy=float(accuracy[index]))

@@ -1,0 +1,36 @@
+"""A site's own counterfactual generator, which learns there and never leaves."""
+
+from torch import Tensor, nn
+
+from fedcausal_app.methods.private import restore, stash
+from fedcausal_app.methods.rounds import LocalRound
+
+
+class SiteGenerator:
+    def __init__(self, local: LocalRound, network: nn.Module, learns: bool, alpha: float) -> None:
+        self.network = network.to(local.device).requires_grad_(learns)
+        self._local, self._learns, self._alpha = local, learns, alpha
+        self._optimizer = local.optimizer(network.parameters())
+        self._random = local.random("counterfactuals")
+        restore(local.private, "generator", network, self._optimizer)
+
+    def step(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """A counterfactual of each image, and the loss on which the generator then stepped."""
+        counterfactuals, losses = self.network(images, self._random), {}
+        if self._learns:
+            losses["generator"] = generator_loss(images, counterfactuals, self._alpha)
+            self._local.descend(losses["generator"], self._optimizer)
+        return counterfactuals.detach(), losses
+
+    def save(self) -> None:
+        stash(self._local.private, "generator", self.network, self._optimizer)
+
+
+def generator_loss(images: Tensor, counterfactuals: Tensor, alpha: float) -> Tensor:
+    """FedUni's Eq. 5 to 7. Norms are means, so that α means the same at every image size."""
+
+    def norm(values: Tensor) -> Tensor:
+        return values.abs().mean(dim=(1, 2, 3))
+
+    diversity = norm(counterfactuals - images) / norm(counterfactuals).clamp(min=1e-6)
+    return (alpha * (norm(counterfactuals) - norm(images)).abs() - diversity).mean()

@@ -1,0 +1,41 @@
+"""Fed3R (Fanì et al., ICML 2024): the ridge regression on all sites' features, in one exchange."""
+
+from dataclasses import replace
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from fedcausal_app.arrays import total
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.methods.symmetric import fold, unfold
+from fedcausal_app.models.classifier import to_arrays
+from fedcausal_app.settings import Options
+
+
+class Fed3ROptions(Options):
+    lambda_: float = Field(0.01, gt=0, description="λ: the ridge penalty.")
+
+
+class Fed3R(FedAvg):
+    name = "fed3r"
+    options_type = Fed3ROptions
+    options: Fed3ROptions
+    trains = False
+
+    def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
+        features, labels = local.features("train")
+        z = pad(features.cpu().double(), (0, 1), value=1)  # the last column gives the bias
+        y = one_hot(labels.cpu(), len(local.classes)).double()
+        return {"zz": fold(z.T @ z), "zy": z.T @ y}
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        sums = total(server.ask(server.examples, "moments", state).values())
+        zz, zy = unfold(sums["zz"]), torch.from_numpy(sums["zy"])
+        solution = torch.linalg.solve(zz + self.options.lambda_ * torch.eye(len(zz)), zy)
+        lengths = solution[:-1].norm(dim=0)
+        solution = (solution / lengths.where(lengths > 0, 1)).float()
+        head = to_arrays({"head.weight": solution[:-1].T, "head.bias": solution[-1]})
+        return replace(state, weights=state.weights | head)

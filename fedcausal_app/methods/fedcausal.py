@@ -1,0 +1,168 @@
+"""fedcausal: FedUni's generator and compressor before CauFed-CLIP's causal module.
+
+It starts from the closed form, which also decides how much weight counterfactuals get.
+`docs/methods.md` explains it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods import closed_form
+from fedcausal_app.methods.counterfactuals import SiteGenerator
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.prompts import prompts_for
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.models import has_text
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.causal import CausalModule, standardise
+from fedcausal_app.models.classifier import Classifier, to_arrays
+from fedcausal_app.models.compressor import Compressor
+from fedcausal_app.models.generator import PerImageGenerator
+from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.views import Views
+from fedcausal_app.settings import Options, Settings
+
+
+class FedCausalOptions(Options):
+    closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
+    penalty: float | None = Field(None, ge=1e-3, description="Of the ridge. Unset: chosen.")
+    weight: float | None = Field(
+        None, ge=0, le=1, description="Of counterfactuals, against the images. Unset: chosen."
+    )
+    text: bool = Field(True, description="On CLIP, let the start mix in zero-shot's logits.")
+    views: int = Field(2, ge=1, le=64, description="Fixed counterfactuals of each source image.")
+    texture: float = Field(0.5, ge=0, le=1, description="As `feduni.texture`.")
+    train_generator: bool = Field(True, description="Update the generator, unless frozen.")
+    consistency: float = Field(
+        3.0,
+        ge=0,
+        description="Weight of an image's disagreement with its counterfactual.",
+    )
+    compressor: bool = Field(True, description="Mask inactive features.")
+    causal: bool = Field(True, description="Predict from the causal module's concept.")
+    elbo: float = Field(1.0, ge=0, description="Weight of the causal module's negative ELBO.")
+    hidden: int = Field(64, ge=1, description="Hidden units of the compressor and the module.")
+
+
+class CausalClassifier(Classifier):
+    """Compressor, causal module and a linear head. The first two start as the identity."""
+
+    def __init__(self, backbone: Backbone, classes: int, options: FedCausalOptions) -> None:
+        width = backbone.width
+        super().__init__(backbone, zero_linear(width, classes))
+        self.compressor = Compressor(width, options.hidden) if options.compressor else None
+        self.causal = CausalModule(width, options.hidden) if options.causal else None
+        for parameter in self.compressor[-2].parameters() if self.compressor else ():
+            nn.init.zeros_(parameter)
+
+    def compress(self, features: Tensor) -> Tensor:
+        x = standardise(features)
+        return standardise(self.compressor(x) * x) if self.compressor else x
+
+    def classify(self, features: Tensor) -> Tensor:
+        x = self.compress(features)
+        return super().classify(self.causal(x) if self.causal else x)
+
+
+class FedCausal(FedAvg):
+    name = "fedcausal"
+    options_type = FedCausalOptions
+    options: FedCausalOptions
+    starts_ready = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.predict_views and self.options.weight == 0:
+            raise InputError("'predict-views' needs counterfactuals. Raise 'fedcausal.weight'.")
+
+    @property
+    def views(self) -> Views:
+        predict = self.settings.predict_views
+        train = 0 if self.options.weight == 0 else max(self.options.views, predict)
+        return Views(train, predict, self.options.texture)
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        return CausalClassifier(backbone, len(classes), self.options)
+
+    def weights_to_try(self) -> Sequence[float]:
+        if self.options.weight is not None:
+            return [self.options.weight]
+        if self.settings.predict_views:  # a backbone trained on counterfactuals alone is unstable
+            return (0.5, 0.75, 1.0) if self.settings.frozen else [0.5]
+        return (0.0, 0.25, 0.5)
+
+    def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
+        return closed_form.answer(local, question, self.views)
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        options, text = self.options, None
+        if options.text and has_text(self.settings.backbone):
+            prompts = prompts_for(self.settings, server.classes)
+            anchors = prompts.anchors()
+            text = pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
+        penalties = [options.penalty] if options.penalty else closed_form.PENALTIES
+        solver = closed_form.ClosedForm(state, server, self.weights_to_try())
+        head, choice = solver.fit(penalties, text)
+        start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
+        return replace(
+            state,
+            weights=state.weights | start if options.closed_form else state.weights,
+            broadcast={"weight": np.asarray(choice.weight, np.float32)},
+            memory={name: np.asarray(value) for name, value in asdict(choice).items()},
+        )
+
+    def choices(self, state: ServerState) -> dict[str, float]:
+        return {name: float(value) for name, value in state.memory.items()}
+
+    def start(self, local: LocalRound) -> None:
+        super().start(local)
+        self.weight, self.random = float(local.broadcast["weight"]), local.random("latents")
+        self.generator = None
+        if self.weight and not self.settings.frozen:
+            network = PerImageGenerator(self.options.texture)
+            self.generator = SiteGenerator(local, network, self.options.train_generator, alpha=0.1)
+
+    def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        model, options = local.model, self.options
+        logged: dict[str, Tensor] = {}
+        assert isinstance(model, CausalClassifier)
+        if self.generator:
+            counterfactuals, logged = self.generator.step(images)
+            images = torch.cat([images, counterfactuals])
+        elif self.weight:  # one of the cached views
+            view = 1 + int(torch.randint(self.views.train, ()))
+            images = torch.cat([images[:, :1], images[:, view : view + 1]])
+        with local.autocast():
+            features = model.backbone(images)
+
+        concept, terms = model.compress(features), {}
+        if model.causal:
+            _, _, concept, negative_elbo = model.causal.sample(concept, self.random)
+            terms["elbo"] = options.elbo * negative_elbo
+        logits = model.head(concept).split(len(labels))
+        terms["label"] = (1 - self.weight) * cross_entropy(logits[0], labels)
+        if self.weight:
+            terms["counterfactual"] = self.weight * cross_entropy(logits[1], labels)
+            terms["consistency"] = self.weight * options.consistency * disagreement(*logits)
+        loss = torch.stack(list(terms.values())).sum()
+        local.descend(loss, self.optimizer)
+        return {"loss": loss, **terms, **logged}
+
+    def finish(self, local: LocalRound) -> dict[str, Tensor]:
+        if self.generator:
+            self.generator.save()
+        return {}
+
+
+def disagreement(first: Tensor, second: Tensor) -> Tensor:
+    """The mean of the two KL divergences between two batches of predictions."""
+    p, q = first.log_softmax(dim=1), second.log_softmax(dim=1)
+    return ((p.exp() - q.exp()) * (p - q)).sum(dim=1).mean() / 2

@@ -1,0 +1,57 @@
+"""PromptFL (Guo et al., IEEE TMC 2023): sites learn one prompt together, and nothing else."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedcausal_app.methods.prompts import prompts_for, with_context
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.zero_shot import ZeroShot
+from fedcausal_app.models.text import Prompts
+from fedcausal_app.seeds import derive_seed
+from fedcausal_app.settings import Options
+
+
+class PromptFLOptions(Options):
+    tokens: int = Field(16, ge=1, le=48, description="Context vectors, drawn at random.")
+    words: str | None = Field(None, description="Start from these words instead.")
+
+
+class PromptFL(ZeroShot):
+    name = "promptfl"
+    options_type = PromptFLOptions
+    options: PromptFLOptions
+    trains = True
+
+    def prompts(self, classes: Sequence[str], device: str | torch.device = "cpu") -> Prompts:
+        words = self.options.words or " ".join(["x"] * self.options.tokens)
+        return prompts_for(self.settings, classes, torch.device(device), words)
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        prompts = self.prompts(server.classes)
+        context = prompts.context()
+        if not self.options.words:
+            random = torch.Generator().manual_seed(derive_seed(self.settings.seed, "context"))
+            context = 0.02 * torch.randn(context.shape, generator=random)
+        return with_context(state, prompts, context)
+
+    def start(self, local: LocalRound) -> None:
+        self.sentences = self.prompts(local.classes, local.device)
+        self.context = nn.Parameter(local.broadcast["context"].clone())
+        self.optimizer = local.optimizer([self.context])
+
+    def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
+        anchors = self.sentences.anchors(self.context)
+        return cross_entropy(local.model.head(local.model.backbone(images), anchors), labels)
+
+    def finish(self, local: LocalRound) -> dict[str, Tensor]:
+        return {"context": self.context}
+
+    def aggregate(
+        self, state: ServerState, updates: Sequence[Update], server: ServerRound
+    ) -> ServerState:
+        context = torch.from_numpy(self.average(updates, "extras")["context"])
+        return with_context(state, self.prompts(server.classes), context)

@@ -1,0 +1,71 @@
+"""Prompts that are learnt through CLIP's frozen text encoder.
+
+A model holds only the anchors that a prompt gives, so that predicting needs no text encoder. A
+shared prompt travels beside the weights, as `context`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.methods.rounds import LocalRound, ServerState
+from fedcausal_app.models.classifier import to_arrays
+from fedcausal_app.models.text import PHOTO, Prompts, load_prompts
+from fedcausal_app.settings import Settings
+
+_CPU = torch.device("cpu")
+
+
+def prompts_for(
+    settings: Settings, classes: Sequence[str], device: torch.device = _CPU, words: str = PHOTO
+) -> Prompts:
+    return load_prompts(settings.backbone, settings.pretrained, device, words, classes)
+
+
+@torch.no_grad()
+def anchor_weights(prompts: Prompts, context: Tensor | None = None) -> Arrays:
+    """The weights of a `CosineHead` for these prompts."""
+    scale = torch.tensor(prompts.scale)
+    return to_arrays({"head.anchors": prompts.anchors(context), "head.scale": scale})
+
+
+def with_context(state: ServerState, prompts: Prompts, context: Tensor) -> ServerState:
+    """The state that shares `context`, with the anchors that it gives."""
+    weights = state.weights | anchor_weights(prompts, context)
+    return replace(state, weights=weights, broadcast=to_arrays({"context": context}))
+
+
+class SlowPrompt:
+    """A prompt that takes one step for each pass over a site's images.
+
+    A pass through the text encoder costs more than many steps of a head. So the head trains
+    against fixed `anchors`, and the gradients that gather there go back through it together.
+    """
+
+    def __init__(self, local: LocalRound, prompts: Prompts, context: Tensor, lr: float) -> None:
+        self.context = nn.Parameter(context.clone())
+        self._local, self._prompts = local, prompts
+        self._optimizer = local.optimizer([self.context], lr)
+        self._encode()
+
+    def _encode(self) -> None:
+        self._encoded = self._prompts.anchors(self.context)
+        self.anchors = self._encoded.detach().requires_grad_()
+        self._seen = self._steps = 0
+
+    def before_step(self, images: int) -> None:
+        if self._seen >= self._local.examples:
+            self.descend()
+            self._encode()
+        self._seen, self._steps = self._seen + images, self._steps + 1
+
+    def descend(self) -> None:
+        if self.anchors.grad is not None:
+            # Not finite after an overflow in half precision, which the head's optimiser skips.
+            gradient = self.anchors.grad.nan_to_num(0, 0, 0) / self._steps
+            self._optimizer.zero_grad()
+            self._encoded.backward(gradient)
+            self._optimizer.step()

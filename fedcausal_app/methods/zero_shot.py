@@ -1,0 +1,37 @@
+"""Zero-shot CLIP (Radford et al., ICML 2021), the base class of the methods that start from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.prompts import anchor_weights, prompts_for
+from fedcausal_app.methods.rounds import ServerRound, ServerState
+from fedcausal_app.models import has_text
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.heads import CosineHead
+from fedcausal_app.settings import Settings
+
+
+class ZeroShot(FedAvg):
+    """Picks the class whose "a photo of a CLASS." is nearest to the image."""
+
+    name = "zero-shot"
+    trains = False
+    starts_ready = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if not (has_text(settings.backbone) and settings.frozen):
+            raise InputError(
+                f"{self.name} needs a frozen CLIP with its text encoder. "
+                "Name an open_clip: backbone, and leave 'frozen' unset."
+            )
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        return Classifier(backbone, CosineHead(backbone.width, len(classes)))
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        prompts = prompts_for(self.settings, server.classes)
+        return replace(state, weights=state.weights | anchor_weights(prompts))

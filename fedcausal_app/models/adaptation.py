@@ -1,0 +1,54 @@
+"""Adapt predictions to a new site, from its own unlabelled images and nothing else."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+_NEIGHBOURS = 10
+_OWN_SHARE = 0.25  # an image's own scores count as this share of a full set of neighbours
+_STEPS = 10
+_ROWS = 1024  # of the similarity matrix, at a time
+
+
+def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
+    """Alike images come to agree, and the site's lean toward some classes is taken away."""
+    scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
+    count, classes = scores.shape
+    if count < classes:  # too few to tell a lean from chance
+        return log_probabilities
+    # With few images of a class, the nearest ones would belong to other classes.
+    if neighbours := min(_NEIGHBOURS, count // (3 * classes)):
+        scores = _smooth(features, scores, neighbours)
+    return _remove_lean(scores).log_softmax(dim=1)
+
+
+def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
+    """Spread scores between images that are each among the other's nearest."""
+    points = normalize(features - features.mean(dim=0))
+    images = torch.arange(len(points), device=points.device)
+    nearest = torch.cat(
+        [
+            (points[rows] @ points.T).scatter(1, rows[:, None], -2).topk(neighbours).indices
+            for rows in images.split(_ROWS)
+        ]
+    )
+    is_mutual = (nearest[nearest] == images[:, None, None]).any(dim=2, keepdim=True)
+    own, smoothed = _OWN_SHARE * neighbours, scores
+    for _ in range(_STEPS):
+        heard = (smoothed[nearest] * is_mutual).sum(dim=1)
+        smoothed = (own * scores + heard) / (own + is_mutual.sum(dim=1))
+    return smoothed
+
+
+def _remove_lean(scores: Tensor) -> Tensor:
+    """Subtract the part of the mean score that the site's class shares do not explain.
+
+    Subtracting all of it would force the classes to be equally common.
+    """
+    classes, corrected = scores.shape[1], scores
+    for _ in range(_STEPS):
+        best, labels = corrected.max(dim=1)
+        lead = best.mean() * classes / (classes - 1)  # of an image's class over the others
+        shares = one_hot(labels, classes).float().mean(dim=0)
+        corrected = scores - scores.mean(dim=0) + lead * (shares - 1 / classes)
+    return corrected

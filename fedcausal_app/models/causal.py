@@ -1,0 +1,98 @@
+"""CauFed-CLIP's causal module: a concept c causes content s and style z, which cause features x."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss, normalize
+
+from fedcausal_app.models.heads import zero_linear
+
+# Small beside the features' own variance of 1, so that the first samples are still the image's.
+_FIRST_LOG_VARIANCE = -4.0
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    log_variance: Tensor
+
+    def sample(self, random: torch.Generator) -> Tensor:
+        noise = torch.randn(self.mean.shape, generator=random, device=self.mean.device)
+        return self.mean + (self.log_variance / 2).exp() * noise
+
+    def divergence(self, other: "Gaussian") -> Tensor:
+        """KL(self ‖ other), as a mean over images and dimensions."""
+        ratio = self.log_variance - other.log_variance
+        distance = (self.mean - other.mean).square() * (-other.log_variance).exp()
+        return (ratio.exp() - ratio - 1 + distance).mean() / 2
+
+
+class Latents(NamedTuple):
+    s: Tensor
+    z: Tensor
+    c: Tensor
+    negative_elbo: Tensor
+
+
+def _correction(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), zero_linear(hidden, outputs))
+
+
+class _Posterior(nn.Module):
+    """A Gaussian around its first input, which a network that starts at zero corrects."""
+
+    def __init__(self, inputs: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.network = _correction(inputs * width, hidden, 2 * width)
+
+    def forward(self, *inputs: Tensor) -> Gaussian:
+        shift, spread = self.network(torch.cat(inputs, dim=1)).float().chunk(2, dim=1)
+        return Gaussian(inputs[0] + shift, (_FIRST_LOG_VARIANCE + spread).clamp(-12, 4))
+
+
+class _Prior(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.network = _correction(width, hidden, width)
+        self.log_variance = nn.Parameter(torch.zeros(width))
+
+    def forward(self, concept: Tensor) -> Gaussian:
+        return Gaussian(concept + self.network(concept), self.log_variance)
+
+
+def standardise(features: Tensor) -> Tensor:
+    """Unit length, then stretched so that a coordinate's mean square is 1 at any width."""
+    return normalize(features.float()) * math.sqrt(features.shape[1])
+
+
+class CausalModule(nn.Module):
+    """Takes standardised features. Before any training the concept is its input."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.q_s, self.q_z = _Posterior(1, width, hidden), _Posterior(1, width, hidden)
+        self.q_c = _Posterior(2, width, hidden)
+        self.p_s, self.p_z = _Prior(width, hidden), _Prior(width, hidden)
+        self.p_x = _correction(2 * width, hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The concept's mean."""
+        concept: Tensor = self.q_c(self.q_s(x).mean, self.q_z(x).mean).mean
+        return concept
+
+    def sample(self, x: Tensor, random: torch.Generator) -> Latents:
+        """One draw of each latent variable, and its estimate of Eq. 7."""
+        q_s, q_z = self.q_s(x), self.q_z(x)
+        s, z = q_s.sample(random), q_z.sample(random)
+        q_c = self.q_c(s, z)
+        c = q_c.sample(random)
+        rebuilt = (s + z) / 2 + self.p_x(torch.cat([s, z], dim=1))
+        zero = x.new_zeros(())
+        terms = [
+            mse_loss(rebuilt, x.detach()) / 2,
+            q_c.divergence(Gaussian(zero, zero)),
+            q_s.divergence(self.p_s(c)),
+            q_z.divergence(self.p_z(c)),
+        ]
+        return Latents(s, z, c, torch.stack(terms).sum())

@@ -1,0 +1,65 @@
+"""`timm:NAME`, `timm:hf-hub:ID` and `timm:local-dir:PATH`."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data.config import resolve_model_data_config
+from timm.models._hub import download_cached_file, load_model_config_from_path
+from torch import nn
+
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.preprocessing import Preprocessing
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+class TimmNetwork(Network):
+    package = "timm"
+    offline_options = "copy them into $HF_HOME, give a folder as timm:local-dir:PATH"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        tagged, plain = timm.list_pretrained(), timm.list_models()
+        if not (self.folder or self.repository or self.model in tagged or self.model in plain):
+            hint = "`timm.list_pretrained()` has every name."
+            raise unknown("timm model", self.model, tagged if "." in self.model else plain, hint)
+
+    def published_files(self) -> list[Path]:
+        if self.repository:
+            return [from_hub(self.repository, names) for names in (_WEIGHTS, ["config.json"])]
+        published = timm.models.get_pretrained_cfg(self.model)
+        if published and published.hf_hub_id:
+            name = published.hf_hub_filename
+            names = [str(Path(name).with_suffix(".safetensors")), name] if name else _WEIGHTS
+            if name == "open_clip_pytorch_model.bin":
+                names = ["open_clip_model.safetensors", name]
+            return [from_hub(published.hf_hub_id, names)]
+        if published and published.url:
+            return [Path(download_cached_file(published.url))]
+        raise InputError(f"{self.name} has no published weights. Set pretrained=false.")
+
+    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+        name = self.model
+        arguments: dict[str, Any] = {"num_classes": 0}
+        if self.folder or self.repository:
+            folder = self.files()[0].parent
+            name = f"local-dir:{folder}"
+            published = load_model_config_from_path(folder)[0]
+            is_fixed = published.get("fixed_input_size")
+        else:
+            is_fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
+            if pretrained:
+                arguments["pretrained_cfg_overlay"] = {"file": str(self.files()[0])}
+        if size and is_fixed:
+            arguments["img_size"] = size
+        network = timm.create_model(name, pretrained=pretrained, **arguments)
+        config = resolve_model_data_config(network)
+        return network, Preprocessing(
+            size or config["input_size"][-1],
+            min(config["crop_pct"], 1.0),
+            config["interpolation"],
+            config["mean"],
+            config["std"],
+        )

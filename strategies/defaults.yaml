@@ -1,0 +1,13 @@
+# docs/settings.md explains the rules, and docs/results.md says how these values were chosen.
+format: 1
+description: What suits each method. It always applies, before any other preset.
+rules:
+  - when: {frozen: [true]}
+    settings: {rounds: 20, lr: 1e-3, lr-schedule: cosine}
+  # As published, since CLIP's weights were not at hand to tune on.
+  - when: {method: [caufed-clip, fedclip, faa-clip], backbone: ["open_clip:*"]}
+    settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}
+  - when: {method: [fedclip]}
+    settings: {weight-decay: 0.2}
+  - when: {method: [promptfl]}
+    settings: {optimizer: sgd, weight-decay: 5e-4}

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+from support import CLASSES, FOLDER_RUN, final_hash, rounds_of, site_round
+from torch.distributions import Normal, kl_divergence
+
+import fedcausal_app
+from fedcausal_app import InputError, wire
+from fedcausal_app.arrays import read_arrays
+from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.caufed_clip import prompt_loss
+from fedcausal_app.methods.prompts import SlowPrompt, prompts_for
+from fedcausal_app.models.causal import CausalModule, standardise
+from fedcausal_app.models.frozen import CachedBackbone, Encoder
+from fedcausal_app.models.text import Prompts
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings import Settings, resolve
+
+
+def test_the_elbo_is_equation_7_averaged_over_dimensions():
+    torch.manual_seed(0)
+    module, x = CausalModule(6, 4), standardise(torch.randn(5, 6))
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    s, z, c, negative_elbo = module.sample(x, torch.Generator().manual_seed(1))
+
+    def normal(gaussian):
+        return Normal(gaussian.mean, gaussian.log_variance.exp().sqrt())
+
+    p_x = Normal((s + z) / 2 + module.p_x(torch.cat([s, z], dim=1)), 1)
+    elbo = (
+        p_x.log_prob(x)
+        + np.log(2 * np.pi) / 2
+        - kl_divergence(normal(module.q_c(s, z)), Normal(0.0, 1.0))
+        - kl_divergence(normal(module.q_s(x)), normal(module.p_s(c)))
+        - kl_divergence(normal(module.q_z(x)), normal(module.p_z(c)))
+    )
+    assert negative_elbo.item() == pytest.approx(-elbo.mean().item(), rel=1e-5)
+    draws = module.sample(x[:1].expand(20_000, -1), torch.Generator().manual_seed(2)).s
+    assert torch.allclose(draws.std(dim=0), normal(module.q_s(x)).stddev[0], rtol=0.03)
+
+
+def test_the_prompt_loss_is_equation_3_and_images_of_one_class_do_not_repel():
+    logits = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    pairs = logits.exp().numpy()
+    by_hand = -np.log([pairs.diagonal() / pairs.sum(axis) for axis in (0, 1)]).mean()
+    assert prompt_loss(logits, torch.arange(4)).item() == pytest.approx(by_hand, rel=1e-5)
+    labels = torch.tensor([0, 0, 1, 1, 1])
+    assert prompt_loss(50 * torch.eye(2)[labels], labels).item() == pytest.approx(0, abs=1e-6)
+
+
+def test_gradients_gathered_at_the_anchors_are_those_of_the_whole_pass(clip):
+    settings = Settings(backbone=f"open_clip:local-dir:{clip}", optimizer="sgd")
+    prompts, pulls = prompts_for(settings, CLASSES), torch.randn(3, 3, 32)
+    slow = SlowPrompt(
+        site_round(settings, None, {"train": range(6)}), prompts, prompts.context(), 1
+    )
+    for pull in pulls:
+        slow.before_step(2)
+        (slow.anchors * pull).sum().backward()
+    slow.before_step(2)
+
+    context = prompts.context().requires_grad_()
+    torch.stack([(prompts.anchors(context) * pull).sum() for pull in pulls]).mean().backward()
+    assert torch.allclose(slow.context, context - context.grad, atol=1e-5)
+    assert torch.allclose(slow.anchors, prompts.anchors(slow.context))
+
+
+def test_the_text_encoder_runs_once_an_epoch_for_each_prompt(on_clip, monkeypatch):
+    calls, original = [], Prompts.anchors
+
+    def counting(self, context=None):
+        calls.append(torch.is_grad_enabled())
+        return original(self, context)
+
+    monkeypatch.setattr(Prompts, "anchors", counting)
+    on_clip(method="caufed-clip", rounds=1, local_steps=None, local_epochs=3, batch_size=8)
+    sites, prompts, epochs = 2, 2, 3
+    assert sum(calls) == sites * prompts * epochs
+
+
+@pytest.mark.parametrize("backbone", [{}, {"backbone": "mlp", "frozen": True}], ids=["clip", "mlp"])
+def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
+    on_clip, monkeypatch, backbone
+):
+    sent, push = [], InlineGrid.push_messages
+
+    def recording(self, messages):
+        keys = push(self, messages := list(messages))
+        for message in [*messages, *(self._replies[key] for key in keys)]:
+            sent.extend(wire.Parcel.unpack(message.content).arrays.items())
+        return keys
+
+    monkeypatch.setattr(InlineGrid, "push_messages", recording)
+    run = on_clip(method="caufed-clip", lr=0.01, **backbone)
+    private = [read_arrays(path)["l-prompt"] for path in run.folder.glob("sites/*/*/*")]
+    assert len({prompt.tobytes() for prompt in private}) == 4  # two sites, two rounds
+    everything = b"".join(array.tobytes() for _, array in sent)
+    assert not any(prompt[0].tobytes() in everything for prompt in private)
+    parts = {name.rpartition("/")[2].split(".")[0] for name, _ in sent}
+    assert parts == {"causal", "head", "sums" if backbone else "context"}
+
+
+@pytest.mark.parametrize("width", [512, 768, 1024, 2048])
+def test_a_message_is_under_10_mb(width):
+    backbone = CachedBackbone(Encoder("any", True, "", width, Preprocessing(224)))
+    model = registry.create(resolve({"method": "caufed-clip"})).build_model(backbone, ["c"] * 65)
+    assert sum(array.nbytes for array in model.get_weights().values()) < 10e6
+
+
+@pytest.mark.parametrize("backbone", [{}, {"backbone": "mlp", "frozen": True}], ids=["clip", "mlp"])
+def test_each_switch_removes_its_part(on_clip, backbone):
+    def run(*switches):
+        return on_clip(method="caufed-clip", set=[f"caufed-clip.{s}" for s in switches], **backbone)
+
+    switches = ["causal=false", "elbo=0", "g-prompt=0", "l-prompt=0", "learn-prompts=false"]
+    runs = {switch: run(switch) for switch in switches}
+    assert len({final_hash(one) for one in [run(), *runs.values()]}) == 6
+    assert not (runs["l-prompt=0"].folder / "sites").exists()
+    assert "elbo" not in rounds_of(runs["causal=false"])[1]["sites"]["grey"]["train"]
+    with pytest.raises(InputError, match="nothing is left to train"):
+        run("causal=false", "learn-prompts=false")
+
+
+def test_it_trains_a_wide_resnet(domains):
+    settings = {"method": "caufed-clip", "backbone": "wrn-40-2", "rounds": 4, "local_steps": 8}
+    result = fedcausal_app.run(**FOLDER_RUN | settings | {"lr": 2e-3}, data=domains).result
+    assert not result["frozen"]
+    assert result["selected_round"] > 0
+    assert result["validation"]["accuracy"] > 0.8

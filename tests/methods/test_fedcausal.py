@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.linear_model import Ridge
+from support import FOLDER_RUN, final_hash, quick_run, rounds_of, weights_of
+from torch.distributions import Categorical, kl_divergence
+
+import fedcausal_app
+from fedcausal_app import InputError
+from fedcausal_app.datasets import open_data
+from fedcausal_app.methods.fedcausal import disagreement
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.settings import resolve
+
+ON_DIGITS = {"method": "fedcausal", "clients": 3, "rounds": 20, "local_steps": 5}
+
+
+@torch.no_grad()
+def training_features(run, view):
+    """Each source's standardised features and labels, by a path of the test's own."""
+    settings = resolve({"config": run.folder / "config.yaml"})
+    encoder, data = build_backbone(settings.backbone, pretrained=True).eval(), open_data(settings)
+    found = {}
+    for site in data.sources:
+        split = data.load(site, encoder.preprocessing).splits["train"]
+        x = encoder.view(torch.from_numpy(split.inputs(slice(None))) / 255, view, 0.5).numpy()
+        found[site] = x / np.sqrt(np.mean(x**2, axis=1, keepdims=True)), split.labels
+    return found
+
+
+def pooled_ridge(parts, shares, penalty, counts):
+    x, y = (np.concatenate(column) for column in zip(*parts, strict=True))
+    weights = np.repeat(shares, [len(labels) for _, labels in parts]) / counts[y]
+    variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
+    return Ridge(penalty * variance * weights.sum()).fit(x.astype(float), np.eye(3)[y], weights)
+
+
+@pytest.fixture
+def uneven(domains, tmp_path):
+    for path in domains.glob("*/*/*"):
+        if path.parent.name != "two" or path.stem < "08":
+            (tmp_path / "uneven" / path.parent.relative_to(domains)).mkdir(
+                parents=True, exist_ok=True
+            )
+            (tmp_path / "uneven" / path.relative_to(domains)).symlink_to(path)
+    return tmp_path / "uneven"
+
+
+def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip, uneven):
+    options = {"weight": 0.25, "penalty": 0.3, "text": False}
+    run = on_clip(method="fedcausal", data=uneven, clients=5, rounds=0, fedcausal=options)
+    views = [list(training_features(run, view).values()) for view in (0, 1, 2)]
+    counts = np.bincount(np.concatenate([labels for _, labels in views[0]]))
+    shares = np.repeat([0.75, 0.125, 0.125], 5)
+    ridge = pooled_ridge([part for view in views for part in view], shares, 0.3, counts)
+
+    weights, scale = weights_of(run), run.result["choices"]["scale"]
+    assert weights["head.weight"] / scale == pytest.approx(ridge.coef_, abs=1e-4)
+    assert weights["head.bias"] / scale == pytest.approx(ridge.intercept_, abs=1e-4)
+    network, x = fedcausal_app.load(run, "cpu").network, views[0][0][0]
+    logits = network.classify(torch.from_numpy(x)).detach().numpy()
+    assert logits / scale == pytest.approx(ridge.predict(x), abs=1e-3)
+
+
+def test_settings_are_scored_on_whole_domains_that_the_fit_left_out(on_clip, domains):
+    data = Path("contrary")
+    data.mkdir()
+    for name in ("blue", "grey"):
+        (data / name).symlink_to(domains / name)
+    (data / "yellow").mkdir()
+    for name, folder in {"one": "two", "two": "one", "zero": "zero"}.items():
+        (data / "yellow" / name).symlink_to(domains / "yellow" / folder)
+    options = {"weight": 0, "text": False}
+    run = on_clip(method="fedcausal", data=data, clients=4, rounds=0, fedcausal=options)
+    sites, choices = training_features(run, 0), run.result["choices"]
+    counts = np.bincount(np.concatenate([labels for _, labels in sites.values()]))
+
+    def left_out_accuracy(site):
+        rest = [part for name, part in sites.items() if name[:4] != site[:4]]
+        ridge = pooled_ridge(rest, [1] * len(rest), choices["penalty"], counts)
+        return np.mean(ridge.predict(sites[site][0]).argmax(axis=1) == sites[site][1])
+
+    expected = np.mean([left_out_accuracy(site) for site in sites])
+    assert choices["accuracy"] == pytest.approx(expected, abs=1e-5)
+    assert expected < 0.5  # the two domains disagree, which no site's own validation would show
+
+
+def test_with_one_source_domain_its_validation_split_chooses(on_clip):
+    result = on_clip(method="fedcausal", target="blue,yellow", clients=2, rounds=0).result
+    assert result["choices"]["accuracy"] == pytest.approx(
+        result["validation"]["accuracy"], abs=1e-5
+    )
+
+
+def test_the_start_is_kept_unless_training_beats_it(on_clip):
+    wrecked = on_clip(method="fedcausal", optimizer="sgd", lr=1e-3, weight_decay=3e3)
+    start = on_clip(method="fedcausal", rounds=0)
+    assert [record["round"] for record in rounds_of(wrecked)] == [0, 1, 2]
+    assert wrecked.result["selected_round"] == 0
+    assert wrecked.result["selected_weights_sha256"] == final_hash(start)
+
+
+def test_zero_shot_fills_in_for_a_class_that_the_other_sources_lack(on_clip, domains):
+    for domain, classes in {"grey": ["one", "two"], "yellow": ["two", "zero"]}.items():
+        Path("few", domain).mkdir(parents=True)
+        for name in classes:
+            Path("few", domain, name).symlink_to(domains / domain / name)
+    mixed, plain = (
+        on_clip(method="fedcausal", data="few", target=None, rounds=0, fedcausal={"text": text})
+        for text in (True, False)
+    )
+    assert mixed.result["choices"]["text"] > 0 == plain.result["choices"]["text"]
+    assert mixed.result["choices"]["accuracy"] > plain.result["choices"]["accuracy"] + 0.2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_where_colour_is_the_label_it_is_not_trained_away(domains, frozen):
+    rng = np.random.default_rng(0)
+    for index, path in enumerate(sorted(domains.glob("grey/*/*")) * 3):
+        name, tint = [("warm", [1, 0.7, 0.6]), ("cold", [0.6, 0.7, 1])][rng.integers(2)]
+        folder = Path("stains", ["a", "b", "blue"][index // 60], name)
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = np.asarray(Image.open(path)) * np.array(tint) * rng.uniform(0.6, 1)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.png")
+    settings = FOLDER_RUN | {"method": "fedcausal", "data": "stains", "frozen": frozen}
+    result = fedcausal_app.run(**settings).result
+    assert result["choices"]["weight"] == 0
+    assert result["tests"]["blue"]["accuracy"] > 0.95
+    blind = fedcausal_app.run(**settings, predict_views=4).result
+    assert blind["choices"]["weight"] >= 0.5
+    assert blind["tests"]["blue"]["accuracy"] < 0.75
+
+
+def test_predict_views_removes_a_shortcut_that_holds_at_every_site():
+    plain, blind = (quick_run(**ON_DIGITS, predict_views=views).result for views in (0, 8))
+    assert plain["tests"]["p=0.9"]["accuracy"] > 0.85
+    assert plain["tests"]["p=0.0"]["accuracy"] < 0.75
+    assert min(blind["tests"][p]["accuracy"] for p in ("p=0.0", "p=0.9")) > 0.85
+    assert blind["validation"]["minority_accuracy"] > 0.8
+    with pytest.raises(InputError, match="needs counterfactuals"):
+        quick_run(method="fedcausal", predict_views=2, fedcausal={"weight": 0})
+
+
+@pytest.mark.parametrize(
+    "backbone", [{}, {"backbone": "mlp", "image_size": 8}], ids=["clip", "mlp"]
+)
+def test_a_saved_model_predicts_from_the_same_views_in_any_batch(on_clip, domains, backbone):
+    run = on_clip(method="fedcausal", predict_views=3, **backbone)
+    model, paths = fedcausal_app.load(run), sorted(domains.glob("blue/*/*"))
+    loss = model.evaluate(domains / "blue")["loss"]
+    assert loss == pytest.approx(run.result["tests"]["blue"]["loss"], rel=1e-3)
+    alone, among = model.predict(paths[7])[0], model.predict(paths)[7]
+    assert alone.log_probabilities == pytest.approx(among.log_probabilities, abs=1e-4)
+    assert json.loads((run.folder / "model/model.json").read_text())["predict_views"] == 3
+
+
+def test_disagreement_is_the_symmetric_kl_divergence():
+    logits = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0))
+    p, q = (Categorical(logits=one) for one in logits)
+    expected = (kl_divergence(p, q) + kl_divergence(q, p)).mean() / 2
+    assert disagreement(*logits).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_each_switch_changes_the_training():
+    everything = {"weight": 0.5, "compressor": True, "causal": True, "train-generator": True}
+    switches = [
+        {name: False} for name in ("closed-form", "compressor", "causal", "train-generator")
+    ]
+    switches += [{}, {"consistency": 0}, {"elbo": 0}, {"weight": 0}, {"views": 1}, {"texture": 1}]
+    runs = [quick_run(method="fedcausal", fedcausal=everything | one) for one in switches]
+    assert len({final_hash(run) for run in runs}) == len(switches)
+    assert {key.split(".")[0] for key in weights_of(runs[4])} == {
+        "backbone",
+        "compressor",
+        "causal",
+        "head",
+    }

@@ -1,0 +1,125 @@
+"""Each library's network gives what that library's own loader and preprocessing give."""
+
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from fedcausal_app import InputError
+from fedcausal_app.datasets.images import prepare
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.libraries import find_network
+
+SMOOTH = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 4, 3), dtype=np.uint8))
+PICTURE = SMOOTH.resize((96, 64), Image.Resampling.BICUBIC)
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+
+
+@torch.no_grad()
+def features(name, picture=PICTURE):
+    backbone = build_backbone(name, pretrained=True).eval()
+    return backbone(torch.tensor(prepare(picture, backbone.preprocessing))[None] / 255)
+
+
+def assert_close(ours, theirs):
+    assert torch.cosine_similarity(ours, theirs.flatten(1)).item() > 0.999
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Put a folder into the Hugging Face cache, as a download would."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def as_repository(folder, repository):
+        root = tmp_path / "hub" / f"models--{repository.replace('/', '--')}"
+        shutil.copytree(folder, root / "snapshots" / ("a" * 40))
+        (root / "refs").mkdir()
+        (root / "refs" / "main").write_text("a" * 40)
+
+    return as_repository
+
+
+def test_open_clip_from_a_folder_and_from_the_hub(clip, publish):
+    model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{clip}")
+    publish(clip, "lab/clip")
+    for name in (f"open_clip:local-dir:{clip}", "open_clip:hf-hub:lab/clip"):
+        assert_close(features(name), model.eval().encode_image(transform(PICTURE)[None]))
+
+
+@pytest.mark.parametrize("architecture", ["ViT-B-32", "ViT-B-16", "ViT-L-14", "RN50"])
+def test_openais_models_get_their_activation_and_normalisation(architecture):
+    with torch.device("meta"):
+        clip = find_network(f"open_clip:{architecture}/openai")._create(device="meta")
+    kinds = {type(layer).__name__ for layer in clip.modules()}
+    assert ("QuickGELU" in kinds, "GELU" in kinds) == (True, False)
+    assert clip.visual.preprocess_cfg["mean"][0] == pytest.approx(0.48145466)
+
+
+def test_timm_by_name_from_a_folder_and_from_the_hub(publish):
+    model = timm.create_model("test_resnet.r160_in1k").eval()
+    timm.models._hub.save_for_hf(model, "saved", safe_serialization=True)
+    for repository in ("timm/test_resnet.r160_in1k", "lab/resnet"):
+        publish("saved", repository)
+    model.reset_classifier(0)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    for name in ("test_resnet.r160_in1k", "local-dir:saved", "hf-hub:lab/resnet"):
+        assert_close(features(f"timm:{name}"), model(transform(PICTURE)[None]))
+
+
+def test_dinov2_from_a_folder_and_from_the_hub(publish):
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**TINY, patch_size=4)).eval()
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=24)
+    model.save_pretrained("dino")
+    processor.save_pretrained("dino")
+    publish("dino", "lab/dino")
+    expected = model(**processor(PICTURE, return_tensors="pt")).pooler_output
+    for name in ("hf:local-dir:dino", "hf:lab/dino"):
+        assert_close(features(name), expected)
+
+
+def test_a_classifiers_missing_pooler_is_not_left_random_and_other_gaps_are_refused():
+    config = transformers.ViTConfig(**TINY, patch_size=4, intermediate_size=16)
+    model = transformers.ViTForImageClassification(config).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    model.save_pretrained("vit")
+    processor.save_pretrained("vit")
+    square = PICTURE.crop((0, 0, 64, 64))
+    expected = model.vit(**processor(square, return_tensors="pt")).last_hidden_state[:, 0]
+    assert_close(features("hf:local-dir:vit", square), expected)
+
+    weights = {k: v.clone() for k, v in load_file("vit/model.safetensors").items()}
+    del weights["vit.embeddings.cls_token"]
+    save_file(weights, "vit/model.safetensors")
+    with pytest.raises(InputError, match=r"no weights for embeddings\.cls_token"):
+        features("hf:local-dir:vit")
+
+
+def test_a_folder_without_whole_safe_weights_is_refused(clip):
+    folder = Path(shutil.copytree(clip, "clip"))
+    weights = folder / "open_clip_model.safetensors"
+    torch.save(load_file(weights), folder / "open_clip_pytorch_model.bin")
+    weights.write_bytes(weights.read_bytes()[:1000])
+    with pytest.raises(InputError, match="Restore the folder"):
+        features("open_clip:local-dir:clip")
+    weights.unlink()
+    with pytest.raises(InputError, match=r"no \.safetensors file"):
+        features("open_clip:local-dir:clip")
+
+
+def test_a_models_own_code_is_never_run():
+    transformers.Dinov2Model(transformers.Dinov2Config(**TINY)).save_pretrained("custom")
+    Path("custom/own.py").write_text("open('ran', 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.A", "AutoModel": "own.B"}}
+    Path("custom/config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="custom code"):
+        features("hf:local-dir:custom")
+    assert not Path("ran").exists()
