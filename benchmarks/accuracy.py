@@ -5,8 +5,7 @@
     python benchmarks/accuracy.py --out runs/pacs --targets photo,cartoon+sketch data=PACS
 
 Commas in a value make a grid. Each of `--targets` is held out in a run of its own, and `+` holds
-out several at once. `--tune` shows source scores alone, so that no test score can steer the choice.
-Runs that have finished are read, not repeated.
+out several at once. Runs that have finished are read, not repeated.
 """
 
 import argparse
@@ -21,15 +20,16 @@ from typing import Any
 import fedcausal_app
 from fedcausal_app.storage import read_json
 
+Cell = dict[str, str]
 Result = dict[str, Any]
 
 
-def run_once(settings: dict[str, str], root: Path) -> Result:
-    pairs = [f"{key}={value}" for key, value in sorted(settings.items())]
+def run_once(settings: Cell, root: Path) -> Result:
+    pairs = [f"{key}={value}" for key, value in sorted(({"threads": "1"} | settings).items())]
     out = root / f"{settings['method']}-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:12]}"
     if not (out / "result.json").exists():
         shutil.rmtree(out, ignore_errors=True)  # what an interrupted run of this script left
-        fedcausal_app.run(set=pairs, engine="inline", threads=1, out=out, progress=False)
+        fedcausal_app.run(set=pairs, engine="inline", out=out, progress=False)
     return read_json(out / "result.json")
 
 
@@ -60,7 +60,7 @@ def summarise(fractions: list[float]) -> str:
     return f"{100 * fmean(fractions):.1f}{spread}"
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -69,33 +69,56 @@ def main() -> None:
     parser.add_argument("--methods", default="fedavg,feduni")
     parser.add_argument("--seeds", default="0")
     parser.add_argument("--targets", default="")
-    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--tune", action="store_true", help="show source validation scores alone")
+    parser.add_argument(
+        "--select",
+        action="store_true",
+        help="for each target, keep the settings with the best source validation at the first seed",
+    )
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, on one thread each")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
-    pairs = (pair.split("=", 1) for pair in [f"method={arguments.methods}", *arguments.settings])
-    grid = {key: values.split(",") for key, values in pairs}
+
+def main() -> None:
+    arguments = parse_arguments()
+    grid = {key: text.split(",") for key, text in (p.split("=", 1) for p in arguments.settings)}
     cells = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     targets = [name.replace("+", ",") for name in arguments.targets.split(",") if name]
     holdouts = [{"target": names} for names in targets] or [{}]
+    seeds = arguments.seeds.split(",")
+
     with ProcessPoolExecutor(arguments.jobs) as pool:
 
-        def start(cell: dict[str, str], seed: str) -> list[Future[Result]]:
-            runs = (cell | holdout | {"seed": seed} for holdout in holdouts)
-            return [pool.submit(run_once, settings, arguments.out) for settings in runs]
+        def start(cell: Cell, seed: str) -> Future[Result]:
+            return pool.submit(run_once, cell | {"seed": seed}, arguments.out)
 
-        rows = [[start(cell, seed) for seed in arguments.seeds.split(",")] for cell in cells]
-        for cell, seeds in zip(cells, rows, strict=True):
-            results = [[future.result() for future in futures] for futures in seeds]
+        def best(tried: list[tuple[Cell, Future[Result]]]) -> Cell:
+            return max(tried, key=lambda pair: pair[1].result()["validation"]["accuracy"])[0]
+
+        rows: list[list[Cell]] = []  # a row has a cell for each holdout
+        for method in arguments.methods.split(","):
+            options = [
+                [cell | holdout | {"method": method} for holdout in holdouts] for cell in cells
+            ]
+            if arguments.select:
+                columns = zip(*options, strict=True)
+                trials = [[(cell, start(cell, seeds[0])) for cell in column] for column in columns]
+                options = [[best(tried) for tried in trials]]
+            rows += options
+
+        started = [[[start(cell, seed) for cell in row] for seed in seeds] for row in rows]
+        for row, by_seed in zip(rows, started, strict=True):
+            results = [[future.result() for future in futures] for futures in by_seed]
             found = [scores(of_seed, arguments.tune) for of_seed in results]
-            if cell is cells[0]:
+            if row is rows[0]:
                 print("| " + " | ".join(["", *found[0], "Seconds"]) + " |")
                 print("|---" * (len(found[0]) + 2) + "|")
-            varied = [f"{k}={v}" for k, v in cell.items() if k != "method" and len(grid[k]) > 1]
-            label = " ".join([cell["method"], *varied])
-            columns = [summarise([one[name] for one in found]) for name in found[0]]
-            seconds = f"{fmean(one['seconds'] for of_seed in results for one in of_seed):.0f}"
-            print("| " + " | ".join([label, *columns, seconds]) + " |", flush=True)
+            shown = row if arguments.select else row[:1]
+            varied = [f"{k}={'/'.join(c[k] for c in shown)}" for k in grid if len(grid[k]) > 1]
+            figures = [summarise([one[name] for one in found]) for name in found[0]]
+            seconds = fmean(one["seconds"] for of_seed in results for one in of_seed)
+            label = " ".join([row[0]["method"], *varied])
+            print("| " + " | ".join([label, *figures, f"{seconds:.0f}"]) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ description: What suits each method. It always applies, before any other preset.
 rules:
   - when: {frozen: [true]}
     settings: {rounds: 20, lr: 1e-3, lr-schedule: cosine}
+  # Gentle, since a closer fit to the sources costs accuracy at a new site.
+  - when: {method: [fedcausal], frozen: [true]}
+    settings: {lr: 1e-4}
   # As published, since CLIP's weights were not at hand to tune on.
   - when: {method: [caufed-clip, fedclip, faa-clip], backbone: ["open_clip:*"]}
     settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}

@@ -46,8 +46,8 @@ class FedCausalOptions(Options):
         ge=0,
         description="Weight of an image's disagreement with its counterfactual.",
     )
-    compressor: bool = Field(True, description="Mask inactive features.")
-    causal: bool = Field(True, description="Predict from the causal module's concept.")
+    compressor: bool = Field(False, description="Mask inactive features.")
+    causal: bool = Field(False, description="Predict from the causal module's concept.")
     elbo: float = Field(1.0, ge=0, description="Weight of the causal module's negative ELBO.")
     hidden: int = Field(64, ge=1, description="Hidden units of the compressor and the module.")
 
@@ -103,13 +103,15 @@ class FedCausal(FedAvg):
         return closed_form.answer(local, question, self.views)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        options, text = self.options, None
+        options, weights, text = self.options, self.weights_to_try(), None
+        if len(weights) == 1 and not options.closed_form:  # nothing to choose
+            return replace(state, broadcast={"weight": np.asarray(weights[0], np.float32)})
         if options.text and has_text(self.settings.backbone):
             prompts = prompts_for(self.settings, server.classes)
             anchors = prompts.anchors()
             text = pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
         penalties = [options.penalty] if options.penalty else closed_form.PENALTIES
-        solver = closed_form.ClosedForm(state, server, self.weights_to_try())
+        solver = closed_form.ClosedForm(state, server, weights)
         head, choice = solver.fit(penalties, text)
         start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
         return replace(

@@ -1,0 +1,85 @@
+"""Time warm runs on a frozen ViT-B/32 against encoding every image in every epoch.
+
+    python benchmarks/frozen_speed.py data=PACS target=sketch preset=paper
+
+The encoder has random weights, which take as long as trained ones. Encoding for every epoch would
+take days on a CPU, so its time is that of a sample, before and after each run, scaled up. It counts
+the encoder's forward pass alone: no decoding, validation or head.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import open_clip
+import torch
+from safetensors.torch import save_file
+
+import fedcausal_app
+from fedcausal_app.clients.hardware import autocast, using_threads
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.settings import Settings, resolve
+
+_SAMPLE_SECONDS = 10
+
+
+def write_random_clip(folder: Path) -> str:
+    folder.mkdir()
+    config = {"model_cfg": open_clip.get_model_config("ViT-B-32-quickgelu")}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)  # so that the cache serves a second benchmark too
+    weights = open_clip.create_model("ViT-B-32-quickgelu").state_dict()
+    save_file(weights, folder / "open_clip_model.safetensors")
+    return f"open_clip:local-dir:{folder}"
+
+
+@torch.no_grad()
+def seconds_per_image(used: Settings) -> float:
+    device = torch.device(used.device)
+    encoder = build_backbone(used.backbone).eval().to(device)
+    images = torch.rand(used.batch_size, 3, 224, 224, device=device)
+    with using_threads(used.threads), autocast(device, used.precision):
+        encoder(images).cpu()
+        count, started = 0, time.perf_counter()
+        while time.perf_counter() - started < _SAMPLE_SECONDS:
+            count += len(encoder(images).cpu())
+    return (time.perf_counter() - started) / count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--methods", default="fedclip,caufed-clip")
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        backbone = write_random_clip(Path(scratch, "clip"))
+        common = {"set": arguments.settings, "backbone": backbone, "engine": "inline"}
+        print("| | Warm run, s | Encoding every epoch, s | Ratio | Largest message, MB |")
+        print("|---|---|---|---|---|")
+        for method in arguments.methods.split(","):
+            out = Path(scratch, method)
+            warm_up = fedcausal_app.run(
+                **common, method=method, rounds=0, out=out / "warm-up", progress=False
+            )
+            used = resolve({"config": warm_up.folder / "config.yaml"})
+            before, started = seconds_per_image(used), time.perf_counter()
+            run = fedcausal_app.run(**common, method=method, out=out / "run", progress=False)
+            seconds = time.perf_counter() - started
+            per_image = (before + seconds_per_image(used)) / 2
+
+            sources = [site for site in run.result["sites"].values() if site["role"] == "source"]
+            images = sum(sum(site["counts"]["train"].values()) for site in sources)
+            plain = per_image * images * run.result["rounds"] * (used.local_epochs or 1)
+            lines = (run.folder / "rounds.jsonl").read_text().splitlines()
+            size = max(max(json.loads(line)["bytes"].values()) for line in lines[1:]) / len(sources)
+            figures = f"{seconds:.0f} | {plain:.0f} | {plain / seconds:.1f} | {size / 1e6:.1f}"
+            print(f"| {method} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
