@@ -3,6 +3,7 @@
 A counterfactual keeps an image's shapes and changes its colours and textures.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -79,7 +80,7 @@ class PerImageGenerator(nn.Module):
     def _convolve(self, images: Tensor, centre: Tensor, draw: Tensor, reach: Tensor) -> Tensor:
         count, channels, height, width = images.shape
         if not self.texture:  # only the central taps count, and a product is much quicker
-            mixing = (REACH * centre[..., 1, 1].tanh() + draw[..., 1, 1]) / channels**0.5
+            mixing = (REACH * centre[..., 1, 1].tanh() + draw[..., 1, 1]) / math.sqrt(channels)
             return (mixing @ images.flatten(2)).view(count, -1, height, width)
         is_wide = (reach < self.texture).view(-1, 1, 1, 1, 1)
         taps = torch.where(is_wide, 1.0, pad(images.new_ones(1, 1), [1] * 4))
