@@ -16,6 +16,7 @@ class Preprocessing:
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    squeeze: bool = False  # make the image square by resizing, instead of cutting off its ends
 
     def __post_init__(self) -> None:
         # JSON brings lists, and caches need a hashable key.

@@ -48,6 +48,10 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def json_sha256(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
 def check_format(version: object, path: Path) -> None:
     if str(version) != str(FORMAT):
         raise InputError(

@@ -60,7 +60,9 @@ def predict(
         track(paths, "Predicting", console=console, transient=True) if shown else paths
     )
     if loaded.adapt:
-        _tell(f"Adapting to these {len(paths):,} images: each label depends on the others.")
+        few = len(paths) < len(loaded.classes)
+        effect = "too few to change any label" if few else "each label depends on the others"
+        _tell(f"Adapting to these {len(paths):,} images: {effect}.")
     if out is None:
         _write_csv(predictions, sys.stdout, loaded.adapt)
         return

@@ -15,6 +15,7 @@ from fedcausal_app.errors import RunError
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import inference_batch, to_inputs
 from fedcausal_app.models.frozen import Encoder
+from fedcausal_app.models.libraries import software_behind
 from fedcausal_app.models.views import Views, counterfactual_view
 
 # Raise this whenever the same encoder gives other features for the same pixels.
@@ -75,8 +76,8 @@ class SiteEncoder:
     def _cache(self, view: int) -> FeatureCache:
         if view not in self._caches:
             encoder, counterfactual = self._encoder, view and [view, self._views.texture]
-            hardware = [self._device.type, self._precision, torch.__version__]
-            recipe = [_VERSION, encoder.sha256, asdict(encoder.preprocessing), counterfactual]
+            hardware = [self._device.type, self._precision, software_behind(encoder.name)]
+            recipe = [_VERSION, encoder.files_sha256, asdict(encoder.preprocessing), counterfactual]
             self._caches[view] = FeatureCache([*recipe, *hardware])
         return self._caches[view]
 

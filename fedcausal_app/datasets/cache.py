@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,7 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 
 def _key(paths: Sequence[Path], preprocessing: Preprocessing) -> str:
-    geometry = [preprocessing.size, preprocessing.crop, preprocessing.interpolation]
+    geometry = asdict(replace(preprocessing, mean=(), std=()))  # the model normalises
     digest = hashlib.sha256(json.dumps([_READER_VERSION, PIL.__version__, geometry]).encode())
     for path in paths:
         try:

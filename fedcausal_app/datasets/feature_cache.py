@@ -4,7 +4,6 @@ A shard is written once and named by its hash, so a damaged one is noticed and m
 """
 
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
 from fedcausal_app.datasets.cache import writing_cache
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.storage import cache_folder, json_sha256
 
 Features = NDArray[np.float32]
 
@@ -27,8 +26,7 @@ class FeatureCache:
     """`recipe` holds all that decides an image's features, other than its pixels."""
 
     def __init__(self, recipe: object) -> None:
-        key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()
-        self._folder = cache_folder() / "features" / key
+        self._folder = cache_folder() / "features" / json_sha256(recipe)
         self._places: dict[bytes, tuple[Path, int]] = {}
         self._indexed: set[Path] = set()
 

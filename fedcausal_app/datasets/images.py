@@ -82,8 +82,9 @@ def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     width, height = image.size
-    side = min(width, height) * preprocessing.crop
-    box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+    sides = image.size if preprocessing.squeeze else [min(image.size)] * 2
+    across, down = (side * preprocessing.crop for side in sides)
+    box = ((width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2)
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
     return image.resize((preprocessing.size,) * 2, resampling, box=box)
 

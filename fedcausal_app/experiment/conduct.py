@@ -151,8 +151,12 @@ def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
     sites = federation.sites
     if _is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
-    if settings.frozen and not (settings.pretrained and is_published(settings.backbone)):
-        yield f"The frozen {settings.backbone} has random weights. Name a pretrained backbone."
+    is_trained = settings.pretrained and is_published(settings.backbone)
+    if not is_trained and (settings.frozen or not settings.rounds):
+        yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
+    for name, count in zip(federation.classes, federation.class_counts, strict=True):
+        if not count:
+            yield f"Class {name!r} has no training image: its few all validate. Add more."
     if settings.adapt and federation.targets:
         yield "The targets adapt to their own unlabelled images: they are no longer unseen."
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:

@@ -89,6 +89,8 @@ class Model:
             self.classes: list[str] = list(description["classes"])
             self.preprocessing = Preprocessing(**description["preprocessing"])
             self.adapt = bool(description["adapt"] if adapt is None else adapt)
+            if backbone and not description["encoder"]:
+                raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
                 self.network, self._views = _rebuild(description, weights, name)

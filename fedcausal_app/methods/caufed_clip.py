@@ -23,7 +23,7 @@ from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import CosineHead
-from fedcausal_app.settings import Options, Settings
+from fedcausal_app.settings import Options
 
 
 class CauFedCLIPOptions(Options):
@@ -55,10 +55,12 @@ class CauFedCLIP(FedAvg):
     options: CauFedCLIPOptions
     starts_ready = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.has_text = has_text(settings.backbone)
-        if settings.frozen and not (self.options.causal or self.options.learn_prompts):
+    @property
+    def has_text(self) -> bool:
+        return has_text(self.settings.backbone)
+
+    def check_settings(self) -> None:
+        if self.settings.frozen and not (self.options.causal or self.options.learn_prompts):
             raise InputError(
                 "With 'caufed-clip.causal' and 'caufed-clip.learn-prompts' both off, nothing is "
                 "left to train. Switch one on; rounds=0 tests the start."

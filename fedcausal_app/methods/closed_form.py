@@ -17,7 +17,6 @@ from fedcausal_app.arrays import Arrays, total
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.causal import standardise
-from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.views import Views
 
 # Relative to the features' mean variance, so that they suit any encoder.
@@ -25,6 +24,7 @@ PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 TEXT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SCALES = tuple(2 ** (power / 2) for power in range(13))  # that turn ridge scores into logits
 _MOST_FOLDS = 4
+_VALUES_IN_A_MESSAGE = 2**20
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,19 @@ def answer(local: LocalRound, question: str, views: Views) -> dict[str, Tensor]:
         singly = [[number] for number in range(1, views.train + 1)]
         return _moments(local, [views.predicted] if views.predict else singly)
     inputs, labels = _inputs(local, question, views.predicted)  # the name of a split
-    accuracies, losses = [], []
+    is_known = local.broadcast["known"][labels]
+    if not is_known.any():
+        return {}
+    inputs, labels, accuracies, losses = inputs[is_known], labels[is_known], [], []
     for head in local.broadcast["heads"]:
         scores = inputs @ head.T
         accuracies.append((scores.argmax(dim=1) == labels).float().mean())
         losses.append(torch.stack([cross_entropy(scale * scores, labels) for scale in _SCALES]))
-    return {"accuracy": torch.stack(accuracies), "loss": torch.stack(losses)}
+    return {
+        "accuracy": torch.stack(accuracies),
+        "loss": torch.stack(losses),
+        "sites": torch.ones(()),
+    }
 
 
 def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -99,10 +106,16 @@ class ClosedForm:
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
         needed = {"images": min(weights) < 1, "counterfactuals": max(weights) > 0}
         self._sums = {
-            kind: [self._ask(sites, kind, counts) for sites in self._folds]
+            kind: [total(self._ask(sites, kind, counts)) for sites in self._folds]
             for kind in needed
             if needed[kind]
         }
+        # A fold can judge only the classes that the other folds teach.
+        held = np.array([sums["zy"][-1] for sums in next(iter(self._sums.values()))])
+        self._known = (held > 0).sum(axis=0) - (held > 0) > 0
+        self._leaves_out = held[self._known].sum() >= held.sum() / 2
+        if not self._leaves_out:  # the validation splits then judge the fit to all sources
+            self._folds, self._known = [list(server.domains)], np.ones_like(self._known[:1])
 
     def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
         """The head for all sources. `text` is zero-shot CLIP's, if it may be mixed in."""
@@ -121,28 +134,30 @@ class ClosedForm:
             head = head.lerp(text / scale, choice.text)
         return choice.scale * head, choice
 
-    def _ask(self, sites: list[str], question: str, broadcast: Arrays) -> Arrays:
-        state = replace(self._state, broadcast=broadcast)
-        return total(self._server.ask(sites, question, state).values())
+    def _ask(self, sites: list[str], question: str, broadcast: Arrays) -> Iterable[Arrays]:
+        return self._server.ask(sites, question, replace(self._state, broadcast=broadcast)).values()
 
     def _mix(self, weight: float, left_out: int | None) -> Arrays:
-        """A lone domain cannot be left out. Its validation split then does the choosing."""
         shares = {"images": 1 - weight, "counterfactuals": weight}
         return total(
             {name: shares[kind] * array for name, array in sums.items()}
             for kind, by_fold in self._sums.items()
             for index, sums in enumerate(by_fold)
-            if index != left_out or len(by_fold) == 1
+            if index != left_out or not self._leaves_out
         )
 
     def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
         """Highest accuracy, then lowest loss, as means over the sites."""
-        split = "train" if len(self._folds) > 1 else "validation"
-        scores = total(
-            self._ask(sites, split, to_arrays({"heads": torch.stack(candidates)}))
-            for sites, candidates in zip(self._folds, heads, strict=True)
-        )
-        accuracy = (scores["accuracy"] / len(self._server.domains)).round(6)
-        index = int(np.lexsort((scores["loss"].min(axis=1), -accuracy))[0])
-        scale = _SCALES[scores["loss"][index].argmin()]
+        split, parts = "train" if self._leaves_out else "validation", []
+        at_once = max(_VALUES_IN_A_MESSAGE // heads[0][0].numel(), 1)
+        for start in range(0, len(choices), at_once):
+            answers: list[Arrays] = []
+            for sites, known, candidates in zip(self._folds, self._known, heads, strict=True):
+                some = torch.stack(candidates[start : start + at_once]).numpy()
+                answers += self._ask(sites, split, {"heads": some, "known": known})
+            parts.append(total(answer for answer in answers if answer))
+        accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
+        loss = np.concatenate([part["loss"] for part in parts])
+        index = int(np.lexsort((loss.min(axis=1), -accuracy))[0])
+        scale = _SCALES[loss[index].argmin()]
         return index, replace(choices[index], scale=scale, accuracy=float(accuracy[index]))

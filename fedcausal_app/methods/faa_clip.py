@@ -16,6 +16,7 @@ from fedcausal_app.arrays import weighted_mean
 from fedcausal_app.methods.fedclip import AdaptedClassifier, FedCLIP, pairing_loss
 from fedcausal_app.methods.private import restore, stash
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, to_arrays
 from fedcausal_app.settings import Options
@@ -38,12 +39,12 @@ class FAACLIP(FedCLIP):
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         features = local.features("train")[0].cpu().double()
-        return {"mean": features.mean(dim=0), "square": features.T @ features / len(features)}
+        return {"mean": features.mean(dim=0), "square": fold(features.T @ features) / len(features)}
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         answers = server.ask(server.examples, "moments", state)
         pooled = weighted_mean(list(answers.values()), list(server.examples.values()))
-        mean, square = torch.from_numpy(pooled["mean"]), torch.from_numpy(pooled["square"])
+        mean, square = torch.from_numpy(pooled["mean"]), unfold(pooled["square"])
         values, axes = torch.linalg.eigh(square - mean.outer(mean))
         root = axes * values.clamp(min=0).sqrt() @ axes.T
         broadcast = to_arrays({"mean": mean.float(), "root": root.float()})

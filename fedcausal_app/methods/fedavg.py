@@ -28,17 +28,25 @@ class FedAvg:
     options_type: ClassVar[type[Options]] = Options
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
-    starts_ready: ClassVar[bool] = False  # `begin` gives a model that can be kept, as round 0
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
-        if settings.rounds == 0 and self.trains and not self.starts_ready:
+        if settings.rounds == 0 and not self.starts_ready:
             raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
         if settings.predict_views != self.views.predict:
             raise InputError(
                 f"{self.name} does not train for 'predict-views'. Unset it, or use fedcausal."
             )
+        self.check_settings()
+
+    def check_settings(self) -> None:
+        """Raise `InputError` if the method cannot work with its settings."""
+
+    @property
+    def starts_ready(self) -> bool:
+        """Whether `begin` gives a model that can be kept, as round 0."""
+        return not self.trains
 
     @property
     def views(self) -> Views:

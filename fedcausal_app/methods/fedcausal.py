@@ -28,7 +28,7 @@ from fedcausal_app.models.compressor import Compressor
 from fedcausal_app.models.generator import PerImageGenerator
 from fedcausal_app.models.heads import zero_linear
 from fedcausal_app.models.views import Views
-from fedcausal_app.settings import Options, Settings
+from fedcausal_app.settings import Options
 
 
 class FedCausalOptions(Options):
@@ -76,11 +76,13 @@ class FedCausal(FedAvg):
     name = "fedcausal"
     options_type = FedCausalOptions
     options: FedCausalOptions
-    starts_ready = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        if settings.predict_views and self.options.weight == 0:
+    @property
+    def starts_ready(self) -> bool:
+        return self.options.closed_form
+
+    def check_settings(self) -> None:
+        if self.settings.predict_views and self.options.weight == 0:
             raise InputError("'predict-views' needs counterfactuals. Raise 'fedcausal.weight'.")
 
     @property
@@ -103,23 +105,26 @@ class FedCausal(FedAvg):
         return closed_form.answer(local, question, self.views)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        options, weights, text = self.options, self.weights_to_try(), None
-        if len(weights) == 1 and not options.closed_form:  # nothing to choose
-            return replace(state, broadcast={"weight": np.asarray(weights[0], np.float32)})
+        weights, chosen = self.weights_to_try(), {}
+        if self.options.closed_form or len(weights) > 1:
+            head, choice = self.fit(closed_form.ClosedForm(state, server, weights), server.classes)
+            weights = [choice.weight]
+            if self.options.closed_form:
+                start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
+                state, chosen = replace(state, weights=state.weights | start), asdict(choice)
+        weight = {"weight": np.asarray(weights[0], np.float32)}
+        memory = {name: np.asarray(value) for name, value in chosen.items()}
+        return replace(state, broadcast=weight, memory=weight | memory)
+
+    def fit(
+        self, solver: closed_form.ClosedForm, classes: Sequence[str]
+    ) -> tuple[Tensor, closed_form.Choice]:
+        options, text = self.options, None
         if options.text and has_text(self.settings.backbone):
-            prompts = prompts_for(self.settings, server.classes)
+            prompts = prompts_for(self.settings, classes)
             anchors = prompts.anchors()
             text = pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
-        penalties = [options.penalty] if options.penalty else closed_form.PENALTIES
-        solver = closed_form.ClosedForm(state, server, weights)
-        head, choice = solver.fit(penalties, text)
-        start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
-        return replace(
-            state,
-            weights=state.weights | start if options.closed_form else state.weights,
-            broadcast={"weight": np.asarray(choice.weight, np.float32)},
-            memory={name: np.asarray(value) for name, value in asdict(choice).items()},
-        )
+        return solver.fit([options.penalty] if options.penalty else closed_form.PENALTIES, text)
 
     def choices(self, state: ServerState) -> dict[str, float]:
         return {name: float(value) for name, value in state.memory.items()}

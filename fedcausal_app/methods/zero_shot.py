@@ -11,7 +11,6 @@ from fedcausal_app.models import has_text
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import CosineHead
-from fedcausal_app.settings import Settings
 
 
 class ZeroShot(FedAvg):
@@ -21,9 +20,8 @@ class ZeroShot(FedAvg):
     trains = False
     starts_ready = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        if not (has_text(settings.backbone) and settings.frozen):
+    def check_settings(self) -> None:
+        if not (has_text(self.settings.backbone) and self.settings.frozen):
             raise InputError(
                 f"{self.name} needs a frozen CLIP with its text encoder. "
                 "Name an open_clip: backbone, and leave 'frozen' unset."

@@ -9,6 +9,7 @@ BACKBONES = {
     "timm:NAME": "A pretrained timm model, such as timm:resnet18.a1_in1k.",
     "open_clip:NAME/PRETRAINED": "A CLIP model, such as open_clip:ViT-B-32/openai.",
     "hf:ID": "An image encoder of transformers, such as hf:facebook/dinov2-small.",
+    "LIBRARY:local-dir:PATH": "A model in a folder, for open_clip, timm or hf.",
 }
 
 

@@ -7,6 +7,7 @@ from torch.nn.functional import normalize, one_hot
 _NEIGHBOURS = 10
 _OWN_SHARE = 0.25  # an image's own scores count as this share of a full set of neighbours
 _STEPS = 10
+_VARYING_SHARES = (0.3, 0.5)  # over which the correction goes from none to whole
 _ROWS = 1024  # of the similarity matrix, at a time
 
 
@@ -51,4 +52,8 @@ def _remove_lean(scores: Tensor) -> Tensor:
         lead = best.mean() * classes / (classes - 1)  # of an image's class over the others
         shares = one_hot(labels, classes).float().mean(dim=0)
         corrected = scores - scores.mean(dim=0) + lead * (shares - 1 / classes)
-    return corrected
+    # Where the mean outweighs all that varies, the images are of one class, and it is no lean.
+    varying = scores.var(dim=0).sum()
+    share = varying / (varying + scores.mean(dim=0).square().sum()).clamp(min=1e-12)
+    low, high = _VARYING_SHARES
+    return scores.lerp(corrected, ((share - low) / (high - low)).clamp(0, 1))

@@ -47,7 +47,7 @@ def build_backbone(name: str, size: int | None = None, pretrained: bool = False)
         size = size or _SMALL_SIZE
         return Backbone(*small.NETWORKS[name](size), Preprocessing(size))
     published = find_network(name)
-    with published.fetching():
+    with published.building():
         network, preprocessing = published.build(size, pretrained)
     return Backbone(network, _measure_width(name, network, preprocessing.size), preprocessing)
 

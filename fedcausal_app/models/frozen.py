@@ -1,12 +1,10 @@
 """A frozen encoder: what the server and the sites agree on, and its stand-in while heads train."""
 
-import hashlib
-import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import sha256
@@ -14,10 +12,10 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import to_arrays
-from fedcausal_app.models.libraries import find_network
+from fedcausal_app.models.libraries import find_network, software_behind
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import cache_folder, read_json, write_json
+from fedcausal_app.storage import cache_folder, json_sha256, read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,10 @@ class Encoder:
 
     name: str
     pretrained: bool
-    sha256: str
+    weights_sha256: str
+    files_sha256: str  # of the configuration too
+    # Features of a fixed image. With the weights' hash, they know the encoder under another name.
+    probe: list[float]
     width: int
     preprocessing: Preprocessing
 
@@ -37,12 +38,18 @@ class Encoder:
 
     def load(self) -> Backbone:
         backbone = _build(self.name, self.preprocessing.size, self.pretrained)
-        if _identify(self.name, self.pretrained, backbone) != self.sha256:
-            raise InputError(
-                f"The files of {self.name} are not those that the run began with "
-                f"(sha256 {self.sha256[:12]}). Restore them, or train again."
-            )
         backbone.set_preprocessing(self.preprocessing)
+        if _identify(self.name, self.pretrained, backbone)[0] != self.weights_sha256:
+            raise InputError(
+                f"The weights of {self.name} are not those that the run began with. "
+                "Restore them, or train again."
+            )
+        found, expected = torch.tensor(_probe(backbone)), torch.tensor(self.probe)
+        if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
+            raise InputError(
+                f"{self.name} has the run's weights, but computes other features. "
+                "Restore its configuration and its library's version, or train again."
+            )
         return backbone.eval().requires_grad_(False)
 
 
@@ -64,26 +71,21 @@ def describe_encoder(name: str, size: int | None, pretrained: bool) -> Encoder:
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained)
-        identity = _identify(name, pretrained, backbone)
-        return Encoder(name, pretrained, identity, backbone.width, backbone.preprocessing)
+        pins = *_identify(name, pretrained, backbone), _probe(backbone)
+        return Encoder(name, pretrained, *pins, backbone.width, backbone.preprocessing)
 
     if not (pretrained and is_published(name)):
         return describe()
-    network = find_network(name)
-    key = json.dumps([name, size, network.sha256(), version(network.package)])
-    path = cache_folder() / "encoders" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    key = json_sha256([name, size, find_network(name).identify(), software_behind(name)])
+    path = cache_folder() / "encoders" / f"{key}.json"
     with suppress(InputError, KeyError, TypeError):  # absent or damaged
         stored = read_json(path)
-        if stored["check"] == _checksum(stored["encoder"]):
+        if stored["check"] == json_sha256(stored["encoder"]):
             return Encoder.from_dict(stored["encoder"])
     encoder = describe()
     with suppress(OSError):  # the feature cache will say what is wrong with the folder
-        write_json(path, {"encoder": asdict(encoder), "check": _checksum(asdict(encoder))})
+        write_json(path, {"encoder": asdict(encoder), "check": json_sha256(asdict(encoder))})
     return encoder
-
-
-def _checksum(values: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _build(name: str, size: int | None, pretrained: bool) -> Backbone:
@@ -91,7 +93,15 @@ def _build(name: str, size: int | None, pretrained: bool) -> Backbone:
         return build_backbone(name, size, pretrained)
 
 
-def _identify(name: str, pretrained: bool, backbone: Backbone) -> str:
+def _identify(name: str, pretrained: bool, backbone: Backbone) -> tuple[str, str]:
     if pretrained and is_published(name):
-        return find_network(name).sha256()
-    return hashlib.sha256((name + sha256(to_arrays(backbone.state_dict()))).encode()).hexdigest()
+        return find_network(name).identify()
+    weights = sha256(to_arrays(backbone.state_dict()))
+    return weights, json_sha256([name, weights])
+
+
+@torch.no_grad()
+def _probe(backbone: Backbone) -> list[float]:
+    size = backbone.preprocessing.size
+    stripes = (torch.arange(3 * size**2) % 251 / 250).view(1, 3, size, size)
+    return [float(part.sum()) for part in backbone.eval()(stripes)[0].chunk(16)]

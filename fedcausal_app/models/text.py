@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.seeding import seeded
 
@@ -27,6 +28,13 @@ class Prompts:
         tokens = tokenizer(["", words, f"{words} .", *sentences])
         self._span = slice(_shared_start(tokens[0], tokens[1]), _shared_start(tokens[1], tokens[2]))
         tokens = tokens[3:].to(self._embedding.weight.device)
+        first_with: dict[tuple[int, ...], str] = {}
+        for name, row in zip(classes, tokens.tolist(), strict=True):
+            if (other := first_with.setdefault(tuple(row), name)) != name:
+                raise InputError(
+                    f"The text encoder reads the prompts for {other!r} and {name!r} as the same. "
+                    "Rename one class, or use a shorter prompt."
+                )
         if _ignores_what_follows_the_end(clip):
             tokens = tokens[:, : tokens.argmax(dim=1).max() + 1]
         self._tokens = tokens
@@ -52,7 +60,7 @@ class Prompts:
 def load_prompts(
     backbone: str, pretrained: bool, device: torch.device, words: str, classes: Sequence[str]
 ) -> Prompts:
-    identity = find_network(backbone).sha256() if pretrained else ""
+    identity = find_network(backbone).identify()[1] if pretrained else ""
     return Prompts(*_text_encoder(backbone, identity, device), words, classes)
 
 
@@ -61,7 +69,7 @@ def _text_encoder(backbone: str, identity: str, device: torch.device) -> tuple[n
     from fedcausal_app.models.libraries.from_open_clip import OpenClipNetwork
 
     network = OpenClipNetwork(backbone)
-    with network.fetching(), seeded(0):
+    with network.building(), seeded(0):
         clip, tokenizer = network.build_text(pretrained=bool(identity))
     return clip.eval().requires_grad_(False).to(device), tokenizer
 

@@ -165,7 +165,7 @@ class SiteStrategy(Strategy):
     def _begin(self, grid: Grid, state: ServerState) -> None:
         with using_threads(self.settings.threads):  # their number changes how sums round
             self.history = History(self.method.begin(state, self._open_round(grid, 0)))
-        if self.method.starts_ready or not self.method.trains:
+        if self.method.starts_ready:
             self._close_round(0, {})
             self.after_round(self.history)
 

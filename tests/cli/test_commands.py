@@ -48,6 +48,8 @@ def cli(capsys, monkeypatch):
         ("--backbone timm:resnet18.a1_in1kk", "Did you mean 'resnet18.a1_in1k'?"),
         ("--backbone torchvision:resnet188", "Did you mean 'resnet18'?"),
         ("--backbone open_clip:ViT-B-32", "Did you mean 'ViT-B-32/openai'?"),
+        ("--backbone open_clip:ViT-B/32", "Did you mean 'ViT-B-32/openai'?"),
+        ("--method fedcausal --rounds 0 --set fedcausal.closed-form=false", "starts untrained"),
         ("--data {domains}", "open_clip:local-dir:PATH"),
         ("--backbone open_clip:local-dir:absent", "no folder"),
         ("--backbone hf:./absent", "no folder"),

@@ -1,6 +1,7 @@
 """Frozen encoders and their cache, through whole runs."""
 
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -89,9 +90,21 @@ def test_a_changed_encoder_is_neither_served_from_the_cache_nor_used_to_predict(
     after = on_clip(method="fed3r", backbone="open_clip:local-dir:clip")
     assert encoded() == IMAGES
     assert final_hash(before) != final_hash(after)
-    with pytest.raises(InputError, match="not those that the run began with"):
-        fedcausal_app.load(before)
-    assert fedcausal_app.load(before, backbone=f"open_clip:local-dir:{clip}").classes
+    if change is nudge_weights:
+        with pytest.raises(InputError, match="not those that the run began with"):
+            fedcausal_app.load(before)
+    else:  # a model keeps its own preprocessing
+        assert fedcausal_app.load(before).preprocessing.std == (0.4, 0.4, 0.4)
+
+
+def test_a_new_version_of_the_library_encodes_anew(on_clip, encoded, monkeypatch):
+    on_clip(method="fed3r")
+    newer = {"open_clip_torch": "99"}
+    monkeypatch.setattr(
+        "fedcausal_app.models.libraries.version", lambda p: newer.get(p) or version(p)
+    )
+    on_clip(method="fed3r")
+    assert encoded() == 2 * IMAGES
 
 
 @pytest.mark.parametrize("setting", [{"image_size": 24}, {"precision": "bf16"}])
@@ -157,3 +170,4 @@ def test_a_frozen_backbone_without_trained_weights_gets_a_warning(on_clip):
     result = on_clip(method="fed3r", pretrained=False).result
     assert "random weights" in result["warnings"][0]
     assert "zero_shot" not in result
+    assert "random weights" in on_clip(method="fed3r", backbone="mlp").result["warnings"][0]

@@ -76,6 +76,11 @@ def test_context_vectors_stand_exactly_where_the_words_would(clip, reference):
     assert torch.allclose(anchors, model.encode_text(tokenizer(texts), normalize=True), atol=1e-5)
 
 
+def test_a_prompt_that_leaves_no_room_for_the_class_is_refused(on_clip):
+    with pytest.raises(fedcausal_app.InputError, match="'one' and 'two' as the same"):
+        on_clip(method="promptfl", promptfl={"tokens": 40})
+
+
 def test_fedclips_loss_is_clips():
     images, texts = (torch.nn.functional.normalize(torch.randn(n, 5)) for n in (6, 3))
     labels = torch.tensor([0, 2, 2, 1, 0, 2])

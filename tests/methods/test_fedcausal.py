@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.linear_model import Ridge
-from support import FOLDER_RUN, final_hash, quick_run, rounds_of, weights_of
+from support import CLASSES, FOLDER_RUN, final_hash, quick_run, rounds_of, weights_of
 from torch.distributions import Categorical, kl_divergence
 
 import fedcausal_app
@@ -67,13 +67,9 @@ def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip,
 
 
 def test_settings_are_scored_on_whole_domains_that_the_fit_left_out(on_clip, domains):
-    data = Path("contrary")
-    data.mkdir()
-    for name in ("blue", "grey"):
-        (data / name).symlink_to(domains / name)
-    (data / "yellow").mkdir()
-    for name, folder in {"one": "two", "two": "one", "zero": "zero"}.items():
-        (data / "yellow" / name).symlink_to(domains / "yellow" / folder)
+    wanted = {domain: {name: name for name in CLASSES} for domain in ("blue", "grey")}
+    wanted["yellow"] = {"one": "two", "two": "one", "zero": "zero"}
+    data = link_classes("contrary", domains, wanted)
     options = {"weight": 0, "text": False}
     run = on_clip(method="fedcausal", data=data, clients=4, rounds=0, fedcausal=options)
     sites, choices = training_features(run, 0), run.result["choices"]
@@ -104,17 +100,51 @@ def test_the_start_is_kept_unless_training_beats_it(on_clip):
     assert wrecked.result["selected_weights_sha256"] == final_hash(start)
 
 
-def test_zero_shot_fills_in_for_a_class_that_the_other_sources_lack(on_clip, domains):
-    for domain, classes in {"grey": ["one", "two"], "yellow": ["two", "zero"]}.items():
-        Path("few", domain).mkdir(parents=True)
-        for name in classes:
-            Path("few", domain, name).symlink_to(domains / domain / name)
-    mixed, plain = (
-        on_clip(method="fedcausal", data="few", target=None, rounds=0, fedcausal={"text": text})
-        for text in (True, False)
+def link_classes(root, domains, wanted):
+    for domain, classes in wanted.items():
+        Path(root, domain).mkdir(parents=True)
+        for name, source in classes.items():
+            Path(root, domain, name).symlink_to(domains / domain / source)
+    return root
+
+
+def test_where_domains_share_no_class_the_validation_splits_choose(on_clip, domains):
+    wanted = {"grey": {"one": "one", "two": "two"}, "yellow": {"zero": "zero"}}
+    data = link_classes("apart", domains, wanted)
+    result = on_clip(method="fedcausal", data=data, target=None, rounds=0).result
+    assert result["choices"]["accuracy"] == pytest.approx(
+        result["validation"]["accuracy"], abs=1e-5
     )
-    assert mixed.result["choices"]["text"] > 0 == plain.result["choices"]["text"]
-    assert mixed.result["choices"]["accuracy"] > plain.result["choices"]["accuracy"] + 0.2
+    assert result["choices"]["accuracy"] > 0.9
+
+
+def test_zero_shot_is_mixed_in_as_far_as_it_serves_a_left_out_domain(on_clip, domains):
+    def text_share(root, grey, yellow):
+        wanted = {"grey": dict(zip(CLASSES, grey, strict=True))}
+        wanted["yellow"] = dict(zip(CLASSES, yellow, strict=True))
+        data = link_classes(root, domains, wanted)
+        run = on_clip(method="fedcausal", data=data, target=None, rounds=0)
+        return run.result["choices"]["text"], run.result["validation"]["accuracy"]
+
+    shifted = [*CLASSES[1:], CLASSES[0]]
+    share, accuracy = text_share("misnamed", shifted, shifted)
+    assert share <= 0.25
+    assert accuracy > 0.8
+    assert text_share("one careless site", CLASSES, shifted)[0] >= 0.5
+
+
+def test_many_candidates_go_in_several_messages_with_the_same_result(on_clip, monkeypatch):
+    whole = on_clip(method="fedcausal", rounds=0)
+    monkeypatch.setattr("fedcausal_app.methods.closed_form._VALUES_IN_A_MESSAGE", 400)
+    assert on_clip(method="fedcausal", rounds=0).result["choices"] == whole.result["choices"]
+
+
+def test_a_class_whose_only_image_validates_gets_a_warning(on_clip, domains):
+    for name in CLASSES:
+        Path("tiny/grey", name).mkdir(parents=True)
+        Path("tiny/grey", name, "0.png").symlink_to(domains / "grey" / name / "00.png")
+    (warning,) = on_clip(method="fedcausal", data="tiny", target=None).result["warnings"]
+    assert warning.startswith("Class 'two' has no training image")
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -136,7 +166,8 @@ def test_where_colour_is_the_label_it_is_not_trained_away(domains, frozen):
 
 
 def test_predict_views_removes_a_shortcut_that_holds_at_every_site():
-    plain, blind = (quick_run(**ON_DIGITS, predict_views=views).result for views in (0, 8))
+    plain = quick_run(**ON_DIGITS, fedcausal={"weight": 0}).result
+    blind = quick_run(**ON_DIGITS, predict_views=8).result
     assert plain["tests"]["p=0.9"]["accuracy"] > 0.85
     assert plain["tests"]["p=0.0"]["accuracy"] < 0.75
     assert min(blind["tests"][p]["accuracy"] for p in ("p=0.0", "p=0.9")) > 0.85

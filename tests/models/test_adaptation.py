@@ -37,6 +37,12 @@ def test_it_does_not_force_classes_to_be_equally_common(counts):
     assert after > before - 0.01
 
 
+def test_a_folder_of_one_class_is_no_lean():
+    features, predictions, labels = new_site([0, 80, 0, 0, 0, 0, 0], lean=2)
+    before, after = accuracies(features, predictions, labels)
+    assert 0.6 < before <= after
+
+
 def test_one_image_is_left_as_it_is():
     features, predictions, _ = new_site([0, 1, 0], lean=0)
     assert torch.equal(adapt_predictions(features, predictions), predictions)

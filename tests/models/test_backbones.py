@@ -48,7 +48,10 @@ def test_preprocessing_is_the_backbones_own(name, expected):
 
 
 def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones():
-    with pytest.raises(InputError, match=r"Cannot get the pretrained weights.*HF_HOME.*local-dir"):
+    with pytest.raises(
+        InputError,
+        match=r"Cannot get the pretrained weights.*hf download timm/resnet10t.*local-dir",
+    ):
         build_backbone("timm:resnet10t.c3_in1k", pretrained=True)
 
 

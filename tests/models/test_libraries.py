@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.datasets.images import prepare
 from fedcausal_app.models.backbones import build_backbone
@@ -25,9 +26,9 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "im
 
 
 @torch.no_grad()
-def features(name, picture=PICTURE):
+def features(name):
     backbone = build_backbone(name, pretrained=True).eval()
-    return backbone(torch.tensor(prepare(picture, backbone.preprocessing))[None] / 255)
+    return backbone(torch.tensor(prepare(PICTURE, backbone.preprocessing))[None] / 255)
 
 
 def assert_close(ours, theirs):
@@ -48,7 +49,12 @@ def publish(tmp_path, monkeypatch):
     return as_repository
 
 
-def test_open_clip_from_a_folder_and_from_the_hub(clip, publish):
+@pytest.mark.parametrize("mode", ["shortest", "squash"])
+def test_open_clip_from_a_folder_and_from_the_hub(clip, publish, mode):
+    clip = Path(shutil.copytree(clip, "clip"))
+    config = json.loads((clip / "open_clip_config.json").read_text())
+    config["preprocess_cfg"]["resize_mode"] = mode
+    (clip / "open_clip_config.json").write_text(json.dumps(config))
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{clip}")
     publish(clip, "lab/clip")
     for name in (f"open_clip:local-dir:{clip}", "open_clip:hf-hub:lab/clip"):
@@ -92,9 +98,8 @@ def test_a_classifiers_missing_pooler_is_not_left_random_and_other_gaps_are_refu
     processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
     model.save_pretrained("vit")
     processor.save_pretrained("vit")
-    square = PICTURE.crop((0, 0, 64, 64))
-    expected = model.vit(**processor(square, return_tensors="pt")).last_hidden_state[:, 0]
-    assert_close(features("hf:local-dir:vit", square), expected)
+    expected = model.vit(**processor(PICTURE, return_tensors="pt")).last_hidden_state[:, 0]
+    assert_close(features("hf:local-dir:vit"), expected)
 
     weights = {k: v.clone() for k, v in load_file("vit/model.safetensors").items()}
     del weights["vit.embeddings.cls_token"]
@@ -103,12 +108,25 @@ def test_a_classifiers_missing_pooler_is_not_left_random_and_other_gaps_are_refu
         features("hf:local-dir:vit")
 
 
+def test_a_model_knows_its_encoder_under_another_name(on_clip, clip, publish, domains):
+    publish(clip, "lab/clip")
+    run = on_clip(method="fed3r", backbone="open_clip:hf-hub:lab/clip")
+    folder = Path(shutil.copytree(clip, "copy"))
+    (folder / "scores.json").write_text("{}")
+    scores = fedcausal_app.load(run, backbone="open_clip:local-dir:copy").evaluate(domains / "blue")
+    assert scores["accuracy"] == run.result["tests"]["blue"]["accuracy"]
+    config = folder / "open_clip_config.json"
+    config.write_text(config.read_text().replace('"quick_gelu": true', '"quick_gelu": false'))
+    with pytest.raises(InputError, match="computes other features"):
+        fedcausal_app.load(run, backbone="open_clip:local-dir:copy")
+
+
 def test_a_folder_without_whole_safe_weights_is_refused(clip):
     folder = Path(shutil.copytree(clip, "clip"))
     weights = folder / "open_clip_model.safetensors"
     torch.save(load_file(weights), folder / "open_clip_pytorch_model.bin")
     weights.write_bytes(weights.read_bytes()[:1000])
-    with pytest.raises(InputError, match="Restore the folder"):
+    with pytest.raises(InputError, match=r"Cannot build.*files are whole"):
         features("open_clip:local-dir:clip")
     weights.unlink()
     with pytest.raises(InputError, match=r"no \.safetensors file"):

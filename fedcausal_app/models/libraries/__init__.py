@@ -1,17 +1,26 @@
 """The libraries that published networks come from. Each is imported only when it is named."""
 
 import pkgutil
+from importlib.metadata import version
 
 from fedcausal_app.errors import unknown
 from fedcausal_app.models import BACKBONES, small
 from fedcausal_app.models.libraries.base import Network
 
+# prefix: (package, class)
 _LIBRARIES = {
-    "hf": "from_transformers:TransformersNetwork",
-    "open_clip": "from_open_clip:OpenClipNetwork",
-    "timm": "from_timm:TimmNetwork",
-    "torchvision": "from_torchvision:TorchvisionNetwork",
+    "hf": ("transformers", "from_transformers:TransformersNetwork"),
+    "open_clip": ("open_clip_torch", "from_open_clip:OpenClipNetwork"),
+    "timm": ("timm", "from_timm:TimmNetwork"),
+    "torchvision": ("torchvision", "from_torchvision:TorchvisionNetwork"),
 }
+
+
+def software_behind(name: str) -> list[str]:
+    """The versions that can change what a network computes from the same weights."""
+    prefix = name.partition(":")[0]
+    packages = ["torch", *_LIBRARIES.get(prefix, ())[:1]]
+    return [version(package) for package in packages + ["timm"] * (prefix == "open_clip")]
 
 
 def find_network(name: str) -> Network:
@@ -22,5 +31,5 @@ def find_network(name: str) -> Network:
 
         known = [*small.NETWORKS, *(f"timm:{known}" for known in timm.list_models())]
         raise unknown("backbone", name, known, f"Choose from: {', '.join(BACKBONES)}.")
-    network: Network = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library]}")(name)
+    network: Network = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library][1]}")(name)
     return network

@@ -1,10 +1,8 @@
 """What every library provides: a network's files, and the network."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
@@ -13,11 +11,10 @@ from torch import nn
 
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import file_sha256
+from fedcausal_app.storage import file_sha256, json_sha256
 
 
 class Network(ABC):
-    package: ClassVar[str]  # its version can change what the network computes
     offline_options: ClassVar[str]
 
     def __init__(self, name: str) -> None:
@@ -37,37 +34,43 @@ class Network(ABC):
 
     def files(self) -> list[Path]:
         if self.folder is None:
-            return self.published_files()
+            try:
+                return self.published_files()
+            except InputError:
+                raise
+            except Exception as error:  # hubs and proxies raise unrelated types
+                raise InputError(
+                    f"Cannot get the pretrained weights of {self.name} ({_reason(error)}). Check "
+                    f"the name and the network, {self.offline_options}, or name another backbone."
+                ) from error
         if not self.folder.is_dir():
-            raise InputError(f"There is no folder {self.folder} for the backbone. Check the path.")
+            raise InputError(
+                f"There is no folder {self.folder}. Give the encoder's place with --backbone."
+            )
         if not (weights := _visible(self.folder, "*.safetensors")):
             raise InputError(
                 f"{self.folder} has no .safetensors file. Save the weights in that format: "
                 "others are pickles, which can run code."
             )
-        return [*weights, *_visible(self.folder, "*.json")]
+        return [*weights, *_visible(self.folder, "*config.json")]
 
-    def sha256(self) -> str:
-        """Identifies the network by its files, wherever they lie."""
-        with self.fetching():
-            hashes = [_hash_once(path, _stamp(path)) for path in self.files()]
-        label = "" if self.folder else self.name
-        return hashlib.sha256(json.dumps([label, hashes]).encode()).hexdigest()
+    def identify(self) -> tuple[str, str]:
+        """A hash of the weights alone, and one that covers the architecture too."""
+        hashes = {path: _hash_once(path, _stamp(path)) for path in self.files()}
+        weights = [value for path, value in hashes.items() if path.suffix != ".json"]
+        whole = ["" if self.folder else self.name, *hashes.values()]
+        return json_sha256(weights), json_sha256(whole)
 
     @contextmanager
-    def fetching(self) -> Iterator[None]:
+    def building(self) -> Iterator[None]:
         try:
             yield
         except InputError:
             raise
-        except Exception as error:  # hubs, proxies and damaged files raise unrelated types
-            fix = (
-                "Restore the folder from a good copy."
-                if self.folder
-                else f"Connect to the network, {self.offline_options}, or name another backbone."
-            )
+        except Exception as error:  # libraries raise nearly anything on files not made for them
             raise InputError(
-                f"Cannot get the pretrained weights of {self.name} ({one_line(error)[:200]}). {fix}"
+                f"Cannot build {self.name} ({one_line(error)[:200]}). Check 'image-size', and "
+                "that its files are whole and were saved by that library."
             ) from error
 
 
@@ -84,10 +87,20 @@ def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
     for name in alternatives:
         if isinstance(path := try_to_load_from_cache(repository, name, revision=revision), str):
             return Path(path)
-    for name in alternatives[:-1]:
-        with suppress(Exception):  # the last one's error is the one to report
+    failures = []
+    for name in alternatives:
+        try:
             return Path(hf_hub_download(repository, name, revision=revision))
-    return Path(hf_hub_download(repository, alternatives[-1], revision=revision))
+        except Exception as error:
+            failures.append(type(error).__name__)
+    raise OSError(
+        f"{failures[0]}; on a machine with a network, `hf download {repository}` puts them in "
+        "$HF_HOME, which can be copied"
+    )
+
+
+def _reason(error: Exception) -> str:
+    return one_line(error).removeprefix("OSError: ")
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

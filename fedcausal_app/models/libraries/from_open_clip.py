@@ -19,8 +19,7 @@ _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "
 
 
 class OpenClipNetwork(Network):
-    package = "open_clip_torch"
-    offline_options = "copy them into $HF_HOME, give a folder as open_clip:local-dir:PATH"
+    offline_options = "give a folder as open_clip:local-dir:PATH"
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -31,7 +30,9 @@ class OpenClipNetwork(Network):
             if not self.published:
                 names = ["/".join(pair) for pair in open_clip.list_pretrained()]
                 hint = "Write NAME/PRETRAINED, from `open_clip.list_pretrained()`."
-                raise unknown("open_clip model", self.model, names, hint)
+                openai = f"{self.model.replace('/', '-')}/openai"  # as in the papers' ViT-B/32
+                close = [openai] if openai in names else names
+                raise unknown("open_clip model", self.model, close, hint)
 
     def published_files(self) -> list[Path]:
         if self.repository:
@@ -48,9 +49,8 @@ class OpenClipNetwork(Network):
             open_clip.load_checkpoint(clip, str(self._weights()))
         config = clip.visual.preprocess_cfg | self.published
         side = config["size"] if isinstance(config["size"], int) else config["size"][0]
-        preprocessing = Preprocessing(
-            side, 1, config["interpolation"], config["mean"], config["std"]
-        )
+        mean, std, squeeze = config["mean"], config["std"], config["resize_mode"] == "squash"
+        preprocessing = Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
         return _ImageTower(clip.visual), preprocessing
 
     def build_text(self, pretrained: bool) -> tuple[nn.Module, Any]:

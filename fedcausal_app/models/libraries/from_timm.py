@@ -16,8 +16,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class TimmNetwork(Network):
-    package = "timm"
-    offline_options = "copy them into $HF_HOME, give a folder as timm:local-dir:PATH"
+    offline_options = "give a folder as timm:local-dir:PATH"
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -62,4 +61,5 @@ class TimmNetwork(Network):
             config["interpolation"],
             config["mean"],
             config["std"],
+            squeeze=config["crop_mode"] == "squash",
         )

@@ -12,7 +12,6 @@ from fedcausal_app.preprocessing import Preprocessing
 
 
 class TorchvisionNetwork(Network):
-    package = "torchvision"
     offline_options = "copy them into $TORCH_HOME"
 
     def __init__(self, name: str) -> None:

@@ -16,8 +16,7 @@ _FILES = (["model.safetensors", "pytorch_model.bin"], ["config.json"], ["preproc
 
 
 class TransformersNetwork(Network):
-    package = "transformers"
-    offline_options = "copy them into $HF_HOME, give a folder as hf:local-dir:PATH"
+    offline_options = "give a folder as hf:local-dir:PATH"
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -74,10 +73,14 @@ def _preprocessing(config: dict[str, Any], size: int | None) -> Preprocessing:
 
     resized = side(config["size"])
     kept = side(config["crop_size"]) if config.get("do_center_crop") else resized
+    plain = (0, 0, 0), (1, 1, 1)
     normalised = config.get("do_normalize", True)
+    mean, std = (config["image_mean"], config["image_std"]) if normalised else plain
     return Preprocessing(
         size or kept,
         config.get("crop_pct") or min(kept / resized, 1.0),
         Image.Resampling(config["resample"]).name.lower(),
-        *((config["image_mean"], config["image_std"]) if normalised else ()),
+        mean,
+        std,
+        squeeze=not config["size"].get("shortest_edge"),
     )
