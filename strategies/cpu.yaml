@@ -9,6 +9,8 @@ rules:
     settings: {lr: 1e-2}
   - when: {data: [cfmnist], method: [fedavg], frozen: [false]}
     settings: {lr: 2e-2}
+  - when: {data: [cmnist, cfmnist], method: [fedcausal], frozen: [false]}
+    settings: {lr: 3e-3}
   - when: {data: [folder], frozen: [false]}
     settings: {rounds: 40, local-steps: 10, batch-size: 32, lr: 1e-3}
   - when: {data: [folder], frozen: [false], backbone: ["timm:*", "torchvision:*"]}

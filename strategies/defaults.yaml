@@ -7,6 +7,9 @@ rules:
   # Gentle, since a closer fit to the sources costs accuracy at a new site.
   - when: {method: [fedcausal], frozen: [true]}
     settings: {lr: 1e-4}
+  # The prediction then never sees the image, so agreeing with it only slows training.
+  - when: {method: [fedcausal], predict-views: ["[1-9]*"]}
+    settings: {fedcausal.consistency: 0}
   # As published, since CLIP's weights were not at hand to tune on.
   - when: {method: [caufed-clip, fedclip, faa-clip], backbone: ["open_clip:*"]}
     settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}
