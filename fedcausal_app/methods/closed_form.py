@@ -77,17 +77,19 @@ def _moments(local: LocalRound, groups: Sequence[Sequence[int]]) -> dict[str, Te
     return {"zz": fold(zz), "zy": zy}
 
 
-def solve(sums: Arrays, penalties: Iterable[float]) -> list[Tensor]:
+def solve(sums: Arrays, penalties: Iterable[float], dtype: torch.dtype) -> list[Tensor]:
     """For each penalty a head, as (class, feature), whose last column is an unpenalised bias."""
     zz, zy = unfold(sums["zz"]) / sums["zz"][-1], torch.from_numpy(sums["zy"] / sums["zz"][-1])
     mean, shares = zz[-1, :-1], zy[-1]
     covariance, cross = zz[:-1, :-1] - mean.outer(mean), zy[:-1] - mean.outer(shares)
     # The floor covers rounding in the sums, where all images are nearly alike.
     variances, unit = covariance.diagonal().clone(), covariance.diagonal().mean().clamp(min=1e-3)
-    heads = []
+    covariance, cross, heads = covariance.to(dtype), cross.to(dtype), []
     for penalty in penalties:
         covariance.diagonal().copy_(variances + penalty * unit)
-        weight = torch.linalg.solve(covariance, cross).T
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+        solved = torch.linalg.solve(covariance, cross) if failed else cross.cholesky_solve(factor)
+        weight = solved.T.double()
         heads.append(torch.cat([weight, (shares - weight @ mean)[:, None]], dim=1).float())
     return heads
 
@@ -120,12 +122,12 @@ class ClosedForm:
     def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
         """The head for all sources. `text` is zero-shot CLIP's, if it may be mixed in."""
         choices = [Choice(*pair) for pair in product(self._weights, penalties)]
-        heads = [
-            [head for w in self._weights for head in solve(self._mix(w, left_out), penalties)]
-            for left_out in range(len(self._folds))
-        ]
+        heads: list[list[Tensor]] = [[] for _ in self._folds]
+        for left_out, weight in product(range(len(self._folds)), self._weights):
+            # Single precision is enough to rank them, and much quicker.
+            heads[left_out] += solve(self._mix(weight, left_out), penalties, torch.float32)
         index, choice = self._best(choices, heads)
-        (head,) = solve(self._mix(choice.weight, None), [choice.penalty])
+        (head,) = solve(self._mix(choice.weight, None), [choice.penalty], torch.float64)
         if text is not None:
             scale, ridge = choice.scale, [of_fold[index] for of_fold in heads]
             choices = [replace(choice, text=share) for share in TEXT_SHARES]
