@@ -35,7 +35,7 @@ class SiteEncoder:
         )
         self._network: Backbone | None = None
         self._caches: dict[int, FeatureCache] = {}
-        largest = min(inference_batch(encoder.preprocessing.size), 64)
+        largest = min(inference_batch(encoder.preprocessing.size), 256)
         self._batch = 2 ** int(np.log2(largest)) * (8 if device.type == "cuda" else 1)
 
     def release(self) -> None:
