@@ -25,5 +25,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev,hf]'
+	$(BIN)/pip install --editable '.[data,dev,hf]'
 	touch $@ $(VENV)/.installed

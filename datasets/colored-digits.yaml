@@ -1,14 +1,9 @@
 # Images and labels: E. Alpaydin and C. Kaynak (1998), as bundled with scikit-learn.
 format: 1
 description: The cmnist protocol on 1,797 digits of 8x8 pixels. It needs no download.
-source:
-  reader: scikit-learn
-  test-share: 0.2
+method: feduni
 classes: [0-4, 5-9]
-protocol:
-  kinds-per-class: 2
-  source-p: [0.85, 1.0]
-  test-p: [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+protocol: {kind: colored, kinds-per-class: 2}
 rules:
   - settings: {clients: 10, backbone: mlp, augment: none, feduni.texture: 0, fedcausal.texture: 0}
   - when: {frozen: [false]}

@@ -1,5 +1,6 @@
 """Files that are whole or absent, and that carry a format version."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -27,7 +28,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def atomic(path: Path, sole_writer: bool = False) -> Iterator[Path]:
+def atomic(path: Path, sole_writer: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block ends without an error.
 
     A sole writer reuses one scratch name, and so replaces what a killed process left there.
@@ -36,11 +37,22 @@ def atomic(path: Path, sole_writer: bool = False) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name if sole_writer else uuid.uuid4().hex}.partial")
     try:
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def decode_text(raw: bytes) -> str:
+    """Text as editors and spreadsheets save it."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")
 
 
 def file_sha256(path: Path) -> str:

@@ -17,6 +17,8 @@ rules:
     settings: {image-size: 96, rounds: 12, lr: 5e-4, feduni.beta: 0.2}
   - when: {frozen: [false], backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
     settings: {lr: 4e-3}
+  - when: {data: [digits], backbone: [alexnet]}
+    settings: {backbone: cnn}
   - when: {frozen: [true]}
     settings: {rounds: 10}
   - when: {frozen: [true], backbone: ["timm:resnet*", "torchvision:resnet*"]}

@@ -18,10 +18,12 @@ rules:
       optimizer: adam
       lr-schedule: constant
       feduni.temperature: 0.1
-  - when: {data: [folder], frozen: [false]}
+  - when: {data: [folder], backbone: ["timm:*"], frozen: [false]}
     settings:
       backbone: torchvision:resnet18
       rounds: 100
+  - when: {data: [digits]}
+    settings: {clients-per-domain: [2, 2, 2, 4]}
   - when: {frozen: [true]}  # CauFed-CLIP, D.1
     settings:
       rounds: 50

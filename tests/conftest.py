@@ -2,13 +2,20 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from support import FOLDER_RUN, QUICK, write_domains
 from tiny_clip import write_tiny_clip
 
 import fedcausal_app
 
-settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 settings.load_profile("quick")
 
 
@@ -25,6 +32,7 @@ def _isolated(tmp_path_factory):
         FEDCAUSAL_CACHE=str(home / "cache"),
         FEDCAUSAL_DATA=str(home / "data"),
         HF_HOME=str(home / "hf"),
+        FEDCAUSAL_OFFLINE="1",
         HF_HUB_OFFLINE="1",
         FLWR_HOME=str(home / "flwr"),
         FLWR_TELEMETRY_ENABLED="0",

@@ -6,7 +6,7 @@ import sys
 import click
 import typer
 
-from fedcausal_app.cli import catalogue, inference, training
+from fedcausal_app.cli import catalogue, inference, inspection, training
 from fedcausal_app.errors import InputError, RunError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(training.run)
 app.command()(training.demo)
 app.command()(inference.predict)
 app.command()(inference.evaluate)
+app.command()(inspection.inspect)
 app.command("list")(catalogue.list_names)
 
 

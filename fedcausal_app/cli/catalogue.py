@@ -33,7 +33,9 @@ def _settings() -> Rows:
     from fedcausal_app.settings import Settings
 
     def spell(value: object) -> str:
-        return "" if value in (None, ()) else str(value).lower()
+        if isinstance(value, tuple):
+            return ",".join(map(str, value))
+        return "" if value is None else str(value).lower()
 
     described = Settings.describe() | describe_options()
     return [[key, spell(default), meaning] for key, (default, meaning) in described.items()]

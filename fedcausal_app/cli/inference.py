@@ -46,7 +46,7 @@ def predict(
     """Label images, as CSV with the columns path, label, confidence and error."""
     from rich.progress import track
 
-    from fedcausal_app.datasets.images import expand_folders
+    from fedcausal_app.datasets.walk import expand_folders
     from fedcausal_app.experiment.progress import plain_console
 
     out = user_path(out) if out else None

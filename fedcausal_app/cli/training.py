@@ -25,7 +25,7 @@ def run(
         str | None, _flag("NAME", "One of `fedcausal list methods`, or module:Class.")
     ] = None,
     data: Annotated[
-        str | None, _flag("DATA", "A <domain>/<class>/<image> folder or a card (colored-digits).")
+        str | None, _flag("DATA", "A folder, a CSV manifest or a card (colored-digits).")
     ] = None,
     target: Annotated[
         list[str] | None, _flag("DOMAIN", "Hold out for the test; repeatable.")

@@ -104,6 +104,7 @@ class Host:
             "domain": data.domain or site,
             "counts": {name: _count(split, data.classes) for name, split in data.splits.items()},
             "skipped": data.skipped,
+            "warnings": data.warnings,
             "device": str(self.device),
             "precision": self.precision,
             "threads": torch.get_num_threads(),

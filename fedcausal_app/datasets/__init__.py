@@ -2,26 +2,52 @@
 
 from pathlib import Path
 
-from fedcausal_app.datasets.colored import ColoredData
-from fedcausal_app.datasets.folders import FolderData
+from fedcausal_app.datasets import colored, waterbirds
+from fedcausal_app.datasets.cards import read_card
+from fedcausal_app.datasets.domains import DomainData
+from fedcausal_app.datasets.folders import read_folder
+from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.python import export_dataset, import_dataset
+from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.types import FederatedData, SiteData, Split
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_shipped, shipped
+from fedcausal_app.settings.resolve import names_python_object
 
-__all__ = ["FederatedData", "SiteData", "Split", "open_data"]
+__all__ = ["FederatedData", "SiteData", "Split", "open_data", "read_collection"]
 
 
 def open_data(settings: Settings) -> FederatedData:
     """Find the data and name its sites. No image is decoded yet."""
+    card = read_shipped("card", settings.data) if settings.data in shipped("card") else {}
+    protocol = card.get("protocol", {})
+    match protocol.get("kind"):
+        case "colored":
+            return colored.ColoredData(card, settings)
+        case "waterbirds":
+            return waterbirds.WaterbirdsData(card, settings)
+    return DomainData(read_collection(settings), settings, bool(protocol.get("official-tests")))
+
+
+def read_collection(settings: Settings) -> Collection:
+    """Every labelled image of the data, before any protocol."""
     if settings.data in shipped("card"):
-        return ColoredData(read_shipped("card", settings.data), settings)
-    root = Path(settings.data)
-    if not root.exists():
-        guess = nearest(root.name, shipped("card"))
+        card = read_shipped("card", settings.data)
+        match card["protocol"]["kind"]:
+            case "colored":
+                return colored.as_collection(card, settings)
+            case "waterbirds":
+                return waterbirds.as_collection(waterbirds.read_birds(card))
+        return read_card(card, settings)
+    if names_python_object(settings.data):
+        return read_manifest(export_dataset(import_dataset(settings.data)))
+    path = Path(settings.data)
+    if not path.exists():
+        guess = nearest(path.name, shipped("card"))
         raise InputError(
-            f"There is no folder {root}. "
+            f"There is no folder or file {path}. "
             + (f"Did you mean the card {guess!r}? " if guess else "")
-            + f"Give a <domain>/<class>/<image> folder, or one of: {', '.join(shipped('card'))}."
+            + "Give a folder of images, a CSV manifest, or a name from `fedcausal list data`."
         )
-    return FolderData(root, settings)
+    return read_folder(path) if path.is_dir() else read_manifest(path)

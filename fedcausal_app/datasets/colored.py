@@ -4,17 +4,24 @@ Kinds 0 to 4 are class 0 and kinds 5 to 9 are class 1. With probability p an ima
 colour (green for class 0, red for class 1), and otherwise the other one.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.datasets.grey import read_grey
+from fedcausal_app.datasets.cards import obtain
+from fedcausal_app.datasets.formats import Labelled
 from fedcausal_app.datasets.images import crop_and_resize
-from fedcausal_app.datasets.partitions import deal_by_subset, draw_subsets, train_and_validation
+from fedcausal_app.datasets.layouts import Spec, read_arrays
+from fedcausal_app.datasets.partitions import (
+    deal_by_subset,
+    draw_subsets,
+    hold_out,
+    train_and_validation,
+)
+from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
@@ -28,16 +35,12 @@ _LARGEST_KEPT = 64
 class ColoredData:
     """Each source has a few kinds of each class and a high p. The target tests every p."""
 
-    def __init__(self, card: Mapping[str, Any], settings: Settings) -> None:
-        if settings.target:
-            raise InputError(
-                f"{settings.data!r} has no domains to hold out: it is tested at p=0.0 to p=1.0. "
-                "Leave 'target' unset."
-            )
+    def __init__(self, card: Spec, settings: Settings) -> None:
+        check_no_target(settings)
         self._settings = settings
         self._classes = tuple(card["classes"])
         self._protocol = card["protocol"]
-        self._train, self._test = read_grey(card["source"])
+        self._train, self._test = _read_grey(card, settings)
 
         clients = settings.clients or 1
         rng, size = self._rng("subsets"), int(self._protocol["kinds-per-class"])
@@ -60,8 +63,7 @@ class ColoredData:
         hand = self._hands[self.sources.index(site)]
         images, kinds = self._train[0][hand], self._train[1][hand]
         rng = self._rng(site, "colour")
-        lowest, highest = map(float, self._protocol["source-p"])
-        p = rng.uniform(lowest, highest)
+        p = draw_source_p(self._settings, rng)
         agrees = rng.random(len(kinds)) < p
         painted = _choose_colours(_Painted(images, preprocessing), kinds, agrees)
         share = self._settings.validation_share
@@ -75,11 +77,37 @@ class ColoredData:
         # One draw serves every p, so the tests differ by colour alone and not by luck.
         draw = self._rng("test", "colour").random(len(kinds))
         return {
-            f"p={p:.1f}": replace(
+            name_of_test(p): replace(
                 _choose_colours(store, kinds, draw < p), subsets=subsets, minority=None
             )
-            for p in map(float, self._protocol["test-p"])
+            for p in self._settings.test_p
         }
+
+
+def _read_grey(card: Spec, settings: Settings) -> tuple[Labelled, Labelled]:
+    """The training and the test images, each with its kind from 0 to 9."""
+    if "sets" in card:
+        parts = dict(read_arrays(*obtain(card["sets"][0]), settings))
+        return parts["train"], parts["test"]
+    from sklearn.datasets import load_digits
+
+    values, kinds = load_digits(return_X_y=True)
+    images = np.rint(values.reshape(-1, 8, 8) * 255 / 16).astype(np.uint8)
+    # The same test images for every seed, as with a dataset that has an official split.
+    train, test = hold_out(kinds, 0.2, np.random.default_rng(0))
+    return (images[train], kinds[train]), (images[test], kinds[test])
+
+
+def as_collection(card: Spec, settings: Settings) -> Collection:
+    """The grey images, before they are painted."""
+    parts = zip(("train", "test"), _read_grey(card, settings), strict=True)
+    return Collection(
+        [
+            Record(image, card["classes"][int(kind >= 5)], settings.data, part)
+            for part, (images, kinds) in parts
+            for image, kind in zip(images, kinds, strict=True)
+        ]
+    )
 
 
 class _Painted:

@@ -1,147 +1,104 @@
-"""A user's `<domain>/<class>/<image>` folder."""
+"""A folder of images, whose layout says each one's domain, class and part."""
 
-import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
+from fedcausal_app.datasets.walk import find_images
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import name_key
 
-from fedcausal_app.datasets.cache import decode_all
-from fedcausal_app.datasets.images import entries, find_images, is_image
-from fedcausal_app.datasets.partitions import deal, spread, train_and_validation
-from fedcausal_app.datasets.types import SiteData, Split
-from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
-from fedcausal_app.settings import Settings
-
-ImagesByClass = dict[str, list[Path]]
-_NOT_CLASSES = {"images", "train", "training", "val", "valid", "validation", "test", "testing"}
+_WRAPPERS = {"images", "imgs", "kfold"}
+_NOT_CLASSES = _WRAPPERS | {"masks", "labels"}
+_LAYOUTS = "<domain>/<class>/<image> or <class>/<image>"
 
 
-def _composed(name: str) -> str:
-    """macOS stores accented letters in two parts, and other systems in one."""
-    return unicodedata.normalize("NFC", name)
+class _Leaf(NamedTuple):
+    """A folder that holds images."""
+
+    levels: tuple[str, ...]  # the folders down to it, less those that name a part or only wrap
+    part: str
+    images: list[Path]
 
 
-def list_classes(folder: Path) -> ImagesByClass:
-    """The images in a `<class>/<image>` folder."""
-    classes: ImagesByClass = {}
-    for entry in entries(folder):
-        if entry.is_dir() and (images := list(find_images(entry))):
-            classes.setdefault(_composed(entry.name), []).extend(images)
-    return classes
-
-
-def list_domains(root: Path) -> dict[str, ImagesByClass]:
-    domains = {
-        _composed(entry.name): classes
-        for entry in entries(root)
-        if entry.is_dir() and (classes := list_classes(entry))
-    }
-    if not domains:
+def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
+    """Unless told, take the top folders for domains if most images lie two levels down or more."""
+    leaves = _find_leaves(root)
+    if has_domains is None:
+        sizes = [0, 0]
+        for leaf in leaves:
+            sizes[len(leaf.levels) >= 2] += len(leaf.images) * bool(leaf.levels)
+        has_domains = sizes[1] > sizes[0]
+    depth = 2 if has_domains else 1
+    placed = [leaf for leaf in leaves if len(leaf.levels) >= depth]
+    if not placed:
         raise InputError(
-            f"{root} has no images laid out as <domain>/<class>/<image>. "
-            "Give the folder that holds one folder for each domain."
+            f"{root} has no images laid out as {_LAYOUTS}. "
+            "Give the folder above the domains' or the classes' folders."
         )
-    for domain, classes in domains.items():
-        if all(name.lower() in _NOT_CLASSES for name in classes):
+    _check_names(root, placed, depth)
+    records = [
+        Record(image, levels[depth - 1], levels[0] if has_domains else root.name, part)
+        for levels, part, images in placed
+        for image in images
+    ]
+    strays = [image for leaf in leaves if len(leaf.levels) < depth for image in leaf.images]
+    return Collection(records, dict.fromkeys(map(str, strays), "not in a class's folder"))
+
+
+def _find_leaves(root: Path) -> list[_Leaf]:
+    images: defaultdict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for image in find_images(root):
+        images[image.parts[len(root.parts) : -1]].append(image)
+    children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for path in images:
+        for depth, name in enumerate(path):
+            children[path[:depth]].add(name)
+
+    def holds_parts(folder: tuple[str, ...]) -> bool:
+        """A lone `train` full of images is a class. So is one among `car` and `plane`."""
+        names = children[folder]
+        nested = [name for name in names if (*folder, name) in children]
+        return all(map(part_of, nested or names)) and bool(nested or len(names) > 1)
+
+    with_parts = {folder for folder in children if len(folder) < 3 and holds_parts(folder)}
+    leaves = []
+    for path, found in images.items():
+        levels, part = [], ""
+        for depth, name in enumerate(path):
+            above = path[:depth]
+            if not part and above in with_parts and part_of(name):
+                part = name
+            elif not (len(children[above]) == 1 and name.lower() in _WRAPPERS):
+                levels.append(name)
+        leaves.append(_Leaf(tuple(levels), part, found))
+    return leaves
+
+
+def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
+    siblings: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for levels, part, _ in leaves:
+        for level in range(depth):
+            siblings[part, *levels[:level]].add(levels[level])
+    for (part, *above), names in siblings.items():
+        folder = root.joinpath(*above)
+        check_distinct(names, f"{folder} ({part})" if part else str(folder))
+        if len(above) == depth - 1 and {name_key(name) for name in names} <= _NOT_CLASSES:
             raise InputError(
-                f"{root / domain} holds {', '.join(classes)}, which would be taken for classes. "
-                "Put the class folders directly in each domain's folder."
+                f"{folder} holds {', '.join(sorted(names))}, which would be taken for classes. "
+                f"Lay the images out as {_LAYOUTS}, or list them in a CSV manifest."
             )
-        if len(domains) == 1 and _has_domains_for_classes(root / domain):
-            raise InputError(
-                f"{root} is one level too high: its {', '.join(classes)} look like domains, not "
-                f"classes. Give {root / domain} instead."
-            )
-    return domains
 
-
-def _has_domains_for_classes(domain: Path) -> bool:
-    """Whether the supposed classes hold no images, only folders whose names they share."""
-    contents = [entries(folder) for folder in entries(domain) if folder.is_dir()]
-    if len(contents) < 2 or any(is_image(entry) for content in contents for entry in content):
-        return False
-    names = [{entry.name for entry in content if entry.is_dir()} for content in contents]
-    return len(set.intersection(*names)) >= 2
-
-
-def list_strays(root: Path) -> list[Path]:
-    """Images that lie too high up to have a class."""
-    folders = [root, *(entry for entry in entries(root) if entry.is_dir())]
-    return [entry for folder in folders for entry in entries(folder) if is_image(entry)]
-
-
-class FolderData:
-    """Each target domain is one site. Each other domain is dealt to one or more sites."""
-
-    def __init__(self, root: Path, settings: Settings) -> None:
-        self._root, self._settings = root, settings
-        self._domains = list_domains(root)
-        self._decoded: dict[tuple[str, Preprocessing], SiteData] = {}
-        self.targets = sorted(_composed(name) for name in settings.target)
-        for target in self.targets:
-            if target not in self._domains:
-                raise unknown("target", target, self._domains)
-        self._seats = self._seat_clients()
-        self.sources = list(self._seats)
-
-    def _seat_clients(self) -> dict[str, tuple[str, int, int]]:
-        """Each source site's domain, its number there, and the domain's count of sites."""
-        domains = [name for name in self._domains if name not in self.targets]
-        if not domains:
-            raise InputError("Every domain is a target, so none can train. Name fewer targets.")
-        clients = self._settings.clients or len(domains)
-        if clients < len(domains):
-            raise InputError(
-                f"{clients} clients cannot hold {len(domains)} source domains. "
-                f"Set 'clients' to {len(domains)} or more."
-            )
-        seats = {}
-        for domain, count in zip(domains, spread(clients, len(domains)), strict=True):
-            _check_enough(domain, sum(map(len, self._domains[domain].values())), count)
-            for seat in range(count):
-                # No folder's name has a slash, so these names cannot collide with a domain's.
-                seats[f"{domain}/{seat}" if count > 1 else domain] = (domain, seat, count)
-        return seats
-
-    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
-        if site in self.targets:
-            return self._decode(site, preprocessing)
-        domain, seat, count = self._seats[site]
-        whole = self._decode(domain, preprocessing)
-        images, seed = whole.splits[domain], self._settings.seed
-        _check_enough(domain, len(images), count)
-        hands = deal(images.labels, count, np.random.default_rng(derive_seed(seed, domain, "deal")))
-        splits = train_and_validation(
-            images.take(hands[seat]),
-            self._settings.validation_share,
-            np.random.default_rng(derive_seed(seed, site, "validation")),
-        )
-        skipped = whole.skipped if seat == 0 else {}  # each file is reported once
-        if site == self.sources[0]:
-            strays = map(str, list_strays(self._root))
-            skipped = skipped | dict.fromkeys(strays, "not in a <domain>/<class> folder")
-        return SiteData(whole.classes, splits, skipped, domain)
-
-    def _decode(self, domain: str, preprocessing: Preprocessing) -> SiteData:
-        if (domain, preprocessing) not in self._decoded:
-            classes = self._domains[domain]
-            paths = [path for images in classes.values() for path in images]
-            labels = np.repeat(np.arange(len(classes)), [len(one) for one in classes.values()])
-            store, unreadable = decode_all(paths, preprocessing)
-            rows = np.delete(np.arange(len(paths)), list(unreadable))
-            self._decoded[domain, preprocessing] = SiteData(
-                tuple(classes),
-                {domain: Split(store, rows, labels[rows])},
-                {str(paths[row]): reason for row, reason in unreadable.items()},
-            )
-        return self._decoded[domain, preprocessing]
-
-
-def _check_enough(domain: str, images: int, clients: int) -> None:
-    if images < 2 * clients:
+    below: defaultdict[str, set[str]] = defaultdict(set)
+    if len(tops := {leaf.levels[0] for leaf in leaves}) == 1:
+        for leaf in leaves:
+            if len(leaf.levels) < 3:
+                return
+            below[leaf.levels[1]].add(leaf.levels[2])
+    if depth == 2 and len(below) >= 2 and len(set.intersection(*below.values())) >= 2:
         raise InputError(
-            f"Domain {domain!r} has {images} usable image(s) for {clients} client(s), and each "
-            "needs one to train on and one to validate. Add images or lower 'clients'."
+            f"{root} is one level too high: its {', '.join(below)} look like domains, not "
+            f"classes. Give {root / tops.pop()} instead."
         )

@@ -1,4 +1,4 @@
-"""Seeded ways to divide images. Every one is disjoint and complete."""
+"""Seeded ways to divide images. Every one is disjoint and complete, and none draws again."""
 
 from collections.abc import Sequence
 
@@ -17,19 +17,57 @@ def _shuffled_by_class(labels: Indices, rng: np.random.Generator) -> Indices:
     return order[np.argsort(labels[order], kind="stable")]
 
 
+def by_owner(owner: Indices, hands: int) -> list[Indices]:
+    order = np.argsort(owner, kind="stable")
+    return np.split(order, np.searchsorted(owner[order], range(hands)))[1:]
+
+
 def deal(labels: Indices, hands: int, rng: np.random.Generator) -> list[Indices]:
     """Positions for each hand, equal to within one image in size and in every class."""
     order = _shuffled_by_class(labels, rng)
     return [np.sort(order[hand::hands]) for hand in range(hands)]
 
 
-def hold_out(labels: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
-    """The positions kept and those held out, at least one of each, with classes in proportion."""
+def deal_by_shares(
+    labels: Indices, shares: np.ndarray, least: int, rng: np.random.Generator
+) -> list[Indices]:
+    """Give each hand `shares[class, hand]` of each class, and then `least` images at the least.
+
+    A hand that falls short takes from the fullest, so a small α needs no second draw.
+    """
+    owner = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        positions = rng.permutation(np.flatnonzero(labels == label))
+        ends = np.rint(np.cumsum(shares[label])[:-1] * len(positions))
+        owner[positions] = np.searchsorted(ends, np.arange(len(positions)), side="right")
+    hands = [rng.permutation(hand).tolist() for hand in by_owner(owner, shares.shape[1])]
+    sizes = np.array([len(hand) for hand in hands])
+    for short in np.repeat(np.arange(len(hands)), (least - sizes).clip(0)):
+        fullest = sizes.argmax()
+        hands[short].append(hands[fullest].pop())
+        sizes[fullest] -= 1
+        sizes[short] += 1
+    return [np.sort(np.array(hand, np.int64)) for hand in hands]
+
+
+def pick(labels: Indices, count: int, rng: np.random.Generator) -> Indices:
+    """`count` positions with classes in proportion. A class's only image is picked last."""
     order = _shuffled_by_class(labels, rng)
-    count = min(max(round(share * len(labels)), 1), len(labels) - 1)
-    held = np.zeros(len(labels), dtype=bool)
-    held[order[((np.arange(count) + 0.5) * len(labels) / count).astype(np.int64)]] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    shared = order[np.bincount(labels)[labels[order]] > 1] if len(labels) else order
+    if len(shared) > count:
+        order = shared
+    return np.sort(order[((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)])
+
+
+def share_of(total: int, share: float) -> int:
+    """How many to hold out, leaving at least one on each side."""
+    return min(max(round(share * total), 1), total - 1)
+
+
+def hold_out(labels: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    """The positions kept and those held out."""
+    held = pick(labels, share_of(len(labels), share), rng)
+    return np.delete(np.arange(len(labels)), held), held
 
 
 def train_and_validation(images: Split, share: float, rng: np.random.Generator) -> dict[str, Split]:
@@ -59,4 +97,4 @@ def deal_by_subset(
         holders = [client for client, subset in enumerate(subsets) if kind in subset]
         positions = rng.permutation(np.flatnonzero(kinds == kind))
         owner[positions] = np.resize(holders, len(positions))
-    return [np.flatnonzero(owner == client) for client in range(len(subsets))]
+    return by_owner(owner, len(subsets))

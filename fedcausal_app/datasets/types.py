@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 
 Pixels = NDArray[np.uint8]
@@ -30,6 +31,8 @@ class Split:
     subsets: tuple[NDArray[np.bool_], ...] = ()
     # The rows on which a benchmark's shortcut points to the wrong label.
     minority: NDArray[np.bool_] | None = None
+    # Where some rows of a test also stand in a source, the others.
+    novel: NDArray[np.bool_] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,12 +47,15 @@ class Split:
             self.labels[positions],
             tuple(subset[positions] for subset in self.subsets),
             None if self.minority is None else self.minority[positions],
+            None if self.novel is None else self.novel[positions],
         )
 
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
         """Number the labels by the shared class list, and leave out classes that it lacks."""
-        number = {name: index for index, name in enumerate(shared)}
-        labels = np.array([number.get(name, -1) for name in own], dtype=np.int64)[self.labels]
+        number = {name_key(name): index for index, name in enumerate(shared)}
+        labels = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)[
+            self.labels
+        ]
         return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
 
 
@@ -61,6 +67,7 @@ class SiteData:
     splits: dict[str, Split]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it could not be read
     domain: str | None = None  # shared by the sites that were dealt one domain's images
+    warnings: list[str] = field(default_factory=list)
 
 
 class FederatedData(Protocol):
@@ -68,5 +75,5 @@ class FederatedData(Protocol):
     targets: list[str]
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
-        """One site's images. The result depends on the seed and the site, and on nothing else."""
+        """One site's images. The result never depends on which were loaded before."""
         ...

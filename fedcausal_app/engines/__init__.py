@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING
 from fedcausal_app.errors import InputError, RunError, as_run_error
 
 if TYPE_CHECKING:
-    from fedcausal_app.clients.progress import Report
+    from fedcausal_app.events import Report
     from fedcausal_app.settings import Settings
 
 
 def launch(settings: Settings, report: Report) -> None:
     """Check the input, cheapest check first, and then run to the end."""
     from fedcausal_app.datasets import open_data
+    from fedcausal_app.events import listening
     from fedcausal_app.experiment.folder import RunFolder
 
     RunFolder(settings).check_free()
-    sources = len(open_data(settings).sources)
+    with listening(report):  # a card may download
+        sources = len(open_data(settings).sources)
     try:
         if settings.engine == "inline":
             from fedcausal_app.engines.inline import run_inline

@@ -9,8 +9,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedcausal_app import client_app
-from fedcausal_app.clients.progress import Report
 from fedcausal_app.clients.site import host_for
+from fedcausal_app.events import Report
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.settings import Settings
 

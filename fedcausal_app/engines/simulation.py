@@ -14,9 +14,9 @@ import torch
 import yaml
 
 from fedcausal_app.clients.hardware import choose_device
-from fedcausal_app.clients.progress import EVENTS_VARIABLE, Report
 from fedcausal_app.engines.resources import Resources, divide
 from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.events import EVENTS_VARIABLE, Report
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import cache_folder

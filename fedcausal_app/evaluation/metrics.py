@@ -51,6 +51,7 @@ def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:
     correct = log_probabilities.argmax(axis=1) == split.labels
     if by_subset := [float(correct[subset].mean()) for subset in split.subsets if subset.any()]:
         metrics["worst_accuracy"] = min(by_subset)
-    if split.minority is not None and split.minority.any():
-        metrics["minority_accuracy"] = float(correct[split.minority].mean())
+    for name, mask in (("minority_accuracy", split.minority), ("novel_accuracy", split.novel)):
+        if mask is not None and mask.any():
+            metrics[name] = float(correct[mask].mean())
     return metrics

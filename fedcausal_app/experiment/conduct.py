@@ -15,8 +15,8 @@ from flwr.serverapp import Grid
 import fedcausal_app
 from fedcausal_app.arrays import sha256
 from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
-from fedcausal_app.clients.progress import Report, listening
 from fedcausal_app.errors import RunError
+from fedcausal_app.events import Report, listening
 from fedcausal_app.experiment.checkpoint import save_checkpoint
 from fedcausal_app.experiment.folder import RunFolder
 from fedcausal_app.experiment.model import save_model
@@ -121,7 +121,7 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
     settings, federation, method = strategy.settings, strategy.federation, strategy.method
     sources = [federation.sites[name] for name in federation.sources]
     update: dict[str, Any] = {
-        "clients": len(sources),
+        "clients": None if settings.clients_per_domain else len(sources),
         "image_size": federation.plan.preprocessing.size,
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
@@ -159,10 +159,12 @@ def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
             yield f"Class {name!r} has no training image: its few all validate. Add more."
     if settings.adapt and federation.targets:
         yield "The targets adapt to their own unlabelled images: they are no longer unseen."
+    for site in sites.values():
+        yield from site.warnings
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
         yield (f"Skipped {len(skipped)} file(s), such as {skipped[0]}. result.json names them all.")
     for name in federation.targets:
-        if unseen := sorted(sites[name].classes - set(federation.classes)):
+        if unseen := federation.unknown_classes(name):
             yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."
 
 

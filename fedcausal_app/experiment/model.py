@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,10 @@ from PIL import Image
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
 from fedcausal_app.clients.hardware import choose_device
-from fedcausal_app.datasets.folders import list_classes
-from fedcausal_app.datasets.images import UnreadableImageError, expand_folders, prepare, read_image
+from fedcausal_app.datasets.folders import read_folder
+from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
 from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.datasets.walk import expand_folders
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics, auc, score
 from fedcausal_app.methods import registry
@@ -25,6 +26,7 @@ from fedcausal_app.models.classifier import Classifier, inference_batch
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.views import Views
+from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
@@ -137,11 +139,12 @@ class Model:
 
     def evaluate(self, folder: PathLike) -> Metrics:
         """Score a `<class>/<image>` folder as a run scores a target."""
-        found = list_classes(user_path(folder))
-        labels = {
-            path: label for label, name in enumerate(self.classes) for path in found.get(name, [])
-        }
-        outputs, truth, skipped = [], [], {}
+        found = read_folder(user_path(folder), has_domains=False)
+        number = {name_key(name): index for index, name in enumerate(self.classes)}
+        known = [record for record in found.records if name_key(record.label) in number]
+        labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
+        skipped: dict[str, str | None] = dict(found.skipped)
+        outputs, truth = [], []
         for path, prediction in zip(labels, self.stream(labels), strict=True):
             if prediction.log_probabilities is None:
                 skipped[str(path)] = prediction.error
@@ -158,7 +161,7 @@ class Model:
             "auc": auc(*scored),
             "adapted": self.adapt,
             "skipped": skipped,
-            "unknown_classes": sorted(found.keys() - set(self.classes)),
+            "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),
         }
 
     def _read(self, source: Path | Image.Image) -> Pixels | str:

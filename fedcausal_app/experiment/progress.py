@@ -10,8 +10,8 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
-from fedcausal_app.clients.progress import EVENTS_VARIABLE, Event, Report, append_event
 from fedcausal_app.errors import InputError, as_run_error
+from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event
 from fedcausal_app.experiment.tables import printable, results_table
 
 _SECONDS_BETWEEN_LINES = 5
@@ -26,24 +26,25 @@ def plain_console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def showing(results: bool = True) -> Iterator[Report]:
+def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
     """A live bar on a terminal. In a log, a line every few seconds."""
-    console = plain_console()
+    console = plain_console(stderr)
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, last_line = bar.add_task("", total=None), -float("inf")
+    task, last_line = bar.add_task("", total=None), time.monotonic()
     jobs: dict[str, TaskID] = {}
 
-    def log(text: str) -> None:
+    def log(text: str, is_due: bool = False) -> None:
         nonlocal last_line
-        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        is_due |= time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        if is_due and not console.is_terminal:
             console.print(text)
             last_line = time.monotonic()
 
-    def show_job(name: str, done: int, total: int) -> None:
+    def show_job(name: str, done: int, total: int, unit: str) -> None:
         if name not in jobs:
             jobs[name] = bar.add_task("", total=total)
-        text = f"{printable(name)}: {done:,}/{total:,} images"
+        text = f"{printable(name)}: {done:,}/{total:,} {unit}"
         bar.update(jobs[name], description=text, completed=done)
         log(text)
         if done == total:
@@ -61,9 +62,9 @@ def showing(results: bool = True) -> Iterator[Report]:
                 text = _describe_round(event)
                 bar.update(task, description=text, completed=event["round"], total=event["rounds"])
                 if event["accuracy"] is not None:
-                    log(text)
+                    log(text, event["round"] <= 2)
             case "job":
-                show_job(event["text"], event["done"], event["total"])
+                show_job(event["text"], event["done"], event["total"], event["unit"])
             case "finished" if results:
                 console.print(results_table(event["result"]))
                 console.print(f"Saved in {printable(event['folder'])}")

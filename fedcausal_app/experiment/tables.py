@@ -10,6 +10,7 @@ from rich.text import Text
 _METRICS = {
     "accuracy": "Accuracy",
     "zero_shot": "Zero-shot",
+    "novel_accuracy": "Without copies",
     "worst_accuracy": "Worst",
     "balanced_accuracy": "Balanced",
     "macro_f1": "Macro-F1",

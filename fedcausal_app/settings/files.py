@@ -1,6 +1,5 @@
 """Read YAML: users' settings files, and the presets, profiles and cards that ship with us."""
 
-import codecs
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.storage import FORMAT, check_format
+from fedcausal_app.storage import FORMAT, check_format, decode_text
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FOLDERS = {"preset": "strategies", "profile": "clients", "card": "datasets"}
@@ -37,15 +36,6 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
-
-
 def _plain_spaces(text: str) -> str:
     """Editors indent with tabs and web pages paste no-break spaces. YAML takes neither."""
     return re.sub(r"(?m)^[ \t\xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0].expandtabs()), text)
@@ -54,7 +44,7 @@ def _plain_spaces(text: str) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping, with every scalar as text."""
     try:
-        content = yaml.load(_plain_spaces(_decode(path.read_bytes())), _Loader)
+        content = yaml.load(_plain_spaces(decode_text(path.read_bytes())), _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -81,4 +71,9 @@ def read_shipped(kind: str, name: str) -> dict[str, Any]:
     paths = shipped(kind)
     if name not in paths:
         raise unknown(kind, name, paths)
-    return read_yaml(paths[name])
+    content = read_yaml(paths[name])
+    if "extends" in content:  # a card that adds test sets, with the same classes, to another's
+        base = read_shipped(kind, content["extends"])
+        added = [{"classes": base["sets"][0]["classes"], **one} for one in content["sets"]]
+        return base | content | {"sets": base["sets"] + added}
+    return content

@@ -19,7 +19,12 @@ from fedcausal_app.storage import user_path
 Layer = dict[str, Any]
 CLIP = "open_clip:ViT-B-32/openai"
 RESNET = "timm:resnet18.a1_in1k"
-_LOCAL_BUDGET = ("local-steps", "local-epochs")
+# Each pair is one choice: a user's epochs must displace a preset's steps.
+_RIVALS = [
+    ("local-steps", "local-epochs"),
+    ("clients", "clients-per-domain"),
+    ("dirichlet", "classes-per-client"),
+]
 _DEEPEST_NESTING = 3
 
 
@@ -36,9 +41,11 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     _check_keys(given)
     chosen = Settings.from_flat(given)
     is_card = chosen.data in shipped("card")
+    card = read_shipped("card", chosen.data) if is_card else {}
+    is_like_folder = not is_card or card["protocol"]["kind"] != "colored"
     given = {key: value for key, value in given.items() if key != "backbone" or value != "auto"}
     if chosen.method == "auto":
-        given["method"] = "feduni" if is_card else "fedcausal"
+        given["method"] = card.get("method", "fedcausal")
     family = registry.family(str(given["method"]))
     if family == "clip":
         given.setdefault("backbone", CLIP)
@@ -53,7 +60,8 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     for kind, name in files:
         for rule in read_shipped(kind, name)["rules"] if name else []:
             facts = _with_backbone(_merge([*layers, given]), family).to_flat()
-            if _applies(rule, facts if is_card else facts | {"data": "folder"}):
+            names = [chosen.data] * is_card + ["folder"] * is_like_folder
+            if any(_applies(rule, facts | {"data": name}) for name in names):
                 layers.append(_flatten(rule["settings"]))
 
     settings = _with_backbone(_merge([*layers, given]), family)
@@ -62,10 +70,16 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     return settings.model_copy(
         update={
             "out": _absolute(out),
-            "data": settings.data if is_card else _absolute(settings.data),
+            "data": settings.data
+            if is_card or names_python_object(settings.data)
+            else _absolute(settings.data),
             "backbone": absolute_backbone(settings.backbone),
         }
     )
+
+
+def names_python_object(data: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]{2,}:[\w.]+", data)) and not os.path.exists(data)
 
 
 def absolute_backbone(name: str) -> str:
@@ -104,7 +118,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Lay
             if depth == _DEEPEST_NESTING:
                 raise InputError(f"{key!r} is nested too deeply. Write `feduni: {{beta: 1}}`.")
             entries = _flatten(value, f"{key}.", depth + 1)
-        elif value is None or (isinstance(value, str) and not value):
+        elif value is None or (isinstance(value, str | list | tuple) and not value):
             continue
         else:
             entries = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
@@ -129,9 +143,9 @@ def _parse_pairs(pairs: str | Iterable[str]) -> Layer:
 def _merge(layers: Iterable[Layer]) -> Layer:
     merged: Layer = {}
     for layer in layers:
-        # Steps and epochs are one choice: a user's epochs must displace a preset's steps.
-        if any(key in layer for key in _LOCAL_BUDGET):
-            merged = {key: value for key, value in merged.items() if key not in _LOCAL_BUDGET}
+        for rivals in _RIVALS:
+            if any(key in layer for key in rivals):
+                merged = {key: value for key, value in merged.items() if key not in rivals}
         merged |= layer
     return merged
 

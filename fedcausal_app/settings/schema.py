@@ -71,7 +71,11 @@ def _split_commas(value: object) -> object:
     """Flower's run config has no lists, so commas separate names everywhere."""
     items = value if isinstance(value, list | tuple) else [value]
     names = [name.strip() for item in items for name in str(item).split(",")]
-    return tuple(dict.fromkeys(name for name in names if name))
+    return tuple(name for name in names if name)
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
 
 
 def _known_device(name: str) -> str:
@@ -80,7 +84,13 @@ def _known_device(name: str) -> str:
     return name
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas), AfterValidator(_distinct)]
+Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_split_commas)]
+Chances = Annotated[
+    tuple[Annotated[float, Field(ge=0, le=1)], ...],
+    BeforeValidator(_split_commas),
+    Field(min_length=1),
+]
 Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -90,18 +100,50 @@ class Settings(Options):
 
     method: str = Field(
         "auto",
-        description="A name or `package.module:Class`. `auto`: `fedcausal`; on a card `feduni`.",
+        description="A name or `package.module:Class`. `auto`: a card's own, else `fedcausal`.",
     )
     data: str = Field(
-        "colored-digits", description="A `<domain>/<class>/<image>` folder, or a card's name."
+        "colored-digits",
+        description="A folder, a CSV manifest, a card's name or `package.module:dataset`.",
     )
     target: Names = Field((), description="Domains that only test the kept model.")
+    domains: Names = Field((), description="Use only these domains. Unset: all.")
     clients: int | None = Field(
         None, ge=1, le=100_000, description="Training sites in all. Unset: one for each domain."
+    )
+    clients_per_domain: Counts = Field(
+        (), description="One number, or one for each source domain. Replaces `clients`."
+    )
+    dirichlet: float | None = Field(
+        None, ge=1e-3, description="α of the label skew among a domain's clients. Small is uneven."
+    )
+    classes_per_client: int | None = Field(
+        None, ge=1, description="Give each client only this many classes."
+    )
+    images_per_domain: int | None = Field(
+        None, ge=2, description="Use only this many images of each source domain."
     )
     validation_share: float = Field(
         0.2, gt=0, lt=1, description="Share of each site's images that picks the round."
     )
+    test_share: float = Field(
+        0.0, ge=0, lt=1, description="Share of each source domain that is tested like a target."
+    )
+    duplicates: Literal["keep", "drop"] = Field(
+        "keep", description="`drop` removes repeats from sources, and sources' images from tests."
+    )
+    max_unreadable: float = Field(
+        0.2, ge=0, le=1, description="Stop if more than this share of a domain cannot be read."
+    )
+    source_p: Chances = Field(
+        (0.85, 1.0),
+        description="How often a benchmark's shortcut holds at a source: one, or a range.",
+    )
+    test_p: Chances = Field(
+        tuple(tenth / 10 for tenth in range(11)), description="The same, for each of its tests."
+    )
+    severity: int = Field(5, ge=0, le=5, description="Of CIFAR-C's corruptions. 0 takes all five.")
+
     backbone: str = Field(
         "auto", description="`auto`: OpenAI's CLIP ViT-B/32 if frozen, else a ResNet-18."
     )
@@ -169,6 +211,12 @@ class Settings(Options):
     def _consistent(self) -> Self:
         if self.local_steps and self.local_epochs:
             raise ValueError("Set either 'local-steps' or 'local-epochs', not both")
+        if self.clients and self.clients_per_domain:
+            raise ValueError("Set either 'clients' or 'clients-per-domain', not both")
+        if self.dirichlet and self.classes_per_client:
+            raise ValueError("Set either 'dirichlet' or 'classes-per-client', not both")
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("'validation-share' and 'test-share' leave nothing to train on")
         if self.frozen and self.augment == "standard":
             raise ValueError("A frozen backbone sees each image once. Unset 'augment' or 'frozen'")
         return self

@@ -1,6 +1,7 @@
 """The roll call, and messages addressed to sites instead of nodes."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from flwr.serverapp import Grid
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.names import name_key, spellings
 from fedcausal_app.plan import Plan
 from fedcausal_app.wire import FlatArrays, Parcel
 
@@ -26,6 +28,7 @@ class SiteInfo:
     domain: str
     counts: dict[str, dict[str, int]]  # split: class: images
     skipped: dict[str, str]
+    warnings: list[str]
     device: str
     precision: str
     threads: int
@@ -49,12 +52,18 @@ class Federation:
             name: sum(self.sites[name].counts["train"].values()) for name in self.sources
         }
         # Sources alone fix the classes: nothing of a target may shape the model.
-        self.classes = sorted(set().union(*(self.sites[name].classes for name in self.sources)))
-        self.class_counts = [
-            sum(self.sites[site].counts["train"].get(name, 0) for site in self.sources)
-            for name in self.classes
-        ]
+        named = spellings(name for site in self.sources for name in self.sites[site].classes)
+        self.classes = list(named.values())
+        counts: Counter[str] = Counter()
+        for site in self.sources:
+            counts.update({name_key(k): n for k, n in self.sites[site].counts["train"].items()})
+        self.class_counts = [counts[key] for key in named]
         self._check_classes()
+
+    def unknown_classes(self, site: str) -> list[str]:
+        """A site's classes that no source has."""
+        known = set(map(name_key, self.classes))
+        return sorted(name for name in self.sites[site].classes if name_key(name) not in known)
 
     def _check_classes(self) -> None:
         if len(self.classes) < 2:
@@ -62,15 +71,8 @@ class Federation:
                 f"The source domains have only the class {', '.join(self.classes)!r}. "
                 "Lay out two or more, as <domain>/<class>/<image>."
             )
-        spellings: dict[str, str] = {}
-        for name in sorted(set().union(*(site.classes for site in self.sites.values()))):
-            if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
-                raise InputError(
-                    f"The classes {other!r} and {name!r} differ only in how they are typed. "
-                    "Give their folders one name."
-                )
         for name in self.targets:
-            if not self.sites[name].classes & set(self.classes):
+            if len(self.unknown_classes(name)) == len(self.sites[name].classes):
                 raise InputError(
                     f"Target {name!r} has no readable image of a class that the sources have "
                     f"({', '.join(self.classes[:10])}). Give its class folders those names."

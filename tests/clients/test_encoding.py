@@ -158,6 +158,7 @@ def test_features_do_not_depend_on_which_images_were_encoded_together(name, cold
 
 
 def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch):
+    monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_BETWEEN_LINES", -1)
     arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
     status, output, _ = call_main(capsys, monkeypatch, "run", *arguments, "--engine", "inline")
     assert status == 0

@@ -72,6 +72,15 @@ def test_the_papers_protocol(card, folder, compress):
         assert {tuple(np.unique(kinds[mask])) for mask in split.subsets} == subsets
 
 
+def test_any_p():
+    write_idx(Path("MNIST/raw"))
+    data = open_data(resolve({"data": "cmnist", "source-p": 0.6, "test-p": "0.25"}))
+    assert kinds_and_agreement(data.load("client-0", FOUR).splits["train"])[
+        1
+    ].mean() == pytest.approx(0.6, abs=0.05)
+    assert list(data.load("test", FOUR).splits) == ["p=0.25"]
+
+
 def test_missing_files_say_what_to_put_where(tmp_path):
     with pytest.raises(InputError, match=f"{tmp_path}/MNIST/raw. Put train-images-idx3-ubyte"):
         open_data(resolve({"data": "cmnist"}))

@@ -7,6 +7,8 @@ from support import CLASSES, FOLDER_RUN, final_hash
 import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.datasets import open_data
+from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import resolve
 
@@ -62,18 +64,106 @@ def test_without_a_target_no_test_is_claimed(domains):
     assert (list(result["sites"]), result["tests"]) == (["blue", "grey", "yellow"], {})
 
 
-def test_split_folders_are_not_taken_for_classes(domains):
-    for split in ("train", "Test"):
-        shutil.copytree(domains / "grey", Path("data/grey", split))
-    with pytest.raises(InputError, match="holds Test, train"):
-        open_data(resolve({"data": "data"}))
+def rearranged(domains, place):
+    """A copy with each image at `place(domain, label, number)`."""
+    for path in domains.glob("*/*/*"):
+        if folder := place(path.parts[-3], path.parts[-2], int(path.stem)):
+            Path("data", folder).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, Path("data", folder, f"{path.parts[-3]}{path.name}"))
+    return "data"
 
 
-@pytest.mark.parametrize("domain", ["grey", "blue"])
-def test_classes_that_differ_only_in_case_are_refused(copy, domain):
-    (copy / domain / "one").rename(copy / domain / "One")
-    with pytest.raises(InputError, match="'One' and 'one'"):
+def sizes(**settings):
+    data = open_data(resolve(settings))
+    loaded = {site: data.load(site, Preprocessing(8)) for site in data.sources + data.targets}
+    return {site: [len(split) for split in one.splits.values()] for site, one in loaded.items()}
+
+
+def part(number):
+    return "Train" if number < 15 else "val" if number < 17 else "test"
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda d, c, n: f"{d}/{part(n)}/{c}",
+        lambda d, c, n: f"{part(n)}/{d}/{c}",
+        lambda d, c, n: f"{d}/{c}/{part(n)}",
+        lambda d, c, n: f"{d}/images/{part(n)}/{c}",
+    ],
+)
+def test_given_splits_are_kept_and_a_target_is_tested_whole(domains, place):
+    expected = {"grey": [45, 6], "yellow": [45, 6], "blue": [60], "grey/test": [9]}
+    assert sizes(data=rearranged(domains, place), target="Blue") == expected | {"yellow/test": [9]}
+
+
+def test_a_single_folder_of_classes_is_split(domains):
+    found = sizes(data=domains / "grey", clients=2, test_share=0.2)
+    assert found == {"grey/0": [18, 6], "grey/1": [18, 6], "test": [12]}
+
+
+@pytest.mark.parametrize("target", [None, "Testing"])
+def test_a_single_folder_with_training_and_testing(domains, target):
+    data = rearranged(domains, lambda d, c, n: f"{'Testing' if d == 'blue' else 'Training'}/{c}")
+    assert sizes(data=data, target=target) == {"data": [96, 24], "Testing": [60]}
+
+
+def test_a_class_may_be_called_train(domains):
+    data = rearranged(domains, lambda d, c, n: f"{d}/{c.replace('one', 'train')}")
+    assert fedcausal_app.inspect(data)["classes"] == ["train", "two", "zero"]
+
+
+def test_masks_are_not_taken_for_a_class(domains):
+    data = rearranged(domains, lambda d, c, n: f"{c}/{'images' if n % 2 else 'masks'}")
+    with pytest.raises(InputError, match="holds images, masks"):
+        open_data(resolve({"data": data}))
+
+
+@pytest.mark.parametrize(
+    ("domain", "name"), [("grey", "ZERO"), ("blue", "Ze_ro "), ("yellow", "Zero")]
+)
+def test_names_that_differ_only_in_how_they_are_typed_are_one_class(domains, copy, domain, name):
+    (copy / domain / "zero").rename(copy / domain / name)
+    typed, clean = (fedcausal_app.run(**FOLDER_RUN, data=data) for data in (copy, domains))
+    assert (final_hash(typed), typed.result["tests"]) == (final_hash(clean), clean.result["tests"])
+    scores = fedcausal_app.load(typed).evaluate(copy / "blue")
+    assert scores["accuracy"] == clean.result["tests"]["blue"]["accuracy"]
+
+
+def test_such_names_side_by_side_are_refused(copy):
+    shutil.copytree(copy / "grey/one", copy / "grey/One")
+    with pytest.raises(InputError, match="both 'One' and 'one'"):
         fedcausal_app.run(**FOLDER_RUN, data=copy)
+
+
+@pytest.mark.parametrize("pair", ["1-2 12", "-1 1", "A- A", "A+ A-", "1.5 15", "10 1", "0 00.5"])
+def test_names_that_mean_different_things_stay_apart(pair):
+    assert len(set(map(name_key, pair.split()))) == 2
+
+
+def test_too_many_unreadable_files_stop_the_run(copy):
+    for path in copy.glob("grey/one/*"):
+        path.rename(path.with_suffix(".heic")).write_text("from a phone")
+    with pytest.raises(InputError, match=r"20 of the 60 files of 'grey'.*convert it"):
+        fedcausal_app.run(**FOLDER_RUN, data=copy)
+    assert (
+        "Skipped 20"
+        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][0]
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 500])
+def test_a_site_with_a_handful_of_images_trains(domains, batch_size):
+    data = rearranged(domains, lambda d, c, n: f"{d}/{c}" if d != "grey" or n == 0 else "")
+    settings = {"backbone": "timm:resnet10t", "pretrained": False, "batch_size": batch_size}
+    result = fedcausal_app.run(**FOLDER_RUN | settings, data=data).result
+    assert sum(result["sites"]["grey"]["counts"]["train"].values()) == 2
+
+
+def test_too_many_classes_are_refused():
+    records = [Record(Path("a.png"), f"c{number}", "a") for number in range(25_001)]
+    with pytest.raises(InputError, match="25,001 classes"):
+        Collection(records).by_domain()
 
 
 def test_one_class_is_refused_and_leaves_no_folder(copy):

@@ -14,6 +14,7 @@ Report = Callable[[Event], None]
 
 # The `ray` engine sets this to a file, and shows the events that are appended there.
 EVENTS_VARIABLE = "FEDCAUSAL_EVENTS"
+_SECONDS_BETWEEN_EVENTS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 15
 
 _listener: ContextVar[Report | None] = ContextVar("listener", default=None)
@@ -35,16 +36,20 @@ def append_event(path: str, event: Event) -> None:
 
 
 class Job:
-    def __init__(self, text: str, total: int) -> None:
-        self._text, self._total, self._done, self._logged = text, total, 0, time.monotonic()
+    def __init__(self, text: str, total: int, unit: str = "images") -> None:
+        self._event: Event = {"event": "job", "text": text, "done": 0, "total": total, "unit": unit}
+        self._told = self._logged = time.monotonic()
 
     def advance(self, count: int) -> None:
-        self._done += count
-        event = {"event": "job", "text": self._text, "done": self._done, "total": self._total}
+        event, now = self._event, time.monotonic()
+        event["done"] += count
+        if now - self._told < _SECONDS_BETWEEN_EVENTS and event["done"] != event["total"]:
+            return
+        self._told = now
         if report := _listener.get():
-            report(event)
+            report(dict(event))
         elif path := os.environ.get(EVENTS_VARIABLE):
             append_event(path, event)
-        elif time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
-            logging.getLogger("flwr").info("%s: %d/%d", self._text, self._done, self._total)
-            self._logged = time.monotonic()
+        elif now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            logging.getLogger("flwr").info("%(text)s: %(done)d/%(total)d %(unit)s", event)
+            self._logged = now

@@ -1,0 +1,65 @@
+"""`fedcausal inspect`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from fedcausal_app import api
+
+_MOST_LINES = 10
+_MOST_COLUMNS = 8
+
+
+def inspect(
+    data: Annotated[str, typer.Argument(help="A folder, a CSV manifest or a card's name.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
+) -> None:
+    """Count the images, and find missing classes, unreadable files and duplicates."""
+    from fedcausal_app.events import listening
+    from fedcausal_app.experiment.progress import plain_console, showing
+    from fedcausal_app.experiment.tables import printable, table
+
+    with showing(stderr=True) as report, listening(report):
+        found = api.inspect(data)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    console, domains = plain_console(), list(found["domains"].items())
+    for start in range(0, len(domains), _MOST_COLUMNS):
+        some = dict(domains[start : start + _MOST_COLUMNS])
+        rows = [[c, *(f"{one.get(c, 0):,}" for one in some.values())] for c in found["classes"]]
+        rows.append(["All", *(f"{sum(one.values()):,}" for one in some.values())])
+        rows.append(["Largest / smallest", *(f"{found['imbalance'][name]:.1f}" for name in some)])
+        console.print(table(["Class", *map(printable, some)], rows))
+    lines = list(_findings(found)) or ["No missing classes, skipped files or duplicates."]
+    for line in lines:
+        console.print(printable(line))
+
+
+def _findings(found: dict[str, Any]) -> Iterator[str]:
+    duplicates = found["duplicates"]
+    yield from found["warnings"]
+    if found["splits"].keys() != found["domains"].keys():
+        yield "Splits: " + ", ".join(f"{name} {n:,}" for name, n in found["splits"].items())
+    for lines in (
+        [f"{name} lacks {', '.join(absent)}." for name, absent in found["missing"].items()],
+        [f"Skipped {one['path']} ({one['reason']})." for one in found["skipped"]],
+        [
+            f"{one['count']:,} of the {one['total']:,} images of {one['images_of']} "
+            f"also stand in {one['also_in']}."
+            for one in duplicates["shared"]
+        ],
+        [
+            f"{name} has {n:,} repeat(s) of its own images."
+            for name, n in duplicates["repeats"].items()
+        ],
+        [
+            f"One picture has several labels: {', '.join(one.values())}."
+            for one in duplicates["conflicts"]
+        ],
+    ):
+        yield from lines[:_MOST_LINES]
+        if len(lines) > _MOST_LINES:
+            yield f"... and {len(lines) - _MOST_LINES:,} more. --json lists them all."

@@ -1,0 +1,60 @@
+"""Find the sets that a card names, or download them, or say what to put where."""
+
+import os
+from pathlib import Path
+
+from fedcausal_app.datasets.download import download, is_offline
+from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
+from fedcausal_app.datasets.records import Collection
+from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.names import name_key
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import user_path
+
+
+def data_folder() -> Path:
+    return user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
+
+
+def obtain(dataset: Spec) -> tuple[Spec, Path]:
+    """The layout and the folder in which a set lies."""
+    root, failure = data_folder(), ""
+    if not find_layout(root, dataset) and "download" in dataset and not is_offline():
+        try:
+            download(dataset["download"], root)
+        except Exception as error:  # networks, hubs and archives raise unrelated types
+            failure = f", and its download failed ({one_line(error)[:200]})"
+    if found := find_layout(root, dataset):
+        return found
+    place = dataset["layouts"][0]["at"][0]
+    raise InputError(
+        f"{dataset['name']} is not in {root / place}{failure}. Put {dataset['by-hand']} there, or "
+        f"set FEDCAUSAL_DATA to the folder that holds {place}."
+    )
+
+
+def read_card(card: Spec, settings: Settings) -> Collection:
+    collection, sets = Collection([]), card["sets"]
+    if card["protocol"].get("any-domains"):
+        sets = _sets_to_use(sets, settings, collection.warnings)
+    for dataset in sets:
+        found = read_layout(*obtain(dataset), dataset, settings)
+        collection.records += found.records
+        collection.skipped |= found.skipped
+    return collection
+
+
+def _sets_to_use(sets: list[Spec], settings: Settings, warnings: list[str]) -> list[Spec]:
+    """Those that are named, or else those at hand, if they are enough to hold one out."""
+    named = {name_key(name) for name in (*settings.domains, *settings.target)}
+    present = [one for one in sets if find_layout(data_folder(), one)]
+    if len(present) < 2:
+        present = [one for one in sets if one in present or "download" in one]
+    unasked = [] if settings.domains else present
+    used = [one for one in sets if one in unasked or name_key(one["domain"]) in named]
+    if (absent := [one["name"] for one in sets if one not in used]) and not settings.domains:
+        warnings.append(
+            f"{', '.join(absent)} are not in {data_folder()}, so this is not the paper's "
+            "protocol. Name every domain in 'domains' to fetch them or be told how."
+        )
+    return used

@@ -1,0 +1,162 @@
+"""Leave domains out: each target only tests, and each other domain is dealt to clients."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from fedcausal_app.datasets.dealer import Dealer, check_enough
+from fedcausal_app.datasets.partitions import pick, spread
+from fedcausal_app.datasets.records import Collection, Record, part_of
+from fedcausal_app.datasets.shelves import Shelf, shelve
+from fedcausal_app.datasets.types import Indices, SiteData
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.names import name_key
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.seeds import derive_seed
+from fedcausal_app.settings import Settings
+
+
+class DomainData:
+    """With `official_tests`, a target is scored on its test part, and sources' go unused."""
+
+    def __init__(
+        self, collection: Collection, settings: Settings, official_tests: bool = False
+    ) -> None:
+        self._collection, self._settings = collection, settings
+        domains = collection.by_domain()
+        if settings.domains:
+            domains = {name: domains[name] for name in _match("domain", settings.domains, domains)}
+        parts = {d: {r.part for r in records if _is_test(r)} for d, records in domains.items()}
+        test_only = [name for name, records in domains.items() if all(map(_is_test, records))]
+        # `--target Testing` names a part, which is tested in any case.
+        named = _match("target", settings.target, [*set().union(*parts.values()), *domains])
+        held_out = [name for name in domains if name in named or name in test_only]
+        sources = [name for name in domains if name not in held_out]
+        if not sources:
+            raise InputError(
+                "Every domain is a target, so none can train. Name fewer targets; "
+                "'test-share' holds images out of a domain that trains."
+            )
+
+        self._records = {
+            name: self._sample(name, domains[name], official_tests) for name in sources
+        }
+        for name in held_out:
+            is_cut = official_tests and parts[name]
+            self._records[name] = [r for r in domains[name] if not is_cut or _is_test(r)]
+        self._seats = self._seat_clients(sources)
+        self._domain_of = {site: name for name, sites in self._seats.items() for site in sites}
+        self.sources = list(self._domain_of)
+        self._domain_of |= {name: name for name in held_out}
+        for name in sources:
+            given = [] if official_tests else sorted(parts[name])
+            if given or settings.test_share:
+                part = given[0] if given else "test"
+                is_alone = len(sources) == 1 and part not in domains
+                self._domain_of[part if is_alone else f"{name}/{part}"] = name
+        self.targets = sorted(self._domain_of.keys() - set(self.sources))
+        self._shelves: dict[tuple[str, Preprocessing], Shelf] = {}
+        self._dealer: Dealer | None = None
+
+    def _sample(self, domain: str, records: list[Record], without_test: bool) -> list[Record]:
+        tests = [] if without_test else [record for record in records if _is_test(record)]
+        pool = [record for record in records if not _is_test(record)]
+        if (count := self._settings.images_per_domain) and count < len(pool):
+            labels = np.unique([name_key(r.label) for r in pool], return_inverse=True)[1]
+            rng = np.random.default_rng(derive_seed(self._settings.seed, domain, "sample"))
+            pool = [pool[position] for position in pick(labels, count, rng)]
+        return pool + tests
+
+    def _seat_clients(self, domains: list[str]) -> dict[str, list[str]]:
+        settings = self._settings
+        counts = list(settings.clients_per_domain)
+        if len(counts) == 1:
+            counts *= len(domains)
+        elif not counts:
+            counts = spread(settings.clients or len(domains), len(domains))
+        if len(counts) != len(domains):
+            raise InputError(
+                f"'clients-per-domain' has {len(counts)} numbers for the source domains "
+                f"{', '.join(domains)}. Give one number, or one for each."
+            )
+        if min(counts) == 0:
+            raise InputError(
+                f"{settings.clients} clients cannot hold {len(domains)} source domains. "
+                f"Set 'clients' to {len(domains)} or more."
+            )
+        seats = {}
+        for domain, count in zip(domains, counts, strict=True):
+            check_enough(domain, sum(not _is_test(r) for r in self._records[domain]), count)
+            seats[domain] = [f"{domain}/{seat}" for seat in range(count)] if count > 1 else [domain]
+        return seats
+
+    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        domain = self._domain_of[site]
+        shelf = self._shelf(domain, preprocessing)  # first, so that processes decode side by side
+        sources = {name: self._shelf(name, preprocessing) for name in self._seats}
+        dealer = self._dealer = self._dealer or Dealer(sources, self._seats, self._settings)
+        if site in dealer.sites:
+            splits = {name: shelf.images.take(rows) for name, rows in dealer.sites[site].items()}
+            data = SiteData(shelf.classes, splits, domain=domain)
+        else:
+            tested = dealer.tests.get(domain, np.arange(len(shelf.records)))
+            data = self._test(site, shelf, tested, sources, dealer)
+        if site == self._seats.get(domain, [domain])[0]:  # each file is reported once
+            data = replace(data, skipped=shelf.skipped)
+        if site == self.sources[0]:
+            skipped = data.skipped | self._collection.skipped
+            data = replace(data, skipped=skipped, warnings=self._collection.warnings)
+        return data
+
+    def _shelf(self, domain: str, preprocessing: Preprocessing) -> Shelf:
+        if (domain, preprocessing) not in self._shelves:
+            shelf = shelve(domain, self._records[domain], preprocessing)
+            shelf.check_readable(domain, self._settings.max_unreadable)
+            self._shelves[domain, preprocessing] = shelf
+        return self._shelves[domain, preprocessing]
+
+    def _test(
+        self, site: str, shelf: Shelf, tested: Indices, sources: dict[str, Shelf], dealer: Dealer
+    ) -> SiteData:
+        pictures: set[bytes] = set()
+        groups: set[str] = set()
+        for source, splits in dealer.sites.items():
+            used, rows = sources[self._domain_of[source]], np.concatenate(list(splits.values()))
+            pictures.update(used.pictures[rows].tolist())
+            groups.update(name_key(used.records[row].group) for row in rows)
+        is_copy = np.array([one in pictures for one in shelf.pictures[tested].tolist()], bool)
+        groups.discard("")
+        is_kin = np.array([name_key(shelf.records[row].group) in groups for row in tested], bool)
+        is_seen, warnings = is_copy | is_kin, []
+        images = shelf.images.take(tested)
+        if is_seen.any():
+            how = (
+                "also stand in"
+                if is_seen.sum() == is_copy.sum()
+                else "share pixels or a group with"
+            )
+            leak = f"{is_seen.sum():,} of the {len(tested):,} images of {site!r} {how} a source"
+            if self._settings.duplicates == "drop":
+                images, warnings = images.take(np.flatnonzero(~is_seen)), [f"{leak}: left out."]
+            else:
+                images = replace(images, novel=~is_seen)
+                warnings = [f"{leak}, which flatters its score. duplicates=drop leaves them out."]
+        if not len(images):
+            raise InputError(
+                f"No image is left to test {site!r} on. Add images that no source has."
+            )
+        return SiteData(shelf.classes, {site: images}, warnings=warnings)
+
+
+def _is_test(record: Record) -> bool:
+    return part_of(record.part) == "test"
+
+
+def _match(kind: str, wanted: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The wanted names as the data spells them, in the data's order."""
+    by_key = {name_key(name): name for name in names}
+    for name in wanted:
+        if name_key(name) not in by_key:
+            raise unknown(kind, name, by_key.values())
+    return [name for key, name in by_key.items() if key in map(name_key, wanted)]

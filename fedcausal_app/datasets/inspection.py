@@ -1,0 +1,73 @@
+"""What is in a dataset, before any training."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from fedcausal_app.datasets.records import Collection, describe
+from fedcausal_app.datasets.shelves import shelve
+from fedcausal_app.names import name_key, spellings
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.storage import FORMAT
+
+_SMALLEST = Preprocessing(1, interpolation="nearest")  # only the hashes matter here
+
+
+def inspect_collection(collection: Collection) -> dict[str, Any]:
+    """`docs/data.md` describes the result."""
+    shelves = {
+        domain: shelve(domain, records, _SMALLEST)
+        for domain, records in collection.by_domain().items()
+    }
+    classes = spellings(name for shelf in shelves.values() for name in shelf.classes)
+    domains: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    pictures: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # by domain or split
+    labelled: defaultdict[bytes, dict[str, str]] = defaultdict(dict)
+    for domain, shelf in shelves.items():
+        parts = spellings(record.part for record in shelf.records)
+        for row, (record, picture) in enumerate(
+            zip(shelf.records, shelf.pictures.tolist(), strict=True)
+        ):
+            part, label = parts[name_key(record.part)], classes[name_key(record.label)]
+            name = part if part and len(shelves) == 1 else "/".join(filter(None, [domain, part]))
+            domains[name if len(shelves) == 1 else domain][label] += 1
+            pictures[name][picture] += 1
+            labelled[picture].setdefault(label, describe(record, row))
+
+    skipped = collection.skipped | {
+        k: v for one in shelves.values() for k, v in one.skipped.items()
+    }
+    return {
+        "format": FORMAT,
+        "classes": list(classes.values()),
+        "domains": {name: dict(counts) for name, counts in domains.items()},
+        "splits": {name: counts.total() for name, counts in pictures.items()},
+        "missing": {
+            name: absent
+            for name, counts in domains.items()
+            if (absent := [label for label in classes.values() if label not in counts])
+        },
+        "imbalance": {name: max(c.values()) / min(c.values()) for name, c in domains.items()},
+        "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
+        "duplicates": {
+            "repeats": {
+                name: c.total() - len(c) for name, c in pictures.items() if c.total() > len(c)
+            },
+            "shared": _shared(pictures),
+            "conflicts": [labels for labels in labelled.values() if len(labels) > 1],
+        },
+        "warnings": collection.warnings,
+    }
+
+
+def _shared(pictures: dict[str, Counter[bytes]]) -> list[dict[str, Any]]:
+    homes: defaultdict[bytes, list[str]] = defaultdict(list)
+    for name, counts in pictures.items():
+        for picture in counts:
+            homes[picture].append(name)
+    pairs: Counter[tuple[str, str]] = Counter()
+    for picture, names in homes.items():
+        pairs.update({(a, b): pictures[a][picture] for a in names for b in names if a != b})
+    return [
+        {"images_of": name, "also_in": other, "count": count, "total": pictures[name].total()}
+        for (name, other), count in sorted(pairs.items())
+    ]

@@ -1,0 +1,107 @@
+"""A CSV manifest: a row for each image."""
+
+import os
+from functools import cache
+from pathlib import Path
+from unicodedata import normalize
+
+from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
+from fedcausal_app.datasets.tables import read_table
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import name_key
+from fedcausal_app.storage import user_path
+
+# Where a file has several names for one column, the earliest here is taken.
+_COLUMNS = {
+    "path": ["path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img"],
+    "label": ["label", "class", "classname", "category"],
+    "site": ["site", "domain", "hospital", "centre", "center", "client"],
+    "split": ["split", "subset"],
+    "group": ["group", "groupid", "patient", "patientid", "subject", "subjectid"],
+}
+_NO_LABEL = {"", "#n/a", "n/a", "nan", "null"}
+
+
+def read_manifest(path: Path) -> Collection:
+    find, collection = _Finder(path.parent), Collection([])
+    seen: dict[Path, tuple[int, Record]] = {}
+    for line, cells in read_table(path, _COLUMNS, required=("path", "label")):
+        if not cells["path"]:
+            collection.skipped[f"{path}, line {line}"] = "no path"
+            continue
+        image = find(cells["path"])
+        if cells["label"].lower() in _NO_LABEL:
+            collection.skipped[str(image)] = f"no label in line {line}"
+            continue
+        names = (cells.get(column, "") for column in ("label", "site", "split", "group"))
+        record = Record(image, *names)
+        if record.part and not part_of(record.part):
+            raise InputError(
+                f"{path}, line {line}: unknown split {record.part!r}. "
+                "Write train, validation or test."
+            )
+        first_line, first = seen.setdefault(image, (line, record))
+        if list(map(name_key, first[1:])) != list(map(name_key, record[1:])):
+            raise InputError(
+                f"{path}: lines {first_line} and {line} disagree about {cells['path']}. Remove one."
+            )
+    # By path, so that sorting the sheet changes no result.
+    records = [seen[image][1] for image in sorted(seen)]
+    _check(records, path)
+    collection.records = [record._replace(domain=record.domain or "images") for record in records]
+    return collection
+
+
+def _check(records: list[Record], where: Path) -> None:
+    if not records:
+        raise InputError(f"{where} lists no labelled image. Add a row for each.")
+    nameless = [record for record in records if not record.domain]
+    if 0 < len(nameless) < len(records):
+        raise InputError(f"{where}: {nameless[0].image} has no site, though others do. Fill it in.")
+    # Unlike `Cat` and `cat`, `A` and `a` may well be two classes.
+    letters = {r.label for r in records if len(r.label) == 1 and r.label.isalpha()}
+    check_distinct(letters, str(where))
+    sides: dict[str, str] = {}
+    for record in records:
+        side = part_of(record.part)
+        if (
+            record.group
+            and side
+            and (other := sides.setdefault(name_key(record.group), side)) != side
+        ):
+            raise InputError(
+                f"{where}: group {record.group!r} is in both {other} and {side}. Put it in one, "
+                "or remove the split column."
+            )
+
+
+class _Finder:
+    """Finds a file as Windows would: with either slash, and in any letter case."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._listing = cache(self._list)
+
+    def __call__(self, text: str) -> Path:
+        exact = self._root / user_path(text)
+        if os.path.lexists(exact):
+            return exact
+        wanted = self._root / text.replace("\\", "/")
+        found = Path(wanted.anchor)
+        for name in wanted.parts[bool(wanted.anchor) :]:
+            matches = self._listing(found).get(_folded(name), [])
+            found /= matches[0] if len(matches) == 1 else name
+        return found
+
+    @staticmethod
+    def _list(folder: Path) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in (
+            os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else []
+        ):
+            names.setdefault(_folded(name), []).append(name)
+        return names
+
+
+def _folded(name: str) -> str:
+    return normalize("NFC", name).casefold()

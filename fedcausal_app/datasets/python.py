@@ -1,0 +1,115 @@
+"""A user's own Python dataset. It is written out once, as files that every process can read."""
+
+import csv
+import hashlib
+import io
+import pkgutil
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedcausal_app.datasets.cache import writing_cache
+from fedcausal_app.datasets.viewer import as_seen
+from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.storage import atomic, cache_folder, user_path
+
+_COLUMNS = ("image", "label", "site", "split", "group")
+
+
+def import_dataset(name: str) -> Any:
+    """`package.module:name`, which is a dataset or a function that returns one."""
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the dataset {name!r} ({one_line(error)}). "
+            "Install its package, or add its folder to PYTHONPATH."
+        ) from error
+    return found() if callable(found) else found
+
+
+def export_dataset(dataset: Any) -> Path:
+    """The manifest of a dataset, or of a mapping from site names to datasets."""
+    folder, text = cache_folder().absolute() / "datasets", io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(_COLUMNS)
+    with writing_cache(folder):
+        for site, items in dataset.items() if isinstance(dataset, Mapping) else [("", dataset)]:
+            for index, item in enumerate(_items(items)):
+                try:
+                    image, label, own_site, *rest = _cells(item)
+                    path = _save(image, folder, f"{site}/{index}")
+                    writer.writerow([path, _label(label, items), own_site or site, *rest])
+                except (KeyError, IndexError, TypeError, ValueError) as error:
+                    raise InputError(
+                        f"Cannot read item {index} of the dataset ({one_line(error)}). Give "
+                        "(image, label), or a dict with the keys 'image' and 'label'."
+                    ) from error
+        raw = text.getvalue().encode(errors="replace")
+        return _write(folder / f"{hashlib.sha256(raw).hexdigest()[:32]}.csv", raw)
+
+
+def _items(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Iterable):
+        return iter(dataset)
+    if isinstance(dataset, Sized):
+        return (dataset[index] for index in range(len(dataset)))  # type: ignore[index]
+    raise InputError(
+        f"Cannot use a {type(dataset).__name__} as data. Give a path, a card's name or a dataset."
+    )
+
+
+def _cells(item: Any) -> list[Any]:
+    if isinstance(item, Mapping):
+        item = [item["image"], item["label"], item.get("site", item.get("domain"))] + [
+            item.get(column) for column in _COLUMNS[3:]
+        ]
+    image, label, *rest = item
+    return [image, label, *(_plain(cell) for cell in [*rest, None, None, None][:3])]
+
+
+def _plain(cell: Any) -> str:
+    return "" if cell is None else str(cell.item() if hasattr(cell, "item") else cell)
+
+
+def _label(label: Any, dataset: Any) -> str:
+    """torchvision's and Hugging Face's datasets give numbers, and keep the names apart."""
+    feature = getattr(dataset, "features", None)
+    feature = feature.get("label") if isinstance(feature, Mapping) else None
+    names = getattr(dataset, "classes", None) or getattr(feature, "names", None)
+    text = _plain(label)
+    return str(names[int(text)]) if names and not isinstance(label, str) else text
+
+
+def _save(image: Any, folder: Path, place: str) -> Path:
+    if isinstance(image, str | Path):
+        return user_path(image).absolute()
+    file = io.BytesIO()
+    as_seen(_to_image(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    # Its place is in its name, because a manifest takes rows with one path for one image.
+    name = hashlib.sha256(place.encode() + file.getvalue()).hexdigest()[:32]
+    return _write(folder / name[:2] / f"{name}.png", file.getvalue())
+
+
+def _to_image(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    is_tensor = hasattr(image, "detach")
+    values = np.asarray(image.detach().cpu() if is_tensor else image)
+    if is_tensor and values.ndim == 3 and values.shape[0] in (1, 3, 4):
+        values = values.transpose(1, 2, 0)
+    if values.dtype.kind == "f":
+        if not 0 <= values.min() <= values.max() <= 1:
+            raise ValueError("floats must lie from 0 to 1, so remove any normalisation")
+        values = np.rint(values * 255).astype(np.uint8)
+    return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+
+
+def _write(path: Path, raw: bytes) -> Path:
+    if not (path.is_file() and path.read_bytes() == raw):
+        with atomic(path, durable=False) as scratch:
+            scratch.write_bytes(raw)
+    return path

@@ -1,0 +1,25 @@
+"""What the benchmarks with a shortcut share. p is how often the shortcut agrees with the label."""
+
+import numpy as np
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings import Settings
+
+_FOR_DOMAINS = ["target", "domains", "clients_per_domain", "dirichlet", "classes_per_client"]
+_FOR_DOMAINS += ["test_share", "images_per_domain"]
+
+
+def check_no_target(settings: Settings) -> None:
+    if key := next((key for key in _FOR_DOMAINS if getattr(settings, key)), None):
+        raise InputError(
+            f"{settings.data!r} has no domains to hold out or deal: it has its own protocol, and "
+            f"is tested at each 'test-p'. Leave {key.replace('_', '-')!r} unset."
+        )
+
+
+def draw_source_p(settings: Settings, rng: np.random.Generator) -> float:
+    return rng.uniform(min(settings.source_p), max(settings.source_p))
+
+
+def name_of_test(p: float) -> str:
+    return f"p={float(p)}"

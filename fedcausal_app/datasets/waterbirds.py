@@ -1,0 +1,164 @@
+"""Waterbirds by FedUni's protocol: the background is a shortcut, and sites hold different species.
+
+With probability p a waterbird is on water and a landbird on land.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcausal_app.datasets import partitions
+from fedcausal_app.datasets.cards import obtain
+from fedcausal_app.datasets.formats import reading
+from fedcausal_app.datasets.layouts import Spec
+from fedcausal_app.datasets.records import Collage, Collection, Record, Source
+from fedcausal_app.datasets.shelves import Shelf, firsts, shelve
+from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
+from fedcausal_app.datasets.tables import read_table
+from fedcausal_app.datasets.types import Indices, SiteData
+from fedcausal_app.datasets.walk import find_images
+from fedcausal_app.errors import InputError
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.seeds import derive_seed
+from fedcausal_app.settings import Settings
+
+CLASSES = ("landbird", "waterbird")
+
+
+class Bird(NamedTuple):
+    image: Source
+    photo: str  # `species/file`: the same for one bird on either background
+    label: int
+    place: int  # 0 on land, 1 on water
+    is_test: bool
+
+
+def read_birds(card: Spec) -> list[Bird]:
+    folders = [obtain(dataset)[1] for dataset in card["sets"]]
+    return _official(*folders) if len(folders) == 1 else _rebuilt(card["protocol"], *folders)
+
+
+def _official(folder: Path) -> list[Bird]:
+    columns = {name: [name] for name in ("imgfilename", "y", "split", "place")}
+    with reading(folder / "metadata.csv"):
+        return [
+            Bird(folder / name, name, int(row["y"]), int(row["place"]), row["split"] == "2")
+            for _, row in read_table(folder / "metadata.csv", columns, columns)
+            if (name := row["imgfilename"])
+        ]
+
+
+def _rebuilt(protocol: Spec, cub: Path, masks: Path, places: Path) -> list[Bird]:
+    """Every bird on both backgrounds, so that any p can use them all."""
+    with reading(cub):
+        names, trains = (
+            dict(line.split() for line in (cub / file).read_text().splitlines() if line.strip())
+            for file in ("images.txt", "train_test_split.txt")
+        )
+    backgrounds: dict[tuple[int, bool], Iterator[Path]] = {}
+    for place, kinds in enumerate(protocol["places"]):
+        found = [path for kind in kinds for path in find_images(places / kind)]
+        if len(found) < 2:
+            raise InputError(f"{places} has too few images in {', '.join(kinds)}. Add them.")
+        shuffled = [found[index] for index in np.random.RandomState(0).permutation(len(found))]
+        # No background serves both training and the test.
+        backgrounds |= {(place, is_test): cycle(shuffled[is_test::2]) for is_test in (False, True)}
+    birds = []
+    for number, name in names.items():
+        # By substring, as in the official set, where "tern" also catches Eastern Towhee.
+        label = any(word in name.partition("/")[0].lower() for word in protocol["waterbirds"])
+        is_test, mask = trains[number] == "0", (masks / name).with_suffix(".png")
+        for place in (0, 1):
+            collage = Collage(cub / "images" / name, mask, next(backgrounds[place, is_test]))
+            birds.append(Bird(collage, name, int(label), place, is_test))
+    return birds
+
+
+def as_collection(birds: list[Bird]) -> Collection:
+    return Collection(
+        [
+            Record(bird.image, CLASSES[bird.label], ("land", "water")[bird.place], part)
+            for bird in birds
+            if (part := "test" if bird.is_test else "train")
+        ]
+    )
+
+
+class WaterbirdsData:
+    def __init__(self, card: Spec, settings: Settings) -> None:
+        check_no_target(settings)
+        self._settings, self._birds = settings, read_birds(card)
+        self._shelves: dict[bool, Shelf] = {}
+        self._photo = np.unique([bird.photo for bird in self._birds], return_inverse=True)[1]
+        species = [bird.photo.partition("/")[0] for bird in self._birds]
+        self._species = np.unique(species, return_inverse=True)[1]
+        self._label, place, self._is_test = np.array([bird[2:] for bird in self._birds]).T
+        self._agrees = self._label == place
+
+        clients, rng = settings.clients or 1, self._rng("species")
+        self.subsets: list[list[int]] = [[] for _ in range(clients)]
+        for label, count in enumerate(map(int, card["protocol"]["shared-species"])):
+            kinds = rng.permutation(np.unique(self._species[self._label == label])).tolist()
+            for client, subset in enumerate(self.subsets):
+                subset += kinds[:count] + kinds[count + client :: clients]
+        trains = np.flatnonzero(self._is_test == 0)
+        heads = trains[firsts(self._photo[trains])]
+        hands = partitions.deal_by_subset(self._species[heads], self.subsets, self._rng("deal"))
+        self.sources, self.targets = [f"client-{index}" for index in range(clients)], ["test"]
+        self._chosen = {}
+        for site, hand in zip(self.sources, hands, strict=True):
+            own = trains[np.isin(self._photo[trains], self._photo[heads[hand]])]
+            rng = self._rng(site, "places")
+            self._chosen[site] = self._at(draw_source_p(settings, rng), own, rng, is_test=False)
+        if min(map(len, self._chosen.values())) < 2:
+            raise InputError(
+                f"{settings.data!r} has too few images for {clients} clients at this 'source-p'. "
+                "Lower 'clients', or use the card waterbirds-rebuilt."
+            )
+
+    def _rng(self, *purpose: str) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self._settings.seed, *purpose))
+
+    def _at(self, p: float, rows: Indices, rng: np.random.Generator, is_test: bool) -> Indices:
+        """The most of `rows`, each bird once, with a share p of each class agreeing."""
+        chosen = []
+        for label in (0, 1):
+            own = rng.permutation(rows[self._label[rows] == label])
+            agreeing, other = own[self._agrees[own]], own[~self._agrees[own]]
+            if is_test:  # the same number at every p
+                total = min(len(agreeing), len(other))
+            else:
+                limits = len(agreeing) / max(p, 1e-9), len(other) / max(1 - p, 1e-9)
+                total = int(min(*limits, len(np.unique(self._photo[own]))))
+            agreeing = agreeing[: round(p * total)]
+            other = other[~np.isin(self._photo[other], self._photo[agreeing])]
+            chosen += [agreeing, other[: total - len(agreeing)]]
+        return np.sort(np.concatenate(chosen))
+
+    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        is_test = site in self.targets
+        rows = np.flatnonzero(self._is_test == is_test)
+        if is_test not in self._shelves:
+            records = as_collection([self._birds[row] for row in rows]).records
+            self._shelves[is_test] = shelve("test" if is_test else "train", records, preprocessing)
+            self._shelves[is_test].check_readable(site, self._settings.max_unreadable)
+        shelf = self._shelves[is_test]
+        readable = rows[shelf.images.rows]
+        skipped = shelf.skipped if site in (self.sources[0], "test") else {}
+        if not is_test:
+            images = replace(shelf.images, minority=~self._agrees[readable])
+            images = images.take(np.flatnonzero(np.isin(readable, self._chosen[site])))
+            share, rng = self._settings.validation_share, self._rng(site, "validation")
+            return SiteData(
+                shelf.classes, partitions.train_and_validation(images, share, rng), skipped
+            )
+        subsets = tuple(np.isin(self._species[readable], subset) for subset in self.subsets)
+        images, tests = replace(shelf.images, subsets=subsets), {}
+        for p in self._settings.test_p:
+            chosen = self._at(p, readable, self._rng("test"), is_test=True)
+            tests[name_of_test(p)] = images.take(np.searchsorted(readable, chosen))
+        return SiteData(shelf.classes, tests, skipped)

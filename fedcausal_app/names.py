@@ -1,0 +1,26 @@
+"""When two spellings are one name."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+
+# A separator beside a letter. Between digits or at an end it has meaning, as in 1-2, -1 and A-.
+_SEPARATOR = re.compile(r"(?<=[^\W_])[ _-](?=[^\W\d_])|(?<=[^\W\d_])[ _-](?=\d)")
+
+
+@lru_cache(maxsize=2**16)
+def name_key(name: str) -> str:
+    """The same for `No Tumor`, `no_tumor` and `notumor`, and for `01`, `1` and `1.0`."""
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"^0*(\d+?)(\.0+)?$", r"\1", _SEPARATOR.sub("", key))
+
+
+def spellings(names: Iterable[str]) -> dict[str, str]:
+    """For each key, in order of key, its commonest spelling."""
+    tidy: Counter[str] = Counter()
+    for name, count in Counter(names).items():
+        tidy[unicodedata.normalize("NFC", name).strip()] += count
+    ranked = sorted(tidy, key=lambda name: (tidy[name], name))
+    return dict(sorted({name_key(name): name for name in ranked}.items()))
