@@ -133,8 +133,9 @@ class Dealer:
 
 def check_enough(domain: str, images: int, clients: int, least: int = 2) -> None:
     if images < least * clients:
+        where = " on one side of its own split" if least == 1 else ""
         raise InputError(
-            f"Domain {domain!r} has {images} usable image(s) or group(s) to deal to {clients} "
+            f"Domain {domain!r} has {images} usable image(s) or group(s){where} for {clients} "
             "client(s), and each needs one to train on and one to validate. Add images or lower "
             "'clients'."
         )

@@ -8,7 +8,7 @@ import numpy as np
 from fedcausal_app.datasets.dealer import Dealer, check_enough
 from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.shelves import Shelf, shelve
+from fedcausal_app.datasets.shelves import Shelf, check_readable, shelve
 from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.names import name_key
@@ -24,13 +24,15 @@ class DomainData:
         self, collection: Collection, settings: Settings, official_tests: bool = False
     ) -> None:
         self._collection, self._settings = collection, settings
+        check_readable(settings.data, len(collection.records), collection.skipped, settings)
         domains = collection.by_domain()
         if settings.domains:
             domains = {name: domains[name] for name in _match("domain", settings.domains, domains)}
         parts = {d: {r.part for r in records if _is_test(r)} for d, records in domains.items()}
         test_only = [name for name, records in domains.items() if all(map(_is_test, records))]
         # `--target Testing` names a part, which is tested in any case.
-        named = _match("target", settings.target, [*set().union(*parts.values()), *domains])
+        targets = [t for t in settings.target if part_of(t) != "test" or not any(parts.values())]
+        named = _match("target", targets, domains)
         held_out = [name for name in domains if name in named or name in test_only]
         sources = [name for name in domains if name not in held_out]
         if not sources:
@@ -44,6 +46,11 @@ class DomainData:
         }
         for name in held_out:
             is_cut = official_tests and parts[name]
+            if official_tests and not is_cut:
+                collection.warnings.append(
+                    f"{name!r} has no test part, so all of it is tested. Check that no source "
+                    "was made from the same originals."
+                )
             self._records[name] = [r for r in domains[name] if not is_cut or _is_test(r)]
         self._seats = self._seat_clients(sources)
         self._domain_of = {site: name for name, sites in self._seats.items() for site in sites}
@@ -112,7 +119,7 @@ class DomainData:
     def _shelf(self, domain: str, preprocessing: Preprocessing) -> Shelf:
         if (domain, preprocessing) not in self._shelves:
             shelf = shelve(domain, self._records[domain], preprocessing)
-            shelf.check_readable(domain, self._settings.max_unreadable)
+            check_readable(domain, len(shelf.records), shelf.skipped, self._settings)
             self._shelves[domain, preprocessing] = shelf
         return self._shelves[domain, preprocessing]
 

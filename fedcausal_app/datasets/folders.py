@@ -1,7 +1,7 @@
 """A folder of images, whose layout says each one's domain, class and part."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
 
 _WRAPPERS = {"images", "imgs", "kfold"}
-_NOT_CLASSES = _WRAPPERS | {"masks", "labels"}
+_ANNOTATIONS = {"masks", "labels", "annotations"}  # where they lie beside `images`
 _LAYOUTS = "<domain>/<class>/<image> or <class>/<image>"
 
 
@@ -25,7 +25,8 @@ class _Leaf(NamedTuple):
 
 def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
     """Unless told, take the top folders for domains if most images lie two levels down or more."""
-    leaves = _find_leaves(root)
+    warnings: list[str] = []
+    leaves = _find_leaves(root, warnings)
     if has_domains is None:
         sizes = [0, 0]
         for leaf in leaves:
@@ -45,36 +46,78 @@ def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
         for image in images
     ]
     strays = [image for leaf in leaves if len(leaf.levels) < depth for image in leaf.images]
-    return Collection(records, dict.fromkeys(map(str, strays), "not in a class's folder"))
+    if has_domains and (apart := _shares_no_class(placed)):
+        warnings.append(
+            f"{root / apart} shares no class with another domain. If its folders are not classes "
+            "but patients or batches, list the images in a CSV manifest."
+        )
+    return Collection(records, dict.fromkeys(map(str, strays), "not in a class's folder"), warnings)
 
 
-def _find_leaves(root: Path) -> list[_Leaf]:
+def _shares_no_class(leaves: Sequence[_Leaf]) -> str | None:
+    pairs = {(leaf.levels[0], name_key(leaf.levels[1])) for leaf in leaves}
+    homes, domains = Counter(name for _, name in pairs), {domain for domain, _ in pairs}
+    apart = domains - {domain for domain, name in pairs if homes[name] > 1}
+    return min(apart) if apart and len(domains) > 1 else None
+
+
+def _find_leaves(root: Path, warnings: list[str]) -> list[_Leaf]:
     images: defaultdict[tuple[str, ...], list[Path]] = defaultdict(list)
     for image in find_images(root):
         images[image.parts[len(root.parts) : -1]].append(image)
-    children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
-    for path in images:
-        for depth, name in enumerate(path):
-            children[path[:depth]].add(name)
+    children = _children(images)
+    masks = [
+        path
+        for path in images
+        if any(
+            name.lower() in _ANNOTATIONS and _WRAPPERS & {n.lower() for n in children[path[:depth]]}
+            for depth, name in enumerate(path)
+        )
+    ]
+    if masks:
+        warnings.append(
+            f"Folders beside `images`, such as {root.joinpath(*masks[0])}, are ignored."
+        )
+        children = _children(images.keys() - set(masks))
 
-    def holds_parts(folder: tuple[str, ...]) -> bool:
-        """A lone `train` full of images is a class. So is one among `car` and `plane`."""
-        names = children[folder]
-        nested = [name for name in names if (*folder, name) in children]
-        return all(map(part_of, nested or names)) and bool(nested or len(names) > 1)
-
-    with_parts = {folder for folder in children if len(folder) < 3 and holds_parts(folder)}
+    with_parts = {folder for folder in children if _holds_parts(root, folder, children)}
+    part_depths = {len(folder) for folder in with_parts}
     leaves = []
-    for path, found in images.items():
+    for path in images.keys() - set(masks):
         levels, part = [], ""
         for depth, name in enumerate(path):
-            above = path[:depth]
-            if not part and above in with_parts and part_of(name):
-                part = name
-            elif not (len(children[above]) == 1 and name.lower() in _WRAPPERS):
+            is_alone = len(children[path[:depth]]) == 1
+            if part_of(name) and (
+                path[:depth] in with_parts or (is_alone and depth in part_depths)
+            ):
+                part = part or name  # unzipping can leave train/train
+            elif not (is_alone and name.lower() in _WRAPPERS):
                 levels.append(name)
-        leaves.append(_Leaf(tuple(levels), part, found))
-    return leaves
+        leaves.append(_Leaf(tuple(levels), part, images[path]))
+    return sorted(leaves, key=lambda leaf: leaf.images[0].parts[:-1])
+
+
+def _children(paths: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], set[str]]:
+    children: dict[tuple[str, ...], set[str]] = {}
+    for path in paths:
+        for depth, name in enumerate(path):
+            children.setdefault(path[:depth], set()).add(name)
+    return children
+
+
+def _holds_parts(
+    root: Path, folder: tuple[str, ...], children: dict[tuple[str, ...], set[str]]
+) -> bool:
+    """A lone `train` full of images is a class. So is one among `car` and `plane`."""
+    names = children[folder]
+    nested = [name for name in names if (*folder, name) in children]
+    parts = [name for name in nested if part_of(name)]
+    if len(parts) < len(nested) and (len(parts) > 1 or "train" in map(part_of, parts)):
+        raise InputError(
+            f"{root.joinpath(*folder)} has {min(set(nested) - set(parts))!r} beside "
+            f"{', '.join(sorted(parts))}. Call it train, val or test, or move it out."
+        )
+    return len(folder) < 3 and all(map(part_of, nested or names)) and bool(nested or len(names) > 1)
 
 
 def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
@@ -85,11 +128,6 @@ def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
     for (part, *above), names in siblings.items():
         folder = root.joinpath(*above)
         check_distinct(names, f"{folder} ({part})" if part else str(folder))
-        if len(above) == depth - 1 and {name_key(name) for name in names} <= _NOT_CLASSES:
-            raise InputError(
-                f"{folder} holds {', '.join(sorted(names))}, which would be taken for classes. "
-                f"Lay the images out as {_LAYOUTS}, or list them in a CSV manifest."
-            )
 
     below: defaultdict[str, set[str]] = defaultdict(set)
     if len(tops := {leaf.levels[0] for leaf in leaves}) == 1:

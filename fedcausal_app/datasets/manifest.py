@@ -11,26 +11,30 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
 from fedcausal_app.storage import user_path
 
+_SITES = ("site", "domain", "hospital", "centre", "center", "client")
+_GROUPS = ("group", "patient", "subject")
+_ENDINGS = ("", "id", "name", "no", "number")
 # Where a file has several names for one column, the earliest here is taken.
 _COLUMNS = {
     "path": ["path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img"],
     "label": ["label", "class", "classname", "category"],
-    "site": ["site", "domain", "hospital", "centre", "center", "client"],
-    "split": ["split", "subset"],
-    "group": ["group", "groupid", "patient", "patientid", "subject", "subjectid"],
+    "site": [name + end for name in _SITES for end in _ENDINGS],
+    "split": ["split", "subset", "set", "partition"],
+    "group": [name + end for name in _GROUPS for end in _ENDINGS],
 }
-_NO_LABEL = {"", "#n/a", "n/a", "nan", "null"}
+_BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 
 
 def read_manifest(path: Path) -> Collection:
     find, collection = _Finder(path.parent), Collection([])
     seen: dict[Path, tuple[int, Record]] = {}
     for line, cells in read_table(path, _COLUMNS, required=("path", "label")):
+        cells = {key: "" if cell.lower() in _BLANKS else cell for key, cell in cells.items()}
         if not cells["path"]:
             collection.skipped[f"{path}, line {line}"] = "no path"
             continue
         image = find(cells["path"])
-        if cells["label"].lower() in _NO_LABEL:
+        if not cells["label"]:
             collection.skipped[str(image)] = f"no label in line {line}"
             continue
         names = (cells.get(column, "") for column in ("label", "site", "split", "group"))
@@ -48,7 +52,15 @@ def read_manifest(path: Path) -> Collection:
     # By path, so that sorting the sheet changes no result.
     records = [seen[image][1] for image in sorted(seen)]
     _check(records, path)
-    collection.records = [record._replace(domain=record.domain or "images") for record in records]
+    parts = {
+        name_key(record.group): record.part for record in records if record.part and record.group
+    }
+    collection.records = [
+        one._replace(
+            domain=one.domain or "images", part=one.part or parts.get(name_key(one.group), "")
+        )
+        for one in records
+    ]
     return collection
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fedcausal_app.datasets.cache import writing_cache
+from fedcausal_app.datasets.records import part_of
 from fedcausal_app.datasets.viewer import as_seen
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.storage import atomic, cache_folder, user_path
@@ -32,17 +33,21 @@ def import_dataset(name: str) -> Any:
 
 
 def export_dataset(dataset: Any) -> Path:
-    """The manifest of a dataset, or of a mapping from site names to datasets."""
+    """The manifest of a dataset, or of a mapping from site or split names to datasets."""
     folder, text = cache_folder().absolute() / "datasets", io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
+    named = dataset if isinstance(dataset, Mapping) else {"": dataset}
+    are_splits = all(part_of(str(name)) for name in named)
     with writing_cache(folder):
-        for site, items in dataset.items() if isinstance(dataset, Mapping) else [("", dataset)]:
+        for name, items in named.items():
+            classes = _class_names(items)
             for index, item in enumerate(_items(items)):
                 try:
-                    image, label, own_site, *rest = _cells(item)
-                    path = _save(image, folder, f"{site}/{index}")
-                    writer.writerow([path, _label(label, items), own_site or site, *rest])
+                    image, label, site, split, group = _cells(item)
+                    site, split = (site, split or name) if are_splits else (site or name, split)
+                    path = _save(image, folder, f"{name}/{index}")
+                    writer.writerow([path, _label(label, classes), site, split, group])
                 except (KeyError, IndexError, TypeError, ValueError) as error:
                     raise InputError(
                         f"Cannot read item {index} of the dataset ({one_line(error)}). Give "
@@ -75,13 +80,25 @@ def _plain(cell: Any) -> str:
     return "" if cell is None else str(cell.item() if hasattr(cell, "item") else cell)
 
 
-def _label(label: Any, dataset: Any) -> str:
+def _class_names(dataset: Any) -> Any:
     """torchvision's and Hugging Face's datasets give numbers, and keep the names apart."""
-    feature = getattr(dataset, "features", None)
-    feature = feature.get("label") if isinstance(feature, Mapping) else None
-    names = getattr(dataset, "classes", None) or getattr(feature, "names", None)
+    if isinstance(features := getattr(dataset, "features", None), Mapping):
+        return getattr(features.get("label"), "names", None)
+    if hasattr(dataset, "dataset"):  # a Subset
+        return _class_names(dataset.dataset)
+    if parts := getattr(dataset, "datasets", None):  # a ConcatDataset
+        first, *others = map(_class_names, parts)
+        if not all(np.array_equal(first, other) for other in others):
+            raise InputError("The joined datasets number other classes. Give class names instead.")
+        return first
+    return getattr(dataset, "classes", None)
+
+
+def _label(label: Any, classes: Any) -> str:
     text = _plain(label)
-    return str(names[int(text)]) if names and not isinstance(label, str) else text
+    if classes is None or isinstance(label, str) or not text:
+        return text
+    return str(classes[int(text)]) if int(text) >= 0 else ""  # -1 means unlabelled
 
 
 def _save(image: Any, folder: Path, place: str) -> Path:
@@ -99,12 +116,15 @@ def _to_image(image: Any) -> Image.Image:
         return image
     is_tensor = hasattr(image, "detach")
     values = np.asarray(image.detach().cpu() if is_tensor else image)
-    if is_tensor and values.ndim == 3 and values.shape[0] in (1, 3, 4):
+    is_planar = values.ndim == 3 and values.shape[0] in (1, 3, 4)
+    if is_planar and (is_tensor or values.shape[2] > 4):
         values = values.transpose(1, 2, 0)
     if values.dtype.kind == "f":
         if not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("floats must lie from 0 to 1, so remove any normalisation")
         values = np.rint(values * 255).astype(np.uint8)
+    elif values.dtype.itemsize > 2 and 0 <= values.min() <= values.max() <= 255:
+        values = values.astype(np.uint8)
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 

@@ -15,7 +15,16 @@ MOST_CLASSES = 25_000
 Part = Literal["train", "validation", "test"]
 _PARTS: dict[Part, tuple[str, ...]] = {
     "train": ("train", "training", "trainset", "trainingset", "trainimages"),
-    "validation": ("val", "valid", "validation", "validate", "valset", "validationset", "dev"),
+    "validation": (
+        "val",
+        "valid",
+        "validation",
+        "validate",
+        "valset",
+        "validationset",
+        "dev",
+        "valimages",
+    ),
     "test": ("test", "testing", "testset", "testingset", "testimages"),
 }
 

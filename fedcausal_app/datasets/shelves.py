@@ -12,6 +12,7 @@ from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,16 @@ class Shelf:
     pictures: NDArray[np.bytes_]  # equal for duplicates
     skipped: dict[str, str]
 
-    def check_readable(self, domain: str, limit: float) -> None:
-        total = len(self.skipped) + len(self.records)
-        if len(self.skipped) > limit * total or not self.records:
-            path, reason = next(iter(self.skipped.items()))
-            raise InputError(
-                f"{len(self.skipped):,} of the {total:,} files of {domain!r} cannot be read, such "
-                f"as {path} ({reason}). `fedcausal inspect` lists them. Repair them, or raise "
-                f"'max-unreadable' from {limit:g}."
-            )
+
+def check_readable(name: str, readable: int, skipped: dict[str, str], settings: Settings) -> None:
+    total, limit = readable + len(skipped), settings.max_unreadable
+    if skipped and (len(skipped) > limit * total or not readable):
+        path, reason = next(iter(skipped.items()))
+        raise InputError(
+            f"{len(skipped):,} of the {total:,} files of {name!r} cannot be used, such as {path} "
+            f"({reason}). `fedcausal inspect` lists them. Repair them, or raise 'max-unreadable' "
+            f"from {limit:g}."
+        )
 
 
 def shelve(domain: str, records: Sequence[Record], preprocessing: Preprocessing) -> Shelf:

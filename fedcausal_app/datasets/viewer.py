@@ -9,7 +9,7 @@ from PIL import Image, ImageCms, ImageOps
 
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 # Scanners often store 8 or 12 bits in 16. Read as 16, those would be black.
-_WHITES = {"I": (255, 4095, 65535), "F": (1, 255, 4095, 65535)}
+_WHITES = (255, 4095, 65535)
 
 
 def as_seen(image: Image.Image) -> Image.Image:
@@ -18,7 +18,7 @@ def as_seen(image: Image.Image) -> Image.Image:
     with suppress(Exception):  # viewers show a picture whose metadata is broken
         image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
-    if image.mode[0] in _WHITES:
+    if image.mode[0] in "IF":
         image = _to_8_bits(image, is_inverted)
     alpha = None
     if image.has_transparency_data:
@@ -38,12 +38,13 @@ def _to_8_bits(image: Image.Image, is_inverted: bool) -> Image.Image:
     values = np.asarray(image).astype(np.float32)
     finite = values[np.isfinite(values)]
     low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
-    whites = _WHITES[image.mode[0]]
-    if low < -0.01 * high:  # signed, as in CT: no level is black but the lowest
+    if low < -0.1 * high:  # signed, as in CT: no level is black but the lowest
         black, white = low, high
-    else:  # resampling leaves floats a little past their range
-        slack = 1.01 if image.mode == "F" else 1
-        black, white = 0, next((level for level in whites if high <= level * slack), high)
+    elif image.mode == "F" and high < 32:  # resampling leaves unit floats a little above 1
+        black, white = 0, 1 if high < 1.5 else high
+    else:
+        slack = 1.1 if image.mode == "F" else 1
+        black, white = 0, next((level for level in _WHITES if high <= level * slack), high)
     levels = np.nan_to_num((values - black) / (white - black)).clip(0, 1)
     levels = 1 - levels if is_inverted else levels
     if isinstance(clear := image.info.get("transparency"), int):

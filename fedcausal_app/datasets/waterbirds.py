@@ -16,7 +16,7 @@ from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.formats import reading
 from fedcausal_app.datasets.layouts import Spec
 from fedcausal_app.datasets.records import Collage, Collection, Record, Source
-from fedcausal_app.datasets.shelves import Shelf, firsts, shelve
+from fedcausal_app.datasets.shelves import Shelf, check_readable, firsts, shelve
 from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
 from fedcausal_app.datasets.tables import read_table
 from fedcausal_app.datasets.types import Indices, SiteData
@@ -144,8 +144,9 @@ class WaterbirdsData:
         rows = np.flatnonzero(self._is_test == is_test)
         if is_test not in self._shelves:
             records = as_collection([self._birds[row] for row in rows]).records
-            self._shelves[is_test] = shelve("test" if is_test else "train", records, preprocessing)
-            self._shelves[is_test].check_readable(site, self._settings.max_unreadable)
+            shelf = shelve("test" if is_test else "train", records, preprocessing)
+            check_readable(self._settings.data, len(shelf.records), shelf.skipped, self._settings)
+            self._shelves[is_test] = shelf
         shelf = self._shelves[is_test]
         readable = rows[shelf.images.rows]
         skipped = shelf.skipped if site in (self.sources[0], "test") else {}

@@ -89,6 +89,7 @@ def part(number):
         lambda d, c, n: f"{d}/{part(n)}/{c}",
         lambda d, c, n: f"{part(n)}/{d}/{c}",
         lambda d, c, n: f"{d}/{c}/{part(n)}",
+        lambda d, c, n: f"{part(n)}/{part(n)}/{d}/{c}",
         lambda d, c, n: f"{d}/images/{part(n)}/{c}",
     ],
 )
@@ -102,7 +103,7 @@ def test_a_single_folder_of_classes_is_split(domains):
     assert found == {"grey/0": [18, 6], "grey/1": [18, 6], "test": [12]}
 
 
-@pytest.mark.parametrize("target", [None, "Testing"])
+@pytest.mark.parametrize("target", [None, "Testing", "test"])
 def test_a_single_folder_with_training_and_testing(domains, target):
     data = rearranged(domains, lambda d, c, n: f"{'Testing' if d == 'blue' else 'Training'}/{c}")
     assert sizes(data=data, target=target) == {"data": [96, 24], "Testing": [60]}
@@ -113,10 +114,33 @@ def test_a_class_may_be_called_train(domains):
     assert fedcausal_app.inspect(data)["classes"] == ["train", "two", "zero"]
 
 
-def test_masks_are_not_taken_for_a_class(domains):
+def test_masks_are_neither_images_nor_a_class(domains):
     data = rearranged(domains, lambda d, c, n: f"{c}/{'images' if n % 2 else 'masks'}")
-    with pytest.raises(InputError, match="holds images, masks"):
-        open_data(resolve({"data": data}))
+    found = fedcausal_app.inspect(data)
+    assert found["domains"] == {"data": dict.fromkeys(CLASSES, 30)}
+    assert "are ignored" in found["warnings"][0]
+
+
+def test_an_unknown_folder_among_splits_is_refused(domains):
+    data = rearranged(domains, lambda d, c, n: f"{d}/{part(n).replace('val', 'holdout')}/{c}")
+    with pytest.raises(InputError, match="'holdout' beside Train, test"):
+        sizes(data=data)
+
+
+def test_a_class_that_has_only_a_test_folder_does_not_train_on_it(domains):
+    data = rearranged(domains, lambda d, c, n: f"{c}/{'test' if c == 'one' or n < 5 else 'train'}")
+    assert sizes(data=data) == {"data": [72, 18], "test": [90]}
+
+
+def test_patients_taken_for_classes_get_a_warning(domains):
+    data = rearranged(domains, lambda d, c, n: f"{c}/patient-{c}-{d}")
+    assert "shares no class" in fedcausal_app.inspect(data)["warnings"][0]
+
+
+def test_a_site_whose_images_have_no_class_stops_the_run(domains):
+    data = rearranged(domains, lambda d, c, n: d if (d, c) > ("grey", "z") else f"{d}/{c}")
+    with pytest.raises(InputError, match=r"of the [0-9]+ files.*not in a class's folder"):
+        sizes(data=data)
 
 
 @pytest.mark.parametrize(

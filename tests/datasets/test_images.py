@@ -46,10 +46,22 @@ def test_modes_give_the_picture_that_a_viewer_shows(image):
         (GREY.astype(np.float32), {}),
         (GREY.astype(np.float32) / 255, {}),
         (np.where(GREY == 0, np.nan, GREY / 255).astype(np.float32), {}),
+        (np.where(GREY == 252, 1.05, GREY / 255).astype(np.float32), {}),
         (GREY.astype(np.int32) * 12 - 1024, {}),
         (65535 - GREY.astype(np.uint16) * 257, {"tiffinfo": {262: 0}}),
     ],
-    ids=["8 in 16", "12 in 16", "big-endian", "32", "float", "unit", "nan", "ct", "inverted"],
+    ids=[
+        "8 in 16",
+        "12 in 16",
+        "big-endian",
+        "32",
+        "float",
+        "unit",
+        "nan",
+        "overshoot",
+        "ct",
+        "inverted",
+    ],
 )
 def test_scanners_bit_depths(values, options):
     Image.fromarray(values).save("image.tif", **options)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import CLASSES, FOLDER_RUN, final_hash
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import Compose, Normalize, ToTensor
 
@@ -99,6 +100,23 @@ def test_python_datasets_for_each_site(domains, transform):
     test = run.result["tests"]["blue"]
     assert (test["count"], test["accuracy"] > 0.8) == (60, True)
     assert fedcausal_app.load(run).evaluate(domains / "blue")["loss"] == pytest.approx(test["loss"])
+
+
+def test_splits_subsets_and_unlabelled_items(domains):
+    whole = ImageFolder(domains / "grey", lambda image: np.asarray(image, int).transpose(2, 0, 1))
+    whole.samples[0] = whole.samples[0][0], -1
+    found = fedcausal_app.inspect({"train": Subset(whole, range(30)), "test": Subset(whole, [59])})
+    assert found["domains"] == {"train": {"one": 19, "two": 10}, "test": {"zero": 1}}
+    assert [one["reason"] for one in found["skipped"]] == ["no label in line 2"]
+
+
+def test_blank_cells_and_a_groups_split():
+    text = "path,label,site_id,split,Patient No\na,x,h,test,1\nb,x,h,,01\nc,x,h,NA,N/A\nd,NA,h,,2\n"
+    assert [one[2:] for one in read(text).records] == [
+        ("h", "test", "1"),
+        ("h", "test", "01"),
+        ("h", "", ""),
+    ]
 
 
 def test_a_python_dataset_by_name(monkeypatch, tmp_path):
