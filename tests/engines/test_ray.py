@@ -95,6 +95,19 @@ def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(
     assert sandbox.requests == []
 
 
+def test_a_frozen_run_encodes_at_its_sites_and_matches_inline(sandbox, on_clip, clip, domains):
+    sandbox.environment["FEDCAUSAL_CACHE"] = str(Path("cold").absolute())
+    backbone = f"open_clip:local-dir:{clip}"
+    process = sandbox.start(
+        *["--data", domains, "--target", "blue", "--backbone", backbone, "--rounds", "2"],
+        *["--out", "out"],
+    )
+    output, errors = process.communicate(timeout=600)
+    assert (process.returncode, errors, sandbox.requests) == (0, "", [])
+    assert "Zero-shot" in output
+    assert final_hash("out") == final_hash(on_clip(clients=3))
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
     process = sandbox.start("--rounds", "9999", "--out", "out")
