@@ -48,8 +48,8 @@ class Dealer:
         for part, side in (("validation", _VALIDATION), ("train", _TRAIN)):
             for domain, parts in self._parts.items():
                 if "validation" in parts:
-                    given = parts == part if side == _VALIDATION else np.isin(parts, ["", part])
-                    self._side[self._units[domain][given]] = side
+                    is_given = np.isin(parts, [part, ""] if side == _TRAIN else [part])
+                    self._side[self._units[domain][is_given]] = side
         for domain, sites in seats.items():
             self._seat(domain, sites)
 

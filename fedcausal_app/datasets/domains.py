@@ -31,7 +31,8 @@ class DomainData:
         parts = {d: {r.part for r in records if _is_test(r)} for d, records in domains.items()}
         test_only = [name for name, records in domains.items() if all(map(_is_test, records))]
         # `--target Testing` names a part, which is tested in any case.
-        targets = [t for t in settings.target if part_of(t) != "test" or not any(parts.values())]
+        is_part = any(parts.values()) and "test" not in map(part_of, domains)
+        targets = [name for name in settings.target if not (is_part and part_of(name) == "test")]
         named = _match("target", targets, domains)
         held_out = [name for name in domains if name in named or name in test_only]
         sources = [name for name in domains if name not in held_out]
