@@ -1,9 +1,11 @@
 """The two ways in which a command fails, and help with wording them."""
 
 import difflib
+import pkgutil
 import re
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -38,6 +40,17 @@ def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> Input
 def one_line(error: BaseException) -> str:
     """Another library's error, with its type, fit for the middle of a message."""
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def import_named(kind: str, name: str, path: str | None = None) -> Any:
+    """The object at `package.module:name`. `path` says where it is, if its name does not."""
+    try:
+        return pkgutil.resolve_name(path or name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the {kind} {name!r} ({one_line(error)}). "
+            "Install its package, or add its folder to PYTHONPATH."
+        ) from error
 
 
 def as_run_error(error: Exception) -> RunError:

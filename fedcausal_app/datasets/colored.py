@@ -25,7 +25,7 @@ from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
+from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings import Settings
 
 RED, GREEN = 0, 1
@@ -55,7 +55,7 @@ class ColoredData:
         self.targets = ["test"]
 
     def _rng(self, *purpose: str) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self._settings.seed, *purpose))
+        return derive_rng(self._settings.seed, *purpose)
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         if site in self.targets:

@@ -13,7 +13,7 @@ from fedcausal_app.datasets.records import part_of
 from fedcausal_app.datasets.shelves import Shelf, firsts, tie
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.errors import InputError
-from fedcausal_app.seeds import derive_seed
+from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings import Settings
 
 _FREE, _TRAIN, _VALIDATION, _TEST = range(4)
@@ -54,7 +54,7 @@ class Dealer:
             self._seat(domain, sites)
 
     def _rng(self, *purpose: str) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self._settings.seed, *purpose))
+        return derive_rng(self._settings.seed, *purpose)
 
     def _pool(self, domain: str) -> Indices:
         pool = np.flatnonzero(self._parts[domain] != "test")

@@ -13,7 +13,7 @@ from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
+from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings import Settings
 
 
@@ -72,7 +72,7 @@ class DomainData:
         pool = [record for record in records if not _is_test(record)]
         if (count := self._settings.images_per_domain) and count < len(pool):
             labels = np.unique([name_key(r.label) for r in pool], return_inverse=True)[1]
-            rng = np.random.default_rng(derive_seed(self._settings.seed, domain, "sample"))
+            rng = derive_rng(self._settings.seed, domain, "sample")
             pool = [pool[position] for position in pick(labels, count, rng)]
         return pool + tests
 

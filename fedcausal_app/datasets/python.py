@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import io
-import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from PIL import Image
 from fedcausal_app.datasets.cache import writing_cache
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.datasets.viewer import as_seen
-from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.errors import InputError, import_named, one_line
 from fedcausal_app.storage import atomic, cache_folder, user_path
 
 _COLUMNS = ("image", "label", "site", "split", "group")
@@ -22,13 +21,7 @@ _COLUMNS = ("image", "label", "site", "split", "group")
 
 def import_dataset(name: str) -> Any:
     """`package.module:name`, which is a dataset or a function that returns one."""
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the dataset {name!r} ({one_line(error)}). "
-            "Install its package, or add its folder to PYTHONPATH."
-        ) from error
+    found = import_named("dataset", name)
     return found() if callable(found) else found
 
 

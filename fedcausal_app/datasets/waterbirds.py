@@ -23,7 +23,7 @@ from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
+from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings import Settings
 
 CLASSES = ("landbird", "waterbird")
@@ -121,7 +121,7 @@ class WaterbirdsData:
             )
 
     def _rng(self, *purpose: str) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self._settings.seed, *purpose))
+        return derive_rng(self._settings.seed, *purpose)
 
     def _at(self, p: float, rows: Indices, rng: np.random.Generator, is_test: bool) -> Indices:
         """The most of `rows`, each bird once, with a share p of each class agreeing."""

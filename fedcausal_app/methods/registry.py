@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import pkgutil
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from fedcausal_app.errors import InputError, one_line, unknown
+from fedcausal_app.errors import InputError, import_named, unknown
 
 if TYPE_CHECKING:
     from fedcausal_app.methods.fedavg import FedAvg
@@ -56,14 +55,8 @@ def load(name: str) -> type[FedAvg]:
     from fedcausal_app.methods.fedavg import FedAvg
 
     family(name)
-    try:
-        path = f"{__package__}.{METHODS[name].path}" if name in METHODS else name
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the method {name!r} ({one_line(error)}). "
-            "Install its package, or add its folder to PYTHONPATH."
-        ) from error
+    path = f"{__package__}.{METHODS[name].path}" if name in METHODS else name
+    found = import_named("method", name, path)
     if not (isinstance(found, type) and issubclass(found, FedAvg)):
         raise InputError(f"{name!r} is not a method. Derive it from {FedAvg.__module__}:FedAvg.")
     return found

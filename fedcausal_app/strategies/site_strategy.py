@@ -7,7 +7,6 @@ from dataclasses import replace
 from logging import getLogger
 from typing import Any
 
-import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
@@ -23,7 +22,7 @@ from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import Plan
-from fedcausal_app.seeds import derive_seed
+from fedcausal_app.seeds import derive_rng, derive_seed
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.strategies.checks import check_finite, check_layout
 from fedcausal_app.strategies.federation import Federation
@@ -98,7 +97,7 @@ class SiteStrategy(Strategy):
         """The sources that train in a round."""
         sources = self.federation.sources
         count = max(1, round(self.settings.fraction_train * len(sources)))
-        rng = np.random.default_rng(derive_seed(self.settings.seed, number, "sample"))
+        rng = derive_rng(self.settings.seed, number, "sample")
         return [sources[index] for index in sorted(rng.permutation(len(sources))[:count])]
 
     def configure_train(
