@@ -12,3 +12,5 @@ protocol: {kind: domains}
 rules:
   - when: {preset: [paper], frozen: [true]}  # CauFed-CLIP's C.2, which gives no α
     settings: {clients-per-domain: 5, dirichlet: 0.5}
+  - when: {preset: [paper], backbone: ["open_clip:*"]}
+    settings: {clients-per-domain: 5, dirichlet: 0.5}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedcausal_app.comparison.conduct import Comparison
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.model import Model
     from fedcausal_app.settings import Settings
@@ -31,6 +32,53 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     return Run(Path(resolved.out))
 
 
+def compare(
+    *,
+    methods: Any = None,
+    target: Any = None,
+    seeds: Any = None,
+    grid: Any = None,
+    sweep: Any = None,
+    tune_on: str | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Comparison:
+    """Compare methods, as `fedcausal compare` does. Other keywords are settings of every run.
+
+    `compare(methods=["fedavg", "feduni"], data="images", target="each", grid={"lr": [1e-3, 1e-2]})`
+    A run that fails raises nothing: the result counts it in `failed`.
+    """
+    from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
+    from fedcausal_app.events import listening
+    from fedcausal_app.experiment.progress import showing
+    from fedcausal_app.settings import new_run_folder
+    from fedcausal_app.settings.resolve import gather
+    from fedcausal_app.storage import user_path
+
+    common = gather(_with_exported_data(settings))
+    # One run's config.yaml can then serve as the base of a comparison.
+    own = {key: common.pop(key, None) for key in ("method", "target", "seed", "out")}
+    values = {"methods": methods or own["method"], "targets": target or own["target"]}
+    values |= {"seeds": own["seed"] if seeds is None else seeds, "settings": common}
+    given = parse_recipe(values | {"grid": grid, "sweep": sweep, "tune-on": tune_on})
+    recipes = read_recipes(os.fspath(recipe)) if recipe else [Recipe()]
+    folder = Path(os.path.abspath(user_path(out or own["out"] or new_run_folder("compare"))))
+
+    from fedcausal_app.comparison.conduct import Comparer, Comparison
+
+    with showing() if progress else nullcontext(lambda event: None) as report:
+        with listening(report):
+            comparer = Comparer(recipes, given, folder, jobs, dry_run)
+        if not dry_run:
+            return comparer.run(report)
+        comparer.preview(report)
+        return Comparison(folder)
+
+
 def inspect(data: Any, **settings: Any) -> dict[str, Any]:
     """What `fedcausal inspect --json` prints."""
     from fedcausal_app.datasets import read_collection
@@ -42,11 +90,15 @@ def inspect(data: Any, **settings: Any) -> dict[str, Any]:
 def _resolve(settings: dict[str, Any]) -> Settings:
     from fedcausal_app.settings import resolve
 
-    if not isinstance(data := settings.get("data"), str | os.PathLike | None):
-        from fedcausal_app.datasets.python import export_dataset
+    return resolve(_with_exported_data(settings))
 
-        settings = settings | {"data": export_dataset(data)}
-    return resolve(settings)
+
+def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(data := settings.get("data"), str | os.PathLike | None):
+        return settings
+    from fedcausal_app.datasets.python import export_dataset
+
+    return settings | {"data": export_dataset(data)}
 
 
 def load(

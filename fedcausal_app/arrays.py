@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fedcausal_app.storage import FORMAT, atomic, check_format, damaged
 
 Arrays = dict[str, NDArray[Any]]
+Value = TypeVar("Value")  # an array or a tensor
 
 
 def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
@@ -28,6 +29,12 @@ def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
             np.rint(total, out=total)
         mean[name] = total.astype(first.dtype)
     return mean
+
+
+def is_statistic(name: str, array: NDArray[Any]) -> bool:
+    """Whether it is a counter or a running statistic, which no gradient moves."""
+    is_running = name.endswith(("running_mean", "running_var"))
+    return is_running or not np.issubdtype(array.dtype, np.floating)
 
 
 def total(items: Iterable[Arrays]) -> Arrays:
@@ -47,7 +54,7 @@ def sha256(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def join(groups: Mapping[str, Arrays]) -> Arrays:
+def join(groups: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
     """Merge groups of arrays under names of the form `group/name`."""
     return {
         f"{group}/{name}": array
@@ -56,7 +63,7 @@ def join(groups: Mapping[str, Arrays]) -> Arrays:
     }
 
 
-def select(arrays: Arrays, group: str) -> Arrays:
+def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
     """One group of what `join` merged."""
     prefix = f"{group}/"
     return {

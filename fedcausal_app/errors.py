@@ -1,8 +1,10 @@
 """The two ways in which a command fails, and help with wording them."""
 
 import difflib
+import os
 import pkgutil
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -44,12 +46,14 @@ def one_line(error: BaseException) -> str:
 
 def import_named(kind: str, name: str, path: str | None = None) -> Any:
     """The object at `package.module:name`. `path` says where it is, if its name does not."""
+    if path is None and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that no file there can hide an installed package
     try:
         return pkgutil.resolve_name(path or name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise InputError(
             f"Cannot load the {kind} {name!r} ({one_line(error)}). "
-            "Install its package, or add its folder to PYTHONPATH."
+            "Work in its folder, install its package, or add its folder to PYTHONPATH."
         ) from error
 
 

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 from fedcausal_app.errors import InputError, one_line
 
 FORMAT = 1
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -53,6 +55,12 @@ def decode_text(raw: bytes) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
         return raw.decode("cp1252")
+
+
+def as_text(cell: str) -> str:
+    """A CSV cell that no spreadsheet takes for a formula."""
+    is_formula = cell.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def file_sha256(path: Path) -> str:

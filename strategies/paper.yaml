@@ -1,8 +1,8 @@
 # docs/settings.md explains the rules.
 format: 1
-description: FedUni's published settings, or with a frozen backbone or a WideResNet, CauFed-CLIP's.
+description: FedUni's published settings, or CauFed-CLIP's on CLIP, a frozen backbone or a WideResNet.
 rules:
-  - when: {frozen: [false]}  # FedUni, 5.1 and D.2
+  - when: {frozen: [false], backbone: ["[!o]*"]}  # FedUni, 5.1 and D.2; not open_clip:
     settings:
       clients: 10
       validation-share: 0.2
@@ -25,7 +25,7 @@ rules:
   - when: {data: [digits]}
     settings: {clients-per-domain: [2, 2, 2, 4]}
   - when: {frozen: [true]}  # CauFed-CLIP, D.1
-    settings:
+    settings: &on-clip
       rounds: 50
       local-epochs: 5
       batch-size: 32
@@ -34,6 +34,8 @@ rules:
       lr-schedule: constant
       adam-beta2: 0.98
       weight-decay: 0.02
+  - when: {backbone: ["open_clip:*"]}  # its baselines, which train CLIP's image tower
+    settings: *on-clip
   - when: {method: [promptfl]}  # its own paper's optimiser
     settings: {optimizer: sgd, lr: 1e-3, lr-schedule: cosine, weight-decay: 5e-4}
   - when: {backbone: [wrn-40-2]}  # CauFed-CLIP, D.1

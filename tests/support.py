@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,11 @@ def write_domains(root, per_class=20):
                 pixels = (image[..., None] / 16 * 255 * ink).astype(np.uint8)
                 Image.fromarray(pixels).resize((16, 16)).save(folder / f"{index:02}.png")
     return root
+
+
+def example(page, index=0):
+    """A Python block of the docs."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[index]
 
 
 def quick_run(**settings):

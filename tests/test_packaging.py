@@ -41,6 +41,7 @@ def test_flower_has_no_dependency_to_download():
         ("evaluation", "flwr methods clients strategies experiment engines cli"),
         ("clients", "strategies experiment engines cli"),
         ("strategies", "experiment engines cli"),
+        ("engines", "comparison cli"),
     ],
 )
 def test_imports_point_one_way(package, forbidden):

@@ -1,5 +1,6 @@
 """Methods as a user would write them, which exercise the hooks that FedAvg and FedUni leave out."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -60,6 +61,13 @@ class Relapse(FedAvg):
 
     def loss(self, local, images, labels):
         return super().loss(local, images, labels) * (1 if local.number < 10 else -1)
+
+
+class Vanish(FedAvg):
+    """Takes its process with it."""
+
+    def start(self, local):
+        os._exit(1)
 
 
 class Crash(FedAvg):

@@ -16,6 +16,12 @@ def _methods() -> Rows:
     return [[name, entry.summary] for name, entry in METHODS.items()]
 
 
+def _rules() -> Rows:
+    from fedcausal_app.methods.registry import RULES
+
+    return [[name, summary] for name, (_, summary) in RULES.items()]
+
+
 def _backbones() -> Rows:
     from fedcausal_app.models import BACKBONES
 
@@ -43,10 +49,12 @@ def _settings() -> Rows:
 
 TOPICS: dict[str, Callable[[], Rows]] = {
     "methods": _methods,
+    "rules": _rules,
     "data": lambda: _shipped("card"),
     "backbones": _backbones,
     "presets": lambda: _shipped("preset"),
     "profiles": lambda: _shipped("profile"),
+    "recipes": lambda: _shipped("recipe"),
     "settings": _settings,
 }
 
@@ -54,7 +62,7 @@ TOPICS: dict[str, Callable[[], Rows]] = {
 def list_names(
     topic: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(TOPICS)}.")] = None,
 ) -> None:
-    """List the methods, data, backbones and presets, or the settings."""
+    """List the methods, data, backbones, presets and recipes, or the settings."""
     from fedcausal_app.experiment.progress import plain_console
     from fedcausal_app.experiment.tables import table
 

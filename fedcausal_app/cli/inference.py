@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,10 +14,10 @@ import typer
 
 from fedcausal_app import api
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import atomic, user_path
+from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, user_path
 
 if TYPE_CHECKING:
-    from fedcausal_app.experiment.model import Prediction
+    from fedcausal_app.experiment.model import Model, Prediction
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or its model/.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
@@ -29,7 +28,6 @@ Adapt = Annotated[
 Backbone = Annotated[
     str | None, typer.Option(metavar="NAME", help="The frozen encoder, if its folder has moved.")
 ]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def predict(
@@ -64,20 +62,21 @@ def predict(
         effect = "too few to change any label" if few else "each label depends on the others"
         _tell(f"Adapting to these {len(paths):,} images: {effect}.")
     if out is None:
-        _write_csv(predictions, sys.stdout, loaded.adapt)
+        _write_csv(predictions, sys.stdout, loaded)
         return
 
     try:
         with atomic(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            _write_csv(predictions, file, loaded.adapt)
+            _write_csv(predictions, file, loaded)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     _tell(f"Wrote {len(paths):,} rows to {out}")
 
 
-def _write_csv(predictions: Iterable[Prediction], file: TextIO, adapted: bool) -> None:
+def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["path", "label", "confidence", "error", *(["adapted"] if adapted else [])])
+    further = ["adapted"] * model.adapt + ["outlier_score"] * model.scores_outliers
+    writer.writerow(["path", "label", "confidence", "error", *further])
     labelled, unreadable = 0, []
     for prediction in predictions:
         path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
@@ -88,11 +87,12 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, adapted: bool) -
         writer.writerow(
             [
                 # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
-                f"./{path}" if path.startswith(_FORMULA_STARTS) else path,
-                _as_text(prediction.label or ""),
-                "" if prediction.confidence is None else f"{prediction.confidence:.6f}",
+                f"./{path}" if path.startswith(FORMULA_STARTS) else path,
+                as_text(prediction.label or ""),
+                _number(prediction.confidence),
                 prediction.error,
-                *(["true"] if adapted else []),
+                *["true"] * model.adapt,
+                *[_number(prediction.outlier_score)] * model.scores_outliers,
             ]
         )
     if not labelled:
@@ -101,9 +101,8 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, adapted: bool) -
         _tell(f"Warning: {len(unreadable)} unreadable file(s) got no label: see the error column.")
 
 
-def _as_text(cell: str) -> str:
-    is_formula = cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
-    return f"'{cell}" if is_formula else cell
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.6f}"
 
 
 def evaluate(

@@ -1,48 +1,30 @@
 """`fedcausal run` and `fedcausal demo`."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from fedcausal_app import api
+from fedcausal_app.cli import flags
+from fedcausal_app.cli.flags import flag
 
 
-def _not_blank(value: Any) -> Any:
-    """`--target "$UNSET"` must not quietly train on the domain that was to be held out."""
-    given = [value] if isinstance(value, str) else value or []
-    if not all(text.strip(", ") for text in given):
-        raise typer.BadParameter("it is empty. Give a value, or leave the flag out.")
-    return value
-
-
-def _flag(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False, callback=_not_blank)
-
-
-# Every flag is taken as text, so that the schema alone checks values and words the errors.
 def run(
     method: Annotated[
-        str | None, _flag("NAME", "One of `fedcausal list methods`, or module:Class.")
+        str | None, flag("NAME", "One of `fedcausal list methods`, or module:Class.")
     ] = None,
-    data: Annotated[
-        str | None, _flag("DATA", "A folder, a CSV manifest or a card (colored-digits).")
-    ] = None,
+    data: flags.Data = None,
     target: Annotated[
-        list[str] | None, _flag("DOMAIN", "Hold out for the test; repeatable.")
+        list[str] | None, flag("DOMAIN", "Hold out for the test; repeatable.")
     ] = None,
-    clients: Annotated[str | None, _flag("N", "Training sites in all.")] = None,
-    rounds: Annotated[str | None, _flag("N", "Rounds of training.")] = None,
-    seed: Annotated[str | None, _flag("N", "Seed of every random stream.")] = None,
-    backbone: Annotated[str | None, _flag("NAME", "One of `fedcausal list backbones`.")] = None,
-    image_size: Annotated[str | None, _flag("PX", "Side of the images.")] = None,
-    preset: Annotated[str | None, _flag("NAME", "cpu or paper.")] = None,
-    engine: Annotated[str | None, _flag("NAME", "ray (default) or inline.")] = None,
-    config: Annotated[str | None, _flag("FILE", "A YAML file of settings.")] = None,
-    pairs: Annotated[
-        list[str] | None,
-        _flag("KEY=VALUE", "Any of `fedcausal list settings`; repeatable.", "--set"),
-    ] = None,
-    out: Annotated[str | None, _flag("FOLDER", "The run's folder (a new one in runs/).")] = None,
+    clients: flags.Clients = None,
+    rounds: flags.Rounds = None,
+    seed: Annotated[str | None, flag("N", "Seed of every random stream.")] = None,
+    backbone: flags.Backbone = None,
+    image_size: flags.ImageSize = None,
+    preset: flags.Preset = None,
+    engine: flags.Engine = None,
+    config: flags.Config = None,
+    pairs: flags.Pairs = None,
+    out: Annotated[str | None, flag("FOLDER", "The run's folder (a new one in runs/).")] = None,
 ) -> None:
     """Train, keep the best round on source validation data, and test it."""
     api.run(

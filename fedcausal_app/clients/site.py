@@ -59,8 +59,9 @@ class Host:
         method, store = registry.create(self.settings), self._store(local.site)
         local.private = self._to_device(store.load(before=local.number))
         with seeded(local.seed("model"), self.device):
+            method.server_rule.before_training(local)
             losses = train(method, local)
-            extras = method.finish(local)
+            extras = method.finish(local) | method.server_rule.after_training(local)
         store.save(local.number, to_arrays(local.private))
         return Parcel(
             {"validation": validation, "train": losses},
@@ -128,6 +129,7 @@ class Host:
             broadcast=self._to_device(select(request.arrays, "broadcast")),
             private={},
             views=self.views,
+            domain=data.domain or site,
         )
 
     def _model(self, classes: tuple[str, ...]) -> Classifier:

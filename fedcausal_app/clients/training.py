@@ -39,6 +39,7 @@ class SiteRound:
     broadcast: dict[str, Tensor]
     private: dict[str, Tensor]
     views: Views
+    domain: str = ""
 
     @property
     def examples(self) -> int:

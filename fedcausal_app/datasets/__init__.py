@@ -15,7 +15,7 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.resolve import names_python_object
 
-__all__ = ["FederatedData", "SiteData", "Split", "open_data", "read_collection"]
+__all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "read_collection"]
 
 
 def open_data(settings: Settings) -> FederatedData:
@@ -28,6 +28,12 @@ def open_data(settings: Settings) -> FederatedData:
         case "waterbirds":
             return waterbirds.WaterbirdsData(card, settings)
     return DomainData(read_collection(settings), settings, bool(protocol.get("official-tests")))
+
+
+def has_domains(settings: Settings) -> bool:
+    """False for the benchmarks that are tested at each p instead."""
+    is_card = settings.data in shipped("card")
+    return not is_card or read_shipped("card", settings.data)["protocol"]["kind"] == "domains"
 
 
 def read_collection(settings: Settings) -> Collection:

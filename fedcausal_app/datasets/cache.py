@@ -12,7 +12,7 @@ import PIL
 from filelock import FileLock
 
 from fedcausal_app.datasets.images import UnreadableImageError, open_image, to_pixels
-from fedcausal_app.datasets.records import Collage, Source
+from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import Job
@@ -60,12 +60,14 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 def _key(sources: Sequence[Source], preprocessing: Preprocessing) -> str:
     geometry = asdict(replace(preprocessing, mean=(), std=()))  # the model normalises
-    return json_sha256([_READER_VERSION, PIL.__version__, geometry, *map(_content_hash, sources)])
+    return json_sha256([_READER_VERSION, PIL.__version__, geometry, *map(content_hash, sources)])
 
 
-def _content_hash(source: Source) -> str:
+def content_hash(source: Source) -> str:
     if isinstance(source, Collage):
-        return "".join(map(_content_hash, source))
+        return "".join(map(content_hash, source))
+    if isinstance(source, Corrupted):
+        return f"{content_hash(source.picture)} {source.corruption} {source.severity}"
     if not isinstance(source, Path):
         return _hash_pixels(source.shape, source.tobytes())
     try:

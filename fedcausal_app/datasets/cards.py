@@ -1,8 +1,12 @@
 """Find the sets that a card names, or download them, or say what to put where."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
+from fedcausal_app.datasets.corruptions import corrupted_tests
 from fedcausal_app.datasets.download import download, is_offline
 from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
 from fedcausal_app.datasets.records import Collection
@@ -10,6 +14,21 @@ from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import user_path
+
+_may_download = ContextVar("may_download", default=True)
+
+
+class MissingDataError(InputError):
+    """A card's set is not on this machine."""
+
+
+@contextmanager
+def without_downloads(applies: bool = True) -> Iterator[None]:
+    token = _may_download.set(not applies)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 def data_folder() -> Path:
@@ -19,7 +38,8 @@ def data_folder() -> Path:
 def obtain(dataset: Spec) -> tuple[Spec, Path]:
     """The layout and the folder in which a set lies."""
     root, failure = data_folder(), ""
-    if not find_layout(root, dataset) and "download" in dataset and not is_offline():
+    can_download = "download" in dataset and _may_download.get() and not is_offline()
+    if not find_layout(root, dataset) and can_download:
         try:
             download(dataset["download"], root)
         except Exception as error:  # networks, hubs and archives raise unrelated types
@@ -27,7 +47,9 @@ def obtain(dataset: Spec) -> tuple[Spec, Path]:
     if found := find_layout(root, dataset):
         return found
     place = dataset["layouts"][0]["at"][0]
-    raise InputError(
+    if "download" in dataset and not _may_download.get():
+        failure = ", and a run would try to download it"
+    raise MissingDataError(
         f"{dataset['name']} is not in {root / place}{failure}. Put {dataset['by-hand']} there, or "
         f"set FEDCAUSAL_DATA to the folder that holds {place}."
     )
@@ -41,6 +63,9 @@ def read_card(card: Spec, settings: Settings) -> Collection:
         found = read_layout(*obtain(dataset), dataset, settings)
         collection.records += found.records
         collection.skipped |= found.skipped
+        collection.warnings += found.warnings
+    if card["protocol"].get("corrupt-tests"):
+        collection.records += corrupted_tests(collection.records, settings.severity)
     return collection
 
 

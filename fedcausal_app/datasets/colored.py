@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.formats import Labelled
-from fedcausal_app.datasets.images import crop_and_resize
+from fedcausal_app.datasets.images import crop_and_resize_grey
 from fedcausal_app.datasets.layouts import Spec, read_arrays
 from fedcausal_app.datasets.partitions import (
     deal_by_subset,
@@ -126,8 +125,8 @@ class _Painted:
         return painted
 
     def _resize(self, images: Pixels) -> Pixels:
-        resized = (crop_and_resize(Image.fromarray(one), self._preprocessing) for one in images)
-        return np.stack([np.asarray(one) for one in resized])
+        parts = np.array_split(images, 1 + len(images) // 1024)
+        return np.concatenate([crop_and_resize_grey(part, self._preprocessing) for part in parts])
 
 
 def _choose_colours(store: _Painted, kinds: Indices, agrees: NDArray[np.bool_]) -> Split:

@@ -154,7 +154,7 @@ class DomainData:
             raise InputError(
                 f"No image is left to test {site!r} on. Add images that no source has."
             )
-        return SiteData(shelf.classes, {site: images}, warnings=warnings)
+        return SiteData(shelf.classes, {site: images}, {}, self._domain_of[site], warnings)
 
 
 def _is_test(record: Record) -> bool:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedcausal_app.datasets.records import Collage, Source
+from fedcausal_app.datasets.corruptions import corrupt
+from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.datasets.viewer import as_seen
 from fedcausal_app.errors import InputError, one_line
@@ -34,6 +35,8 @@ def open_image(source: Source) -> Image.Image:
         picture, mask, background = map(open_image, source)
         background = ImageOps.fit(background, picture.size, Image.Resampling.LANCZOS)
         return Image.composite(picture, background, mask.convert("L").resize(picture.size))
+    if isinstance(source, Corrupted):
+        return corrupt(open_image(source.picture), source.corruption, source.severity)
     if not isinstance(source, Path):
         return Image.fromarray(source).convert("RGB")
     too_large = UnreadableImageError(source, f"over {MOST_PIXELS:,} pixels")
@@ -74,9 +77,25 @@ def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    width, height = image.size
-    sides = image.size if preprocessing.squeeze else [min(image.size)] * 2
-    across, down = (side * preprocessing.crop for side in sides)
-    box = ((width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2)
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    return image.resize((preprocessing.size,) * 2, resampling, box=box)
+    return image.resize((preprocessing.size,) * 2, resampling, box=_box(image.size, preprocessing))
+
+
+def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels:
+    """`crop_and_resize` for many grey images at once, as two passes over a strip of their rows."""
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    left, top, right, bottom = _box((images.shape[2], images.shape[1]), preprocessing)
+    for start, end in ((left, right), (top, bottom)):
+        rows = images.reshape(-1, images.shape[2])
+        box = (start, 0, end, len(rows))
+        strip = Image.fromarray(rows).resize((preprocessing.size, len(rows)), resampling, box=box)
+        images = np.asarray(strip).reshape(len(images), -1, preprocessing.size).transpose(0, 2, 1)
+    return images
+
+
+def _box(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[float, float, float, float]:
+    width, height = size
+    across, down = (
+        side * preprocessing.crop for side in (size if preprocessing.squeeze else [min(size)] * 2)
+    )
+    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2

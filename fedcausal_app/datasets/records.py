@@ -37,7 +37,13 @@ class Collage(NamedTuple):
     background: Path
 
 
-Source = Path | Pixels | Collage  # an array is (height, width) or (height, width, 3)
+class Corrupted(NamedTuple):
+    picture: "Source"
+    corruption: str
+    severity: int
+
+
+Source = Path | Pixels | Collage | Corrupted  # an array is (height, width) or (height, width, 3)
 
 
 class Record(NamedTuple):
@@ -75,7 +81,7 @@ def part_of(name: str) -> Part | None:
 
 def describe(record: Record, row: int) -> str:
     """Names an image in a message. `row` is its place in its domain."""
-    image = record.image.picture if isinstance(record.image, Collage) else record.image
+    image = record.image.picture if isinstance(record.image, Collage | Corrupted) else record.image
     return str(image) if isinstance(image, Path) else f"{record.domain}, image {row}"
 
 

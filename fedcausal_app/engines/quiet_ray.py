@@ -1,4 +1,4 @@
-"""Keep the Ray that Flower's simulation starts from reaching outside this machine."""
+"""Keep the Ray that we or Flower's simulation start from reaching outside this machine."""
 
 import os
 import sys
@@ -8,8 +8,11 @@ from typing import Any
 
 def quieten_ray_in_simulation() -> None:
     """Act only in Flower's simulation process, before it has started Ray."""
-    if "flwr.simulation.app" not in sys.modules or find_spec("ray") is None:
-        return
+    if "flwr.simulation.app" in sys.modules and find_spec("ray"):
+        quieten_ray()
+
+
+def quieten_ray() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if os.environ.get("RAY_ADDRESS", "local") == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too

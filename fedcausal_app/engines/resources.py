@@ -1,7 +1,10 @@
 """Divide this machine's cores and GPUs among Ray's workers."""
 
 import math
+import os
 from dataclasses import dataclass
+
+import torch
 
 # Each worker holds its own torch and model, so more of them cost memory and soon gain nothing.
 MOST_WORKERS = 16
@@ -13,6 +16,14 @@ class Resources:
     workers: int
     threads: int  # of each worker
     gpu_share: float  # of each worker
+
+
+def visible_gpus(device: torch.device) -> list[str]:
+    if device.type != "cuda":
+        return []
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+    return names if device.index is None else [names[device.index]]
 
 
 def divide(sites: int, cores: int, gpus: int, threads: int | None) -> Resources:

@@ -1,9 +1,7 @@
 """The server's side of a whole run: roll call, rounds, selection, test, and the files."""
 
 import time
-import traceback
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from statistics import median
@@ -15,10 +13,9 @@ from flwr.serverapp import Grid
 import fedcausal_app
 from fedcausal_app.arrays import sha256
 from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
-from fedcausal_app.errors import RunError
 from fedcausal_app.events import Report, listening
 from fedcausal_app.experiment.checkpoint import save_checkpoint
-from fedcausal_app.experiment.folder import RunFolder
+from fedcausal_app.experiment.folder import RunFolder, record_failure
 from fedcausal_app.experiment.model import save_model
 from fedcausal_app.models import has_text, is_published
 from fedcausal_app.settings import Settings
@@ -40,10 +37,7 @@ def conduct(settings: Settings, grid: Grid, report: Report) -> None:
     try:
         _train_and_test(strategy, initial, grid, folder, report)
     except Exception as error:
-        details = error.details if isinstance(error, RunError) else ""
-        with suppress(OSError):  # a full disk must not hide the first error
-            text = f"{error}\n\n{details or traceback.format_exc()}"
-            (folder.path / "error.txt").write_text(text, encoding="utf-8", errors="replace")
+        record_failure(folder.path, error)
         raise
 
 
@@ -170,10 +164,11 @@ def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
 
 def _round_event(history: History, rounds: int) -> dict[str, Any]:
     recent = [*history.records[-9:], *([history.unscored] if history.unscored else [])]
+    scored = next((r["validation"] for r in reversed(history.records) if r["validation"]), None)
     return {
         "event": "round",
         "round": history.rounds_done,
         "rounds": rounds,
-        "accuracy": history.records[-1]["validation"]["accuracy"] if history.records else None,
+        "accuracy": scored and scored["accuracy"],
         "seconds_left": median(r["seconds"] for r in recent) * (rounds - history.rounds_done),
     }

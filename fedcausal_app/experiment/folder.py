@@ -3,13 +3,14 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import FORMAT, atomic, read_json
 
@@ -30,6 +31,14 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+
+def record_failure(folder: Path, error: Exception) -> None:
+    failure = as_run_error(error)
+    with suppress(OSError):  # a full disk must not hide the first error
+        folder.mkdir(parents=True, exist_ok=True)
+        text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
+        (folder / "error.txt").write_text(text, encoding="utf-8", errors="replace")
 
 
 class RunFolder:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ from fedcausal_app.evaluation.metrics import Metrics, auc, score
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.models.classifier import Classifier, inference_batch
+from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.views import Views
@@ -66,6 +66,7 @@ class Prediction:
     confidence: float | None = None
     log_probabilities: NDArray[np.float32] | None = None  # in the order of `Model.classes`
     error: str | None = None
+    outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
 
 
 class Model:
@@ -131,11 +132,22 @@ class Model:
 
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
-        rows = iter(self.network.log_probabilities(batches, self._views, self.adapt))
-        return [blank if blank.error else self._label(blank, next(rows)) for blank in blanks]
+        found, rows = self.network.infer(batches, self._views, self.adapt), count()
+        return [blank if blank.error else self._label(blank, found, next(rows)) for blank in blanks]
 
-    def _label(self, blank: Prediction, row: NDArray[np.float32]) -> Prediction:
-        return Prediction(blank.path, self.classes[row.argmax()], float(np.exp(row.max())), row)
+    def _label(self, blank: Prediction, found: Inference, index: int) -> Prediction:
+        row, outliers = found.log_probabilities[index], found.outlier_scores
+        return replace(
+            blank,
+            label=self.classes[row.argmax()],
+            confidence=float(np.exp(row.max())),
+            log_probabilities=row,
+            outlier_score=None if outliers is None else float(outliers[index]),
+        )
+
+    @property
+    def scores_outliers(self) -> bool:
+        return type(self.network).outlier_scores is not Classifier.outlier_scores
 
     def evaluate(self, folder: PathLike) -> Metrics:
         """Score a `<class>/<image>` folder as a run scores a target."""

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event
-from fedcausal_app.experiment.tables import printable, results_table
+from fedcausal_app.experiment.tables import printable, results_table, table
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -63,6 +63,9 @@ def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
                 bar.update(task, description=text, completed=event["round"], total=event["rounds"])
                 if event["accuracy"] is not None:
                     log(text, event["round"] <= 2)
+            case "table":
+                header, *rows = event["lines"]
+                console.print(table(list(map(printable, header)), rows, event["title"]))
             case "job":
                 show_job(event["text"], event["done"], event["total"], event["unit"])
             case "finished" if results:

@@ -1,7 +1,6 @@
 """FedAvg (McMahan et al., AISTATS 2017), the base class of every method."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from fedcausal_app.arrays import Arrays, weighted_mean
 from fedcausal_app.errors import InputError
+from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
@@ -27,6 +27,7 @@ class FedAvg:
     name: ClassVar[str] = "fedavg"  # the prefix of the method's own settings
     options_type: ClassVar[type[Options]] = Options
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
+    default_server_rule: ClassVar[str] = "mean"  # what `server-rule=auto` means
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
 
     def __init__(self, settings: Settings) -> None:
@@ -38,6 +39,7 @@ class FedAvg:
             raise InputError(
                 f"{self.name} does not train for 'predict-views'. Unset it, or use fedcausal."
             )
+        self.server_rule = registry.create_rule(settings, self)
         self.check_settings()
 
     def check_settings(self) -> None:
@@ -53,9 +55,12 @@ class FedAvg:
         return Views()
 
     def flat_options(self) -> dict[str, Any]:
-        """The method's own settings, defaults included, as users write them."""
-        values = self.options.model_dump(mode="json", by_alias=True)
-        return {f"{self.name}.{key}": value for key, value in values.items()}
+        """The method's and its rule's settings, defaults included, as users write them."""
+        return {
+            f"{owner.name}.{key}": value
+            for owner in (self, self.server_rule)
+            for key, value in owner.options.model_dump(mode="json", by_alias=True).items()
+        }
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         # A random head would send noise into a pretrained backbone in the first steps.
@@ -70,11 +75,14 @@ class FedAvg:
     def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(local.model(images), labels)
 
+    def adjust_gradients(self, local: LocalRound) -> None:
+        """Change the gradients of `loss` before the optimiser uses them."""
+
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Train on one batch, and return the scalars to log."""
         with local.autocast():
             loss = self.loss(local, images, labels)
-        local.descend(loss, self.optimizer)
+        local.descend(loss, self.optimizer, lambda: self.adjust_gradients(local))
         return {"loss": loss}
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
@@ -99,7 +107,8 @@ class FedAvg:
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         """The next state. `updates` have been checked, and are in site order."""
-        return replace(state, weights=self.average(updates))
+        weights = [self.weight_of_site(update.examples) for update in updates]
+        return self.server_rule.aggregate(state, updates, weights, server)
 
     def choices(self, state: ServerState) -> dict[str, float]:
         """What the method chose for itself, for `result.json`."""
@@ -107,6 +116,10 @@ class FedAvg:
 
     def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
         """The mean of the updates' `weights` or `extras`."""
-        rule = self.weighting if self.settings.weighting == "auto" else self.settings.weighting
-        weights = [update.examples if rule == "examples" else 1 for update in updates]
+        weights = [self.weight_of_site(update.examples) for update in updates]
         return weighted_mean([getattr(update, part) for update in updates], weights)
+
+    def weight_of_site(self, examples: int) -> int:
+        """How much a site of this many training images counts in an average."""
+        rule = self.weighting if self.settings.weighting == "auto" else self.settings.weighting
+        return examples if rule == "examples" else 1

@@ -6,7 +6,7 @@ It starts from the closed form, which also decides how much weight counterfactua
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 import numpy as np
 import torch
@@ -127,7 +127,8 @@ class FedCausal(FedAvg):
         return solver.fit([options.penalty] if options.penalty else closed_form.PENALTIES, text)
 
     def choices(self, state: ServerState) -> dict[str, float]:
-        return {name: float(value) for name, value in state.memory.items()}
+        own = (field.name for field in fields(closed_form.Choice))
+        return {name: float(state.memory[name]) for name in own if name in state.memory}
 
     def start(self, local: LocalRound) -> None:
         super().start(local)

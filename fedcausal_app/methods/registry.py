@@ -8,7 +8,8 @@ from fedcausal_app.errors import InputError, import_named, unknown
 
 if TYPE_CHECKING:
     from fedcausal_app.methods.fedavg import FedAvg
-    from fedcausal_app.settings import Settings
+    from fedcausal_app.methods.rules import Mean
+    from fedcausal_app.settings import Options, Settings
 
 # The backbone that a method has by default:
 # - trained: one that it trains
@@ -22,6 +23,7 @@ class Entry(NamedTuple):
     path: str  # below this package
     family: Family
     summary: str
+    passes: float = 1.0  # roughly, a step's cost in FedAvg's steps
 
 
 METHODS = {
@@ -29,19 +31,41 @@ METHODS = {
         "fedcausal:FedCausal",
         "either",
         "Start from the closed form; weigh counterfactuals by need.",
+        2.2,
     ),
     "feduni": Entry(
-        "feduni:FedUni", "trained", "Train on private counterfactuals, and mask inactive features."
+        "feduni:FedUni",
+        "trained",
+        "Train on private counterfactuals, and mask inactive features.",
+        2.2,
     ),
     "caufed-clip": Entry(
         "caufed_clip:CauFedCLIP", "clip", "Infer a concept under prompts, and predict from it."
     ),
     "fedavg": Entry("fedavg:FedAvg", "trained", "Average the sites' weights."),
+    "fedprox": Entry("fedprox:FedProx", "trained", "Pull each site toward the shared weights."),
+    "scaffold": Entry("scaffold:Scaffold", "trained", "Cancel drift with control variates."),
+    "moon": Entry(
+        "moon:Moon", "trained", "Contrast with the shared and the site's last model.", 1.7
+    ),
+    "fedsr": Entry("fedsr:FedSR", "trained", "Learn a small Gaussian representation."),
+    "fediir": Entry("fediir:FedIIR", "trained", "Align the sites' gradients at the head.", 1.5),
+    "feddg-ga": Entry("feddg_ga:FedDGGA", "trained", "Give weight to the sites served worst.", 1.2),
+    "fedsdr": Entry("fedsdr:FedSDR", "trained", "Find and avoid shortcuts (a reconstruction).", 2),
+    "fedln": Entry("fedln:FedLN", "trained", "Train on logits of a fixed length."),
+    "foogd": Entry("foogd:FOOGD", "trained", "Model the features' density; score outliers.", 2.3),
+    "fedsam": Entry("fedsam:FedSAM", "trained", "Seek flat minima at each site.", 2),
+    "fedomg": Entry("fedomg:FedOMG", "trained", "Bend the mean update so that all sites gain."),
     "fed3r": Entry("fed3r:Fed3R", "frozen", "Solve the pooled ridge regression, with no training."),
     "zero-shot": Entry("zero_shot:ZeroShot", "clip", "CLIP with the class names, as it comes."),
     "fedclip": Entry("fedclip:FedCLIP", "clip", "Learn a mask over CLIP's image features."),
     "promptfl": Entry("promptfl:PromptFL", "clip", "Learn one prompt through CLIP's text encoder."),
     "faa-clip": Entry("faa_clip:FAACLIP", "clip", "FedCLIP, with sites aligned by an adversary."),
+}
+RULES = {
+    "mean": ("rules:Mean", "The weighted mean."),
+    "fedomg": ("fedomg:Matching", "FedOMG's gradient matching."),
+    "feddg-ga": ("feddg_ga:Adjustment", "FedDG-GA's learnt weights."),
 }
 
 
@@ -55,19 +79,40 @@ def load(name: str) -> type[FedAvg]:
     from fedcausal_app.methods.fedavg import FedAvg
 
     family(name)
-    path = f"{__package__}.{METHODS[name].path}" if name in METHODS else name
+    path = f"{__package__}.{METHODS[name].path}" if name in METHODS else None
     found = import_named("method", name, path)
     if not (isinstance(found, type) and issubclass(found, FedAvg)):
         raise InputError(f"{name!r} is not a method. Derive it from {FedAvg.__module__}:FedAvg.")
     return found
 
 
+def load_rule(name: str) -> type[Mean]:
+    if name not in RULES:
+        raise unknown("server rule", name, RULES)
+    rule: type[Mean] = import_named("server rule", name, f"{__package__}.{RULES[name][0]}")
+    return rule
+
+
+def create_rule(settings: Settings, method: FedAvg) -> Mean:
+    own, chosen = method.default_server_rule, settings.server_rule
+    if chosen not in ("auto", own) and (own != "mean" or not method.trains):
+        why = "is a server rule itself" if method.trains else "has no updates to join"
+        raise InputError(
+            f"{method.name} {why}, so it cannot run under {chosen}. Unset 'server-rule'."
+        )
+    return load_rule(own if chosen == "auto" else chosen)(settings)
+
+
+def _options_type(owner: str) -> type[Options]:
+    return (load(owner) if owner in METHODS else load_rule(owner)).options_type
+
+
 def describe_options() -> dict[str, tuple[Any, str]]:
-    """The default and meaning of each built-in method's own keys."""
+    """The default and meaning of each built-in method's and rule's own keys."""
     return {
         key: description
-        for name in METHODS
-        for key, description in load(name).options_type.describe(f"{name}.").items()
+        for name in METHODS | RULES
+        for key, description in _options_type(name).describe(f"{name}.").items()
     }
 
 
@@ -80,8 +125,8 @@ def create(settings: Settings) -> FedAvg:
         owner = key.partition(".")[0]
         if owner == chosen.name:
             continue
-        if owner not in METHODS:
+        if owner not in METHODS | RULES:
             own = chosen.options_type.describe(f"{chosen.name}.")
             raise unknown_key(key, [*describe_options(), *own])
-        load(owner).options_type.parse(settings.options_of(owner), f"{owner}.")
+        _options_type(owner).parse(settings.options_of(owner), f"{owner}.")
     return chosen(settings)

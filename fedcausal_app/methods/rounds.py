@@ -16,6 +16,7 @@ class LocalRound(Protocol):
     """One site in one round. The site's runtime provides it."""
 
     site: str
+    domain: str
     number: int
     classes: list[str]
     device: torch.device

@@ -1,7 +1,7 @@
 """The model that sites share: a backbone and a head."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,11 @@ from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.adaptation import adapt_predictions
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.views import Views
+
+
+class Inference(NamedTuple):
+    log_probabilities: NDArray[np.float32]
+    outlier_scores: NDArray[np.float32] | None
 
 
 class Classifier(nn.Module):
@@ -26,6 +31,10 @@ class Classifier(nn.Module):
         logits: Tensor = self.head(features)
         return logits
 
+    def outlier_scores(self, features: Tensor) -> Tensor | None:
+        """Larger for images less like the sources', if the method can tell."""
+        return None
+
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.backbone(images))
 
@@ -36,26 +45,33 @@ class Classifier(nn.Module):
     def set_weights(self, weights: Arrays) -> None:
         self.load_state_dict(to_tensors(weights))
 
-    @torch.no_grad()
     def log_probabilities(
         self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False
     ) -> NDArray[np.float32]:
+        return self.infer(batches, views, adapt).log_probabilities
+
+    @torch.no_grad()
+    def infer(
+        self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False
+    ) -> Inference:
         """Predict in float32, so that a run's test and a later `predict` agree."""
         self.eval()
-        outputs, embeddings = [], []
+        outputs, embeddings, outliers = [], [], []
         for batch in batches:
             images = to_inputs(batch, self.backbone.mean.device)
             features = [self.backbone.view(images, n, views.texture) for n in views.predicted]
             logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
             outputs.append(logits.log_softmax(dim=1))
+            if (scores := self.outlier_scores(features[0])) is not None:
+                outliers.append(scores.cpu().numpy())
             if adapt:
                 embeddings.append(torch.stack(features).mean(dim=0))
         if not outputs:
-            return np.empty((0, 0), np.float32)
+            return Inference(np.empty((0, 0), np.float32), None)
         predictions = torch.cat(outputs)
         if adapt:
             predictions = adapt_predictions(torch.cat(embeddings), predictions)
-        return predictions.cpu().numpy()
+        return Inference(predictions.cpu().numpy(), np.concatenate(outliers) if outliers else None)
 
 
 def to_inputs(batch: NDArray[Any], device: torch.device) -> Tensor:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Hashable
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.storage import FORMAT, check_format, decode_text
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_FOLDERS = {"preset": "strategies", "profile": "clients", "card": "datasets"}
+_FOLDERS = {"preset": "strategies", "profile": "clients", "card": "datasets", "recipe": "recipes"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,20 +62,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+@cache
 def shipped(kind: str) -> dict[str, Path]:
-    """The presets, profiles or cards, by name."""
-    # A wheel holds the three folders inside the package; a checkout or a Flower bundle, beside it.
+    """The presets, profiles, cards or recipes, by name."""
+    # A wheel holds these folders inside the package; a checkout or a Flower bundle, beside it.
     root = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
     return {path.stem: path for path in sorted((root / _FOLDERS[kind]).glob("*.yaml"))}
+
+
+_read_once = cache(read_yaml)
 
 
 def read_shipped(kind: str, name: str) -> dict[str, Any]:
     paths = shipped(kind)
     if name not in paths:
         raise unknown(kind, name, paths)
-    content = read_yaml(paths[name])
-    if "extends" in content:  # a card that adds test sets, with the same classes, to another's
-        base = read_shipped(kind, content["extends"])
+    content = deepcopy(_read_once(paths[name]))
+    base = read_shipped(kind, content.pop("extends")) if "extends" in content else {}
+    if "sets" in base:  # a card adds test sets, with the same classes, to another's
         added = [{"classes": base["sets"][0]["classes"], **one} for one in content["sets"]]
-        return base | content | {"sets": base["sets"] + added}
-    return content
+        content["sets"] = base["sets"] + added
+    return base | content

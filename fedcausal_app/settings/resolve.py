@@ -34,11 +34,10 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     Beside the schema's keys, `flags` may hold `config` (a YAML file) and `set` (`KEY=VALUE`
     pairs). `None` and `""` mean "not given".
     """
-    given = _flatten(flags or {})
-    given = _merge([_parse_pairs(given.pop("set", [])), given])
-    if "config" in given:
-        given = _merge([_flatten(read_yaml(user_path(str(given.pop("config"))))), given])
+    given = gather(flags or {})
     _check_keys(given)
+    if "+" in str(given.get("method")):  # short for a method under a server rule
+        given["method"], given["server-rule"] = str(given["method"]).split("+", 1)
     chosen = Settings.from_flat(given)
     is_card = chosen.data in shipped("card")
     card = read_shipped("card", chosen.data) if is_card else {}
@@ -51,6 +50,8 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
         given.setdefault("backbone", CLIP)
 
     layers: list[Layer] = []
+    settings = _with_backbone(given, family)
+    names = [chosen.data] * is_card + ["folder"] * is_like_folder
     files = [
         ("card", is_card and chosen.data),
         ("preset", "defaults"),
@@ -59,12 +60,11 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     ]
     for kind, name in files:
         for rule in read_shipped(kind, name)["rules"] if name else []:
-            facts = _with_backbone(_merge([*layers, given]), family).to_flat()
-            names = [chosen.data] * is_card + ["folder"] * is_like_folder
+            facts = settings.to_flat()
             if any(_applies(rule, facts | {"data": name}) for name in names):
-                layers.append(_flatten(rule["settings"]))
+                layers.append(flatten(rule["settings"]))
+                settings = _with_backbone(merge([*layers, given]), family)
 
-    settings = _with_backbone(_merge([*layers, given]), family)
     # Sites and Flower's SuperLink run in other folders than the user does.
     out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
     return settings.model_copy(
@@ -76,6 +76,15 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
             "backbone": absolute_backbone(settings.backbone),
         }
     )
+
+
+def gather(flags: Mapping[str, Any]) -> Layer:
+    """The file's settings, the pairs and the flags, as one layer."""
+    given = flatten(flags)
+    given = merge([parse_pairs(given.pop("set", [])), given])
+    if "config" in given:
+        given = merge([flatten(read_yaml(user_path(str(given.pop("config"))))), given])
+    return given
 
 
 def names_python_object(data: str) -> bool:
@@ -109,7 +118,7 @@ def new_run_folder(label: str) -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}")
 
 
-def _flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Layer:
+def flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Layer:
     """Give nested mappings dotted keys, spell keys with hyphens, and drop what is unset."""
     flat: Layer = {}
     for name, value in values.items():
@@ -117,7 +126,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Lay
         if isinstance(value, Mapping):
             if depth == _DEEPEST_NESTING:
                 raise InputError(f"{key!r} is nested too deeply. Write `feduni: {{beta: 1}}`.")
-            entries = _flatten(value, f"{key}.", depth + 1)
+            entries = flatten(value, f"{key}.", depth + 1)
         elif value is None or (isinstance(value, str | list | tuple) and not value):
             continue
         else:
@@ -128,7 +137,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Lay
     return flat
 
 
-def _parse_pairs(pairs: str | Iterable[str]) -> Layer:
+def parse_pairs(pairs: str | Iterable[str]) -> Layer:
     if isinstance(pairs, str):  # from a run config, as "lr=0.1,target=a,b"
         pairs = re.split(r"[,\s]+(?=[\w.-]+=)", pairs.strip())
     values: Layer = {}
@@ -136,11 +145,11 @@ def _parse_pairs(pairs: str | Iterable[str]) -> Layer:
         key, equals, value = pair.partition("=")
         if not equals or not value.strip():
             raise InputError(f"Cannot read the setting {pair!r}. Write KEY=VALUE, as in lr=0.001.")
-        values |= _flatten({key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
+        values |= flatten({key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
     return values
 
 
-def _merge(layers: Iterable[Layer]) -> Layer:
+def merge(layers: Iterable[Layer]) -> Layer:
     merged: Layer = {}
     for layer in layers:
         for rivals in _RIVALS:

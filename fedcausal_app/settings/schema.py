@@ -67,7 +67,7 @@ def unknown_key(key: str, valid: Iterable[str]) -> InputError:
     return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
 
 
-def _split_commas(value: object) -> object:
+def split_commas(value: object) -> tuple[str, ...]:
     """Flower's run config has no lists, so commas separate names everywhere."""
     items = value if isinstance(value, list | tuple) else [value]
     names = [name.strip() for item in items for name in str(item).split(",")]
@@ -84,11 +84,11 @@ def _known_device(name: str) -> str:
     return name
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas), AfterValidator(_distinct)]
-Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_split_commas)]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
+Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(split_commas)]
 Chances = Annotated[
     tuple[Annotated[float, Field(ge=0, le=1)], ...],
-    BeforeValidator(_split_commas),
+    BeforeValidator(split_commas),
     Field(min_length=1),
 ]
 Device = Annotated[str, AfterValidator(_known_device)]
@@ -169,6 +169,13 @@ class Settings(Options):
     rounds: int = Field(50, ge=0, description="Rounds of training. 0 tests the method's start.")
     fraction_train: float = Field(
         1.0, gt=0, le=1, description="Share of the sites that train in a round. All validate."
+    )
+    validate_every: int = Field(
+        1, ge=1, description="Score only every Nth round and the last. No other can be kept."
+    )
+    server_rule: str = Field(
+        "auto",
+        description="How updates are joined: one of `fedcausal list rules`. `auto`: by the method.",
     )
     weighting: Literal["auto", "examples", "equal"] = Field(
         "auto", description="A site's weight in the average. `auto`: as in the method's paper."

@@ -31,13 +31,13 @@ class History:
         return int(latest["round"])
 
     def add_scores(self, scores: dict[str, Metrics]) -> None:
-        """Complete the unscored round with its validation, and keep it if it is the best."""
+        """Complete the unscored round with its validation, if any, and keep it if it is best."""
         if self.unscored is None:
             return
         record, self.unscored = self.unscored, None
-        record["validation"] = mean_over_sites(scores.values())
+        record["validation"] = mean_over_sites(scores.values()) or None
         for site, metrics in scores.items():
             record["sites"].setdefault(site, {})["validation"] = metrics
         self.records.append(record)
-        if self.kept is None or is_better(record["validation"], self.kept.validation):
+        if scores and (not self.kept or is_better(record["validation"], self.kept.validation)):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)

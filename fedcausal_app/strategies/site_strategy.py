@@ -90,7 +90,8 @@ class SiteStrategy(Strategy):
         self.aggregate_evaluate(number, grid.send_and_receive(messages, timeout=timeout))
         self.after_round(self.history)
         for record in self.history.records:
-            result.evaluate_metrics_clientapp[record["round"]] = MetricRecord(record["validation"])
+            if scores := record["validation"]:
+                result.evaluate_metrics_clientapp[record["round"]] = MetricRecord(scores)
         return result
 
     def sample(self, number: int) -> list[str]:
@@ -105,6 +106,8 @@ class SiteStrategy(Strategy):
     ) -> Iterable[Message]:
         self._round = self._open_round(grid, server_round)
         self.history.state = replace(self.history.state, weights=_from_record(arrays))
+        if (server_round - 1) % self.settings.validate_every:
+            self.history.add_scores({})
         with using_threads(self.settings.threads):
             self._prepared = self.method.prepare(self.history.state, self._round)
         if self._prepared.weights is not self.history.state.weights:

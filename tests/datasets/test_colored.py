@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fedcausal_app import InputError
 from fedcausal_app.datasets import open_data
+from fedcausal_app.datasets.images import crop_and_resize, crop_and_resize_grey
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import resolve
 
@@ -92,3 +94,12 @@ def test_a_cut_download_is_named():
     path.write_bytes(path.read_bytes()[:-7])
     with pytest.raises(InputError, match=r"t10k-images.*Download it again"):
         open_data(resolve({"data": "cmnist"}))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("size", "crop"), [(14, 1.0), (28, 1.0), (45, 0.875)])
+def test_resizing_many_grey_images_at_once_gives_the_same_pixels(size, crop, interpolation):
+    images = np.random.default_rng(0).integers(0, 256, (5, 28, 28), dtype=np.uint8)
+    preprocessing = Preprocessing(size, crop, interpolation)
+    singly = [np.asarray(crop_and_resize(Image.fromarray(one), preprocessing)) for one in images]
+    assert np.array_equal(crop_and_resize_grey(images, preprocessing), singly)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import BIN, ROOT, final_hash, quick_run
+from support import BIN, ROOT, example, final_hash, quick_run
 
 from fedcausal_app.clients.hardware import GPU_FLAG
 
@@ -43,9 +43,9 @@ class Sandbox:
         for name in ("no_proxy", "NO_PROXY", "FLWR_TELEMETRY_ENABLED", "FLWR_DISABLE_UPDATE_CHECK"):
             self.environment.pop(name, None)
 
-    def start(self, *arguments):
+    def start(self, *arguments, command="run"):
         return subprocess.Popen(
-            [BIN / "fedcausal", "run", *SMALL, *arguments],
+            [BIN / "fedcausal", command, *SMALL, *arguments],
             env=self.environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -106,6 +106,21 @@ def test_a_frozen_run_encodes_at_its_sites_and_matches_inline(sandbox, on_clip, 
     assert (process.returncode, errors, sandbox.requests) == (0, "", [])
     assert "Zero-shot" in output
     assert final_hash("out") == final_hash(on_clip(clients=3))
+
+
+def test_a_comparison_runs_a_users_method_and_outlives_a_dead_worker(sandbox):
+    Path("smooth.py").write_text(example("extending.md"))
+    methods = "user_methods:Vanish,smooth:Smooth,scaffold"
+    process = sandbox.start(
+        "--methods", methods, "--rounds", "2", "--out", "out", command="compare"
+    )
+    _, errors = process.communicate(timeout=600)
+    assert (process.returncode, errors.splitlines()[1:], sandbox.requests) == (1, [], [])
+    assert "Vanish failed in runs/" in Path("out/table.md").read_text()
+    for name in ("smooth:Smooth", "scaffold"):
+        (folder,) = Path("out/runs").glob(f"{name[:6]}*")
+        assert final_hash(folder) == final_hash(quick_run(method=name))
+    wait_for(lambda: not sandbox.processes(), 60)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -15,7 +15,8 @@ from fedcausal_app.methods import registry
 # Each method on each kind of backbone that it is made for.
 KINDS = {"trained": ["mlp"], "frozen": ["clip"], "clip": ["clip"], "either": ["mlp", "clip"]}
 CASES = [(name, kind) for name, entry in registry.METHODS.items() for kind in KINDS[entry.family]]
-CASES += [("caufed-clip", "mlp"), ("fedavg", "clip"), ("feduni", "clip")]
+CASES += [("caufed-clip", "mlp"), ("feduni", "clip")]
+ON_CLIP_TOO = [name for name, entry in registry.METHODS.items() if entry.family == "trained"]
 
 
 @pytest.fixture(params=CASES, ids="-".join)
@@ -39,8 +40,10 @@ def test_it_learns_and_its_saved_model_agrees(run, domains):
     assert again["loss"] == pytest.approx(test["loss"], rel=1e-3, abs=1e-5)
 
 
-def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run):
+def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run, request):
     settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75}
+    if "feddg-ga" in request.node.name:  # it needs every site
+        del settings["fraction_train"]
     first = run(**settings)
     if not first.result["frozen"]:
         settings |= {"backbone": "cnn", "augment": "standard"}
@@ -51,6 +54,13 @@ def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run):
     assert final_hash(first) == final_hash(again)
     if first.result["method"] != "zero-shot":
         assert final_hash(first) != final_hash(run(**settings, seed=1))
+
+
+@pytest.mark.parametrize("method", ON_CLIP_TOO)
+def test_it_trains_a_clip_image_tower(on_clip, method):
+    result = on_clip(method=method, rounds=4, lr=2e-3).result
+    assert not result["frozen"]
+    assert result["validation"]["accuracy"] > 0.8
 
 
 def test_it_ignores_the_target(run, domains):

@@ -1,0 +1,30 @@
+"""Flags that several commands share. All are text, so that the schema alone checks the values."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def _not_blank(value: Any) -> Any:
+    """`--target "$UNSET"` must not quietly train on the domain that was to be held out."""
+    given = [value] if isinstance(value, str) else value or []
+    if not all(text.strip(", ") for text in given):
+        raise typer.BadParameter("it is empty. Give a value, or leave the flag out.")
+    return value
+
+
+def flag(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, callback=_not_blank)
+
+
+Data = Annotated[str | None, flag("DATA", "A folder, a CSV manifest or a card (colored-digits).")]
+Clients = Annotated[str | None, flag("N", "Training sites in all.")]
+Rounds = Annotated[str | None, flag("N", "Rounds of training.")]
+Backbone = Annotated[str | None, flag("NAME", "One of `fedcausal list backbones`.")]
+ImageSize = Annotated[str | None, flag("PX", "Side of the images.")]
+Preset = Annotated[str | None, flag("NAME", "cpu or paper.")]
+Engine = Annotated[str | None, flag("NAME", "ray (default) or inline.")]
+Config = Annotated[str | None, flag("FILE", "A YAML file of settings.")]
+Pairs = Annotated[
+    list[str] | None, flag("KEY=VALUE", "Any of `fedcausal list settings`; repeatable.", "--set")
+]

@@ -1,0 +1,148 @@
+"""A whole comparison: plan it, do the runs that are missing, and keep its tables up to date."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedcausal_app.comparison.cost import Estimator
+from fedcausal_app.comparison.plan import plan_table
+from fedcausal_app.comparison.published import published_figures, shipped_recipes
+from fedcausal_app.comparison.recipe import Recipe, overridden
+from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
+from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.comparison.writing import grids, notes, write_tables
+from fedcausal_app.engines.pool import Pool
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import Report
+from fedcausal_app.experiment.tables import percent
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import read_json
+
+_WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A comparison's folder. It can stand wherever the path can."""
+
+    folder: Path
+    failed: int = 0  # runs
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of `table.csv`."""
+        tables = read_json(self.folder / "comparison.json")["tables"]
+        return [record for table in tables for record in table["records"]]
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+class Comparer:
+    """`given` overrides each of the `recipes`."""
+
+    def __init__(
+        self, recipes: Sequence[Recipe], given: Recipe, out: Path, jobs: int | None, is_dry: bool
+    ) -> None:
+        self._out, self._survey, self._outcomes = out, Survey(is_dry), Outcomes()
+        found = [name for name in _WRITTEN if os.path.lexists(out / name)]
+        if found and not (out / "comparison.json").exists():
+            raise InputError(f"{out} holds a {found[0]} that is no comparison's. Change --out.")
+        self._tables = [plan_table(overridden(one, given), out, self._survey) for one in recipes]
+        runs = list({run.out: run for table in self._tables for run in table.runs()}.values())
+        for run in runs:
+            self._survey.sites(run)
+        papers = [*recipes, *shipped_recipes()]
+        self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
+        self._pool = Pool(runs, jobs)
+
+    def preview(self, report: Report) -> None:
+        """Say what would run, what is missing and what it would cost."""
+        estimator = Estimator(self._survey, self._pool.resources.threads)
+        lines, costs = [["Run", "Expected time"]], []
+        for run in self._wanted(guess=True):
+            if not (is_done := self._outcomes.result(run)):
+                costs.append(estimator.seconds(run))
+            lines.append([Path(run.out).name, "done" if is_done else _duration(costs[-1])])
+        report({"event": "table", "title": "", "lines": lines})
+        for text in self._survey.missing:
+            report({"event": "warning", "text": text})
+        workers, known = self._pool.resources.workers, [cost for cost in costs if cost is not None]
+        text = f"{len(costs)} of {len(lines) - 1} runs to do"
+        if known:
+            total = max(sum(known) / workers, *known)
+            text += f": roughly {_duration(total)} on {workers} worker(s)"
+        if unknown := len(costs) - len(known):
+            text += f". The cost of {unknown} is not known until their data is here"
+        report({"event": "note", "text": f"{text}."})
+
+    def run(self, report: Report) -> Comparison:
+        outcomes, tried = self._outcomes, set[str]()
+        with self._claimed(), self._pool:
+            self._write()
+            # A second wave has the seeds that waited for the grid's choice.
+            while runs := [r for r in self._wanted() if not (r.out in tried or outcomes.result(r))]:
+                tried |= {run.out for run in runs}
+                started = time.monotonic()
+                report({"event": "note", "text": f"{len(runs)} run(s) to do"})
+                for done, run in enumerate(self._pool.each(runs), 1):
+                    self._write()
+                    result, left = (
+                        outcomes.result(run),
+                        (time.monotonic() - started) * (len(runs) / done - 1),
+                    )
+                    how = (
+                        f"validation {percent(result['validation']['accuracy'])}"
+                        if result
+                        else f"failed ({outcomes.failure(run)})"
+                    )
+                    text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
+                    report({"event": "note", "text": text})
+            tables = self._write()
+        for table in tables:
+            for grid in grids(table):
+                report({"event": "table", "title": table.title, "lines": grid})
+            for note in notes(table):
+                report({"event": "note", "text": note})
+        report({"event": "note", "text": f"Saved in {self._out}"})
+        failed = {folder for table in tables for row in table.rows for folder in row.failures}
+        return Comparison(self._out, len(failed))
+
+    def _wanted(self, guess: bool = False) -> list[Settings]:
+        """Seed by seed, so that a table fills evenly. A guess takes an open grid's first point."""
+        runs: list[Settings] = []
+        for table in self._tables:
+            for cell in (cell for row in table.rows for cell in row.cells):
+                runs += self._outcomes.wanted(table, cell)
+                if guess and self._outcomes.choose(cell, first_seed_only=True) is None:
+                    runs += next(iter(cell.candidates.values()))
+        return sorted({run.out: run for run in runs}.values(), key=lambda run: run.seed)
+
+    def _write(self) -> list[TableSummary]:
+        tables = [summarise(table, self._outcomes) for table in self._tables]
+        for table, published in zip(tables, self._published, strict=True):
+            for row, figures in zip(table.rows, published, strict=True):
+                row.published = figures
+        write_tables(self._out, tables)
+        return tables
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        self._out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._out / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another comparison is writing {self._out}. Wait for it.") from None
+        with lock:
+            yield
+
+
+def _duration(seconds: float | None) -> str:
+    return "unknown" if seconds is None else str(timedelta(seconds=round(seconds)))

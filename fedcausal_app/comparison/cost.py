@@ -1,0 +1,69 @@
+"""Roughly how long a run takes here, from its backbone's measured speed and its count of images."""
+
+import time
+from functools import cache
+
+import torch
+
+from fedcausal_app.clients.hardware import autocast, choose_device, choose_precision, using_threads
+from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.methods import registry
+from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.classifier import inference_batch
+from fedcausal_app.models.seeding import seeded
+from fedcausal_app.settings import Settings
+
+_FORWARDS_IN_A_STEP = 3  # the backward pass costs about two
+
+
+class Estimator:
+    def __init__(self, survey: Survey, threads: int) -> None:
+        self._survey, self._threads, self._encoded = survey, threads, set[object]()
+
+    def seconds(self, settings: Settings) -> float | None:
+        """`None` if the data is missing. Encoding is charged to the first run that needs it."""
+        if not (images := self._survey.images(settings)):
+            return None
+        method, (sources, tests) = registry.create(settings), images
+        rounds, views = settings.rounds * method.trains, max(method.views.predict, 1)
+        trained = sources * (1 - settings.validation_share) * (settings.local_epochs or 1)
+        if settings.local_steps:
+            trained = self._survey.sites(settings) * settings.local_steps * settings.batch_size
+        trained *= rounds * settings.fraction_train
+        entry = registry.METHODS.get(settings.method)
+        passes = entry.passes if entry else 1
+        # The smallest network's step stands for a head's, and for the loop around any step.
+        seconds = passes * trained / settings.batch_size * self._step_overhead()
+        if settings.frozen:
+            key = settings.data, settings.backbone, settings.image_size, method.views.train
+            forwards = 0.0 if key in self._encoded else sources * (1 + method.views.train) + tests
+            self._encoded.add(key)
+        else:
+            validated = sources * settings.validation_share * rounds / settings.validate_every
+            forwards = _FORWARDS_IN_A_STEP * passes * trained + views * (validated + tests)
+        hardware = settings.device, settings.precision, self._threads
+        return seconds + forwards * _forward_seconds(
+            settings.backbone, settings.image_size, *hardware
+        )
+
+    def _step_overhead(self) -> float:
+        return 10 * _forward_seconds("cnn", 8, "cpu", "fp32", 1, count=1)
+
+
+@cache
+def _forward_seconds(
+    name: str, size: int | None, device_name: str, precision: str, threads: int, count: int = 0
+) -> float:
+    """For one image. The weights are random, so nothing is downloaded."""
+    device = choose_device(device_name)
+    with seeded(0), using_threads(threads), torch.no_grad():
+        backbone = build_backbone(name, size).to(device).eval()
+        size = backbone.preprocessing.size
+        count = count or max(inference_batch(size) // (1 if device.type == "cuda" else 4), 1)
+        images, times = torch.rand(count, 3, size, size, device=device), []
+        for _ in range(3):
+            started = time.perf_counter()
+            with autocast(device, choose_precision(precision, device)):
+                backbone(images).sum().item()
+            times.append(time.perf_counter() - started)
+    return min(times) / count

@@ -1,0 +1,163 @@
+"""Turn a recipe into runs. A run's folder is named by all that decides its result."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.comparison.recipe import Recipe
+from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods import registry
+from fedcausal_app.names import name_key
+from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.settings.resolve import flatten, merge
+from fedcausal_app.storage import json_sha256
+
+# With these, the validation images or their meaning differ, so scores cannot be set side by side.
+_NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates", "source-p"}
+_NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "clients-per-domain"}
+_NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt"}
+_OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
+_HARDWARE = ("device", "precision", "threads", "profile")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One row with one set of targets: for each point of the grid, a run for each seed."""
+
+    holdout: str
+    candidates: dict[str, list[Settings]]
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    recipe: Recipe
+    rows: list[Row]
+
+    def runs(self) -> Iterator[Settings]:
+        for row in self.rows:
+            for cell in row.cells:
+                for seeds in cell.candidates.values():
+                    yield from seeds
+
+
+def plan_table(recipe: Recipe, out: Path, survey: Survey) -> Table:
+    _check(recipe)
+    rows: dict[str, Row] = {}
+    for row in recipe.methods:
+        own = flatten(row)
+        name = str(own.pop("name", own.get("method", "")))
+        if "method" not in own:
+            raise InputError(f"The row {name!r} names no method. Give it `method: NAME`.")
+        base = merge([recipe.settings, own])
+        for swept in _points(recipe.sweep, base, own):
+            label, given = ", ".join(filter(None, [name, _spell(swept)])), merge([base, swept])
+            cells = [
+                _cell(recipe, given, own, h, out, survey) for h in _holdouts(recipe, given, survey)
+            ]
+            if rows.setdefault(label, Row(label, cells)).cells != cells:
+                raise InputError(f"Two rows are called {label!r}. Give each its own `name`.")
+    data = next(iter(rows.values())).cells[0].candidates.values()
+    return Table(recipe.title or Path(next(iter(data))[0].data).name, recipe, list(rows.values()))
+
+
+def identity(settings: Settings) -> dict[str, Any]:
+    """The settings that can change a run's result, without those that have their defaults.
+
+    A later release's new settings therefore leave it as it is.
+    """
+    method = registry.create(settings)
+    values = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    for owner in (method, method.server_rule):
+        values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
+    values["target"] = sorted(map(name_key, settings.target))
+    return {
+        k: v for k, v in sorted(values.items()) if v != {} and k not in ("out", "engine", "preset")
+    }
+
+
+def protocol(settings: Settings) -> str:
+    """The same for runs that differ only in seed and hardware."""
+    return json_sha256(
+        {k: v for k, v in identity(settings).items() if k not in ("seed", *_HARDWARE)}
+    )
+
+
+def with_holdout(given: Mapping[str, Any], holdout: str) -> Settings:
+    return resolve({**given, "target": holdout.split("+") if holdout else None})
+
+
+def _check(recipe: Recipe) -> None:
+    if not recipe.methods:
+        raise InputError("Say what to compare: --methods fedavg,feduni or --recipe NAME.")
+    for key, flag in _OWN_FLAGS.items():
+        if any(key in keys for keys in (recipe.grid, recipe.sweep, recipe.settings)):
+            raise InputError(f"In a comparison, {key!r} is not a setting. Use {flag}.")
+    if refused := recipe.grid.keys() & _NOT_TUNABLE:
+        raise InputError(
+            f"Source validation cannot choose {min(refused)!r}, which changes what is scored. "
+            "Use --sweep, for a row for each value."
+        )
+    for key in (*recipe.grid, *recipe.sweep):
+        if sum(key in keys for keys in (recipe.grid, recipe.sweep, recipe.settings)) > 1:
+            raise InputError(f"{key!r} is given twice. Fix it, tune it or sweep it.")
+
+
+def _points(
+    axes: Mapping[str, tuple[str, ...]], given: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> list[dict[str, str]]:
+    """Every combination of the axes that bear on this method."""
+    if not axes:
+        return [{}]
+    for key, values in axes.items():
+        if not values:
+            raise InputError(f"{key!r} has no values. Write {key}=A,B.")
+    first = {key: values[0] for key, values in axes.items() if key not in fixed}
+    options = registry.create(resolve(merge([dict(given), first]))).flat_options()
+    keys = [key for key in first if key in options or key in Settings.describe()]
+    return [
+        dict(zip(keys, values, strict=True)) for values in product(*(axes[key] for key in keys))
+    ]
+
+
+def _holdouts(recipe: Recipe, given: Mapping[str, Any], survey: Survey) -> list[str]:
+    found: list[str] = []
+    for name in recipe.targets:
+        found += survey.domains(resolve(given)) if name == "each" else [name]
+    return list(dict.fromkeys(found)) or [""]
+
+
+def _cell(
+    recipe: Recipe,
+    given: dict[str, Any],
+    fixed: dict[str, Any],
+    holdout: str,
+    out: Path,
+    survey: Survey,
+) -> Cell:
+    def run(point: dict[str, str], seed: str) -> Settings:
+        settings = with_holdout(merge([given, point, {"seed": seed}]), holdout)
+        words = [settings.method, Path(settings.data).name, holdout, f"seed{settings.seed}"]
+        name = re.sub(r"[^A-Za-z0-9_+-]+", "-", "-".join(filter(None, words)))[:100]
+        key = json_sha256([identity(settings), survey.fingerprint(settings)])[:10]
+        return settings.model_copy(update={"out": str(out / "runs" / f"{name}-{key}")})
+
+    candidates = {}
+    for point in _points(recipe.grid, given, fixed):
+        runs = [run(point, seed) for seed in recipe.seeds or ["0"]]
+        candidates[_spell(point)] = list({one.out: one for one in runs}.values())
+    return Cell(holdout, candidates)
+
+
+def _spell(point: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())

@@ -1,0 +1,54 @@
+"""Published figures, for the rows whose settings are those of a paper's recipe."""
+
+from collections.abc import Iterator, Sequence
+
+from fedcausal_app.comparison.plan import Row, protocol, with_holdout
+from fedcausal_app.comparison.recipe import Recipe, read_recipes
+from fedcausal_app.comparison.summary import ALL, SPANS, Key, column
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.files import shipped
+from fedcausal_app.settings.resolve import flatten, merge
+
+
+def shipped_recipes() -> list[Recipe]:
+    return [recipe for name in shipped("recipe") for recipe in read_recipes(name)]
+
+
+def published_figures(row: Row, recipes: Sequence[Recipe]) -> dict[Key, float]:
+    """As fractions. A row whose settings are tuned is not the paper's, and gets none."""
+    if any(len(cell.candidates) > 1 for cell in row.cells):
+        return {}
+    runs = {cell.holdout: next(iter(cell.candidates.values()))[0] for cell in row.cells}
+    first, ours = next(iter(runs.values())), {protocol(run): name for name, run in runs.items()}
+    found: dict[Key, float] = {}
+    for recipe, given, figures in _rows_of(first.method, first.data, recipes):
+        theirs = {protocol(with_holdout(given, name)): name for name in recipe.targets or [""]}
+        for heading, value in figures.items():
+            metric = "accuracy" if heading == "mean" else heading.replace("-", "_")
+            if heading == "mean" or metric in SPANS:
+                if theirs.keys() == ours.keys():
+                    found.setdefault((ALL, metric), value)
+                continue
+            test = heading.partition(" (")[0]
+            for key in theirs.keys() & ours.keys():
+                is_its = not theirs[key] or test in theirs[key].split("+")
+                if is_its and heading in (test, f"{test} ({theirs[key]})"):
+                    found.setdefault((column(test, ours[key], list(runs)), "accuracy"), value)
+    return found
+
+
+def _rows_of(
+    method: str, data: str, recipes: Sequence[Recipe]
+) -> Iterator[tuple[Recipe, dict[str, object], dict[str, float]]]:
+    for recipe in recipes:
+        for row in recipe.methods:
+            own, headings = flatten(row), recipe.published.columns
+            name = own.pop("name", own.get("method"))
+            if name not in recipe.published.rows or own["method"].partition("+")[0] != method:
+                continue
+            if len(values := recipe.published.rows[name]) != len(headings):
+                raise InputError(f"Give {name!r} one published figure, or null, for each column.")
+            given = merge([recipe.settings, own])
+            if with_holdout(given, "").data == data:
+                pairs = zip(headings, values, strict=True)
+                yield recipe, given, {h: value / 100 for h, value in pairs if value is not None}

@@ -1,0 +1,196 @@
+"""From finished runs to a table's figures. Settings are picked on source validation data alone."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from fedcausal_app.comparison.plan import Cell, Row, Table
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import read_json
+
+METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
+SPANS = ("id_average", "id_worst", "ood_average", "ood_worst")
+COSTS = ("seconds", "megabytes")
+ALL = "all tests"
+
+Result = dict[str, Any]
+Key = tuple[str, str]  # a test or ALL, and a metric
+
+
+class Figure(NamedTuple):
+    mean: float
+    std: float | None  # over seeds
+    seeds: int
+
+
+@dataclass
+class RowSummary:
+    label: str
+    seeds: int
+    figures: dict[Key, Figure] = field(default_factory=dict)
+    published: dict[Key, float] = field(default_factory=dict)
+    chosen: dict[str, str] = field(default_factory=dict)  # for each holdout, the grid's point
+    runs: list[str] = field(default_factory=list)  # the folders behind the figures
+    failures: dict[str, str] = field(default_factory=dict)  # folder: why
+    waiting: int = 0
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.failures else "unfinished" if self.waiting else "done"
+
+
+@dataclass
+class TableSummary:
+    title: str
+    rows: list[RowSummary]
+    warnings: list[str]
+
+    @property
+    def tests(self) -> list[str]:
+        names = (test for row in self.rows for test, _ in row.figures if test != ALL)
+        return list(dict.fromkeys(names))
+
+
+class Outcomes:
+    """What each run's folder says. A finished run is read once."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, Result] = {}
+
+    def result(self, run: Settings) -> Result | None:
+        if run.out not in self._results and Path(run.out, "result.json").exists():
+            self._results[run.out] = _read_run(Path(run.out))
+        return self._results.get(run.out)
+
+    def failure(self, run: Settings) -> str | None:
+        path = Path(run.out, "error.txt")
+        if self.result(run) or not path.exists():
+            return None
+        return path.read_text(encoding="utf-8", errors="replace").partition("\n")[0] or "unknown"
+
+    def choose(self, cell: Cell, first_seed_only: bool) -> str | None:
+        """The grid's best point; `None` while it is open. A point that failed cannot win."""
+        if len(cell.candidates) == 1:
+            return next(iter(cell.candidates))
+        ranks = {}
+        for point, runs in cell.candidates.items():
+            runs = runs[:1] if first_seed_only else runs
+            if any(map(self.failure, runs)):
+                continue
+            scores = [result["validation"] for result in map(self.result, runs) if result]
+            if len(scores) < len(runs):
+                return None
+            accuracy, loss = (fmean(one[name] for one in scores) for name in ("accuracy", "loss"))
+            ranks[point] = round(accuracy, 12), -loss
+        return max(ranks, key=ranks.__getitem__, default=None)
+
+    def wanted(self, table: Table, cell: Cell) -> list[Settings]:
+        """The runs that the cell is known to need."""
+        if table.recipe.tune_on == "all-seeds":
+            return [run for runs in cell.candidates.values() for run in runs]
+        best = self.choose(cell, first_seed_only=True)
+        return [
+            run
+            for point, runs in cell.candidates.items()
+            for run in (runs if point == best else runs[:1])
+        ]
+
+
+def _read_run(folder: Path) -> Result:
+    result = read_json(folder / "result.json")
+    records = [json.loads(line) for line in (folder / "rounds.jsonl").read_bytes().splitlines()]
+    (kept,) = (record for record in records if record["round"] == result["selected_round"])
+    by_site = [
+        log["validation"]["accuracy"] for log in kept["sites"].values() if "validation" in log
+    ]
+    traffic = sum(sum(record["bytes"].values()) for record in records)
+    return result | {"worst_validation": min(by_site, default=None), "megabytes": traffic / 1e6}
+
+
+def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
+    rows = [_summarise_row(table, row, outcomes) for row in table.rows]
+    results = filter(None, map(outcomes.result, table.runs()))
+    warnings = dict.fromkeys(text for result in results for text in result["warnings"])
+    return TableSummary(table.title, rows, list(warnings))
+
+
+def column(test: str, holdout: str, holdouts: Sequence[str]) -> str:
+    """A test's heading, which names its run's targets where the test alone would be ambiguous."""
+    is_plain = len(holdouts) == 1 or not any("+" in one for one in holdouts)
+    return test if is_plain or "+" not in holdout else f"{test} ({holdout})"
+
+
+def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
+    seeds = len(next(iter(row.cells[0].candidates.values())))
+    summary, holdouts = RowSummary(row.label, seeds), [cell.holdout for cell in row.cells]
+    by_seed: list[list[tuple[str, Settings, Result]]] = [[] for _ in range(seeds)]
+    for cell in row.cells:
+        for run in outcomes.wanted(table, cell):
+            if why := outcomes.failure(run):
+                summary.failures[Path(run.out).name] = why
+            elif not outcomes.result(run):
+                summary.waiting += 1
+        point = outcomes.choose(cell, table.recipe.tune_on == "first-seed")
+        if point:
+            summary.chosen[cell.holdout] = point
+        for seed, run in enumerate([] if point is None else cell.candidates[point]):
+            if result := outcomes.result(run):
+                by_seed[seed].append((cell.holdout, run, result))
+                summary.runs.append(Path(run.out).name)
+
+    values = defaultdict(list)
+    for runs in by_seed:
+        for key, value in _figures_of_seed(runs, holdouts):
+            if value is not None:
+                values[key].append(value)
+    for key, found in values.items():
+        summary.figures[key] = Figure(fmean(found), stdev(found) if found[1:] else None, len(found))
+    return summary
+
+
+def _figures_of_seed(
+    runs: Sequence[tuple[str, Settings, Result]], holdouts: Sequence[str]
+) -> Iterator[tuple[Key, float | None]]:
+    shown: list[Result] = []
+    spans: dict[str, list[Result]] = {"id": [], "ood": []}
+    for holdout, settings, result in runs:
+        is_id = {name: _is_in_distribution(name, settings, result) for name in result["tests"]}
+        if not any(is_id.values()):
+            spans["id"].append(
+                result["validation"] | {"worst_accuracy": result["worst_validation"]}
+            )
+        for name, test in result["tests"].items():
+            spans["id" if is_id[name] else "ood"].append(test)
+            if not (is_id[name] and holdout):
+                shown.append(test)
+                heading = column(name, holdout, holdouts)
+                yield from (((heading, metric), test.get(metric)) for metric in METRICS)
+    if len(runs) < len(holdouts):  # a mean over some of the targets would mislead
+        return
+    for metric in METRICS:
+        found = [test[metric] for test in shown if test.get(metric) is not None]
+        yield (ALL, metric), fmean(found) if found else None
+    for span, tests in spans.items():
+        if tests:
+            yield (ALL, f"{span}_average"), fmean(test["accuracy"] for test in tests)
+            worst = (test.get("worst_accuracy") for test in tests)
+            lows = [
+                test["accuracy"] if low is None else low
+                for test, low in zip(tests, worst, strict=True)
+            ]
+            yield (ALL, f"{span}_worst"), min(lows)
+    for cost in COSTS:
+        yield (ALL, cost), fmean(result[cost] for _, _, result in runs)
+
+
+def _is_in_distribution(test: str, settings: Settings, result: Result) -> bool:
+    sites = result["sites"]
+    if test not in sites:  # one of a benchmark's p
+        return float(test.removeprefix("p=")) >= min(settings.source_p)
+    return any(
+        one["role"] == "source" and one["domain"] == sites[test]["domain"] for one in sites.values()
+    )

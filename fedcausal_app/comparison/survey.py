@@ -1,0 +1,85 @@
+"""A look at a comparison's data before any run: is it there, and is it what it was?"""
+
+from dataclasses import dataclass
+
+from fedcausal_app.datasets import has_domains, open_data, read_collection
+from fedcausal_app.datasets.cache import content_hash
+from fedcausal_app.datasets.cards import MissingDataError, without_downloads
+from fedcausal_app.datasets.records import part_of
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import name_key
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import json_sha256
+
+
+@dataclass(frozen=True)
+class _Found:
+    fingerprint: str
+    images: dict[str, tuple[int, int]]  # for each domain: to train on or validate, and to test
+
+
+class Survey:
+    """In a dry run, missing data is noted and not downloaded."""
+
+    def __init__(self, is_dry: bool) -> None:
+        self.missing: dict[str, None] = {}  # what to do about each missing set, in order
+        self._is_dry = is_dry
+        self._found: dict[object, _Found | None] = {}
+        self._sites: dict[str, int] = {}
+
+    def fingerprint(self, settings: Settings) -> str | None:
+        found = self._find(settings)
+        return found.fingerprint if found else None
+
+    def domains(self, settings: Settings) -> list[str]:
+        """Those that can be held out in turn."""
+        found = self._find(settings)
+        if not (found and has_domains(settings)):
+            return []
+        names = [name for name, (trainable, _) in found.images.items() if trainable]
+        if len(names) < 2:
+            raise InputError(f"{settings.data} has one source domain. Leave out `--target each`.")
+        return names
+
+    def images(self, settings: Settings) -> tuple[int, int] | None:
+        """About how many images the sources hold, and how many are tested."""
+        if not (found := self._find(settings)):
+            return None
+        targets, sources, tests = set(map(name_key, settings.target)), 0, 0
+        for name, (trainable, tested) in found.images.items():
+            if name_key(name) in targets:
+                tests += trainable
+            else:
+                sources += min(trainable, settings.images_per_domain or trainable)
+            tests += tested
+        return sources, tests * (1 if has_domains(settings) else len(settings.test_p))
+
+    def sites(self, settings: Settings) -> int:
+        """How many train. It refuses unknown targets and impossible deals, before any run."""
+        keys = {"data", "domains", "target", "clients", "clients_per_domain", "images_per_domain"}
+        key = settings.model_dump_json(include=keys)
+        if key not in self._sites:
+            self._sites[key] = len(open_data(settings).sources) if self._find(settings) else 0
+        return self._sites[key]
+
+    def _find(self, settings: Settings) -> _Found | None:
+        key = settings.data, settings.domains, settings.severity
+        if key not in self._found:
+            try:
+                with without_downloads(self._is_dry):
+                    self._found[key] = _read(settings.model_copy(update={"target": ()}))
+            except MissingDataError as error:
+                if not self._is_dry:
+                    raise
+                self._found[key], self.missing[str(error)] = None, None
+        return self._found[key]
+
+
+def _read(settings: Settings) -> _Found:
+    wanted, images, contents = set(map(name_key, settings.domains)), {}, []
+    for name, records in read_collection(settings).by_domain().items():
+        if not wanted or name_key(name) in wanted:
+            tests = sum(part_of(record.part) == "test" for record in records)
+            images[name] = len(records) - tests, tests
+            contents += [(content_hash(record.image), *record[1:]) for record in records]
+    return _Found(json_sha256(contents), images)

@@ -1,0 +1,63 @@
+"""The Flower app that one run submits.
+
+It holds none of our code, which comes from each machine's environment, but does hold a user's own
+method.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods import registry
+
+_APP = """\
+[project]
+name = "fedcausal-app"
+version = "0.0.0"
+description = "One fedcausal run"
+license = "Apache-2.0"
+
+[tool.flwr.app]
+publisher = "fedcausal"
+
+[tool.flwr.app.components]
+serverapp = "fedcausal_app.server_app:app"
+clientapp = "fedcausal_app.client_app:app"
+
+[tool.flwr.app.config]
+{config}
+"""
+
+
+def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
+    folder.mkdir()
+    lines = "\n".join(
+        f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in config.items()
+    )
+    (folder / "pyproject.toml").write_text(_APP.format(config=lines), encoding="utf-8")
+    for source, name in _files_of(method):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / name)
+
+
+def check_importable(method: str) -> None:
+    if method.startswith("__main__:"):
+        raise InputError(
+            f"Other processes cannot import {method!r}. Move it to a module, or set engine=inline."
+        )
+
+
+def _files_of(method: str) -> list[tuple[Path, Path]]:
+    """The method's module, or the Python files of its top package, and where each goes."""
+    check_importable(method)
+    registry.load(method)
+    top = method.partition(":")[0].partition(".")[0]
+    if method in registry.METHODS or top == "fedcausal_app":
+        return []
+    module = sys.modules[top]
+    if not hasattr(module, "__path__"):
+        return [(Path(str(module.__file__)), Path(f"{top}.py"))]
+    roots = map(Path, module.__path__)
+    return [(path, top / path.relative_to(root)) for root in roots for path in root.rglob("*.py")]

@@ -1,0 +1,56 @@
+"""The scratch folder and the environment in which Flower's and Ray's processes run."""
+
+import os
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedcausal_app.storage import cache_folder
+
+# Ray's sockets lie 70 characters below the scratch folder, and their paths may have 103 at most.
+_LONGEST_TEMP_FOLDER = 14
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    temp = tempfile.gettempdir()
+    is_short = len(temp) <= _LONGEST_TEMP_FOLDER or not os.access("/tmp", os.W_OK)
+    parent = temp if is_short else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fc", dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def flower_environment() -> dict[str, str]:
+    return os.environ | {
+        # Flower starts its own programs by name.
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+    }
+
+
+def child_environment(scratch: Path, gpus: Sequence[str]) -> dict[str, str]:
+    environment = flower_environment()
+    # The children work in the scratch folder, where a relative path would mean something else.
+    for name in ("FEDCAUSAL_DATA", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
+        if environment.get(name):
+            environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    bypass = ",".join(filter(None, [bypass, "127.0.0.1", "localhost"]))
+    return environment | {
+        "FEDCAUSAL_CACHE": str(cache_folder().absolute()),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        "NO_PROXY": bypass,
+        "no_proxy": bypass,
+        "FLWR_HOME": str(scratch / "flwr"),
+        "RAY_ADDRESS": "local",
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Ray's coming default, which it warns about
+        "RAY_TMPDIR": str(scratch),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

@@ -1,0 +1,97 @@
+"""Do many runs on workers that start once. Each run is inline within its worker."""
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+from unittest.mock import patch
+
+import joblib
+
+from fedcausal_app.clients.hardware import choose_device
+from fedcausal_app.engines import launch
+from fedcausal_app.engines.bundle import check_importable
+from fedcausal_app.engines.environment import child_environment, scratch_folder
+from fedcausal_app.engines.quiet_ray import quieten_ray
+from fedcausal_app.engines.resources import divide, visible_gpus
+from fedcausal_app.errors import RunError, one_line
+from fedcausal_app.experiment.folder import record_failure
+from fedcausal_app.settings import Settings
+
+
+class Pool:
+    """`runs` are all that may be asked of it, so that what is missing never changes the threads."""
+
+    def __init__(self, runs: Sequence[Settings], jobs: int | None) -> None:
+        first = runs[0]
+        self._is_inline, self._stack = first.engine == "inline", ExitStack()
+        for run in [] if self._is_inline else runs:
+            check_importable(run.method)
+        self._gpus = visible_gpus(choose_device(first.device))
+        most = 1 if self._is_inline else min(len(runs), jobs or len(runs))
+        self.resources = divide(most, joblib.cpu_count(), len(self._gpus), first.threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def each(self, runs: Sequence[Settings]) -> Iterator[Settings]:
+        """Yield each run when it has ended. Its folder then has a result or an error."""
+        threads = self.resources.threads
+        if self._is_inline:
+            for run in runs:
+                attempt(run, threads)
+                yield run
+            return
+        task = self._task
+        import ray
+
+        waiting = list(reversed(runs))
+        running: dict[Any, Settings] = {}
+        while waiting or running:
+            while waiting and len(running) < self.resources.workers:  # so they start in order
+                run = waiting.pop()
+                device = run.device.partition(":")[0]  # Ray shows a worker its GPU as the first
+                running[task.remote(run.model_copy(update={"device": device}), threads)] = run
+            (ended,), _ = ray.wait(list(running))
+            run = running.pop(ended)
+            try:
+                ray.get(ended)
+            except ray.exceptions.RayError as error:
+                record_failure(Path(run.out), RunError("Its process died.", one_line(error)))
+            yield run
+
+    @cached_property
+    def _task(self) -> Any:
+        """Starts Ray, which a comparison with nothing left to do never needs."""
+        environment = child_environment(self._stack.enter_context(scratch_folder()), self._gpus)
+        self._stack.enter_context(patch.dict(os.environ, environment))
+        quieten_ray()
+        import ray
+
+        if not ray.is_initialized():
+            if threading.current_thread() is threading.main_thread():  # Ray sets its own handler
+                self._stack.callback(
+                    signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)
+                )
+            self._stack.callback(ray.shutdown)
+            quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+            ray.init("local", num_cpus=self.resources.workers, **quiet)  # type: ignore[arg-type]
+        # Without `max_calls`, Ray would start a new process for each task that has a GPU.
+        return ray.remote(num_gpus=self.resources.gpu_share, max_calls=0, max_retries=0)(attempt)
+
+
+def attempt(run: Settings, threads: int) -> None:
+    shutil.rmtree(run.out, ignore_errors=True)  # what an earlier attempt left
+    try:
+        update = {"engine": "inline", "threads": run.threads or threads}
+        launch(run.model_copy(update=update), lambda event: None)
+    except Exception as error:
+        record_failure(Path(run.out), error)

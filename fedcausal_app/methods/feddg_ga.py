@@ -1,0 +1,80 @@
+"""Generalization adjustment (Zhang et al., CVPR 2023): a site that the shared model serves worse
+than its own did gets more weight."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.rules import Mean
+from fedcausal_app.settings import Options, Settings
+
+Floats = NDArray[np.float64]
+
+
+class AdjustmentOptions(Options):
+    step: float = Field(0.05, ge=0, description="d: the most that a site's weight rises a round.")
+
+
+class Adjustment(Mean):
+    name = "feddg-ga"
+    options_type = AdjustmentOptions
+    options: AdjustmentOptions
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.fraction_train < 1:
+            raise InputError("feddg-ga weighs all sites in every round. Unset 'fraction-train'.")
+
+    def before_training(self, local: LocalRound) -> None:
+        own = local.private.get("feddg-ga/loss")
+        self.is_known = own is not None
+        self.gap = torch.zeros(()) if own is None else _validation_loss(local) - own
+
+    def after_training(self, local: LocalRound) -> dict[str, Tensor]:
+        local.private["feddg-ga/loss"] = _validation_loss(local)
+        return {"feddg-ga/gap": self.gap, "feddg-ga/known": torch.tensor(float(self.is_known))}
+
+    def aggregate(
+        self,
+        state: ServerState,
+        updates: Sequence[Update],
+        weights: Sequence[float],
+        server: ServerRound,
+    ) -> ServerState:
+        sites = list(server.examples)
+        shares = state.memory.get("feddg-ga/shares", np.full(len(sites), 1 / len(sites)))
+        if len(updates) == len(sites) and all(one.extras["feddg-ga/known"] for one in updates):
+            gaps = np.array([update.extras["feddg-ga/gap"] for update in updates], np.float64)
+            left = 1 - (server.number - 1) / self.settings.rounds
+            shares = adjust(shares, gaps, self.options.step * left)
+        present = [shares[sites.index(update.site)] for update in updates]
+        state = super().aggregate(state, updates, present if any(present) else weights, server)
+        return replace(state, memory=state.memory | {"feddg-ga/shares": shares})
+
+
+class FedDGGA(FedAvg):
+    name = default_server_rule = "feddg-ga"
+    options_type = AdjustmentOptions
+
+
+def adjust(shares: Floats, gaps: Floats, step: float) -> Floats:
+    centred = gaps - gaps.mean()
+    if not step or gaps.min() == gaps.max():
+        return shares
+    shares = np.maximum(shares + step * centred / centred.max(), 0)
+    return shares / float(shares.sum())
+
+
+@torch.no_grad()
+def _validation_loss(local: LocalRound) -> Tensor:
+    features, labels = local.features("validation")
+    return cross_entropy(local.model.eval().classify(features), labels)

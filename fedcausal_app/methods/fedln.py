@@ -1,0 +1,34 @@
+"""FedLN: FedAvg on LogitNorm's loss (Wei et al., ICML 2022), which ignores the logits' length."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.settings import Options
+
+
+class FedLNOptions(Options):
+    temperature: float = Field(0.04, gt=0, description="τ: the logits get the length 1/τ.")
+
+
+class FedLN(FedAvg):
+    name = "fedln"
+    options_type = FedLNOptions
+    options: FedLNOptions
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        # Logits that start at zero would have no direction, and an enormous gradient.
+        return Classifier(backbone, nn.Linear(backbone.width, len(classes)))
+
+    def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
+        return logit_norm_loss(local.model(images).float(), labels, self.options.temperature)
+
+
+def logit_norm_loss(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    return cross_entropy(logits / (temperature * (logits.norm(dim=1, keepdim=True) + 1e-7)), labels)

@@ -1,0 +1,74 @@
+"""FedOMG (Nguyen et al., ICLR 2025): the server bends the mean update toward the site that it
+serves worst."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedcausal_app.arrays import Arrays, is_statistic, weighted_mean
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rules import Mean
+from fedcausal_app.settings import Options
+
+Floats = NDArray[np.float64]
+
+
+class MatchingOptions(Options):
+    kappa: float = Field(0.5, ge=0, description="κ: how far from the mean update, in its lengths.")
+    lr: float = Field(1.0, gt=0, description="η: the server's learning rate.")
+
+
+class Matching(Mean):
+    name = "fedomg"
+    options_type = MatchingOptions
+    options: MatchingOptions
+
+    def combine(
+        self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
+    ) -> Arrays:
+        def changes(name: str) -> Floats:
+            return (
+                np.stack([one[name].ravel() for one in trained], dtype=np.float64)
+                - before[name].ravel()
+            )
+
+        # Running statistics are averaged: a step beyond the sites could make a variance negative.
+        combined = weighted_mean(trained, weights)
+        learnt = [name for name, array in before.items() if not is_statistic(name, array)]
+        scales = len(weights) * np.asarray(weights) / np.sum(weights)
+        gram = sum(
+            (block @ block.T for block in map(changes, learnt)), np.zeros((len(scales),) * 2)
+        )
+        mixture = scales * matching_mixture(gram * np.outer(scales, scales), self.options.kappa)
+        for name in learnt:
+            step = self.options.lr * (mixture @ changes(name)).reshape(before[name].shape)
+            combined[name] = np.asarray(before[name] + step, before[name].dtype)
+        return combined
+
+
+class FedOMG(FedAvg):
+    name = default_server_rule = "fedomg"
+    options_type = MatchingOptions
+
+
+def matching_mixture(gram: Floats, kappa: float) -> Floats:
+    """The step g₀ + κ‖g₀‖·g_λ/‖g_λ‖, as a weight for each update. `gram` has their products."""
+    from scipy.optimize import minimize
+
+    even = np.full(len(gram), 1 / len(gram))
+    if not (kappa and even @ gram @ even > 0):
+        return even
+    gram = gram / (even @ gram @ even)  # g₀ now has length 1
+
+    def objective(mix: Floats) -> tuple[float, Floats]:
+        length = np.sqrt(max(mix @ gram @ mix, 1e-18))
+        return mix @ gram @ even + kappa * length, gram @ (even + kappa * mix / length)
+
+    simplex = {"type": "eq", "fun": lambda mix: mix.sum() - 1, "jac": np.ones_like}
+    bounds, options = [(0, 1)] * len(gram), {"ftol": 1e-12, "maxiter": 200}
+    mix = minimize(objective, even, jac=True, bounds=bounds, constraints=simplex, options=options).x
+    length = np.sqrt(max(mix @ gram @ mix, 0))
+    # Updates that cancel out give no direction to bend toward.
+    return even + kappa * mix / length if length > 1e-4 else even

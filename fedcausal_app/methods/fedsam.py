@@ -1,0 +1,40 @@
+"""FedSAM (Qu et al., ICML 2022; Caldarola et al., ECCV 2022): each step follows the gradient at the
+worst weights nearby."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound
+from fedcausal_app.models.seeding import borrowed_stream
+from fedcausal_app.settings import Options
+
+
+class FedSAMOptions(Options):
+    rho: float = Field(0.1, ge=0, description="ρ: the distance to the worst weights.")
+
+
+class FedSAM(FedAvg):
+    name = "fedsam"
+    options_type = FedSAMOptions
+    options: FedSAMOptions
+
+    def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        parameters = [one for one in local.model.parameters() if one.requires_grad]
+        with local.autocast(), borrowed_stream(local.device):  # both passes drop the same units
+            loss = self.loss(local, images, labels)
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        length = torch.stack([gradient.norm() for gradient in gradients]).norm()
+        # The buffers go back too, so that running statistics count the batch once.
+        self.saved = [(one, one.detach().clone()) for one in (*parameters, *local.model.buffers())]
+        with torch.no_grad():
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.add_(gradient * (self.options.rho / length.clamp(min=1e-12)))
+        super().step(local, images, labels)
+        return {"loss": loss}
+
+    @torch.no_grad()
+    def adjust_gradients(self, local: LocalRound) -> None:
+        for tensor, saved in self.saved:
+            tensor.copy_(saved)

@@ -1,0 +1,109 @@
+"""FedSDR with FedAvg: sites find shortcut features together, and keep the predictor clear of them.
+
+**A reconstruction** of Tang et al. (ICLR 2024), whose code is not public. The formulas follow our
+recollection of the paper, and the numbers are ours.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, one_hot, pad
+
+from fedcausal_app.arrays import join, select
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.models.seeding import borrowed_stream
+from fedcausal_app.settings import Options
+
+
+class FedSDROptions(Options):
+    gamma: float = Field(1.0, ge=0, description="γ: weight of the dependence on shortcuts.")
+    lambda_: float = Field(1.0, ge=0, description="λ: reward for the environments' disagreement.")
+    alpha: float = Field(1.0, ge=0, description="α: the cap on that reward.")
+
+
+class FedSDR(FedAvg):
+    """The broadcast holds the shortcut model, and a head on its features for each environment."""
+
+    name = "fedsdr"
+    options_type = FedSDROptions
+    options: FedSDROptions
+
+    def check_settings(self) -> None:
+        if self.settings.frozen:
+            raise InputError("fedsdr learns two encoders, so it cannot be frozen. Unset 'frozen'.")
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        head = np.pad(np.zeros_like(state.weights["head.weight"]), [(0, 0), (0, 1)])  # with a bias
+        heads = dict.fromkeys(sorted(set(server.domains.values())), head)
+        return replace(state, broadcast=join({"shortcut": state.weights, "heads": heads}))
+
+    def start(self, local: LocalRound) -> None:
+        super().start(local)
+        self.shortcut = deepcopy(local.model)
+        self.shortcut.load_state_dict(select(local.broadcast, "shortcut"))
+        heads = select(local.broadcast, "heads")
+        self.heads = torch.stack([heads[domain] for domain in sorted(heads)])
+        self.own_head = heads[local.domain].clone().requires_grad_()
+        self.discoverer = local.optimizer([*self.shortcut.parameters(), self.own_head])
+
+    def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        options, model = self.options, local.model
+        for copy, layer in zip(self.shortcut.modules(), model.modules(), strict=True):
+            copy.training = layer.training
+        with local.autocast(), borrowed_stream(local.device):
+            shortcuts = self.shortcut.backbone(images)
+            inputs = pad(shortcuts, (0, 1), value=1)
+            reward = options.lambda_ * environments_disagreement(inputs @ self.heads.mT)
+            discovery = cross_entropy(self.shortcut.head(shortcuts), labels)
+            discovery = discovery - reward.clamp(max=options.alpha)
+            fit = cross_entropy(linear(inputs.detach(), self.own_head), labels)
+        local.descend(discovery + fit, self.discoverer)
+
+        with local.autocast():
+            features = model.backbone(images)
+            loss = cross_entropy(model.head(features), labels)
+        if options.gamma:
+            loss = loss + options.gamma * dependence(
+                features, shortcuts.detach(), labels, len(local.classes)
+            )
+        local.descend(loss, self.optimizer)
+        return {"loss": loss, "discovery": discovery}
+
+    def finish(self, local: LocalRound) -> dict[str, Tensor]:
+        return join({"shortcut": self.shortcut.state_dict()}) | {"head": self.own_head}
+
+    def aggregate(
+        self, state: ServerState, updates: Sequence[Update], server: ServerRound
+    ) -> ServerState:
+        heads = {}
+        for domain in {server.domains[update.site] for update in updates}:
+            own = [
+                replace(u, extras={"head": u.extras["head"]})
+                for u in updates
+                if server.domains[u.site] == domain
+            ]
+            heads[domain] = self.average(own, "extras")["head"]
+        shortcut = select(self.average(updates, "extras"), "shortcut")
+        broadcast = state.broadcast | join({"shortcut": shortcut, "heads": heads})
+        return replace(super().aggregate(state, updates, server), broadcast=broadcast)
+
+
+def environments_disagreement(logits: Tensor) -> Tensor:
+    """The mean KL divergence over images and pairs of environments, in time linear in them."""
+    count, log_p = len(logits), logits.float().log_softmax(dim=2)
+    summed = (log_p.exp() * (count * log_p - log_p.sum(dim=0))).sum(dim=(0, 2))
+    return summed.mean() / max(count * (count - 1), 1)
+
+
+def dependence(features: Tensor, shortcuts: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """The mean absolute covariance of the two, given the label."""
+    members, shortcuts = one_hot(labels, classes).float(), shortcuts.float()
+    means = members.T @ shortcuts / members.sum(dim=0).clamp(min=1)[:, None]
+    return (features.float().T @ (shortcuts - means[labels]) / len(labels)).abs().mean()

@@ -1,0 +1,131 @@
+"""FOOGD (Liao et al., NeurIPS 2024): a shared score network models the features' density.
+
+It aligns an image with a restyled view of it, and its length marks outliers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.settings import Options
+
+Score = Callable[[Tensor], Tensor]
+_NOISE_LEVELS = 100  # evenly spaced in logarithm, from 0.01 to 1
+_LANGEVIN_STEPS = 10
+
+
+class FOOGDOptions(Options):
+    stein: float = Field(0.05, ge=0, description="λ_a: weight of the Stein discrepancy.")
+    mmd: float = Field(0.5, ge=0, description="λ_m: weight of the MMD to the score's own samples.")
+    hidden: int = Field(1024, ge=1, description="Hidden units of the score network.")
+
+
+class ScoredClassifier(Classifier):
+    def __init__(self, backbone: Backbone, classes: int, hidden: int) -> None:
+        width = backbone.width
+        super().__init__(backbone, zero_linear(width, classes))
+        self.score = nn.Sequential(
+            nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.ELU(), nn.Linear(hidden, width)
+        )
+
+    def outlier_scores(self, features: Tensor) -> Tensor:
+        lengths: Tensor = self.score(features).norm(dim=1)
+        return lengths
+
+
+class FOOGD(FedAvg):
+    name = "foogd"
+    options_type = FOOGDOptions
+    options: FOOGDOptions
+
+    def check_settings(self) -> None:
+        if self.settings.frozen:
+            raise InputError("foogd restyles images as it trains. Unset 'frozen'.")
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        return ScoredClassifier(backbone, len(classes), self.options.hidden)
+
+    def start(self, local: LocalRound) -> None:
+        model = local.model
+        self.score = model.get_submodule("score")
+        self.optimizer = local.optimizer([*model.backbone.parameters(), *model.head.parameters()])
+        self.score_optimizer = local.optimizer(self.score.parameters())
+        self.styles, self.noise = local.random("styles"), local.random("score")
+
+    def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        options, both = self.options, torch.cat([images, mix_amplitudes(images, self.styles)])
+        with local.autocast():
+            features = local.model.backbone(both)
+            loss = cross_entropy(local.model.head(features), labels.repeat(2))
+        z, restyled = features.float().chunk(2)
+        if options.stein:
+            loss = loss + options.stein * stein_kernel(z, restyled, self.score).mean()
+        local.descend(loss, self.optimizer)
+
+        z = z.detach()
+        fit = denoising_loss(z, self.score, self.noise)
+        if options.mmd:
+            fit = fit + options.mmd * squared_mmd(z, langevin(z, self.score, self.noise))
+        local.descend(fit, self.score_optimizer)
+        return {"loss": loss, "score": fit}
+
+
+def mix_amplitudes(images: Tensor, random: torch.Generator) -> Tensor:
+    """Keep each image's Fourier phase, and mix its amplitude with its neighbour's in the batch."""
+    spectra = torch.fft.rfft2(images)
+    share = torch.rand(len(images), 1, 1, 1, generator=random, device=images.device)
+    amplitudes = spectra.abs().lerp(spectra.abs().roll(1, dims=0), share)
+    mixed: Tensor = torch.fft.irfft2(torch.polar(amplitudes, spectra.angle()), images.shape[2:])
+    return mixed.clamp(0, 1)
+
+
+def stein_kernel(first: Tensor, second: Tensor, score: Score) -> Tensor:
+    """For every pair, with a Gaussian kernel whose bandwidth is by the median."""
+    distances, (s1, s2) = _squared_distances(first, second), (score(first), score(second))
+    bandwidth = (distances.detach().median() / math.log(len(first) + 1)).clamp(min=1e-6)
+    own = (s1 * first).sum(dim=1)[:, None] + (s2 * second).sum(dim=1)
+    along = own - s1 @ second.T - first @ s2.T  # (s1 - s2)·(first - second)
+    trace = 2 * first.shape[1] - 4 * distances / bandwidth
+    return (-distances / bandwidth).exp() * (s1 @ s2.T + (2 * along + trace) / bandwidth)
+
+
+def denoising_loss(z: Tensor, score: Score, random: torch.Generator) -> Tensor:
+    levels = torch.randint(_NOISE_LEVELS, (len(z), 1), generator=random, device=z.device)
+    sigma, noise = 0.01 ** (levels / (_NOISE_LEVELS - 1)), _normal(z, random)
+    error: Tensor = sigma * (score(z + sigma * noise) + noise)
+    return error.square().sum(dim=1).mean() / 2
+
+
+def langevin(like: Tensor, score: Score, random: torch.Generator) -> Tensor:
+    samples = _normal(like, random)
+    for _ in range(_LANGEVIN_STEPS):
+        samples = samples + 0.005 * score(samples) + 0.1 * _normal(like, random)
+    return samples
+
+
+def squared_mmd(first: Tensor, second: Tensor) -> Tensor:
+    """The biased estimate, for two batches of one size."""
+    pooled = torch.cat([first, second])
+    distances, count = _squared_distances(pooled, pooled), len(pooled)
+    scaled = distances / (distances.detach().sum() / (count * (count - 1))).clamp(min=1e-6)
+    signs = torch.cat([first.new_ones(len(first)), -second.new_ones(len(second))]) / len(first)
+    return signs @ ((-scaled).exp() + (-2 * scaled).exp()) @ signs
+
+
+def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    lengths = first.square().sum(dim=1)[:, None] + second.square().sum(dim=1)
+    return (lengths - 2 * first @ second.T).clamp(min=0)
+
+
+def _normal(like: Tensor, random: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=random, device=like.device)
