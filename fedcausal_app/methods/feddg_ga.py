@@ -71,7 +71,7 @@ def adjust(shares: Floats, gaps: Floats, step: float) -> Floats:
     if not step or gaps.min() == gaps.max():
         return shares
     shares = np.maximum(shares + step * centred / centred.max(), 0)
-    return shares / float(shares.sum())
+    return np.asarray(shares / shares.sum())
 
 
 @torch.no_grad()

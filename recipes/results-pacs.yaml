@@ -1,0 +1,8 @@
+format: 1
+description: PACS with a ResNet-18 that trains, each domain held out, at the cpu preset.
+seeds: [0]
+methods:
+  - fedavg, feduni, fedcausal
+settings:
+  {preset: cpu, data: pacs, backbone: "timm:resnet18.a1_in1k", frozen: false, validate-every: 4}
+targets: [each]
