@@ -3,8 +3,8 @@
 Importing this package loads neither torch nor Ray.
 """
 
-from fedcausal_app.api import compare, inspect, load, run
+from fedcausal_app.api import compare, inspect, load, resume, run
 from fedcausal_app.errors import InputError, RunError
 
 __version__ = "0.0.1"
-__all__ = ["InputError", "RunError", "__version__", "compare", "inspect", "load", "run"]
+__all__ = ["InputError", "RunError", "__version__", "compare", "inspect", "load", "resume", "run"]

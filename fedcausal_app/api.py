@@ -32,6 +32,20 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     return Run(Path(resolved.out))
 
 
+def resume(run: str | os.PathLike[str], *, progress: bool = True, **changes: Any) -> Run:
+    """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
+    from fedcausal_app.engines import go_on
+    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.experiment.progress import showing
+    from fedcausal_app.settings.resolve import gather
+    from fedcausal_app.storage import user_path
+
+    folder = Path(os.path.abspath(user_path(run)))
+    with showing() if progress else nullcontext(lambda event: None) as report:
+        go_on(folder, gather(changes), report)
+    return Run(folder)
+
+
 def compare(
     *,
     methods: Any = None,

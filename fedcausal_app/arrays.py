@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +36,22 @@ def is_statistic(name: str, array: NDArray[Any]) -> bool:
     """Whether it is a counter or a running statistic, which no gradient moves."""
     is_running = name.endswith(("running_mean", "running_var"))
     return is_running or not np.issubdtype(array.dtype, np.floating)
+
+
+def clip_change(after: Arrays, before: Arrays, longest: float | None) -> Arrays:
+    """`after`, moved toward `before` until their learnt weights are at most `longest` apart."""
+    if longest is None:
+        return after
+    learnt = [name for name, array in before.items() if not is_statistic(name, array)]
+    distance = length(after[name].astype(np.float64) - before[name] for name in learnt)
+    if distance <= longest:
+        return after
+    return weighted_mean([after, before], [longest, distance - longest])
+
+
+def length(arrays: Iterable[NDArray[Any]]) -> float:
+    """The Euclidean length of all their values together."""
+    return float(np.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays)))
 
 
 def total(items: Iterable[Arrays]) -> Arrays:
@@ -73,17 +90,31 @@ def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
     }
 
 
-def write_arrays(path: Path, arrays: Arrays, sole_writer: bool = True) -> None:
+def write_arrays(
+    path: Path, arrays: Arrays, sole_writer: bool = True, checked: bool = False
+) -> None:
+    """A `checked` file holds a checksum, by which reading it finds damage."""
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"format": str(FORMAT)} | ({"crc32": _checksum(contiguous)} if checked else {})
     with atomic(path, sole_writer) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(contiguous, {"format": str(FORMAT)}))
+        scratch.write_bytes(safetensors.numpy.save(contiguous, metadata))
 
 
 def read_arrays(path: Path) -> Arrays:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            check_format((file.metadata() or {}).get("format"), path)
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}
-    except (OSError, safetensors.SafetensorError) as error:
+            metadata, names = file.metadata() or {}, file.keys()
+            check_format(metadata.get("format"), path)
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise damaged(path, error) from error
+    if "crc32" in metadata and metadata["crc32"] != _checksum(arrays):
+        raise damaged(path, ValueError("its checksum is wrong"))
+    return arrays
+
+
+def _checksum(arrays: Arrays) -> str:
+    value = 0
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
+    return str(value)

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the fix."""
 
 
+class RefusalError(InputError):
+    """A site will not take part. The message names none of its files, so it may leave the site."""
+
+
 class RunError(RuntimeError):
     """A run failed. `details` holds the traceback of the process in which it happened."""
 

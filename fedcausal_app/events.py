@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from fedcausal_app.errors import InputError, RunError
+
 Event = dict[str, Any]
 Report = Callable[[Event], None]
 
 # The `ray` engine sets this to a file, and shows the events that are appended there.
 EVENTS_VARIABLE = "FEDCAUSAL_EVENTS"
+EVENT_MARK = "fedcausal-event "  # starts an event's line in a deployed ServerApp's log
 _SECONDS_BETWEEN_EVENTS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 15
 
@@ -30,9 +33,31 @@ def listening(report: Report) -> Iterator[None]:
         _listener.reset(token)
 
 
+def tell(kind: str, text: str) -> None:
+    """Give the user a `note` or a `warning`."""
+    if report := _listener.get():
+        report({"event": kind, "text": text})
+    else:
+        logging.getLogger("flwr").log(logging.INFO if kind == "note" else logging.WARNING, text)
+
+
 def append_event(path: str, event: Event) -> None:
     with open(path, "ab", buffering=0) as file:  # one write, so that processes do not interleave
         file.write(f"{json.dumps(event)}\n".encode())
+
+
+def print_event(event: Event) -> None:
+    print(f"{EVENT_MARK}{json.dumps(event)}", flush=True)
+
+
+def pass_on(event: Event, report: Report) -> bool:
+    """Report an event of another process, or raise it. Returns whether the run has ended."""
+    if event["event"] == "bad-input":
+        raise InputError(event["text"])
+    if event["event"] == "failed":
+        raise RunError(event["text"], event["details"])
+    report(event)
+    return bool(event["event"] == "finished")
 
 
 class Job:

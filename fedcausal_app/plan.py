@@ -4,9 +4,15 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from fedcausal_app.models.frozen import Encoder
+from fedcausal_app.models import is_published
+from fedcausal_app.models.backbones import Backbone, build_backbone
+from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
+from fedcausal_app.models.libraries import find_network
+from fedcausal_app.models.seeding import seeded
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import OWN
 
 
 @dataclass(frozen=True)
@@ -15,13 +21,28 @@ class Plan:
     settings: Settings
     preprocessing: Preprocessing
     encoder: Encoder | None = None  # if the backbone is frozen
+    weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
 
     def to_json(self) -> str:
         backbone = asdict(self.preprocessing), self.encoder and asdict(self.encoder)
-        return json.dumps([self.run_id, self.settings.to_flat(), *backbone])
+        return json.dumps([self.run_id, self.settings.to_flat(), *backbone, self.weights_sha256])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        run_id, settings, preprocessing, encoder = json.loads(text)
+        run_id, settings, preprocessing, encoder, weights = json.loads(text)
         backbone = Preprocessing(**preprocessing), encoder and Encoder.from_dict(encoder)
-        return cls(run_id, Settings.from_flat(settings), *backbone)
+        return cls(run_id, Settings.from_flat(settings), *backbone, weights)
+
+
+def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, Backbone | None]:
+    """The plan, and the backbone that the run starts from: a stand-in, if it is frozen."""
+    if settings.backbone == OWN:
+        return Plan(run_id, settings, Preprocessing(settings.image_size or 1)), None
+    chosen = settings.backbone, settings.image_size, settings.pretrained
+    encoder = describe_encoder(*chosen) if settings.frozen else None
+    with seeded(derive_seed(settings.seed, "backbone")):
+        backbone = CachedBackbone(encoder) if encoder else build_backbone(*chosen)
+    has_files = "local-dir:" in settings.backbone or settings.pretrained
+    is_pinned = has_files and is_published(settings.backbone)
+    pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
+    return Plan(run_id, settings, backbone.preprocessing, encoder, pin), backbone

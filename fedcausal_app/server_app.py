@@ -1,18 +1,35 @@
 """The Flower ServerApp: one run, with its settings taken from the run config."""
 
+import json
+from pathlib import Path
+
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import HttpGrid
 
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.experiment.progress import server_reporting
-from fedcausal_app.settings import resolve
+from fedcausal_app.experiment.resuming import stored_settings
+from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.settings.resolve import gather
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    with server_reporting() as report:
-        settings = resolve(context.run_config)
-        conduct(settings, InlineGrid() if settings.engine == "inline" else grid, report)
+    config = dict(context.run_config)
+    # `fedcausal run` sends the settings as it has resolved them, and reads events from the log.
+    order = json.loads(str(config.pop("order", "{}")))
+    with server_reporting(to_log=bool(order)) as report:
+        if folder := config.pop("resume", ""):
+            settings = stored_settings(
+                Path(str(folder)).absolute(), order.get("changes") or gather(config)
+            )
+        elif order:
+            settings = Settings.from_flat(order["settings"])
+        else:
+            settings = resolve(config, is_deployed=isinstance(grid, HttpGrid))
+        grid = InlineGrid() if settings.engine == "inline" else grid
+        conduct(settings, grid, report, bool(folder or order.get("resume")))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, RunError, one_line
@@ -18,9 +19,11 @@ ASK = "query.ask"
 TRAIN = "train"
 VALIDATE = "evaluate"
 TEST = "evaluate.test"
+INITIAL = "query.initial"
+KINDS = (ROLL_CALL, ASK, TRAIN, VALIDATE, TEST, INITIAL)
 
 # Flower's own error codes are below 100.
-_BAD_INPUT, _SITE_FAILED = 100, 101
+BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 100, 101, 102
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Parcel:
     def unpack(cls, content: RecordDict) -> Self:
         config = content.config_records["config"]
         flat = FlatArrays(content.array_records["arrays"], str(config["layout"]))
-        return cls(json.loads(str(config["info"])), flat.restore())
+        return cls({**json.loads(str(config["info"]))}, flat.restore())
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class FlatArrays:
         remaining = {dtype: array.numpy() for dtype, array in self.record.items()}
         arrays = {}
         for name, dtype, shape in json.loads(self.layout):
+            if not isinstance(name, str) or min(shape, default=0) < 0:
+                raise ValueError("its layout is not one of names and shapes")
             values, remaining[dtype] = np.split(remaining[dtype], [math.prod(shape)])
             arrays[name] = values.reshape(shape)
         if any(len(values) for values in remaining.values()):
@@ -72,6 +77,15 @@ def pack(info: dict[str, Any], flat: FlatArrays) -> RecordDict:
     return RecordDict({"arrays": flat.record, "config": config})
 
 
+def to_record(arrays: Arrays) -> ArrayRecord:
+    """One array for each tensor, as Flower's users expect."""
+    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+
+
+def from_record(record: ArrayRecord) -> Arrays:
+    return {name: array.numpy() for name, array in record.items()}
+
+
 def size_in_bytes(messages: Iterable[Message]) -> int:
     contents = [message.content for message in messages if message.has_content()]
     return sum(record.count_bytes() for content in contents for record in content.values())
@@ -79,12 +93,27 @@ def size_in_bytes(messages: Iterable[Message]) -> int:
 
 def pack_error(error: Exception) -> Error:
     if isinstance(error, InputError):
-        return Error(_BAD_INPUT, str(error))
-    return Error(_SITE_FAILED, "\n".join([one_line(error), *traceback.format_exception(error)]))
+        return Error(BAD_INPUT, str(error))
+    summary = one_line(error)
+    is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    if is_memory:
+        summary = "it ran out of memory. Set a lower 'micro-batch'."
+    is_machine = is_memory or (isinstance(error, OSError) and error.errno is not None)
+    reason = "\n".join([summary, *traceback.format_exception(error)])
+    return Error(MACHINE_FAILED if is_machine else SITE_FAILED, reason)
 
 
 def unpack_error(error: Error, sender: str) -> Exception:
     summary, _, details = (error.reason or "no reason given").partition("\n")
-    if error.code == _BAD_INPUT:
+    if error.code == BAD_INPUT:
         return InputError(summary)
     return RunError(f"{sender} failed: {summary}", details)
+
+
+def ensure_identity() -> int:
+    """Flower's id of this run. Outside a run there is none, and a `Message` needs one."""
+    try:
+        return TaskIdentity.run_id
+    except RuntimeError:
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        return 1

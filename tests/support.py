@@ -15,7 +15,11 @@ import fedcausal_app
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.experiment.conduct import conduct
+from fedcausal_app.experiment.folder import Run
 from fedcausal_app.models.views import Views
+from fedcausal_app.settings import resolve
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -43,6 +47,27 @@ def write_domains(root, per_class=20):
                 pixels = (image[..., None] / 16 * 255 * ink).astype(np.uint8)
                 Image.fromarray(pixels).resize((16, 16)).save(folder / f"{index:02}.png")
     return root
+
+
+class TappedGrid(InlineGrid):
+    """Records all traffic, and lets a test alter the replies."""
+
+    def __init__(self, nodes=1, alter=lambda replies: replies):
+        super().__init__(nodes)
+        self.alter, self.traffic = alter, []
+
+    def send_and_receive(self, messages, *, timeout=None):
+        replies = self.alter(list(super().send_and_receive(messages)))
+        self.traffic += [*messages, *replies]
+        return replies
+
+
+def conducted(grid, resume=False, **settings):
+    """A whole run on this grid, and its events."""
+    events = []
+    resolved = resolve({key: value for key, value in settings.items() if key != "progress"})
+    conduct(resolved, grid, events.append, resume)
+    return Run(Path(resolved.out)), events
 
 
 def example(page, index=0):

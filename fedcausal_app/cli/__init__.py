@@ -6,7 +6,7 @@ import sys
 import click
 import typer
 
-from fedcausal_app.cli import catalogue, comparison, inference, inspection, training
+from fedcausal_app.cli import catalogue, comparison, deployment, inference, inspection, training
 from fedcausal_app.errors import InputError, RunError
 
 app = typer.Typer(
@@ -17,11 +17,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(training.run)
+app.command()(training.resume)
 app.command()(comparison.compare)
 app.command()(training.demo)
 app.command()(inference.predict)
 app.command()(inference.evaluate)
 app.command()(inspection.inspect)
+app.add_typer(deployment.app, name="deploy")
+app.command()(deployment.doctor)
 app.command("list")(catalogue.list_names)
 
 

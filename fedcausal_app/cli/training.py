@@ -1,6 +1,8 @@
-"""`fedcausal run` and `fedcausal demo`."""
+"""`fedcausal run`, `fedcausal resume` and `fedcausal demo`."""
 
 from typing import Annotated
+
+import typer
 
 from fedcausal_app import api
 from fedcausal_app.cli import flags
@@ -42,6 +44,16 @@ def run(
         set=pairs,
         out=out,
     )
+
+
+def resume(
+    run: Annotated[str, typer.Argument(help="The run's folder.")],
+    rounds: Annotated[str | None, flag("N", "Rounds in all, to extend the run.")] = None,
+    engine: flags.Engine = None,
+    pairs: flags.Pairs = None,
+) -> None:
+    """Go on with a run that stopped, or extend a finished one."""
+    api.resume(run, rounds=rounds, engine=engine, set=pairs)
 
 
 def demo() -> None:

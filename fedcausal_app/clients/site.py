@@ -1,6 +1,8 @@
 """What a site does with each kind of request."""
 
-from collections.abc import Callable
+import hmac
+import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -8,13 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import RecordDict
 
+from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays, join, select
 from fedcausal_app.clients import hardware
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
 from fedcausal_app.clients.private import PrivateStore
 from fedcausal_app.clients.training import SiteRound, train
-from fedcausal_app.datasets import SiteData, Split, open_data
+from fedcausal_app.datasets import FederatedData, SiteData, Split, open_data
+from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.evaluation.metrics import LogProbabilities, auc, score_split
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
@@ -22,6 +27,7 @@ from fedcausal_app.models.classifier import Classifier, to_arrays, to_tensors
 from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import Plan
+from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.wire import Parcel
 
 # Pixels. Making a small image's views costs more than scoring them, and keeping them costs little.
@@ -31,40 +37,56 @@ _LARGEST_KEPT_VIEW = 32
 class Host:
     """Serves one run's sites. It caches data and the network, and no result depends on that."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.settings = plan.settings
+    def __init__(self, plan: Plan, data: FederatedData, state: Path, secret: bytes = b"") -> None:
+        self.plan, self.settings, self.data = plan, plan.settings, data
         self.device = hardware.choose_device(self.settings.device)
         self.precision = hardware.choose_precision(self.settings.precision, self.device)
-        self.data = open_data(self.settings)
         self.views = registry.create(self.settings).views
+        self._state, self._secret = state, secret
         self._encoder = plan.encoder and SiteEncoder(
             plan.encoder, self.views, self.device, self.precision
         )
         self._loaded: dict[str, SiteData] = {}
+        self._fingerprints: dict[str, str] = {}
         self._models: dict[tuple[str, ...], Classifier] = {}
 
-    def roll_call(self, partition: int, partitions: int) -> Parcel:
-        """Describe the sites that fall to one simulated node."""
-        sites = [*self.data.sources, *self.data.targets]
-        described = [self._describe(site) for site in sites[partition::partitions]]
+    def handle(self, kind: str, request: Parcel) -> Parcel:
+        actions = {
+            wire.ROLL_CALL: self.roll_call,
+            wire.INITIAL: self.initial,
+            wire.ASK: self.answer,
+            wire.TRAIN: self.train,
+            wire.VALIDATE: self.validate,
+            wire.TEST: self.test,
+        }
+        with hardware.using_threads(self.settings.threads):
+            return actions[kind](request)
+
+    def roll_call(self, request: Parcel) -> Parcel:
+        """Describe this node's sites. A simulated node has its partition of them."""
+        sites, partitions = [*self.data.sources, *self.data.targets], request.info.get("partitions")
+        own = sites[request.info.get("partition", 0) :: partitions]
+        described = [self._describe(site) for site in own]
         if self._encoder:
             self._encoder.release()
         return Parcel({"partitions": partitions, "sites": described})
+
+    def initial(self, request: Parcel) -> Parcel:
+        """The weights to start from, where only the sites know the network."""
+        return Parcel({}, self._model(tuple(request.info["classes"])).get_weights())
 
     def train(self, request: Parcel) -> Parcel:
         """Score the server's weights on the validation split, then train from them."""
         local = self._begin(request)
         validation = self._validate(local) if request.info["validate"] else None
-        method, store = registry.create(self.settings), self._store(local.site)
-        local.private = self._to_device(store.load(before=local.number))
+        method, before = registry.create(self.settings), self._restore(local, request)
         with seeded(local.seed("model"), self.device):
             method.server_rule.before_training(local)
             losses = train(method, local)
             extras = method.finish(local) | method.server_rule.after_training(local)
-        store.save(local.number, to_arrays(local.private))
+        saved = self._store(local.site).save(local.number, to_arrays(local.private), before)
         return Parcel(
-            {"validation": validation, "train": losses},
+            {"validation": validation, "train": losses, "saved": saved},
             join({"weights": local.model.get_weights(), "extras": to_arrays(extras)}),
         )
 
@@ -73,7 +95,7 @@ class Host:
 
     def answer(self, request: Parcel) -> Parcel:
         local = self._begin(request)
-        local.private = self._to_device(self._store(local.site).load(before=local.number))
+        self._restore(local, request)
         with seeded(local.seed("answer"), self.device):
             answer = registry.create(self.settings).answer(local, request.info["question"])
         return Parcel({}, to_arrays(answer))
@@ -85,9 +107,21 @@ class Host:
             tests[name] = score_split(predictions, split) | {"auc": auc(predictions, split.labels)}
         return Parcel({"tests": tests})
 
+    def _restore(self, local: SiteRound, request: Parcel) -> int:
+        """Load the state of the site's last round that the server took, and return the next."""
+        store, previous = self._store(local.site), request.info["previous"]
+        if request.info["saved"] and not store.has(previous):
+            raise RefusalError(
+                f"Site {local.site!r} has lost its private state of round {previous}. "
+                "Restore its state folder (in simulation, the run's sites/)."
+            )
+        local.private = self._to_device(store.load(before=previous + 1))
+        return int(previous + 1)
+
     def _load(self, site: str) -> SiteData:
         if site not in self._loaded:
             data = self.data.load(site, self.plan.preprocessing)
+            self._fingerprints[site] = _fingerprint(data, self._secret + self.plan.run_id.encode())
             is_small = self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
             if self._encoder:
                 data = self._encoder.encode(site, data)
@@ -103,17 +137,27 @@ class Host:
             "name": site,
             "role": "target" if site in self.data.targets else "source",
             "domain": data.domain or site,
-            "counts": {name: _count(split, data.classes) for name, split in data.splits.items()},
+            "counts": self._counts(site),
             "skipped": data.skipped,
             "warnings": data.warnings,
             "device": str(self.device),
             "precision": self.precision,
             "threads": torch.get_num_threads(),
+            "fingerprint": self._fingerprints[site],
         }
+
+    def _counts(self, site: str) -> dict[str, dict[str, int]]:
+        data = self._load(site)
+        return {name: _count(split, data.classes) for name, split in data.splits.items()}
 
     def _begin(self, request: Parcel) -> SiteRound:
         site, classes = request.info["site"], request.info["classes"]
         data, model = self._load(site), self._model(tuple(classes))
+        if request.info["fingerprint"] != self._fingerprints[site]:
+            raise RefusalError(
+                f"The images of site {site!r}, or its state folder, have changed since the run "
+                "began. Restore them, or start a new run."
+            )
         model.set_weights(select(request.arrays, "weights"))
         model.zero_grad()
         model.eval()
@@ -134,15 +178,16 @@ class Host:
 
     def _model(self, classes: tuple[str, ...]) -> Classifier:
         if classes not in self._models:
-            plan = self.plan
             with seeded(self.settings.seed):
-                if plan.encoder:
-                    backbone: Backbone = CachedBackbone(plan.encoder)
-                else:  # the server sends the weights, so a site downloads none
-                    backbone = build_backbone(self.settings.backbone, plan.preprocessing.size)
-                model = registry.create(self.settings).build_model(backbone, classes)
+                model = registry.create(self.settings).build_model(self._backbone(), classes)
             self._models[classes] = model.to(self.device)
         return self._models[classes]
+
+    def _backbone(self) -> Backbone:
+        if self.plan.encoder:
+            return CachedBackbone(self.plan.encoder)
+        # The server sends the weights, so a site downloads none.
+        return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
 
     def _validate(self, local: SiteRound) -> dict[str, Any]:
         return score_split(self._predict(local, "validation"), local.splits["validation"])
@@ -152,7 +197,7 @@ class Host:
             return local.model.log_probabilities(local.chunks(split), self.views, adapt)
 
     def _store(self, site: str) -> PrivateStore:
-        return PrivateStore(Path(self.settings.out) / "sites", self.plan.run_id, site)
+        return PrivateStore(self._state, self.plan.run_id, site)
 
     def _to_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         return {name: tensor.to(self.device) for name, tensor in to_tensors(arrays).items()}
@@ -163,13 +208,29 @@ def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
     return {name: int(count) for name, count in zip(classes, counts, strict=True) if count}
 
 
+def _fingerprint(data: SiteData, key: bytes) -> str:
+    """Tells whether the images change. Under a site's secret key it tells nothing else."""
+    digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
+    for split in data.splits.values():
+        digest.update(split.labels.tobytes())
+        for start in range(0, len(split), 256):
+            digest.update(split.inputs(slice(start, start + 256)).data)
+    return digest.hexdigest()
+
+
 @lru_cache(maxsize=1)
-def host_for(plan: str) -> Host:
-    return Host(Plan.from_json(plan))
+def host_for(text: str) -> Host:
+    """The simulated sites of the plan in `text`, which share one data folder."""
+    plan = Plan.from_json(text)
+    return Host(plan, open_data(plan.settings), Path(plan.settings.out) / "sites")
 
 
-def serve(request: Parcel, action: Callable[[Host, Parcel], Parcel]) -> Parcel:
-    """Run `action` on the host of the request's run, with that run's threads."""
-    host = host_for(request.info["plan"])
-    with hardware.using_threads(host.settings.threads):
-        return action(host, request)
+def serve_simulated(kind: str, content: RecordDict, node: Mapping[str, Any]) -> RecordDict:
+    request = Parcel.unpack(content)
+    is_simulated = {"partition-id", "num-partitions"} <= node.keys()
+    if not is_simulated or json.loads(request.info["plan"])[1]["data"] == AT_SITES:
+        raise InputError(
+            """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
+        )
+    request.info.update(partition=int(node["partition-id"]), partitions=int(node["num-partitions"]))
+    return host_for(request.info["plan"]).handle(kind, request).pack()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,10 @@ class SiteRound:
     private: dict[str, Tensor]
     views: Views
     domain: str = ""
+    # The micro-batch at hand: its share of the batch, and whether it completes it.
+    share: float = 1.0
+    is_last: bool = True
+    _sums: dict[torch.optim.Optimizer, dict[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
     def examples(self) -> int:
@@ -56,8 +60,17 @@ class SiteRound:
         labels = torch.from_numpy(images.labels[positions]).to(self.device)
         return to_inputs(images.inputs(positions), self.device), labels
 
+    def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        settings, pixels = self.settings, self.model.backbone.preprocessing.size
+        is_photograph = not settings.frozen and pixels >= PHOTOGRAPH_SIZE
+        augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
+        crops, order = self.random("augment"), np.random.default_rng(self.seed("batches"))
+        for positions in plan_batches(self.examples, settings, order):
+            images, labels = self.batch("train", positions)
+            yield crop_and_mirror(images, crops) if augment else images, labels
+
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
-        size = self.settings.batch_size
+        size = self.settings.micro_batch or self.settings.batch_size
         for start in range(0, len(self.splits[split]), size):
             yield self.batch(split, slice(start, start + size))
 
@@ -65,6 +78,7 @@ class SiteRound:
         """A split's inputs, in pieces of a size that suits inference."""
         images, pixels = self.splits[split], self.model.backbone.preprocessing.size
         size = _CACHED_CHUNK if self.settings.frozen else inference_batch(pixels)
+        size = min(size, self.settings.micro_batch or size)
         return (images.inputs(slice(start, start + size)) for start in range(0, len(images), size))
 
     @torch.no_grad()
@@ -112,8 +126,22 @@ class SiteRound:
         self._scaler.unscale_(optimizer)
         if correct:
             correct()
-        self._scaler.step(optimizer)
+        if self.share < 1:
+            self._accumulate(optimizer)
+        if self.is_last:
+            self._scaler.step(optimizer)
         self._scaler.update()
+
+    def _accumulate(self, optimizer: torch.optim.Optimizer) -> None:
+        """Sum for each optimiser apart, since two of them may share a parameter."""
+        sums = self._sums.setdefault(optimizer, {})
+        for parameter in (one for group in optimizer.param_groups for one in group["params"]):
+            if (gradient := parameter.grad) is not None:
+                if self.precision == "fp16":  # an overflow then costs only this micro-batch
+                    gradient = gradient.nan_to_num(0, 0, 0)
+                sums[parameter] = self.share * gradient + sums.get(parameter, 0)
+        for parameter, gradient in self._sums.pop(optimizer).items() if self.is_last else ():
+            parameter.grad = gradient
 
 
 def schedule(settings: Settings, number: int) -> float:
@@ -140,22 +168,17 @@ def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> It
 
 def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     """Run a round's steps, and return the mean of each scalar that they logged."""
-    settings = local.settings
-    is_photograph = (
-        not settings.frozen and local.model.backbone.preprocessing.size >= PHOTOGRAPH_SIZE
-    )
-    augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
-    crops, order = local.random("augment"), np.random.default_rng(local.seed("batches"))
-
     method.start(local)
     logged: dict[str, list[Tensor]] = {}
-    for positions in plan_batches(local.examples, settings, order):
-        images, labels = local.batch("train", positions)
-        if augment:
-            images = crop_and_mirror(images, crops)
-        _set_training_mode(local.model, len(labels))
-        for name, value in method.step(local, images, labels).items():
-            logged.setdefault(name, []).append(value.detach().float())
+    for images, labels in local.training_batches():
+        count = math.ceil(len(labels) / (local.settings.micro_batch or len(labels)))
+        pieces = zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
+        for number, (some_images, some_labels) in enumerate(pieces, 1):
+            local.share, local.is_last = len(some_labels) / len(labels), number == count
+            _set_training_mode(local.model, len(some_labels))
+            for name, value in method.step(local, some_images, some_labels).items():
+                logged.setdefault(name, []).append(value.detach().float())
+    local.share = 1.0
     return {name: torch.stack(values).mean().item() for name, values in logged.items()}
 
 

@@ -14,6 +14,7 @@ from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.resolve import names_python_object
+from fedcausal_app.settings.schema import AT_SITES
 
 __all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "read_collection"]
 
@@ -48,6 +49,8 @@ def read_collection(settings: Settings) -> Collection:
         return read_card(card, settings)
     if names_python_object(settings.data):
         return read_manifest(export_dataset(import_dataset(settings.data)))
+    if settings.data == AT_SITES:
+        raise InputError("This run's images lie at deployed sites. Set 'engine', or name 'data'.")
     path = Path(settings.data)
     if not path.exists():
         guess = nearest(path.name, shipped("card"))

@@ -26,8 +26,10 @@ class Dealer:
         self, shelves: Mapping[str, Shelf], seats: Mapping[str, list[str]], settings: Settings
     ) -> None:
         self._shelves, self._settings = shelves, settings
-        self._units = dict(zip(shelves, tie(list(shelves.values())), strict=True))
-        self._side = np.full(1 + max(units.max() for units in self._units.values()), _FREE)
+        self._units = dict(
+            zip(shelves, tie(list(shelves.values())) if shelves else [], strict=True)
+        )
+        self._side = np.full(1 + max((u.max() for u in self._units.values()), default=0), _FREE)
         self._parts = {
             domain: np.array([part_of(record.part) or "" for record in shelf.records])
             for domain, shelf in shelves.items()

@@ -18,10 +18,17 @@ from fedcausal_app.settings import Settings
 
 
 class DomainData:
-    """With `official_tests`, a target is scored on its test part, and sources' go unused."""
+    """With `official_tests`, a target is scored on its test part, and sources' go unused.
+
+    Unless it `is_whole`, the federation has other domains, on other machines.
+    """
 
     def __init__(
-        self, collection: Collection, settings: Settings, official_tests: bool = False
+        self,
+        collection: Collection,
+        settings: Settings,
+        official_tests: bool = False,
+        is_whole: bool = True,
     ) -> None:
         self._collection, self._settings = collection, settings
         check_readable(settings.data, len(collection.records), collection.skipped, settings)
@@ -36,7 +43,7 @@ class DomainData:
         named = _match("target", targets, domains)
         held_out = [name for name in domains if name in named or name in test_only]
         sources = [name for name in domains if name not in held_out]
-        if not sources:
+        if is_whole and not sources:
             raise InputError(
                 "Every domain is a target, so none can train. Name fewer targets; "
                 "'test-share' holds images out of a domain that trains."
@@ -53,7 +60,7 @@ class DomainData:
                     "was made from the same originals."
                 )
             self._records[name] = [r for r in domains[name] if not is_cut or _is_test(r)]
-        self._seats = self._seat_clients(sources)
+        self._seats = self._seat_clients(sources) if sources else {}
         self._domain_of = {site: name for name, sites in self._seats.items() for site in sites}
         self.sources = list(self._domain_of)
         self._domain_of |= {name: name for name in held_out}
@@ -61,7 +68,7 @@ class DomainData:
             given = [] if official_tests else sorted(parts[name])
             if given or settings.test_share:
                 part = given[0] if given else "test"
-                is_alone = len(sources) == 1 and part not in domains
+                is_alone = is_whole and len(sources) == 1 and part not in domains
                 self._domain_of[part if is_alone else f"{name}/{part}"] = name
         self.targets = sorted(self._domain_of.keys() - set(self.sources))
         self._shelves: dict[tuple[str, Preprocessing], Shelf] = {}
@@ -112,7 +119,7 @@ class DomainData:
             data = self._test(site, shelf, tested, sources, dealer)
         if site == self._seats.get(domain, [domain])[0]:  # each file is reported once
             data = replace(data, skipped=shelf.skipped)
-        if site == self.sources[0]:
+        if site == (self.sources or self.targets)[0]:
             skipped = data.skipped | self._collection.skipped
             data = replace(data, skipped=skipped, warnings=self._collection.warnings)
         return data

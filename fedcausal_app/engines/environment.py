@@ -1,6 +1,7 @@
 """The scratch folder and the environment in which Flower's and Ray's processes run."""
 
 import os
+import socket
 import sys
 import sysconfig
 import tempfile
@@ -23,30 +24,40 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
+def proxy_bypass() -> dict[str, str]:
+    """Flower's parts talk over loopback, which a web proxy cannot reach."""
+    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    bypass = ",".join(filter(None, [bypass, "127.0.0.1", "localhost"]))
+    return {"NO_PROXY": bypass, "no_proxy": bypass}
+
+
 def flower_environment() -> dict[str, str]:
-    return os.environ | {
+    environment = os.environ | proxy_bypass()
+    # The children work in other folders, where a relative path would mean something else.
+    for name in ("FEDCAUSAL_DATA", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
+        if environment.get(name):
+            environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
+    return environment | {
         # Flower starts its own programs by name.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+        "FEDCAUSAL_CACHE": str(cache_folder().absolute()),
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
     }
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
 
 
 def child_environment(scratch: Path, gpus: Sequence[str]) -> dict[str, str]:
     environment = flower_environment()
-    # The children work in the scratch folder, where a relative path would mean something else.
-    for name in ("FEDCAUSAL_DATA", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
-        if environment.get(name):
-            environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    bypass = ",".join(filter(None, [bypass, "127.0.0.1", "localhost"]))
     return environment | {
-        "FEDCAUSAL_CACHE": str(cache_folder().absolute()),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-        "NO_PROXY": bypass,
-        "no_proxy": bypass,
         "FLWR_HOME": str(scratch / "flwr"),
         "RAY_ADDRESS": "local",
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Ray's coming default, which it warns about

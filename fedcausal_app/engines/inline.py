@@ -4,15 +4,16 @@ import uuid
 from collections.abc import Iterable
 
 from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedcausal_app import client_app
 from fedcausal_app.clients.site import host_for
 from fedcausal_app.events import Report
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.settings import Settings
+from fedcausal_app.wire import ensure_identity
 
 _FIRST_NODE_ID = 2  # 1 is the SuperLink's
 
@@ -20,11 +21,9 @@ _FIRST_NODE_ID = 2  # 1 is the SuperLink's
 class InlineGrid(Grid):
     """A Flower `Grid` whose nodes answer a message as it is pushed."""
 
-    def __init__(self, nodes: int = 1) -> None:
-        try:
-            run_id = TaskIdentity.run_id
-        except RuntimeError:  # outside a Flower run, which `Message` needs an identity for
-            TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = run_id = 1
+    def __init__(self, nodes: int = 1, app: ClientApp = client_app.app) -> None:
+        self._app = app
+        run_id = ensure_identity()
         self._run = Run.create_empty(run_id)
         self._replies: dict[str, Message] = {}
         self._contexts = {
@@ -56,7 +55,7 @@ class InlineGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         replies = {
-            uuid.uuid4().hex: client_app.app(message, self._contexts[message.metadata.dst_node_id])
+            uuid.uuid4().hex: self._app(message, self._contexts[message.metadata.dst_node_id])
             for message in messages
         }
         self._replies |= replies
@@ -71,8 +70,8 @@ class InlineGrid(Grid):
         return self.pull_messages(self.push_messages(messages))
 
 
-def run_inline(settings: Settings, report: Report) -> None:
+def run_inline(settings: Settings, report: Report, resume: bool = False) -> None:
     try:
-        conduct(settings, InlineGrid(), report)
+        conduct(settings, InlineGrid(), report, resume)
     finally:
         host_for.cache_clear()  # frees the images and the GPU memory

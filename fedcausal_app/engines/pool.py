@@ -5,7 +5,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,9 +19,10 @@ from fedcausal_app.engines.bundle import check_importable
 from fedcausal_app.engines.environment import child_environment, scratch_folder
 from fedcausal_app.engines.quiet_ray import quieten_ray
 from fedcausal_app.engines.resources import divide, visible_gpus
-from fedcausal_app.errors import RunError, one_line
+from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.experiment.folder import record_failure
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import LOCAL_ENGINES
 
 
 class Pool:
@@ -29,6 +30,10 @@ class Pool:
 
     def __init__(self, runs: Sequence[Settings], jobs: int | None) -> None:
         first = runs[0]
+        if first.engine not in LOCAL_ENGINES or first.cluster:
+            raise InputError(
+                "A comparison runs on this machine. Set 'engine' to 'ray' or 'inline'."
+            )
         self._is_inline, self._stack = first.engine == "inline", ExitStack()
         for run in [] if self._is_inline else runs:
             check_importable(run.method)
@@ -89,9 +94,14 @@ class Pool:
 
 
 def attempt(run: Settings, threads: int) -> None:
-    shutil.rmtree(run.out, ignore_errors=True)  # what an earlier attempt left
+    folder = Path(run.out)
+    own = {"engine": "inline", "threads": run.threads or threads}
     try:
-        update = {"engine": "inline", "threads": run.threads or threads}
-        launch(run.model_copy(update=update), lambda event: None)
+        if (folder / "checkpoint" / "state.json").exists():
+            with suppress(InputError):  # a damaged checkpoint
+                launch(run.model_copy(update=own), lambda event: None, resume=True)
+                return
+        shutil.rmtree(folder, ignore_errors=True)  # what an earlier attempt left
+        launch(run.model_copy(update=own), lambda event: None)
     except Exception as error:
         record_failure(Path(run.out), error)

@@ -8,44 +8,58 @@ import time
 from pathlib import Path
 
 import joblib
-import yaml
 
 from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.engines.environment import child_environment, scratch_folder
-from fedcausal_app.engines.resources import Resources, divide, visible_gpus
+from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.events import EVENTS_VARIABLE, Report
+from fedcausal_app.events import EVENTS_VARIABLE, Report, pass_on
 from fedcausal_app.methods import registry
+from fedcausal_app.plan import make_plan
 from fedcausal_app.settings import Settings
-from fedcausal_app.strategies.site_strategy import initial_backbone
 
 # Flower hands each node one message every 0.1 s, so a node for each site is quickest.
 _MOST_NODES = 64
 
 
-def run_simulation(settings: Settings, sources: int, report: Report) -> None:
+def run_simulation(settings: Settings, sources: int, report: Report, resume: bool) -> None:
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
     registry.create(settings)
-    device = choose_device(settings.device)
-    initial_backbone(settings)
+    device = None if settings.cluster else choose_device(settings.device)
+    make_plan("", settings, False)
     report({"event": "note", "text": "Starting Flower and Ray"})
 
-    gpus = visible_gpus(device)
-    resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
-    # Ray shows each worker its own GPU as the first.
-    settings = settings.model_copy(update={"threads": resources.threads, "device": device.type})
+    nodes, gpus = min(sources, _MOST_NODES), visible_gpus(device) if device else []
+    if device:
+        resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
+        # Ray shows each worker its own GPU as the first.
+        settings = settings.model_copy(update={"threads": resources.threads, "device": device.type})
+        federation = federation_config(nodes, resources)
+    else:
+        settings = settings.model_copy(update={"threads": settings.threads or 1})
+        federation = _cluster_config(nodes, settings)
 
     with scratch_folder() as scratch:
-        config, events = scratch / "settings.yaml", scratch / "events.jsonl"
-        config.write_text(yaml.safe_dump(settings.to_flat()), encoding="utf-8")
-        write_app(scratch / "app", settings.method, {"config": str(config)})
+        order, events = {"settings": settings.to_flat(), "resume": resume}, scratch / "events.jsonl"
+        write_app(scratch / "app", settings.method, {"order": json.dumps(order)})
         events.touch()
         environment = child_environment(scratch, gpus) | {EVENTS_VARIABLE: str(events)}
-        federation = federation_config(min(sources, _MOST_NODES), resources)
+        if settings.cluster:
+            environment["RAY_ADDRESS"] = settings.cluster
+            del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], environment["RAY_TMPDIR"]
         _follow(scratch, federation, environment, report)
+
+
+def _cluster_config(nodes: int, settings: Settings) -> str:
+    """A cluster has its own resources, of which each worker takes these."""
+    gpu_share = 1 / MOST_WORKERS_PER_GPU if settings.device.startswith("cuda") else 0.0
+    return (
+        f"num-supernodes={nodes} client-resources-num-cpus={settings.threads} "
+        f"client-resources-num-gpus={gpu_share}"
+    )
 
 
 def federation_config(nodes: int, resources: Resources) -> str:
@@ -78,14 +92,8 @@ def _follow(scratch: Path, federation: str, environment: dict[str, str], report:
                 time.sleep(0.1)
                 is_alive = supervisor.poll() is None
                 *lines, unread = (unread + events.read()).split("\n")
-                for event in map(json.loads, lines):
-                    if event["event"] == "bad-input":
-                        raise InputError(event["text"])
-                    if event["event"] == "failed":
-                        raise RunError(event["text"], event["details"])
-                    report(event)
-                    if event["event"] == "finished":
-                        return
+                if any(pass_on(json.loads(line), report) for line in lines):
+                    return
         finally:
             supervisor.communicate()  # closes its input, which tells it to end everything
     details = log.read_text(encoding="utf-8", errors="replace")[-4000:]

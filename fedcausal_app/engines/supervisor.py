@@ -8,7 +8,6 @@ import os
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from fedcausal_app.engines.environment import free_port
 
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"
@@ -29,11 +30,6 @@ class _AbandonedError(Exception):
 def _pause() -> None:
     if select.select([sys.stdin], [], [], 0.1)[0]:
         raise _AbandonedError
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def _start(scratch: Path, *command: str) -> subprocess.Popen[bytes]:
@@ -52,7 +48,7 @@ def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
     """Another process may take the port first, so check whose it is, and try again."""
     deadline = time.monotonic() + _START_SECONDS
     for _ in range(3):
-        port = _free_port()
+        port = free_port()
         superlink = _start(
             scratch,
             *("flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"),
@@ -95,11 +91,18 @@ def _descendants(scratch: Path) -> list[psutil.Process]:
     return found
 
 
+def _age(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return process.create_time()
+    return 0.0
+
+
 def _end_descendants(scratch: Path) -> None:
     """Kill outright: a run's files are written atomically, and a gentle stop takes many seconds."""
     deadline = time.monotonic() + 30
     while (processes := _descendants(scratch)) and time.monotonic() < deadline:
-        for process in processes:
+        # Parents first, so that no server outlives its workers and takes them for absent sites.
+        for process in sorted(processes, key=_age):
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)

@@ -1,10 +1,53 @@
-"""The server's state after each round."""
+"""The server's state after each round, and what the run began with."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from fedcausal_app.arrays import join, write_arrays
-from fedcausal_app.storage import write_json
-from fedcausal_app.strategies.history import History
+from pydantic import TypeAdapter
+
+from fedcausal_app.arrays import Arrays, join, read_arrays, select, write_arrays
+from fedcausal_app.errors import InputError
+from fedcausal_app.experiment.folder import read_rounds
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import damaged, read_json, write_json
+from fedcausal_app.strategies.checks import fault_in_layout
+from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.history import History, KeptRound
+from fedcausal_app.strategies.roster import SiteInfo
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`run.json`. A run of the first release has only its id, in `state.json`."""
+
+    run_id: str | None = None
+    sites: dict[str, SiteInfo] | None = None
+    encoder_sha256: str | None = None
+
+
+def save_origin(folder: Path, settings: Settings, federation: Federation) -> None:
+    encoder = federation.plan.encoder
+    pin = encoder.weights_sha256 if encoder else None
+    origin = Origin(federation.plan.run_id, federation.sites, pin)
+    write_json(folder / "run.json", asdict(origin) | {"settings": settings.to_flat()})
+
+
+def load_origin(folder: Path) -> Origin:
+    for path in (folder / "run.json", folder / "state.json"):
+        if path.exists():
+            try:
+                return TypeAdapter(Origin).validate_python(read_json(path))
+            except InputError:
+                raise
+            except ValueError as error:
+                raise damaged(path, ValueError("it is not a checkpoint's")) from error
+    return Origin()
+
+
+def _arrays_of(folder: Path, number: int) -> Path:
+    return folder / f"round-{number:06}.safetensors"
 
 
 def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
@@ -12,14 +55,10 @@ def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
 
     A stop at any moment leaves a `state.json` whose files are all there.
     """
-
-    def arrays_of(number: int) -> Path:
-        return folder / f"round-{number:06}.safetensors"
-
     state, kept, latest = history.state, history.kept, history.rounds_done
     if history.unscored is not None:  # a pass that only scores leaves the arrays as they are
         groups = {"weights": state.weights, "broadcast": state.broadcast, "memory": state.memory}
-        write_arrays(arrays_of(latest), join(groups))
+        write_arrays(_arrays_of(folder, latest), join(groups), checked=True)
     write_json(
         folder / "state.json",
         {
@@ -27,8 +66,45 @@ def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
             "round": latest,
             "unscored": history.unscored,
             "kept": {"round": kept.number, "validation": kept.validation} if kept else None,
+            "with_state": sorted(history.with_state),
         },
     )
-    needed = {arrays_of(latest), arrays_of(kept.number if kept else latest)}
+    needed = {_arrays_of(folder, latest), _arrays_of(folder, kept.number if kept else latest)}
     for path in set(folder.glob("round-*.safetensors")) - needed:
         path.unlink()
+
+
+def load_checkpoint(folder: Path, initial: Arrays) -> History | None:
+    """The history of the last committed round, if there is one. `initial` gives the model."""
+    path = folder / "state.json"
+    if not path.exists():
+        return None
+
+    def state_of(number: int) -> ServerState:
+        arrays = read_arrays(_arrays_of(folder, number))
+        weights = select(arrays, "weights")
+        if fault_in_layout(weights, initial):
+            raise InputError(
+                f"The checkpoint in {folder} is of another model than the run's backbone and "
+                "classes give now. Restore them, or start a new run."
+            )
+        ordered = {name: weights[name] for name in initial}  # sums follow this order
+        return ServerState(ordered, select(arrays, "broadcast"), select(arrays, "memory"))
+
+    stored: dict[str, Any] = read_json(path)
+    try:
+        latest, unscored, kept = int(stored["round"]), stored["unscored"], stored["kept"]
+        records = read_rounds(folder.parent, latest - (unscored is not None))
+        if kept:
+            kept = KeptRound(kept["round"], kept["validation"], state_of(kept["round"]).weights)
+        if unscored is not None and unscored["round"] != latest:
+            raise ValueError("its rounds disagree")
+        history = History(
+            state_of(latest), records, unscored, kept, set(stored.get("with_state", ()))
+        )
+        history.last_trained("")  # walks every record, so that a damaged one shows here
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
+    return history

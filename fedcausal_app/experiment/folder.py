@@ -2,20 +2,23 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import FORMAT, atomic, read_json
+from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, read_json
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "error.txt")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites")
+REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
+_LOCK_SECONDS = 10  # a killed run's processes take a moment to end
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,39 @@ def record_failure(folder: Path, error: Exception) -> None:
         (folder / "error.txt").write_text(text, encoding="utf-8", errors="replace")
 
 
+def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
+    """The lines of `rounds.jsonl` up to round `last`. One that was cut short is left out."""
+    path, records = folder / "rounds.jsonl", []
+    try:
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            record = {**json.loads(line)}
+            check_format(record.pop("format", None), path)
+            if last is None or record["round"] <= last:
+                records.append(record)
+            if record["round"] == last:
+                break
+        numbers = [record["round"] for record in records if record["round"]]
+        if last is not None and numbers != list(range(1, last + 1)):
+            raise ValueError("rounds are missing")
+    except InputError:
+        raise
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
+    return records
+
+
+def _write_settings(path: Path, settings: Settings) -> None:
+    # Without `out`, so that the file repeats the run in a new folder.
+    config = json.loads(json.dumps({"format": FORMAT, **settings.to_flat()}))  # plain values
+    del config["out"]
+    with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
+        scratch.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+
+def _lines(records: Sequence[dict[str, Any]]) -> str:
+    return "".join(json.dumps({"format": FORMAT, **record}) + "\n" for record in records)
+
+
 class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.out)
@@ -54,32 +90,55 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"{existing} is not a folder that can be written. Change 'out'.")
 
-    def claim(self, settings: Settings) -> None:
-        """Create the folder and write `config.yaml`. Of two runs at once, only one succeeds."""
+    @contextmanager
+    def requested(self, settings: Settings) -> Iterator[None]:
+        """Note the settings at once, so that a run that is killed while it starts can resume.
+
+        Bad input leaves nothing behind.
+        """
         self.check_free()
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        try:
+            _write_settings(self.path / REQUESTED, settings)
+            yield
+        except InputError:
+            (self.path / REQUESTED).unlink(missing_ok=True)
+            with suppress(OSError):
+                for path in made:
+                    path.rmdir()
+            raise
+
+    @contextmanager
+    def locked(self, wait: bool = False) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "rounds.jsonl").touch(exist_ok=False)
-        except FileExistsError:
-            raise self._taken("rounds.jsonl") from None
-        except OSError as error:
+            lock = FileLock(self.path / ".lock").acquire(_LOCK_SECONDS * wait)
+        except Timeout:
+            raise InputError(f"Another run is writing {self.path}. Wait for it to end.") from None
+        except PermissionError as error:
             raise InputError(f"Cannot write {self.path}: {error.strerror}. Change 'out'.") from None
-        # Without `out`, so that the file repeats the run in a new folder.
-        config = {"format": FORMAT, **settings.to_flat()}
-        del config["out"]
-        with atomic(self.path / "config.yaml") as scratch:
-            scratch.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+        with lock:
+            yield
+
+    def claim(self, settings: Settings, records: Sequence[dict[str, Any]] = ()) -> None:
+        """Write `config.yaml` and the rounds so far. The caller holds the lock."""
+        _write_settings(self.path / "config.yaml", settings)
+        with atomic(self.path / "rounds.jsonl", sole_writer=True) as scratch:
+            scratch.write_text(_lines(records), encoding="utf-8")
+        self._records_written = len(records)
+        for name in (REQUESTED, "error.txt"):
+            (self.path / name).unlink(missing_ok=True)
 
     def log_rounds(self, records: Sequence[dict[str, Any]]) -> None:
         """Append the records that `rounds.jsonl` does not have yet."""
         with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
-            for record in records[self._records_written :]:
-                file.write(json.dumps({"format": FORMAT, **record}) + "\n")
+            file.write(_lines(records[self._records_written :]))
             file.flush()
             os.fsync(file.fileno())
         self._records_written = len(records)
 
     def _taken(self, evidence: str) -> InputError:
         return InputError(
-            f"{self.path} already holds a run (it has {evidence}). Give another 'out' folder."
+            f"{self.path} already holds a run (it has {evidence}). Give another 'out' folder, "
+            "or go on with `fedcausal resume`."
         )

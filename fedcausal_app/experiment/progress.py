@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
-from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event
+from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event, print_event
 from fedcausal_app.experiment.tables import printable, results_table, table
 
 _SECONDS_BETWEEN_LINES = 5
@@ -83,15 +83,18 @@ def _describe_round(event: Event) -> str:
 
 
 @contextmanager
-def server_reporting() -> Iterator[Report]:
-    """How the ServerApp reports: to the process that started it, or else to Flower's log."""
+def server_reporting(to_log: bool = False) -> Iterator[Report]:
+    """How the ServerApp reports: to the process that started it, or else to Flower's log.
+
+    With `to_log`, a process on another machine reads the events from that log.
+    """
     path = os.environ.get(EVENTS_VARIABLE)
-    if not path:
+    if not (path or to_log):
         with showing() as show:
             yield show
         return
 
-    relay = partial(append_event, path)
+    relay = partial(append_event, path) if path else print_event
     try:
         yield relay
     except InputError as error:

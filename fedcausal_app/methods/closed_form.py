@@ -46,7 +46,8 @@ def answer(local: LocalRound, question: str, views: Views) -> dict[str, Tensor]:
     inputs, labels = _inputs(local, question, views.predicted)  # the name of a split
     is_known = local.broadcast["known"][labels]
     if not is_known.any():
-        return {}
+        nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
+        return {"accuracy": nothing[:, 0], "loss": nothing, "sites": torch.zeros(())}
     inputs, labels, accuracies, losses = inputs[is_known], labels[is_known], [], []
     for head in local.broadcast["heads"]:
         scores = inputs @ head.T
@@ -157,7 +158,7 @@ class ClosedForm:
             for sites, known, candidates in zip(self._folds, self._known, heads, strict=True):
                 some = torch.stack(candidates[start : start + at_once]).numpy()
                 answers += self._ask(sites, split, {"heads": some, "known": known})
-            parts.append(total(answer for answer in answers if answer))
+            parts.append(total(answers))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
         loss = np.concatenate([part["loss"] for part in parts])
         index = int(np.lexsort((loss.min(axis=1), -accuracy))[0])

@@ -64,6 +64,8 @@ METHODS = {
 }
 RULES = {
     "mean": ("rules:Mean", "The weighted mean."),
+    "median": ("robust:Median", "The median of each value."),
+    "trimmed-mean": ("robust:TrimmedMean", "The mean of each value without its extremes."),
     "fedomg": ("fedomg:Matching", "FedOMG's gradient matching."),
     "feddg-ga": ("feddg_ga:Adjustment", "FedDG-GA's learnt weights."),
 }

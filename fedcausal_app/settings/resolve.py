@@ -13,7 +13,7 @@ from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.methods import registry
 from fedcausal_app.models import is_published
 from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
-from fedcausal_app.settings.schema import Settings, unknown_key
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, OWN, Settings, unknown_key
 from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
@@ -28,7 +28,7 @@ _RIVALS = [
 _DEEPEST_NESTING = 3
 
 
-def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
+def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -> Settings:
     """Validate a user's settings and fill in the rest.
 
     Beside the schema's keys, `flags` may hold `config` (a YAML file) and `set` (`KEY=VALUE`
@@ -38,6 +38,9 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
     _check_keys(given)
     if "+" in str(given.get("method")):  # short for a method under a server rule
         given["method"], given["server-rule"] = str(given["method"]).split("+", 1)
+    is_deployed |= given.get("engine", "ray") not in LOCAL_ENGINES
+    if is_deployed or given.get("backbone") == OWN:
+        given.setdefault("data", AT_SITES)
     chosen = Settings.from_flat(given)
     is_card = chosen.data in shipped("card")
     card = read_shipped("card", chosen.data) if is_card else {}
@@ -65,15 +68,20 @@ def resolve(flags: Mapping[str, Any] | None = None) -> Settings:
                 layers.append(flatten(rule["settings"]))
                 settings = _with_backbone(merge([*layers, given]), family)
 
-    # Sites and Flower's SuperLink run in other folders than the user does.
     out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
+    return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Sites and Flower's SuperLink run in other folders than the user does."""
+    data = settings.data
+    is_name = data in shipped("card") or data == AT_SITES or names_python_object(data)
     return settings.model_copy(
         update={
-            "out": _absolute(out),
-            "data": settings.data
-            if is_card or names_python_object(settings.data)
-            else _absolute(settings.data),
+            "out": _absolute(settings.out),
+            "data": data if is_name else _absolute(data),
             "backbone": absolute_backbone(settings.backbone),
+            "engine": absolute_engine(settings.engine),
         }
     )
 
@@ -95,6 +103,12 @@ def absolute_backbone(name: str) -> str:
     """Spell a backbone in a folder with its whole path. `hf:./folder` is short for one."""
     name = re.sub(r"^hf:(?=[./~])", "hf:local-dir:", name)
     return re.sub(r"(?s)(?<=:local-dir:).+", lambda path: _absolute(path[0]), name)
+
+
+def absolute_engine(name: str) -> str:
+    """A deployment's folder can stand for its connection."""
+    is_folder = name not in LOCAL_ENGINES and user_path(name).is_dir()
+    return _absolute(name) if is_folder else name
 
 
 def _absolute(path: str | Path) -> str:

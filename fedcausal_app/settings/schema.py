@@ -1,5 +1,6 @@
 """Every setting that is not one method's own, with its type, range and default."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -94,6 +95,10 @@ Chances = Annotated[
 Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
+LOCAL_ENGINES = ("ray", "inline")
+AT_SITES = "at-sites"  # stands for `data` where each site brings its own
+OWN = "own"  # stands for `backbone` where each site does
+
 
 class Settings(Options):
     """The settings of one run. Build them with `resolve`."""
@@ -180,6 +185,9 @@ class Settings(Options):
     weighting: Literal["auto", "examples", "equal"] = Field(
         "auto", description="A site's weight in the average. `auto`: as in the method's paper."
     )
+    clip_norm: float | None = Field(
+        None, gt=0, description="Shorten each site's change of the weights to this length."
+    )
     local_steps: int | None = Field(
         None, ge=1, description="Batches for each site and round. Replaces `local-epochs`."
     )
@@ -197,8 +205,20 @@ class Settings(Options):
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
     seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
-    engine: Literal["ray", "inline"] = Field(
-        "ray", description="`ray` is Flower's simulation; `inline` stays in one process."
+    engine: str = Field(
+        "ray",
+        description="`ray` simulates; `inline` stays in one process; or a deployment's connection.",
+    )
+    cluster: str | None = Field(None, description="Address of a Ray cluster to simulate on.")
+    sites: Names = Field((), description="Deployed sites that take part. Unset: all registered.")
+    quorum: float = Field(
+        0.5, gt=0, description="Sites that a round needs: a share up to 1, or a number from 2 up."
+    )
+    round_timeout: float | None = Field(
+        None, gt=0, description="Seconds to wait for a reply. Unset: an hour if deployed, else all."
+    )
+    connect_timeout: float = Field(
+        300, ge=0, description="Seconds to wait for sites that are not connected."
     )
     device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
     precision: Precision = Field(
@@ -206,6 +226,9 @@ class Settings(Options):
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each site. Unset: a share of the cores."
+    )
+    micro_batch: int | None = Field(
+        None, ge=1, description="Most images in memory at once. A batch's gradients are summed."
     )
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
@@ -226,7 +249,16 @@ class Settings(Options):
             raise ValueError("'validation-share' and 'test-share' leave nothing to train on")
         if self.frozen and self.augment == "standard":
             raise ValueError("A frozen backbone sees each image once. Unset 'augment' or 'frozen'")
+        if self.quorum > 1 and self.quorum % 1:
+            raise ValueError("'quorum' must be a share up to 1, or a whole number of sites")
+        if self.cluster and self.engine != "ray":
+            raise ValueError("'cluster' is for the engine 'ray'. Unset one of the two")
         return self
+
+    def quorum_of(self, asked: int) -> int:
+        """How many of the sites that were asked must answer."""
+        wanted = int(self.quorum) if self.quorum > 1 else math.ceil(self.quorum * asked - 1e-9)
+        return min(max(wanted, 1), asked)
 
     def to_flat(self) -> dict[str, Any]:
         """The settings as users write them."""

@@ -1,27 +1,67 @@
-"""Checks on what a site sends, before any of it touches the model."""
+"""Checks on what a site sends, before any of it touches the model. Each returns the fault."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from fedcausal_app.arrays import Arrays
-from fedcausal_app.errors import RunError
+
+Layout = frozenset[tuple[str, str, tuple[int, ...]]]
+NOT_FINITE = "is not finite"
+_SCORES = ("accuracy", "loss", "count")
 
 
-def check_layout(site: str, weights: Arrays, expected: Arrays) -> None:
-    def layout(arrays: Arrays) -> set[tuple[str, str, tuple[int, ...]]]:
-        return {(name, array.dtype.name, array.shape) for name, array in arrays.items()}
-
-    if difference := layout(weights) ^ layout(expected):
-        raise RunError(f"Site {site!r} sent weights of another model: see {min(difference)}.")
+def layout_of(arrays: Arrays) -> Layout:
+    return frozenset((name, array.dtype.name, array.shape) for name, array in arrays.items())
 
 
-def check_finite(site: str, number: int, arrays: Arrays, metrics: Mapping[str, float]) -> None:
-    broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-    broken += [name for name, array in arrays.items() if not np.isfinite(array).all()]
-    if broken:
-        raise RunError(
-            f"Training diverged at site {site!r} in round {number}: {broken[0]!r} is not finite. "
-            "Lower 'lr', or set precision=fp32."
-        )
+def fault_in_layout(weights: Arrays, expected: Arrays) -> str | None:
+    if difference := layout_of(weights) ^ layout_of(expected):
+        return f"its weights are another model's: see {min(difference)}"
+    return None
+
+
+def fault_in_values(arrays: Arrays) -> str | None:
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiub":
+            return f"{name!r} holds no real numbers"
+        if not np.isfinite(array).all():
+            return f"{name!r} {NOT_FINITE}"
+        if name.endswith("running_var") and (array < 0).any():
+            return f"{name!r} is a negative variance"
+    return None
+
+
+def fault_in_metrics(metrics: Any) -> str | None:
+    if not isinstance(metrics, Mapping):
+        return "its metrics are missing"
+    for name, value in metrics.items():
+        if type(value) not in (int, float):
+            return f"the metric {name!r} is not a number"
+        if not abs(value) < math.inf or abs(value) > 1e300:
+            return f"the metric {name!r} {NOT_FINITE}"
+    return None
+
+
+def fault_in_scores(scores: Any) -> str | None:
+    """Of a validation or a test. All but the loss and the count are fractions."""
+    if isinstance(scores, Mapping):
+        scores = {key: value for key, value in scores.items() if (key, value) != ("auc", None)}
+    if fault := fault_in_metrics(scores):
+        return fault
+    for name in _SCORES:
+        if name not in scores:
+            return f"the score {name!r} is missing"
+    for name, value in scores.items():
+        if value < 0 or (value > 1 and name not in ("loss", "count")):
+            return f"the score {name!r} is out of range"
+    return None
+
+
+def odd_ones_out(layouts: Mapping[str, Layout]) -> list[str]:
+    """The sites whose arrays are not shaped as most sites' are. With no majority, all."""
+    counts = Counter(layouts.values())
+    return [site for site, layout in layouts.items() if 2 * counts[layout] <= len(layouts)]

@@ -1,62 +1,54 @@
-"""The roll call, and messages addressed to sites instead of nodes."""
+"""The sites of a run, and messages addressed to sites instead of nodes."""
 
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays
-from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.errors import InputError, one_line, unknown
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.plan import Plan
+from fedcausal_app.strategies.courier import Reminder, some_of
+from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.strategies.roster import Roster, SiteInfo
 from fedcausal_app.wire import FlatArrays, Parcel
 
-NODE_WAIT_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class SiteInfo:
-    """What a site tells the server at the roll call."""
-
-    name: str
-    role: str  # "source" or "target"
-    domain: str
-    counts: dict[str, dict[str, int]]  # split: class: images
-    skipped: dict[str, str]
-    warnings: list[str]
-    device: str
-    precision: str
-    threads: int
-
-    @property
-    def classes(self) -> set[str]:
-        return {name for counts in self.counts.values() for name in counts}
+_GONE = {ErrorCode.NODE_UNAVAILABLE: "its connection was lost"}
+_GONE |= dict.fromkeys(
+    (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE), "no reply came in time"
+)
 
 
 class Federation:
-    """The sites of one run, in order of name, and the class list that they share."""
+    """The sites, in order of name, and the class list that they share.
 
-    def __init__(self, grid: Grid, plan: Plan) -> None:
-        self.plan = plan
-        hosted = sorted(_roll_call(grid, plan), key=lambda pair: pair[1].name)
-        self.sites = {site.name: site for _, site in hosted}
-        self._nodes = {site.name: node for node, site in hosted}
+    A run that is resumed has `known` sites, which must not have changed.
+    """
+
+    def __init__(self, grid: Grid, plan: Plan, known: Mapping[str, SiteInfo] | None = None) -> None:
+        self.plan, self._roster = plan, Roster(plan)
+        self._roster.call(grid, known or ())
+        self.is_deployed, self._connected = self._roster.is_deployed, set(self._roster.nodes)
+        if known:
+            self._check_unchanged(known)
+        self.sites = dict(sorted((known or self._roster.sites).items()))
         self.sources = [name for name, site in self.sites.items() if site.role == "source"]
         self.targets = [name for name, site in self.sites.items() if site.role == "target"]
-        self.examples = {
-            name: sum(self.sites[name].counts["train"].values()) for name in self.sources
-        }
+        self._check_roles()
+        trained = {name: self.sites[name].counts.get("train", {}) for name in self.sources}
+        self.examples = {name: sum(counts.values()) for name, counts in trained.items()}
         # Sources alone fix the classes: nothing of a target may shape the model.
         named = spellings(name for site in self.sources for name in self.sites[site].classes)
         self.classes = list(named.values())
         counts: Counter[str] = Counter()
         for site in self.sources:
-            counts.update({name_key(k): n for k, n in self.sites[site].counts["train"].items()})
+            counts.update({name_key(k): n for k, n in trained[site].items()})
         self.class_counts = [counts[key] for key in named]
         self._check_classes()
 
@@ -65,7 +57,30 @@ class Federation:
         known = set(map(name_key, self.classes))
         return sorted(name for name in self.sites[site].classes if name_key(name) not in known)
 
+    def _check_unchanged(self, known: Mapping[str, SiteInfo]) -> None:
+        found = self._roster.sites
+        changed = {
+            name
+            for name in found.keys() & known
+            if found[name].fingerprint != known[name].fingerprint
+        }
+        if changed := changed | (set() if self.is_deployed else found.keys() ^ known.keys()):
+            raise InputError(
+                f"The images of {some_of(changed)} have changed since the run began"
+                + ", or the state folder has" * self.is_deployed
+                + ". Restore them, or start a new run."
+            )
+
+    def _check_roles(self) -> None:
+        for name in self.plan.settings.target if self.is_deployed else ():
+            if name_key(name) not in map(name_key, self.sites):
+                raise unknown("target", name, self.sites)
+        if not self.sources:
+            raise InputError("No site trains. Name fewer targets, or give a site the role 'train'.")
+
     def _check_classes(self) -> None:
+        if idle := [name for name, count in self.examples.items() if not count]:
+            raise InputError(f"{some_of(idle)} would train, but reported no training image.")
         if len(self.classes) < 2:
             raise InputError(
                 f"The source domains have only the class {', '.join(self.classes)!r}. "
@@ -78,56 +93,53 @@ class Federation:
                     f"({', '.join(self.classes[:10])}). Give its class folders those names."
                 )
 
+    def muster(self, grid: Grid, sites: Iterable[str], needed: int) -> None:
+        """See who is connected, and wait for a while if fewer than `needed` of `sites` are."""
+        wanted, reminder = set(sites), Reminder(0)
+        deadline = time.monotonic() + self.plan.settings.connect_timeout
+        while True:
+            self._connected = self._roster.connected(grid, self.sites)
+            if len(wanted & self._connected) >= needed or time.monotonic() > deadline:
+                return
+            reminder.remind(wanted - self._connected, "to connect")
+            time.sleep(0.5)
+
     def messages(
-        self, kinds: Mapping[str, str], number: int, arrays: Arrays, **info: Any
+        self, kinds: Mapping[str, str], arrays: Arrays, infos: Mapping[str, Mapping[str, Any]]
     ) -> list[Message]:
-        """For each site in `kinds`, a message of the kind given there."""
+        """For each connected site in `kinds`, a message of the kind given there."""
         flat = FlatArrays.of(arrays)
-        common = {"plan": self.plan.to_json(), "classes": self.classes, "round": number, **info}
-        return [
-            Message(
-                wire.pack({**common, "site": site}, flat), self._nodes[site], kind, group_id=site
-            )
-            for site, kind in kinds.items()
-        ]
+        common = {"plan": self.plan.to_json(), "classes": self.classes}
 
-    def read(self, replies: Iterable[Message], expected: Iterable[str]) -> dict[str, Parcel]:
-        """The expected sites' replies, in that order. Raises the first site's error, if any."""
-        by_sender = {(r.metadata.src_node_id, r.metadata.group_id): r for r in replies}
-        return {
-            site: _open(by_sender.get((self._nodes[site], site)), f"Site {site!r}")
-            for site in expected
-        }
+        def message(site: str, kind: str) -> Message:
+            info = {**common, "site": site, "fingerprint": self.sites[site].fingerprint}
+            content = wire.pack(info | dict(infos[site]), flat)
+            return Message(content, self._roster.nodes[site], kind, group_id=site)
 
+        return [message(site, kind) for site, kind in kinds.items() if site in self._connected]
 
-def _open(reply: Message | None, sender: str) -> Parcel:
-    if reply is None:
-        raise RunError(f"{sender} did not reply in time.")
-    if reply.has_error():
-        raise wire.unpack_error(reply.error, sender)
-    try:
-        return Parcel.unpack(reply.content)
-    except (KeyError, TypeError, ValueError) as error:
-        raise RunError(f"{sender} sent a reply that cannot be read ({one_line(error)}).") from error
+    def read(self, messages: Iterable[Message], expected: Iterable[str]) -> Replies:
+        """Open the expected sites' replies, in that order."""
+        by_sender = {(m.metadata.src_node_id, m.metadata.group_id): m for m in messages}
+        replies = Replies()
+        for site in expected:
+            if site not in self._connected:
+                replies.absent[site] = "it is not connected"
+            elif not (reply := by_sender.get((self._roster.nodes[site], site))):
+                replies.absent[site] = "no reply came in time"
+            elif reply.has_error():
+                self._note_error(site, reply, replies)
+            else:
+                try:
+                    replies.parcels[site] = Parcel.unpack(reply.content)
+                except Exception as error:  # a site can send anything
+                    replies.rejected[site] = f"its reply cannot be read ({one_line(error)[:200]})"
+        return replies
 
-
-def _roll_call(grid: Grid, plan: Plan) -> list[tuple[int, SiteInfo]]:
-    """Ask nodes as they appear, until as many have answered as they say there are."""
-    hosted: list[tuple[int, SiteInfo]] = []
-    asked: set[int] = set()
-    expected, deadline = 1, time.monotonic() + NODE_WAIT_SECONDS
-    while len(asked) < expected:
-        if nodes := set(grid.get_node_ids()) - asked:
-            request = Parcel({"plan": plan.to_json()})
-            messages = [Message(request.pack(), node, wire.ROLL_CALL) for node in nodes]
-            for reply in grid.send_and_receive(messages):
-                info = _open(reply, "The roll call").info
-                hosted += [(reply.metadata.src_node_id, SiteInfo(**site)) for site in info["sites"]]
-                expected = info["partitions"]
-            asked |= nodes
-            deadline = time.monotonic() + NODE_WAIT_SECONDS
-        elif time.monotonic() > deadline:
-            raise RunError(f"Only {len(asked)} of {expected} nodes connected. Start the others.")
-        else:
-            time.sleep(0.1)
-    return hosted
+    def _note_error(self, site: str, reply: Message, replies: Replies) -> None:
+        code = reply.error.code
+        # A simulation's own faults must not pass for a site's, or it would not repeat.
+        if not self.is_deployed and code != wire.SITE_FAILED and code not in _GONE:
+            raise wire.unpack_error(reply.error, f"Site {site!r}")
+        summary, _, replies.details[site] = (reply.error.reason or "it failed").partition("\n")
+        replies.absent[site] = _GONE.get(code, summary[:300])

@@ -8,6 +8,8 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import is_better, mean_over_sites
 from fedcausal_app.methods.rounds import ServerState
 
+Record = dict[str, Any]  # a line of rounds.jsonl
+
 
 @dataclass(frozen=True)
 class KeptRound:
@@ -21,14 +23,23 @@ class History:
     """Sites score a round's weights when they next receive them, so scores lag by a round."""
 
     state: ServerState
-    records: list[dict[str, Any]] = field(default_factory=list)  # the scored rounds
-    unscored: dict[str, Any] | None = None  # the round that made `state`, until it is scored
+    records: list[Record] = field(default_factory=list)  # the scored rounds
+    unscored: Record | None = None  # the round that made `state`, until it is scored
     kept: KeptRound | None = None
+    with_state: set[str] = field(default_factory=set)  # the sites that keep private state
 
     @property
     def rounds_done(self) -> int:
         latest = self.unscored or (self.records[-1] if self.records else {"round": 0})
         return int(latest["round"])
+
+    def last_trained(self, site: str) -> int:
+        """The last round whose update from this site the server took, or 0."""
+        for records in ([self.unscored] if self.unscored else [], reversed(self.records)):
+            for record in records:
+                if "train" in record["sites"].get(site, ()):
+                    return int(record["round"])
+        return 0
 
     def add_scores(self, scores: dict[str, Metrics]) -> None:
         """Complete the unscored round with its validation, if any, and keep it if it is best."""
@@ -38,6 +49,17 @@ class History:
         record["validation"] = mean_over_sites(scores.values()) or None
         for site, metrics in scores.items():
             record["sites"].setdefault(site, {})["validation"] = metrics
-        self.records.append(record)
-        if scores and (not self.kept or is_better(record["validation"], self.kept.validation)):
+        if scores and self._beats_kept(scores):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
+        self.records.append(record)
+
+    def _beats_kept(self, scores: dict[str, Metrics]) -> bool:
+        """Judged on the sites that scored both, so a hard site's absence wins no round."""
+        if not self.kept:
+            return True
+        logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
+        both = [site for site in scores if "validation" in logs.get(site, ())]
+        if not both:
+            return is_better(mean_over_sites(scores.values()), self.kept.validation)
+        best = mean_over_sites(logs[site]["validation"] for site in both)
+        return is_better(mean_over_sites(scores[site] for site in both), best)

@@ -2,59 +2,80 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from logging import getLogger
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from flwr.superlink.grid import HttpGrid
 
 from fedcausal_app import wire
-from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.arrays import Arrays, clip_change, select
 from fedcausal_app.clients.hardware import using_threads
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
-from fedcausal_app.models.backbones import Backbone, build_backbone
-from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.plan import Plan
+from fedcausal_app.plan import make_plan
 from fedcausal_app.seeds import derive_rng, derive_seed
 from fedcausal_app.settings import Settings, resolve
-from fedcausal_app.strategies.checks import check_finite, check_layout
+from fedcausal_app.strategies.exchange import Exchange
 from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.foreign import ForeignRule
 from fedcausal_app.strategies.history import History
-from fedcausal_app.wire import Parcel
+from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.strategies.roster import SiteInfo
+from fedcausal_app.wire import from_record, to_record
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class _SiteLostError(Exception):
+    """A method's start has lost a site, and must begin again with the rest."""
 
 
 class SiteStrategy(Strategy):
     """Runs any method over named sites: `start(grid, strategy.connect(grid), num_rounds)`.
 
     A round is one message for each site, which scores the incoming weights and then trains.
+    `aggregator` is a stock or third-party strategy that joins the sites' weights.
     """
 
     federation: Federation
     history: History
 
-    def __init__(self, settings: Settings | None = None, /, **flags: Any) -> None:
+    def __init__(
+        self, settings: Settings | None = None, /, aggregator: Strategy | None = None, **flags: Any
+    ) -> None:
+        self._aggregator = aggregator
         self._adopt(settings or resolve(flags))
         self.after_round: Callable[[History], None] = lambda history: None
-        self._timeout: float | None = None
-        self._bytes = {"down": 0, "up": 0}
 
-    def connect(self, grid: Grid) -> ArrayRecord:
-        """Call the roll, and return the initial weights for the classes that it finds."""
-        settings = self.settings
-        backbone, encoder = initial_backbone(settings)
-        plan = Plan(uuid.uuid4().hex, settings, backbone.preprocessing, encoder)
-        self.federation = Federation(grid, plan)
-        with seeded(derive_seed(settings.seed, "model")):
-            model = self.method.build_model(backbone, self.federation.classes)
-        self.history = History(ServerState(model.get_weights()))
-        return _to_record(self.history.state.weights)
+    def connect(
+        self, grid: Grid, run_id: str | None = None, known: Mapping[str, SiteInfo] | None = None
+    ) -> ArrayRecord:
+        """Call the roll, and return the initial weights for the classes that it finds.
+
+        The other arguments are those of a run that is resumed.
+        """
+        run_id, is_remote = run_id or uuid.uuid4().hex, isinstance(grid, HttpGrid)
+        plan, backbone = make_plan(run_id, self.settings, is_remote)
+        self.federation = Federation(grid, plan, known)
+        self.exchange, self.history = Exchange(self.federation), History(ServerState({}))
+        if backbone:
+            with seeded(derive_seed(self.settings.seed, "model")):
+                weights = self.method.build_model(backbone, self.federation.classes).get_weights()
+        else:  # the sites bring their own network
+            first = self.federation.sources[:1]
+            replies = self._gather(grid, dict.fromkeys(first, wire.INITIAL), 0, self.history.state)
+            replies.require(1, first, "The start")
+            weights = replies.parcels[first[0]].arrays
+        self.history = History(ServerState(weights))
+        return to_record(weights)
 
     def start(
         self,
@@ -64,31 +85,41 @@ class SiteStrategy(Strategy):
         timeout: float | None = None,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
-        """Train. Sites follow the settings, so the two config records are not sent."""
-        if not hasattr(self, "federation") or self.history.records or self.history.unscored:
-            self.connect(grid)  # a new run id, so that no earlier private state is used
+        """Train. Sites follow the settings, so the two config records are not sent.
+
+        With empty `initial_arrays`, the weights are those that `connect` gives.
+        """
         if num_rounds is not None:
             self._adopt(self.settings.model_copy(update={"rounds": num_rounds}))
+        if not hasattr(self, "federation") or self.history.records or self.history.unscored:
+            self.connect(grid)  # a new run id, so that no earlier private state is used
         self.federation.plan = replace(self.federation.plan, settings=self.settings)
-        self._timeout = timeout
-        self._begin(grid, ServerState(_from_record(initial_arrays)))
+        self.exchange = Exchange(self.federation, timeout)
+        self._begin(grid, ServerState(from_record(initial_arrays) or self.history.state.weights))
+        return self.go_on(grid, evaluate_fn)
 
-        result = Result(arrays=_to_record(self.history.state.weights))
-        for number in range(self.settings.rounds + 1):
-            if number > 0:
+    def go_on(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
+        """Do the rounds that `history` lacks."""
+        result, done = (
+            Result(arrays=to_record(self.history.state.weights)),
+            self.history.rounds_done,
+        )
+        for number in range(done, self.settings.rounds + 1):
+            if number > done:
                 messages = self.configure_train(number, result.arrays, ConfigRecord(), grid)
                 result.arrays, result.train_metrics_clientapp[number] = self.aggregate_train(
-                    number, grid.send_and_receive(messages, timeout=timeout)
+                    number, self.exchange.send(grid, messages)
                 )
                 self.after_round(self.history)
             if evaluate_fn and (metrics := evaluate_fn(number, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[number] = metrics
 
-        messages = self.configure_evaluate(number, result.arrays, ConfigRecord(), grid)
-        self.aggregate_evaluate(number, grid.send_and_receive(messages, timeout=timeout))
-        self.after_round(self.history)
+        if self.history.unscored is not None:
+            messages = self.configure_evaluate(number, result.arrays, ConfigRecord(), grid)
+            self.aggregate_evaluate(number, self.exchange.send(grid, messages))
+            self.after_round(self.history)
         for record in self.history.records:
             if scores := record["validation"]:
                 result.evaluate_metrics_clientapp[record["round"]] = MetricRecord(scores)
@@ -104,57 +135,79 @@ class SiteStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._round = self._open_round(grid, server_round)
-        self.history.state = replace(self.history.state, weights=_from_record(arrays))
+        history, sources = self.history, self.federation.sources
+        self._started, self._round = time.monotonic(), self._open(grid, server_round, sources)
+        history.state = replace(history.state, weights=from_record(arrays))
         if (server_round - 1) % self.settings.validate_every:
-            self.history.add_scores({})
+            history.add_scores({})
         with using_threads(self.settings.threads):
-            self._prepared = self.method.prepare(self.history.state, self._round)
-        if self._prepared.weights is not self.history.state.weights:
+            self._prepared = self.method.prepare(history.state, self._round)
+        if history.unscored and self._prepared.weights is not history.state.weights:
             # The sites are about to get other weights than those that await their score.
-            self._score(grid, server_round - 1)
+            kinds = dict.fromkeys(sources, wire.VALIDATE)
+            self._add_scores(self._gather(grid, kinds, server_round, history.state))
 
-        validate = self.history.unscored is not None
-        self._kinds = dict.fromkeys(self.federation.sources if validate else [], wire.VALIDATE)
+        self._is_scored = history.unscored is not None
+        self._kinds = dict.fromkeys(sources if self._is_scored else [], wire.VALIDATE)
         self._kinds |= dict.fromkeys(self._round.sampled, wire.TRAIN)
-        return self._messages(self._kinds, server_round, self._prepared, validate=validate)
+        return self.exchange.requests(
+            grid, self._kinds, server_round, self._prepared, history, validate=self._is_scored
+        )
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        parcels = self._read(replies, self._kinds)
-        self._add_scores(server_round - 1, parcels)
+        before, sampled = self._prepared.weights, self._round.sampled
+        checked = self.exchange.read(replies, self._kinds, before, self._is_scored)
+        checked.require(self.exchange.quorum_of(sampled), sampled, f"Round {server_round}")
+        if self._is_scored:
+            self._add_scores(checked)
 
-        updates, losses = [], {}
-        for site in self._round.sampled:
-            arrays, losses[site] = parcels[site].arrays, parcels[site].info["train"]
-            weights, extras = select(arrays, "weights"), select(arrays, "extras")
-            check_layout(site, weights, self._prepared.weights)
-            check_finite(site, server_round, arrays, losses[site])
-            updates.append(Update(site, weights, self.federation.examples[site], extras))
-
+        trained = {site: checked.parcels[site] for site in sampled if site in checked.parcels}
+        updates = [
+            Update(
+                site,
+                clip_change(select(parcel.arrays, "weights"), before, self.settings.clip_norm),
+                self.federation.examples[site],
+                select(parcel.arrays, "extras"),
+            )
+            for site, parcel in trained.items()
+        ]
         with using_threads(self.settings.threads):
             self.history.state = self.method.aggregate(self._prepared, updates, self._round)
-        self._close_round(server_round, {site: {"train": loss} for site, loss in losses.items()})
+        self.history.with_state |= {site for site, p in trained.items() if p.info.get("saved")}
+        losses = {site: parcel.info["train"] for site, parcel in trained.items()}
+        self._close(server_round, {site: {"train": loss} for site, loss in losses.items()})
         mean_losses = MetricRecord(mean_over_sites(losses.values()))
-        return _to_record(self.history.state.weights), mean_losses
+        return to_record(self.history.state.weights), mean_losses
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        state = replace(self.history.state, weights=_from_record(arrays))
-        kinds = dict.fromkeys(self.federation.sources, wire.VALIDATE)
-        return self._messages(kinds, server_round + 1, state)
+        state = replace(self.history.state, weights=from_record(arrays))
+        self._kinds = dict.fromkeys(self.federation.sources, wire.VALIDATE)
+        return self.exchange.requests(grid, self._kinds, server_round + 1, state, self.history)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        scores = self._add_scores(server_round, self._read(replies, self.federation.sources))
-        return MetricRecord(mean_over_sites(scores.values()))
+        checked, sources = self.exchange.read(replies, self._kinds, {}), self.federation.sources
+        checked.require(self.exchange.quorum_of(sources), sources, "The last validation")
+        if record := self.history.unscored:
+            for key, faults in (("absent", checked.absent), ("rejected", checked.rejected)):
+                record[key] = faults | record.get(key, {})
+        return MetricRecord(mean_over_sites(self._add_scores(checked).values()))
 
     def test(self, grid: Grid, weights: Arrays) -> dict[str, Metrics]:
-        """Have every target score `weights`."""
+        """Have every target score `weights`. One that is absent has no entry."""
         kinds = dict.fromkeys(self.federation.targets, wire.TEST)
-        parcels = self._exchange(grid, kinds, 0, ServerState(weights)).values()
-        return {name: test for parcel in parcels for name, test in parcel.info["tests"].items()}
+        replies = self._gather(grid, kinds, 0, ServerState(weights))
+        if not self.federation.is_deployed:
+            replies.require(len(kinds), list(kinds), "The test")
+        return {
+            name: scores
+            for site, parcel in replies.parcels.items()
+            for name, scores in parcel.info["tests"].items()
+            if name == site or not self.federation.is_deployed
+        }
 
     def summary(self) -> None:
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
@@ -163,89 +216,62 @@ class SiteStrategy(Strategy):
         if not registry.load(settings.method).trains:
             settings = settings.model_copy(update={"rounds": 0})
         self.settings, self.method = settings, registry.create(settings)
+        if self._aggregator:
+            self.method.server_rule = ForeignRule(self.method, self._aggregator)
 
     def _begin(self, grid: Grid, state: ServerState) -> None:
-        with using_threads(self.settings.threads):  # their number changes how sums round
-            self.history = History(self.method.begin(state, self._open_round(grid, 0)))
+        self._started, present = time.monotonic(), list(self.federation.sources)
+        self.history = History(state)
+        while True:
+            try:
+                with using_threads(self.settings.threads):  # their number changes how sums round
+                    self.history.state = self.method.begin(state, self._open(grid, 0, present))
+                break
+            except _SiteLostError as lost:
+                present = [site for site in present if site not in lost.args]
         if self.method.starts_ready:
-            self._close_round(0, {})
+            self._close(0, {})
             self.after_round(self.history)
 
-    def _open_round(self, grid: Grid, number: int) -> ServerRound:
-        self._started, self._bytes = time.monotonic(), {"down": 0, "up": 0}
+    def _open(self, grid: Grid, number: int, present: list[str]) -> ServerRound:
+        federation = self.federation
 
         def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
             kinds = dict.fromkeys(sites, wire.ASK)
-            answers = self._exchange(grid, kinds, number, state, question=question)
-            for site, answer in answers.items():
-                check_finite(site, number, answer.arrays, {})
-            return {site: answer.arrays for site, answer in answers.items()}
+            replies = self._gather(grid, kinds, number, state, question=question)
+            lost = kinds.keys() - replies.parcels.keys()
+            if number:
+                replies.require(
+                    self.exchange.quorum_of(list(kinds)), list(kinds), f"Round {number}"
+                )
+            elif lost:  # a start's questions build on each other
+                if len(present) - len(lost) < self.exchange.quorum_of(federation.sources):
+                    replies.require(len(kinds), list(kinds), "The start")
+                raise _SiteLostError(*lost)
+            return {site: parcel.arrays for site, parcel in replies.parcels.items()}
 
-        federation = self.federation
-        domains = {site: federation.sites[site].domain for site in federation.sources}
         return ServerRound(
             number,
             federation.classes,
             federation.class_counts,
-            domains,
-            federation.examples,
+            {site: federation.sites[site].domain for site in present},
+            {site: federation.examples[site] for site in present},
             self.sample(number),
             ask,
         )
 
-    def _close_round(self, number: int, sites: dict[str, Any]) -> None:
-        self.history.unscored = {
-            "round": number,
-            "seconds": round(time.monotonic() - self._started, 3),
-            "bytes": dict(self._bytes),
-            "sites": sites,
-        }
+    def _close(self, number: int, sites: dict[str, Any]) -> None:
+        seconds = round(time.monotonic() - self._started, 3)
+        log = self.exchange.take_log()
+        self.history.unscored = {"round": number, "seconds": seconds, **log, "sites": sites}
 
-    def _score(self, grid: Grid, number: int) -> None:
-        if self.history.unscored is not None:
-            kinds = dict.fromkeys(self.federation.sources, wire.VALIDATE)
-            self._add_scores(number, self._exchange(grid, kinds, number + 1, self.history.state))
-
-    def _add_scores(self, number: int, parcels: dict[str, Parcel]) -> dict[str, Metrics]:
-        scores = {site: p.info["validation"] for site, p in parcels.items() if p.info["validation"]}
-        for site, metrics in scores.items():
-            check_finite(site, number, {}, metrics)
+    def _add_scores(self, replies: Replies) -> dict[str, Metrics]:
+        scores = {site: parcel.info["validation"] for site, parcel in replies.parcels.items()}
         self.history.add_scores(scores)
         return scores
 
-    def _exchange(
+    def _gather(
         self, grid: Grid, kinds: dict[str, str], number: int, state: ServerState, **info: Any
-    ) -> dict[str, Parcel]:
-        messages = self._messages(kinds, number, state, **info)
-        return self._read(grid.send_and_receive(messages, timeout=self._timeout), kinds)
-
-    def _messages(
-        self, kinds: dict[str, str], number: int, state: ServerState, **info: Any
-    ) -> list[Message]:
-        arrays = join({"weights": state.weights, "broadcast": state.broadcast})
-        messages = self.federation.messages(kinds, number, arrays, **info)
-        self._bytes["down"] += wire.size_in_bytes(messages)
-        return messages
-
-    def _read(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Parcel]:
-        replies = list(replies)
-        self._bytes["up"] += wire.size_in_bytes(replies)
-        return self.federation.read(replies, sites)
-
-
-def initial_backbone(settings: Settings) -> tuple[Backbone, Encoder | None]:
-    """The backbone that a run starts from, or the stand-in for a frozen one and its pin."""
-    chosen = settings.backbone, settings.image_size, settings.pretrained
-    if settings.frozen:
-        encoder = describe_encoder(*chosen)
-        return CachedBackbone(encoder), encoder
-    with seeded(derive_seed(settings.seed, "backbone")):
-        return build_backbone(*chosen), None
-
-
-def _to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
-
-
-def _from_record(record: ArrayRecord) -> Arrays:
-    return {name: array.numpy() for name, array in record.items()}
+    ) -> Replies:
+        messages = self.exchange.requests(grid, kinds, number, state, self.history, **info)
+        return self.exchange.read(self.exchange.send(grid, messages), kinds, state.weights)

@@ -41,7 +41,7 @@ def test_sites_that_flower_left_without_the_servers_gpu_get_the_exact_flag(monke
     pretend(monkeypatch)
     assert quick_run(device="auto", method="fedavg").result["warnings"] == []
     monkeypatch.setattr(
-        "fedcausal_app.experiment.conduct.choose_device", lambda: torch.device("cuda")
+        "fedcausal_app.experiment.notices.choose_device", lambda: torch.device("cuda")
     )
     (warning,) = quick_run(device="auto", method="fedavg").result["warnings"]
     assert warning.endswith('--federation-config "client-resources-num-gpus=0.5"')

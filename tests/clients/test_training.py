@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FOLDER_RUN, final_hash
+from support import FOLDER_RUN, final_hash, quick_run, weights_of
 
 import fedcausal_app
 from fedcausal_app.arrays import read_arrays
@@ -81,3 +81,13 @@ def test_site_names_neither_collide_nor_leave_the_folder(tmp_path):
     folders = [PrivateStore(tmp_path, "run", name).folder.resolve() for name in names]
     assert {folder.parent for folder in folders} == {tmp_path / "run"}
     assert len({folder.name.lower() for folder in folders}) == len(names)
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedprox", "scaffold", "feduni"])
+def test_micro_batches_sum_to_the_whole_batch(method):
+    settings = {"method": method, "optimizer": "sgd", "lr": 0.1, "batch_size": 24}
+    settings |= {"feduni": {"generator": False, "compressor": False}, "validate_every": 9}
+    whole, pieces = (weights_of(quick_run(**settings, micro_batch=size)) for size in (None, 6))
+    assert whole["head.weight"].any()
+    for name, array in whole.items():
+        np.testing.assert_allclose(pieces[name], array, atol=1e-5)

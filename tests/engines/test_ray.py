@@ -9,7 +9,6 @@ import socket
 import socketserver
 import subprocess
 import threading
-import time
 import uuid
 from contextlib import suppress
 from ipaddress import ip_address
@@ -17,19 +16,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import BIN, ROOT, example, final_hash, quick_run
+from federation import wait_for
+from support import BIN, ROOT, command, example, final_hash, quick_run
 
 from fedcausal_app.clients.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
 SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]
-
-
-def wait_for(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 class Sandbox:
@@ -83,14 +76,16 @@ def sandbox():
 
 def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(sandbox):
     good = sandbox.start("--rounds", "3", "--set", "fraction-train=0.7", "--out", "a b'c")
-    bad = sandbox.start("--rounds", "3", "--method", "user_methods:Crash", "--out", "bad")
+    bad = sandbox.start(
+        "--rounds", "3", "--method", "user_methods:Crash", "--out", "bad", "--set", "quorum=1"
+    )
     (output, errors), (_, failure) = good.communicate(timeout=600), bad.communicate(timeout=600)
 
     assert (good.returncode, errors) == (0, "")
     assert "test p=0.0" in output
     assert final_hash("a b'c") == final_hash(quick_run(rounds=3, fraction_train=0.7))
     assert bad.returncode == 1
-    assert failure.endswith("Error: Site 'client-1' failed: OSError: the scanner caught fire\n")
+    assert failure.endswith("Site 'client-1': OSError: the scanner caught fire.\n")
     assert sandbox.processes() == []
     assert sandbox.requests == []
 
@@ -125,7 +120,7 @@ def test_a_comparison_runs_a_users_method_and_outlives_a_dead_worker(sandbox):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
-    process = sandbox.start("--rounds", "9999", "--out", "out")
+    process = sandbox.start("--rounds", "9999", "--set", "lr-schedule=constant", "--out", "out")
     wait_for(lambda: Path("out/checkpoint/state.json").exists() or process.poll() is not None)
 
     running = sandbox.processes()
@@ -148,7 +143,12 @@ def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
         assert (process.returncode, errors, sandbox.processes()) == (130, "Interrupted.\n", [])
     wait_for(lambda: not sandbox.processes(), 60)
     assert not Path(scratch).exists()
-    assert json.loads(Path("out/checkpoint/state.json").read_text())["round"] >= 1
+    done = json.loads(Path("out/checkpoint/state.json").read_text())["round"]
+    assert done >= 1
+    if stop == signal.SIGKILL:
+        resumed = command("resume", "out", "--rounds", done + 2, env=sandbox.environment)
+        assert (resumed.returncode, resumed.stderr) == (0, "")
+        assert final_hash("out") == final_hash(quick_run(rounds=done + 2, lr_schedule="constant"))
 
 
 @pytest.fixture

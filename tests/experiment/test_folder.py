@@ -53,8 +53,8 @@ def test_the_result_and_the_round_log(trained):
 
 
 def test_a_failed_run_keeps_its_checkpoint_and_the_sites_error():
-    with pytest.raises(RunError, match="'client-1' failed: OSError: the scanner caught fire"):
-        quick_run(method="user_methods:Crash", rounds=2, out="out")
+    with pytest.raises(RunError, match="'client-1': OSError: the scanner caught fire"):
+        quick_run(method="user_methods:Crash", quorum=1, rounds=2, out="out")
     assert "user_methods.py" in Path("out/error.txt").read_text()
     assert not Path("out/result.json").exists()
     assert json.loads(Path("out/checkpoint/state.json").read_text())["round"] == 1

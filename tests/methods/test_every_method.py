@@ -10,6 +10,7 @@ from PIL import Image
 from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
+from fedcausal_app.experiment import checkpoint
 from fedcausal_app.methods import registry
 
 # Each method on each kind of backbone that it is made for.
@@ -40,7 +41,23 @@ def test_it_learns_and_its_saved_model_agrees(run, domains):
     assert again["loss"] == pytest.approx(test["loss"], rel=1e-3, abs=1e-5)
 
 
-def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run, request):
+def stopped_and_resumed(run, settings, monkeypatch):
+    """Stopped before its last round is committed, so that the sites are a round ahead."""
+    save = checkpoint.save_checkpoint
+
+    def failing(folder, run_id, history):
+        if history.rounds_done == settings["rounds"] or history.unscored is None:
+            raise KeyboardInterrupt
+        save(folder, run_id, history)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "save_checkpoint", failing)
+        with pytest.raises(KeyboardInterrupt):
+            run(**settings, out="stopped")
+    return fedcausal_app.resume("stopped", progress=False)
+
+
+def test_it_repeats_and_resumes_exactly_on_a_stream_of_its_own(run, request, monkeypatch):
     settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75}
     if "feddg-ga" in request.node.name:  # it needs every site
         del settings["fraction_train"]
@@ -49,7 +66,7 @@ def test_it_repeats_exactly_and_leaves_the_callers_random_stream_alone(run, requ
         settings |= {"backbone": "cnn", "augment": "standard"}
         first = run(**settings)
     before = torch.manual_seed(123).get_state()
-    again = run(**settings)
+    again = stopped_and_resumed(run, settings, monkeypatch)
     assert torch.equal(torch.get_rng_state(), before)
     assert final_hash(first) == final_hash(again)
     if first.result["method"] != "zero-shot":
@@ -86,7 +103,7 @@ def test_it_learns_in_mixed_precision(run, precision):
 def test_it_takes_one_image_at_a_time_and_a_site_that_lacks_a_class(run, domains):
     uneven = Path(shutil.copytree(domains, "uneven"))
     shutil.rmtree(uneven / "grey" / "one")
-    result = run(data=uneven, batch_size=1, rounds=2).result
+    result = run(data=uneven, batch_size=2, micro_batch=1, rounds=2).result
     assert result["classes"] == ["one", "two", "zero"]
     assert np.isfinite(result["tests"]["blue"]["loss"])
 

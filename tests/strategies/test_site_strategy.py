@@ -3,29 +3,15 @@ import pytest
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import Strategy
 from scipy.special import softmax
-from support import quick_run, rounds_of
+from support import TappedGrid, quick_run, rounds_of
 
-from fedcausal_app import RunError, wire
-from fedcausal_app.arrays import select, sha256
+from fedcausal_app.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.strategies import FedUni, SiteStrategy
 from fedcausal_app.wire import Parcel
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
-
-
-class TappedGrid(InlineGrid):
-    """Records all traffic, and lets a test alter the replies."""
-
-    def __init__(self, nodes=1, alter=lambda replies: replies):
-        super().__init__(nodes)
-        self.alter, self.traffic = alter, []
-
-    def send_and_receive(self, messages, *, timeout=None):
-        replies = self.alter(list(super().send_and_receive(messages)))
-        self.traffic += [*messages, *replies]
-        return replies
 
 
 def train(strategy, grid):
@@ -102,28 +88,3 @@ def test_every_source_validates_whether_or_not_it_trains():
         accuracies = [log["validation"]["accuracy"] for log in record["sites"].values()]
         assert len(accuracies) == 4
         assert record["validation"]["accuracy"] == pytest.approx(np.mean(accuracies))
-
-
-@pytest.mark.parametrize(
-    ("bias", "message"),
-    [
-        (np.array([0, np.nan], dtype=np.float32), "diverged at site 'client-0' in round 1"),
-        (np.zeros(1, dtype=np.float32), "'client-0' sent weights of another model"),
-        (None, "'client-0' did not reply"),
-    ],
-)
-def test_a_bad_reply_stops_the_run_before_it_touches_the_model(bias, message):
-    def alter(replies):
-        if replies[0].metadata.message_type != wire.TRAIN:
-            return replies
-        if bias is None:
-            return replies[1:]
-        parcel = Parcel.unpack(replies[0].content)
-        assert "head.bias" in select(parcel.arrays, "weights")
-        replies[0].content = Parcel(parcel.info, parcel.arrays | {"weights/head.bias": bias}).pack()
-        return replies
-
-    strategy = FedUni(**SMALL)
-    with pytest.raises(RunError, match=message):
-        train(strategy, TappedGrid(alter=alter))
-    assert not strategy.history.state.weights["head.bias"].any()

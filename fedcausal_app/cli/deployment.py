@@ -1,0 +1,110 @@
+"""`fedcausal deploy` and `fedcausal doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcausal_app.cli.flags import flag
+from fedcausal_app.errors import RunError
+from fedcausal_app.storage import user_path
+
+app = typer.Typer(help="Set up and run a federation on real machines.", rich_markup_mode=None)
+
+Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
+Name = Annotated[str, typer.Argument(help="The site's name.")]
+
+
+@app.command()
+def init(
+    sites: Annotated[list[str], flag("A,B,C", "The sites' names.")],
+    host: Annotated[str, flag("NAME", "The server's name or address, as the sites dial it.")],
+    out: Annotated[str, flag("FOLDER", "A new folder.")],
+    port: Annotated[str | None, flag("N", "The port that the sites dial (8443).")] = None,
+    control_port: Annotated[str | None, flag("N", "The SuperLink's, on loopback (8000).")] = None,
+    listen: Annotated[str | None, flag("IP", "The address that the proxy binds to (all).")] = None,
+) -> None:
+    """Write the certificates, a bundle for each site, and the start commands."""
+    from fedcausal_app.deployment.provision import initialise
+    from fedcausal_app.settings.schema import split_commas
+
+    settings = {"host": host, "port": port, "control-port": control_port, "listen": listen}
+    initialise(user_path(out), split_commas(sites), **settings)
+    print((user_path(out) / "README.md").read_text().partition("\n\n")[2], end="")
+
+
+@app.command()
+def add(
+    folder: Folder,
+    name: Name,
+    public_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The public half of the site's own key.")
+    ] = None,
+) -> None:
+    """Register another site, and write its bundle. A running server takes it at once."""
+    from fedcausal_app.deployment.provision import add_site
+
+    bundle = add_site(folder, name, public_key and user_path(public_key))
+    print(f"Give {bundle} to the site." + " It adds its own site.key." * bool(public_key))
+
+
+@app.command()
+def revoke(folder: Folder, name: Name) -> None:
+    """Shut a site out. A running server does so at once."""
+    from fedcausal_app.deployment.provision import revoke_site
+
+    revoke_site(folder, name)
+    print(f"Revoked {name}.")
+
+
+@app.command()
+def keygen(out: Annotated[str, flag("FILE", "The private key (site.key).")] = "site.key") -> None:
+    """At a site: make its own key, so that the server never sees it."""
+    from fedcausal_app.deployment.provision import make_key
+
+    print(f"Send {make_key(user_path(out))} to the server's operator, and keep {out} here.")
+
+
+@app.command()
+def renew(folder: Folder) -> None:
+    """Give the server a new certificate. The sites need no change."""
+    from fedcausal_app.deployment import provision
+
+    provision.renew(user_path(folder))
+    print("Renewed. Start the server again.")
+
+
+@app.command()
+def server(folder: Folder) -> None:
+    """Run the SuperLink behind its proxy."""
+    from fedcausal_app.deployment.services import serve_server
+
+    serve_server(folder)
+
+
+@app.command()
+def site(
+    bundle: Annotated[Path, typer.Argument(help="The site's folder, or its profile.")],
+) -> None:
+    """Run one site, and keep it connected."""
+    from fedcausal_app.deployment.services import serve_site
+
+    serve_site(bundle)
+
+
+def doctor(
+    site: Annotated[str | None, flag("BUNDLE", "Also a site: its folder, or its profile.")] = None,
+    engine: Annotated[str | None, flag("NAME", "Also a deployment's folder or connection.")] = None,
+    data: Annotated[str | None, flag("DATA", "Also a folder, a manifest or a card.")] = None,
+    backbone: Annotated[str | None, flag("NAME", "Also a backbone's weights.")] = None,
+) -> None:
+    """Check this machine, and say how to fix what fails."""
+    from fedcausal_app.deployment.doctor import examine
+    from fedcausal_app.experiment.tables import printable
+
+    failed = 0
+    for topic, is_ok, text in examine(site, engine, data, backbone):
+        print(f"{'ok' if is_ok else 'FAIL':<5}{topic:<13}{printable(text)}", flush=True)
+        failed += not is_ok
+    if failed:
+        raise RunError(f"{failed} check(s) failed.")

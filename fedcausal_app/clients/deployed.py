@@ -1,0 +1,117 @@
+"""A site on its own machine. Its profile says what it reads, and its errors stay with it."""
+
+import logging
+import os
+import secrets
+from dataclasses import replace
+
+from flwr.app import Error, RecordDict
+
+from fedcausal_app import wire
+from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.clients.site import Host
+from fedcausal_app.datasets.one_site import OneSite
+from fedcausal_app.errors import InputError, RefusalError
+from fedcausal_app.models import is_published
+from fedcausal_app.models.libraries import find_network
+from fedcausal_app.plan import Plan
+from fedcausal_app.storage import atomic
+from fedcausal_app.wire import Parcel
+
+_LOG = logging.getLogger("flwr")
+
+
+class DeployedSite:
+    def __init__(self, profile_path: str) -> None:
+        self._profile_path = profile_path
+        self._held: tuple[object, Host] | None = None
+
+    def respond(self, kind: str, content: RecordDict) -> RecordDict | Error:
+        try:
+            request = Parcel.unpack(content)
+            reply = self._host(request.info["plan"], kind == wire.ROLL_CALL).handle(kind, request)
+            for site in reply.info.get("sites", ()):
+                _keep_file_names(site)
+            return reply.pack()
+        except Exception as error:
+            self._held = None  # so that a mended folder or profile is read again
+            return discreet(error)
+
+    def _host(self, text: str, is_fresh: bool) -> Host:
+        profile = read_profile(self._profile_path)
+        if is_fresh or not self._held or self._held[0] != (text, profile):
+            self._held = None  # frees the old run's memory first
+            plan = localise(Plan.from_json(text), profile)
+            data = open_site(profile, plan)
+            self._held = (text, profile), Host(plan, data, profile.state, _secret(profile))
+        return self._held[1]
+
+
+def open_site(profile: SiteProfile, plan: Plan) -> OneSite:
+    trains = profile.role == "train"
+    return OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
+
+
+def localise(plan: Plan, profile: SiteProfile) -> Plan:
+    """The plan with the site's own hardware, and with no path that the server chose."""
+    settings = plan.settings
+    backbone = _find_backbone(settings.backbone, plan.weights_sha256, profile)
+    limits = [limit for limit in (profile.micro_batch, settings.micro_batch) if limit]
+    own = {
+        "data": profile.name,
+        "out": "",
+        "backbone": backbone,
+        "device": profile.device,
+        "precision": profile.precision or settings.precision,
+        "threads": profile.threads or settings.threads,
+        "micro_batch": min(limits, default=None),
+    }
+    encoder = plan.encoder and replace(plan.encoder, name=backbone)
+    return replace(plan, settings=settings.model_copy(update=own), encoder=encoder)
+
+
+def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
+    for folder in profile.encoders if is_published(name) else ():
+        local = f"{name.partition(':')[0]}:local-dir:{folder}"
+        if find_network(local).identify()[0] == weights_sha256:
+            return local
+    if "local-dir:" in name:
+        raise RefusalError(
+            f"Site {profile.name!r} has no folder with the weights of the run's backbone. "
+            "Copy the server's there, and list it under 'encoders' in the site's profile."
+        )
+    return name
+
+
+def _secret(profile: SiteProfile) -> bytes:
+    path = profile.state / "secret"
+    if not path.exists():
+        with atomic(path) as scratch:
+            scratch.write_bytes(secrets.token_bytes(32))
+            os.chmod(scratch, 0o600)
+    return path.read_bytes()
+
+
+def _keep_file_names(site: dict[str, object]) -> None:
+    skipped, warnings = site["skipped"], site["warnings"]
+    assert isinstance(skipped, dict)
+    assert isinstance(warnings, list)
+    for text in [*(f"Skipped {path} ({why})" for path, why in skipped.items()), *warnings]:
+        _LOG.warning("%s", text)
+    summary = (
+        f"Site {site['name']!r} skipped {len(skipped)} file(s) and has {len(warnings)} "
+        "warning(s) about its data. Its own log has them."
+    )
+    site.update(skipped={}, warnings=[summary] if skipped or warnings else [])
+
+
+def discreet(error: Exception) -> Error:
+    """Log the error here, and give the server only its kind. Its text may name a patient."""
+    packed = wire.pack_error(error)
+    _LOG.error("%s", packed.reason)
+    if isinstance(error, RefusalError):
+        return packed
+    if isinstance(error, InputError):
+        text = "Its data or profile has a fault: see its log, or run `fedcausal doctor` there."
+        return Error(packed.code, text)
+    return Error(packed.code, f"{type(error).__name__}. Its own log has the details.")

@@ -1,0 +1,175 @@
+"""A site in someone else's Flower app, which brings its own network and DataLoaders."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from torch import Tensor, nn
+
+from fedcausal_app.clients.routing import route
+from fedcausal_app.clients.site import Host
+from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.datasets import SiteData
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.metrics import score
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.seeding import seeded
+from fedcausal_app.names import name_key
+from fedcausal_app.plan import Plan
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings.schema import OWN
+from fedcausal_app.storage import cache_folder
+from fedcausal_app.wire import Parcel
+
+Loader = Iterable[Any]  # of (images, labels), with labels as positions in `classes`
+
+
+@dataclass(frozen=True)
+class OwnSite:
+    """`network` maps images to features: the method adds its own head."""
+
+    name: str
+    network: nn.Module
+    train: Loader
+    validation: Loader
+    classes: Sequence[str]
+    state: Path = field(default_factory=lambda: cache_folder() / "sites")  # private state
+
+    def classifier(self, strategy: Any, arrays: ArrayRecord) -> nn.Module:
+        """The trained model. Its outputs are in the order of `strategy.federation.classes`."""
+        method: FedAvg = strategy.method
+        model = method.build_model(_OwnBackbone(self), strategy.federation.classes)
+        model.set_weights({name: array.numpy() for name, array in arrays.items()})
+        return model.eval()
+
+
+def client_app(load: Callable[[Context], OwnSite]) -> ClientApp:
+    """A ClientApp for our strategies with `backbone="own"`. `load` runs for each message."""
+
+    def respond(message: Message, context: Context) -> RecordDict:
+        request = Parcel.unpack(message.content)
+        plan = Plan.from_json(request.info["plan"])
+        if plan.settings.backbone != OWN:
+            raise InputError(f"This site has its own network. Give the strategy backbone={OWN!r}.")
+        with seeded(plan.settings.seed):
+            host = _OwnHost(plan, load(context))
+        if partitions := context.node_config.get("num-partitions"):
+            host.partitions = int(partitions)
+        return host.handle(message.metadata.message_type, request).pack()
+
+    return route(respond)
+
+
+class _OwnBackbone(Backbone):
+    """A network with nothing to train is neither sent nor put into training mode."""
+
+    def __init__(self, site: OwnSite) -> None:
+        network, sample = site.network, next(iter(site.validation))[0][:1]
+        device = next(network.parameters(), sample).device
+        with torch.no_grad():
+            width = network.eval()(sample.to(device)).numel()
+        trains = any(parameter.requires_grad for parameter in network.parameters())
+        super().__init__(
+            network if trains else nn.Identity(), width, Preprocessing(sample.size(-1))
+        )
+        self._held, self._is_grey = [network], sample.shape[1] == 1
+
+    def forward(self, images: Tensor) -> Tensor:
+        network = self._held[0] if isinstance(self.network, nn.Identity) else self.network
+        if network is not self.network:
+            network.to(images.device)
+        features: Tensor = network(images.mean(dim=1, keepdim=True) if self._is_grey else images)
+        return features.flatten(1)
+
+
+@dataclass
+class _OwnRound(SiteRound):
+    loaders: dict[str, Loader] = field(default_factory=dict)
+    own_classes: Sequence[str] = ()
+
+    @property
+    def examples(self) -> int:
+        return _count(self.loaders["train"])
+
+    def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        steps = self.settings.local_steps
+        passes = repeat("train", steps or self.settings.local_epochs or 1)
+        return islice(chain.from_iterable(map(self.batches, passes)), steps)
+
+    def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
+        keys = list(map(name_key, self.classes))
+        shared = torch.tensor([keys.index(name_key(str(name))) for name in self.own_classes])
+        for images, labels, *_ in self.loaders[split]:
+            if images.ndim == 4 and images.shape[1] == 1:  # counterfactuals need colours
+                images = images.expand(-1, 3, -1, -1)
+            yield images.to(self.device), shared[labels.cpu()].to(self.device)
+
+    @torch.no_grad()
+    def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
+        backbone, texture = self.model.backbone.eval(), self.views.texture
+        pairs = [(backbone.view(x, view, texture), y) for x, y in self.batches(split)]
+        return torch.cat([z for z, _ in pairs]), torch.cat([y for _, y in pairs])
+
+
+class _OwnData:
+    """Names the classes. The images come from the loaders."""
+
+    def __init__(self, site: OwnSite) -> None:
+        self._classes = tuple(map(str, site.classes))
+        self.sources: list[str] = [site.name]
+        self.targets: list[str] = []
+
+    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        return SiteData(self._classes, {})
+
+
+class _OwnHost(Host):
+    partitions: int | None = None
+
+    def __init__(self, plan: Plan, site: OwnSite) -> None:
+        self._site, self._loaders = site, {"train": site.train, "validation": site.validation}
+        super().__init__(plan, _OwnData(site), site.state)
+
+    def roll_call(self, request: Parcel) -> Parcel:
+        return Parcel(super().roll_call(request).info | {"partitions": self.partitions})
+
+    def _counts(self, site: str) -> dict[str, dict[str, int]]:
+        classes, counts = self._load(site).classes, {}
+        for split, loader in self._loaders.items():
+            found = Counter(label for batch in loader for label in batch[1].tolist())
+            if not found or not found.keys() <= set(range(len(classes))):
+                raise InputError(
+                    f"The {split} loader of site {site!r} must give (images, labels), with labels "
+                    f"from 0 to {len(classes) - 1}."
+                )
+            counts[split] = {name: found[label] for label, name in enumerate(classes)}
+        return counts
+
+    def _backbone(self) -> Backbone:
+        return _OwnBackbone(self._site)
+
+    def _begin(self, request: Parcel) -> SiteRound:
+        base = vars(super()._begin(request))
+        return _OwnRound(**base, loaders=self._loaders, own_classes=self._site.classes)
+
+    @torch.no_grad()
+    def _validate(self, local: SiteRound) -> dict[str, Any]:
+        with seeded(local.seed("predict"), self.device):
+            pairs = [(x.cpu().numpy(), y.cpu().numpy()) for x, y in local.batches("validation")]
+        found = local.model.log_probabilities((x for x, _ in pairs), self.views)
+        return score(found, np.concatenate([y for _, y in pairs]))
+
+
+def _count(loader: Any) -> int:
+    try:
+        return len(loader.dataset)
+    except (AttributeError, TypeError):
+        return sum(len(batch[1]) for batch in loader)

@@ -1,0 +1,62 @@
+"""A deployed site's profile: all that it decides for itself. No run can override it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.settings.files import read_yaml
+from fedcausal_app.settings.resolve import flatten
+from fedcausal_app.settings.schema import Device, Options, Precision
+from fedcausal_app.storage import user_path
+
+
+def check_site_name(name: str) -> str:
+    """The name stands in paths, unit names and Flower's registry."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+        raise InputError(
+            f"{name!r} cannot name a site. Use up to 63 letters, digits, '.', '_' and '-'"
+        )
+    return name
+
+
+Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+
+
+class SiteProfile(Options):
+    name: Annotated[str, AfterValidator(check_site_name)]
+    data: Path = Field(description="A <class>/<image> folder, or a CSV manifest.")
+    role: Literal["train", "evaluate"] = Field("train", description="`evaluate` never trains.")
+    domain: str | None = Field(None, description="Sites with like images can share one name.")
+    device: Device = "auto"
+    precision: Precision | None = Field(None, description="Unset: the run's.")
+    threads: int | None = Field(None, ge=1, le=1024, description="Unset: the run's, or all cores.")
+    micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
+    encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
+    state: Path = Field(Path("state"), description="Where private state is kept.")
+    server: str | None = Field(None, description="HOST:PORT of the federation's proxy.")
+    certificate: Path = Field(Path("ca.crt"), description="Of the federation's authority.")
+    key: Path = Field(Path("site.key"), description="The site's private key.")
+
+
+def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
+    """Relative paths in it start at its own folder."""
+    file = user_path(path).absolute()
+    values, keys = flatten(read_yaml(file)), SiteProfile.describe()
+    try:
+        for key in values.keys() - keys.keys():
+            raise unknown("key", key, keys)
+        for key in {"name", "data"} - values.keys():
+            raise InputError(f"{key!r} is missing. Add a line `{key}: ...`.")
+        profile = SiteProfile.parse(values)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+    def place(given: Path) -> Path:
+        return Path(os.path.abspath(file.parent / user_path(given)))
+
+    paths = {key: place(getattr(profile, key)) for key in ("data", "state", "certificate", "key")}
+    return profile.model_copy(update=paths | {"encoders": tuple(map(place, profile.encoders))})

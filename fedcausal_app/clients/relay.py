@@ -1,0 +1,87 @@
+"""Pass a message to the site's resident worker.
+
+Flower starts a new process for each message, which would import torch and load the images again.
+The worker does that once for a run. It is reached through a socket that only its user can open.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from flwr.app import Error, RecordDict
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
+
+from fedcausal_app import wire
+from fedcausal_app.clients.profile import read_profile
+from fedcausal_app.errors import InputError
+from fedcausal_app.storage import read_json, write_json
+
+
+def relay(profile: str, run: int, kind: str, content: RecordDict) -> RecordDict | Error:
+    try:
+        with Connection(_reach_worker(profile, run).detach()) as worker:
+            send(worker, kind, content)
+            return receive(worker)[1]
+    except (EOFError, ConnectionError):
+        text = "its worker ended. If its memory ran out, set 'micro-batch' in its profile."
+        return Error(wire.MACHINE_FAILED, text)
+    except (InputError, OSError) as error:
+        from fedcausal_app.clients.deployed import discreet
+
+        return discreet(error)
+
+
+def send(connection: Connection, kind: str, content: RecordDict | Error) -> None:
+    error = [content.code, content.reason] if isinstance(content, Error) else None
+    connection.send_bytes(json.dumps([kind, error]).encode())
+    if isinstance(content, RecordDict):
+        connection.send_bytes(recorddict_to_proto(content).SerializeToString())
+
+
+def receive(connection: Connection) -> tuple[str, RecordDict | Error]:
+    kind, error = json.loads(connection.recv_bytes())
+    if error:
+        return kind, Error(*error)
+    return kind, recorddict_from_proto(RecordDictProto.FromString(connection.recv_bytes()))
+
+
+def _reach_worker(profile: str, run: int) -> socket.socket:
+    state = read_profile(profile).state
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A new run may bring new code, and a restarted node ends the worker of the old one.
+    note, owner = state / "worker.json", {"run": run, "node": os.getppid()}
+    with suppress(InputError, OSError, KeyError):
+        known = read_json(note)
+        if known["owner"] == owner and Path(known["address"]).stat().st_uid == os.getuid():
+            return _connect(known["address"])
+
+    address = os.path.join(tempfile.mkdtemp(prefix="fedcausal-"), "socket")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        write_json(note, {"owner": owner, "address": address})
+        arguments = [profile, str(note), str(listener.fileno()), str(owner["node"])]
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedcausal_app.clients.worker", *arguments],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # with the app's own code
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
+        return _connect(address)
+
+
+def _connect(address: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection

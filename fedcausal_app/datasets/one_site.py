@@ -1,0 +1,41 @@
+"""One deployed site's own images, split just as a simulation would split that domain."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedcausal_app.datasets.domains import DomainData
+from fedcausal_app.datasets.folders import read_folder
+from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.records import Collection
+from fedcausal_app.datasets.types import SiteData
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import name_key
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings import Settings
+
+# These deal a shared folder to simulated sites.
+SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "classes_per_client")
+
+
+def read_site(name: str, path: Path) -> Collection:
+    if not path.exists():
+        raise InputError(f"There is no folder or file {path}. Correct 'data' in the profile.")
+    found = read_folder(path, has_domains=False) if path.is_dir() else read_manifest(path)
+    return replace(found, records=[record._replace(domain=name) for record in found.records])
+
+
+class OneSite:
+    """A run can hold out a site that trains, but cannot make one train that only evaluates."""
+
+    def __init__(
+        self, name: str, path: Path, trains: bool, domain: str | None, settings: Settings
+    ) -> None:
+        is_target = not trains or name_key(name) in map(name_key, settings.target)
+        own = {key: Settings.model_fields[key].default for key in SIMULATION_ONLY}
+        settings = settings.model_copy(update=own | {"target": (name,) * is_target})
+        self._data = DomainData(read_site(name, path), settings, is_whole=False)
+        self.sources, self.targets, self._domain = self._data.sources, self._data.targets, domain
+
+    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        data = self._data.load(site, preprocessing)
+        return replace(data, domain=self._domain or data.domain)

@@ -1,0 +1,46 @@
+"""Find the SuperLink that `engine` names. This imports no Flower, so a typo is told quickly."""
+
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedcausal_app.deployment.server_folder import ServerFolder
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.settings.schema import LOCAL_ENGINES
+from fedcausal_app.storage import decode_text, user_path
+
+
+@dataclass(frozen=True)
+class Connection:
+    address: str
+    certificate: Path | None
+    is_insecure: bool = False
+    federation: str = ""
+
+    @classmethod
+    def to(cls, server: ServerFolder) -> "Connection":
+        return cls(server.control_address, server.path / "ca.crt")
+
+
+def find_connection(engine: str) -> Connection:
+    """A connection in Flower's `config.toml`, or a deployment's folder."""
+    if user_path(engine).is_dir():
+        return Connection.to(ServerFolder.find(engine))
+    path = user_path(os.environ.get("FLWR_HOME") or "~/.flwr") / "config.toml"
+    try:
+        tables = tomllib.loads(decode_text(path.read_bytes())) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"Cannot read {path} ({error}). Correct it.") from None
+    known = {
+        name: table
+        for name, table in tables.get("superlink", {}).items()
+        if isinstance(table, dict) and not str(table.get("address", ":")).startswith(":")
+    }
+    if engine not in known:
+        hint = f"Give 'ray' or 'inline', a deployment's folder, or a connection in {path}."
+        raise unknown("engine", engine, [*LOCAL_ENGINES, *known], hint)
+    table = known[engine]
+    certificate = Path(table["root-certificates"]) if "root-certificates" in table else None
+    is_insecure = table.get("insecure") is True
+    return Connection(table["address"], certificate, is_insecure, table.get("federation", ""))

@@ -1,0 +1,204 @@
+"""`fedcausal doctor`: checks of this machine, each with the fix if it fails."""
+
+import os
+import platform
+import shutil
+import ssl
+import stat
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import partial
+from importlib.metadata import PackageNotFoundError, requires, version
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+from flwr.supercore.constant import MAX_TIMESTAMP_DIFF_SECONDS, MIN_TIMESTAMP_DIFF_SECONDS
+from packaging.requirements import Requirement
+
+import fedcausal_app
+from fedcausal_app.clients.hardware import choose_device, choose_precision
+from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.datasets.inspection import inspect_collection
+from fedcausal_app.datasets.one_site import read_site
+from fedcausal_app.deployment import keys
+from fedcausal_app.deployment.connection import find_connection
+from fedcausal_app.deployment.control import controlling
+from fedcausal_app.deployment.proxy import find_nginx
+from fedcausal_app.deployment.server_folder import ServerFolder
+from fedcausal_app.deployment.services import profile_path
+from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.models.frozen import describe_encoder
+from fedcausal_app.models.libraries import find_network
+from fedcausal_app.settings.resolve import absolute_backbone
+from fedcausal_app.storage import cache_folder, user_path
+
+Check = tuple[str, Callable[[], str]]
+_LEAST_FREE_GB = 1
+_LEAST_DAYS = 30
+_PROTOBUF = {"content-type": "application/protobuf"}
+
+
+class Finding(NamedTuple):
+    topic: str
+    is_ok: bool
+    text: str
+
+
+def examine(
+    site: str | None, engine: str | None, data: str | None, backbone: str | None
+) -> Iterator[Finding]:
+    profile = read_profile(profile_path(site)) if site else None
+    checks: list[Check] = [
+        ("versions", _versions),
+        ("device", partial(_device, profile.device if profile else "auto")),
+        ("cache", partial(_room, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
+    ]
+    if data:
+        checks.append(("data", lambda: _summary(fedcausal_app.inspect(data))))
+    if backbone:
+        checks.append(("weights", partial(_weights, absolute_backbone(backbone))))
+    if profile:
+        checks += _site_checks(profile)
+    if engine:
+        checks += _server_checks(engine)
+    for topic, check in checks:
+        try:
+            yield Finding(topic, True, check())
+        except (InputError, RunError) as error:
+            yield Finding(topic, False, str(error))
+        except OSError as error:
+            yield Finding(topic, False, f"Cannot use {error.filename}: {error.strerror}.")
+
+
+def _site_checks(profile: SiteProfile) -> Iterator[Check]:
+    yield "data", lambda: _summary(inspect_collection(read_site(profile.name, profile.data)))
+    yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
+    for folder in profile.encoders:
+        yield "weights", partial(_local_weights, folder)
+    yield "key", partial(_site_key, profile.key)
+    yield "certificate", partial(_certificate, profile.certificate, "Ask for a new bundle.")
+    yield "server", partial(_reach, profile)
+
+
+def _server_checks(engine: str) -> Iterator[Check]:
+    if user_path(engine).is_dir():
+        folder = ServerFolder.find(engine).path
+        yield "nginx", find_nginx
+        yield "key", partial(_is_private, folder / "server.key")
+        fix = "Run `fedcausal deploy renew`, and start the server again."
+        yield "certificate", partial(_certificate, folder / "server.crt", fix)
+    yield "sites", partial(_sites, engine)
+
+
+def _versions() -> str:
+    try:
+        wanted = [Requirement(line) for line in requires("fedcausal") or ()]
+        for one in (one for one in wanted if not one.marker):
+            if not one.specifier.contains(version(one.name), prereleases=True):
+                raise InputError(f"{one.name} is {version(one.name)}. Run: pip install '{one}'")
+    except PackageNotFoundError as error:
+        raise InputError(f"{error.name} is not installed. Install fedcausal again.") from None
+    found = ", ".join(f"{name} {version(name)}" for name in ("fedcausal", "flwr", "torch"))
+    return f"Python {platform.python_version()}, {found}"
+
+
+def _device(name: str) -> str:
+    device = choose_device(name)
+    if device.type == "cpu" and name == "auto" and shutil.which("nvidia-smi"):
+        raise InputError(
+            "An NVIDIA driver is installed, but PyTorch finds no GPU. Install the PyTorch build "
+            "for its CUDA version, or set 'device' to 'cpu'."
+        )
+    return f"{device}, in {choose_precision('auto', device)}"
+
+
+def _room(folder: Path, fix: str) -> str:
+    existing = next(
+        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+    )
+    free = shutil.disk_usage(existing).free / 1e9
+    if not (existing.is_dir() and os.access(existing, os.W_OK)) or free < _LEAST_FREE_GB:
+        raise InputError(
+            f"{folder} cannot be written, or has under {_LEAST_FREE_GB} GB free. {fix}"
+        )
+    return f"{folder}, {free:.0f} GB free"
+
+
+def _summary(found: dict[str, object]) -> str:
+    domains, skipped = found["domains"], found["skipped"]
+    assert isinstance(domains, dict)
+    assert isinstance(skipped, list)
+    if not (images := sum(sum(counts.values()) for counts in domains.values())):
+        raise InputError("No image can be read. `fedcausal inspect` says why.")
+    classes = len({name for counts in domains.values() for name in counts})
+    return f"{images:,} images of {classes} classes, {len(skipped)} file(s) skipped"
+
+
+def _weights(backbone: str) -> str:
+    return f"{backbone}, hash {describe_encoder(backbone, None, True).weights_sha256[:12]}"
+
+
+def _local_weights(folder: Path) -> str:
+    return f"{folder}, hash {find_network(f'timm:local-dir:{folder}').identify()[0][:12]}"
+
+
+def _is_private(path: Path) -> str:
+    if stat.S_IMODE(path.stat().st_mode) & 0o077:
+        raise InputError(f"Other users can read {path}. Set its mode to 600.")
+    return f"{path}, which only its owner can read"
+
+
+def _site_key(path: Path) -> str:
+    keys.read_private_key(path)
+    return _is_private(path)
+
+
+def _certificate(path: Path, fix: str) -> str:
+    if (days := keys.days_left(path)) < _LEAST_DAYS:
+        raise InputError(f"{path} has {max(days, 0)} days left. {fix}")
+    return f"{path}, {days} days left"
+
+
+def _reach(profile: SiteProfile) -> str:
+    """With empty requests, which change nothing."""
+    if not profile.server:
+        raise InputError("The profile names no server. Add a line `server: HOST:PORT`.")
+    keys.days_left(profile.certificate)
+    trust = ssl.create_default_context(cafile=profile.certificate)
+    try:
+        with httpx.Client(base_url=f"https://{profile.server}", verify=trust, timeout=10) as client:
+            control = client.post("/v1/control/list-nodes", headers=_PROTOBUF)
+            fleet = client.post("/v1/fleet/pull-messages", headers=_PROTOBUF)
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+        fix = "'certificate' and 'server' in the profile" if is_untrusted else "server and firewall"
+        raise InputError(
+            f"Cannot reach {profile.server} ({one_line(error)}). Check the {fix}."
+        ) from None
+    if control.is_success:
+        raise InputError(
+            f"{profile.server} lets anyone submit code to this site. Do not connect until its "
+            "operator has put it behind the proxy of `fedcausal deploy server`."
+        )
+    if fleet.is_server_error:
+        raise InputError(f"The proxy at {profile.server} has no SuperLink. Tell its operator.")
+    if date := fleet.headers.get("date"):
+        lag = (parsedate_to_datetime(date) - datetime.now(UTC)).total_seconds()
+        if not MIN_TIMESTAMP_DIFF_SECONDS - 1 < lag < MAX_TIMESTAMP_DIFF_SECONDS:
+            raise InputError(f"This clock is {abs(lag):.0f} s off the server's. Set both by NTP.")
+    return f"{profile.server} is trusted, and keeps its control routes closed"
+
+
+def _sites(engine: str) -> str:
+    with controlling(find_connection(engine)) as control:
+        nodes = {node.name or str(node.node_id): node.status for node in control.nodes()}
+    if offline := sorted(name for name, status in nodes.items() if status != "online"):
+        raise InputError(
+            f"Not connected: {', '.join(offline)}. Start `fedcausal deploy site` there, and see "
+            "`fedcausal doctor --site`."
+        )
+    if not nodes:
+        raise InputError("No site is registered. Run `fedcausal deploy add`.")
+    return f"{', '.join(sorted(nodes))} connected"

@@ -1,0 +1,122 @@
+"""The federation's certificate authority, the server's certificate, and the sites' keys."""
+
+import ipaddress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import serialization as forms
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.storage import decode_text
+
+Key = ec.EllipticCurvePrivateKey
+_AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
+
+
+def new_key() -> Key:
+    return ec.generate_private_key(ec.SECP384R1())
+
+
+def pem(item: Key | x509.Certificate) -> bytes:
+    if isinstance(item, x509.Certificate):
+        return item.public_bytes(forms.Encoding.PEM)
+    return item.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+
+
+def openssh(key: Key | ec.EllipticCurvePublicKey) -> bytes:
+    """The form in which Flower takes a node's key."""
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return key.public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH) + b"\n"
+    return key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption())
+
+
+def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
+    try:
+        text = decode_text(path.read_bytes()).strip()
+        if "PRIVATE KEY" in text:
+            raise InputError(f"{path} is a private key, which stays at its site. Give the .pub.")
+        key = forms.load_ssh_public_key(text.encode())
+    except InputError:
+        raise
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise InputError(f"{path} is no ECDSA public key. Make one with `fedcausal deploy keygen`.")
+    return key
+
+
+def read_private_key(path: Path) -> Key:
+    try:
+        key = forms.load_ssh_private_key(path.read_bytes(), None)
+    except (OSError, TypeError, ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Key):
+        raise InputError(
+            f"{path} is no ECDSA key without a passphrase. Put the site's key there, or correct "
+            "'key' in the profile."
+        )
+    return key
+
+
+def authority_certificate(key: Key) -> x509.Certificate:
+    name = _name("fedcausal authority")
+    usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # it signs
+    return (
+        _builder(name, key, _AUTHORITY_DAYS)
+        .issuer_name(name)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(usage, critical=True)
+        .sign(key, hashes.SHA384())
+    )
+
+
+def server_certificate(
+    key: Key, hosts: list[str], authority: x509.Certificate, authority_key: Key
+) -> x509.Certificate:
+    names = [_subject(host) for host in dict.fromkeys([*hosts, "127.0.0.1"])]
+    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
+    return (
+        _builder(_name("fedcausal server"), key, _SERVER_DAYS)
+        .issuer_name(authority.subject)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(issuer, critical=False)
+        .sign(authority_key, hashes.SHA384())
+    )
+
+
+def days_left(path: Path) -> int:
+    try:
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+    except (OSError, ValueError):
+        raise InputError(f"{path} is no certificate. Copy it from the bundle again.") from None
+    return (certificate.not_valid_after_utc - datetime.now(UTC)).days
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _subject(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _builder(subject: x509.Name, key: Key, days: int) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))  # for clocks that lag
+        .not_valid_after(now + timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )

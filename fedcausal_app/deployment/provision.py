@@ -1,0 +1,199 @@
+"""Write a federation's files, and add and revoke its sites."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from fedcausal_app.clients.profile import check_site_name
+from fedcausal_app.deployment import keys
+from fedcausal_app.deployment.proxy import nginx_config
+from fedcausal_app.deployment.server_folder import ServerConfig, ServerFolder, join_address
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.names import name_key
+from fedcausal_app.storage import FORMAT, atomic
+
+CONNECTION = "fedcausal"
+
+_PROFILE = """\
+# This site's own choices, which no run can override. Relative paths start at this folder.
+format: {format}
+name: {name}
+data: images  # a <class>/<image> folder, or a CSV manifest
+role: train  # or evaluate, which never trains
+device: auto
+# threads: 4
+# micro-batch: 8  # most images in memory at once
+# encoders: [/models/clip]  # folders of pretrained weights, matched by hash
+server: {server}
+"""
+
+_README = """\
+# This federation
+
+1. Keep `ca/` offline: it is needed only by `fedcausal deploy renew`.
+2. On {host}, with nginx installed and port {port} open, run `server/start.sh`.
+3. Give each site its own folder of `sites/`, and no other. There, set `data` in `site.yaml`, run
+   `fedcausal doctor --site .`, and then `./start.sh`.
+4. On the server, run `fedcausal run --engine THIS_FOLDER --out runs/first`.
+
+Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `{connection}`.
+"""
+
+
+def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
+    given = {key: value for key, value in settings.items() if value is not None}
+    config = ServerConfig.parse(given)
+    if "listen" not in given:
+        config = config.model_copy(update={"listen": _listen_for(config.host)})
+    if not sites:
+        raise InputError("Name the sites, as in --sites a,b,c.")
+    for index, name in enumerate(sites):
+        _check_new(name, sites[:index])
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty, and may hold keys in use. Give a new --out.")
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=out.parent, prefix=".deploy-"))  # whole or absent
+    try:
+        authority_key = keys.new_key()
+        authority = keys.pem(keys.authority_certificate(authority_key))
+        _write(folder / "ca" / "ca.key", keys.pem(authority_key))
+        _write(folder / "ca" / "ca.crt", authority)
+        server = ServerFolder(folder / "server", config)
+        _write_server(server, authority, out.absolute() / "server")
+        renew(folder)
+        for name in sites:
+            _write_site(server, folder / "sites" / name, name, None)
+        values = {"host": config.host, "port": config.port, "connection": CONNECTION}
+        _write(folder / "README.md", _README.format(**values))
+        for entry in folder.iterdir() if out.exists() else ():
+            entry.rename(out / entry.name)
+        if not out.exists():
+            folder.rename(out)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def renew(folder: Path) -> None:
+    """Give the server a new key and certificate, for the host in `server.yaml`."""
+    server = ServerFolder.find(folder)
+    try:
+        authority_key = load_pem_private_key((folder / "ca" / "ca.key").read_bytes(), None)
+        authority = x509.load_pem_x509_certificate((server.path / "ca.crt").read_bytes())
+        if not isinstance(authority_key, keys.Key):
+            raise ValueError
+        if authority_key.public_key() != authority.public_key():
+            raise ValueError
+    except (OSError, ValueError):
+        raise InputError(
+            f"{folder / 'ca'} must hold this federation's ca.key. Put it back."
+        ) from None
+    key = keys.new_key()
+    certificate = keys.server_certificate(key, [server.config.host], authority, authority_key)
+    _write(server.path / "server.key", keys.pem(key))
+    _write(server.path / "server.crt", keys.pem(certificate))
+
+
+def add_site(folder: Path, name: str, public_key: Path | None) -> Path:
+    """Register a site, and return its bundle. With `public_key`, that holds no secret."""
+    server = ServerFolder.find(folder)
+    _check_new(name, list(server.public_keys))
+    bundle = server.path.parent / "sites" / name
+    if os.path.lexists(bundle):
+        raise InputError(f"{bundle} is left from an earlier site of that name. Move it away.")
+    given = keys.openssh(keys.read_public_key(public_key)) if public_key else None
+    for path in server.path.glob("*/*.pub*"):
+        if path.read_bytes() == given:
+            raise InputError(f"That key is already known, as {path}. Make a new one.")
+    _write_site(server, bundle, name, given)
+    return bundle
+
+
+def revoke_site(folder: Path, name: str) -> None:
+    server = ServerFolder.find(folder)
+    if name not in server.public_keys:
+        raise unknown("site", name, server.public_keys)
+    revoked = server.path / "revoked"
+    revoked.mkdir(mode=0o700, exist_ok=True)
+    server.public_keys[name].rename(revoked / f"{name}.pub.{len(list(revoked.iterdir()))}")
+
+
+def make_key(path: Path) -> Path:
+    """Write a site's own key, and return the path of its public half."""
+    public, key = path.with_name(f"{path.name}.pub"), keys.new_key()
+    for one in (path, public):
+        if os.path.lexists(one):
+            raise InputError(f"{one} exists, and may be in use. Give another --out.")
+    _write(path, keys.openssh(key))
+    _write(public, keys.openssh(key.public_key()))
+    return public
+
+
+def _listen_for(host: str) -> str:
+    try:
+        address = ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        return "0.0.0.0"
+    return str(address) if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"
+
+
+def _check_new(name: str, others: Sequence[str]) -> None:
+    try:
+        check_site_name(name)
+    except InputError as error:
+        raise InputError(f"{error}.") from None
+    if name_key(name) in map(name_key, others):
+        raise InputError(f"There is a site called {name!r} already. Give another name.")
+
+
+def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
+    content = {"format": FORMAT, **server.config.model_dump(by_alias=True)}
+    _write(server.path / "server.yaml", yaml.safe_dump(content, sort_keys=False))
+    _write(server.path / "ca.crt", authority)
+    _write(server.path / "nginx.conf", nginx_config(server.config))
+    _write(server.path / "start.sh", _start_script("server"), 0o700)
+    write_connection(server, final)
+
+
+def write_connection(server: ServerFolder, place: Path) -> None:
+    """Flower wants the certificate's whole path, which starts with `place`."""
+    certificate = json.dumps(str(place / "ca.crt"), ensure_ascii=False)
+    _write(
+        server.path / "flwr" / "config.toml",
+        f'[superlink]\ndefault = "{CONNECTION}"\n\n[superlink.{CONNECTION}]\n'
+        f'address = "{server.control_address}"\nroot-certificates = {certificate}\n',
+    )
+
+
+def _write_site(server: ServerFolder, bundle: Path, name: str, public: bytes | None) -> None:
+    if public is None:
+        key = keys.new_key()
+        _write(bundle / "site.key", keys.openssh(key))
+        public = keys.openssh(key.public_key())
+    address = join_address(server.config.host, server.config.port)
+    values = {"format": FORMAT, "name": json.dumps(name), "server": json.dumps(address)}
+    _write(bundle / "site.yaml", _PROFILE.format(**values))
+    _write(bundle / "ca.crt", (server.path / "ca.crt").read_bytes())
+    _write(bundle / "start.sh", _start_script("site"), 0o700)
+    _write(server.path / "sites" / f"{name}.pub", public)
+
+
+def _start_script(command: str) -> str:
+    return f'#!/bin/sh\nexec fedcausal deploy {command} "$(dirname "$0")"\n'
+
+
+def _write(path: Path, content: bytes | str, mode: int = 0o600) -> None:
+    for folder in reversed(path.parents):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    with atomic(path) as scratch:
+        scratch.touch(mode)
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

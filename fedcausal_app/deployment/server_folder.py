@@ -1,0 +1,67 @@
+"""The server's part of a deployment's folder."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.files import read_yaml
+from fedcausal_app.settings.schema import Options
+from fedcausal_app.storage import user_path
+
+
+def _address(text: str) -> str:
+    return str(ipaddress.ip_address(text))
+
+
+def _host(text: str) -> str:
+    try:
+        return _address(text)
+    except ValueError:
+        if re.fullmatch(r"(?=.{1,253}$)[a-z0-9]([a-z0-9.-]*[a-z0-9])?", text.lower()):
+            return text.lower()
+    raise ValueError("it must be a host's name or IP address, with no scheme and no port")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class ServerConfig(Options):
+    host: Annotated[str, AfterValidator(_host)]  # as the sites dial it
+    port: int = Field(8443, ge=1, le=65535)
+    listen: Annotated[str, AfterValidator(_address)] = "0.0.0.0"  # the proxy's address
+    control_port: int = Field(8000, ge=1, le=65535)  # the SuperLink's, on loopback
+
+    @model_validator(mode="after")
+    def _distinct_ports(self) -> Self:
+        if self.port == self.control_port:
+            raise ValueError("'port' and 'control-port' must differ")
+        return self
+
+
+@dataclass(frozen=True)
+class ServerFolder:
+    path: Path
+    config: ServerConfig
+
+    @classmethod
+    def find(cls, given: str | Path) -> Self:
+        """From the deployment's folder, or from its `server/` alone."""
+        folder = user_path(given).absolute()
+        for path in (folder / "server", folder):
+            if (path / "server.yaml").is_file():
+                return cls(path, ServerConfig.parse(read_yaml(path / "server.yaml")))
+        raise InputError(f"{folder} holds no deployment. Make one with `fedcausal deploy init`.")
+
+    @property
+    def control_address(self) -> str:
+        return f"127.0.0.1:{self.config.control_port}"
+
+    @property
+    def public_keys(self) -> dict[str, Path]:
+        return {path.stem: path for path in sorted((self.path / "sites").glob("[!.]*.pub"))}

@@ -1,0 +1,49 @@
+"""Server rules that a minority of wild updates cannot move far (Yin et al., ICML 2018).
+
+Each site counts once, since a site can claim any size.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.methods.rules import Mean
+from fedcausal_app.settings import Options
+
+
+class Median(Mean):
+    name = "median"
+
+    def combine(
+        self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
+    ) -> Arrays:
+        return trimmed_mean(trained, (len(trained) - 1) // 2)
+
+
+class TrimmedMeanOptions(Options):
+    share: float = Field(
+        0.2, gt=0, lt=0.5, description="Of the sites, cut from each end. At least one of three."
+    )
+
+
+class TrimmedMean(Mean):
+    name = "trimmed-mean"
+    options_type = TrimmedMeanOptions
+    options: TrimmedMeanOptions
+
+    def combine(
+        self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
+    ) -> Arrays:
+        cut = max(int(self.options.share * len(trained)), 1)
+        return trimmed_mean(trained, min(cut, (len(trained) - 1) // 2))
+
+
+def trimmed_mean(items: Sequence[Arrays], cut: int) -> Arrays:
+    """Of each value, without its `cut` lowest and `cut` highest."""
+    mean: Arrays = {}
+    for name in items[0]:
+        middle = np.sort(np.stack([item[name] for item in items]), axis=0)[cut : len(items) - cut]
+        mean |= weighted_mean([{name: row} for row in middle], [1] * len(middle))
+    return mean

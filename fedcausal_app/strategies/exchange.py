@@ -1,0 +1,107 @@
+"""Requests to sites, and their replies once checked. A bad or missing one is left out and named."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedcausal_app import wire
+from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.events import tell
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.strategies import checks
+from fedcausal_app.strategies.courier import Courier
+from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.history import History
+from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.wire import Parcel
+
+_DEPLOYED_TIMEOUT = 3600.0
+
+
+class Exchange:
+    def __init__(self, federation: Federation, timeout: float | None = None) -> None:
+        self._federation, self._settings = federation, federation.plan.settings
+        timeout = self._settings.round_timeout or timeout
+        self._timeout = timeout or (_DEPLOYED_TIMEOUT if federation.is_deployed else None)
+        self._courier, self._away = Courier(), set[str]()
+        self._faults: dict[str, dict[str, str]] = {"absent": {}, "rejected": {}}
+
+    def take_log(self) -> dict[str, Any]:
+        """The traffic and the faults since this was last called."""
+        log = {"bytes": self._courier.traffic, **self._faults}
+        self._courier, self._faults = Courier(), {"absent": {}, "rejected": {}}
+        return log
+
+    def requests(
+        self,
+        grid: Grid,
+        kinds: Mapping[str, str],
+        number: int,
+        state: ServerState,
+        history: History,
+        **info: Any,
+    ) -> list[Message]:
+        """For each site in `kinds`, a message of the kind given there."""
+        vital = [site for site, kind in kinds.items() if kind == wire.TRAIN] or list(kinds)
+        is_test = wire.TEST in kinds.values()  # each target has only one chance
+        self._federation.muster(grid, vital, len(vital) if is_test else self.quorum_of(vital))
+        infos = {site: {"round": number, **info} for site in kinds}
+        for site in (site for site, kind in kinds.items() if kind in (wire.TRAIN, wire.ASK)):
+            infos[site] |= {"previous": history.last_trained(site)}
+            infos[site] |= {"saved": site in history.with_state}
+        arrays = join({"weights": state.weights, "broadcast": state.broadcast})
+        return self._federation.messages(kinds, arrays, infos)
+
+    def send(self, grid: Grid, messages: Iterable[Message]) -> list[Message]:
+        return self._courier.send(grid, list(messages), self._timeout)
+
+    def quorum_of(self, sites: Sequence[str]) -> int:
+        return self._settings.quorum_of(len(sites))
+
+    def read(
+        self,
+        messages: Iterable[Message],
+        kinds: Mapping[str, str],
+        weights: Arrays,
+        is_scored: bool = False,
+    ) -> Replies:
+        """`weights` are those that were sent, and `is_scored` says whether sites validated them."""
+
+        def find_fault(site: str, parcel: Parcel) -> str | None:
+            faults = [checks.fault_in_values(parcel.arrays)]
+            if kinds[site] == wire.TRAIN:
+                faults.append(checks.fault_in_layout(select(parcel.arrays, "weights"), weights))
+                faults.append(checks.fault_in_metrics(parcel.info.get("train")))
+            if kinds[site] == wire.TEST:
+                tests = parcel.info.get("tests")
+                found = tests.values() if tests and isinstance(tests, dict) else [None]
+                faults += map(checks.fault_in_scores, found)
+            if is_scored or kinds[site] == wire.VALIDATE:
+                faults.append(checks.fault_in_scores(parcel.info.get("validation")))
+            return next(filter(None, faults), None)
+
+        replies = self._federation.read(messages, kinds)
+        replies.reject(find_fault)
+        if self._settings.method in registry.METHODS:  # a user's may differ from site to site
+            replies.reject_odd(
+                {
+                    site: select(parcel.arrays, "extras") if is_update else parcel.arrays
+                    for site, parcel in replies.parcels.items()
+                    if (is_update := kinds[site] == wire.TRAIN) or kinds[site] == wire.ASK
+                }
+            )
+        self._note(replies)
+        return replies
+
+    def _note(self, replies: Replies) -> None:
+        self._faults["absent"] |= replies.absent
+        self._faults["rejected"] |= replies.rejected
+        lost = replies.absent | replies.rejected
+        for site in sorted(lost.keys() - self._away):
+            tell("warning", f"Site {site!r} is left out: {lost[site].rstrip('.')}.")
+        for site in sorted(self._away & replies.parcels.keys()):
+            tell("note", f"Site {site!r} takes part again.")
+        self._away = (self._away | lost.keys()) - replies.parcels.keys()

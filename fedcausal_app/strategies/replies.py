@@ -1,0 +1,45 @@
+"""What came back from the sites that were asked: the good parcels, and who gave none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.errors import RunError
+from fedcausal_app.strategies import checks
+from fedcausal_app.wire import Parcel
+
+_MOST_NAMED = 4
+
+
+@dataclass
+class Replies:
+    parcels: dict[str, Parcel] = field(default_factory=dict)  # in order of site
+    absent: dict[str, str] = field(default_factory=dict)  # site: why
+    rejected: dict[str, str] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)  # a simulated site's traceback
+
+    def reject(self, find_fault: Callable[[str, Parcel], str | None]) -> None:
+        for site, parcel in list(self.parcels.items()):
+            if fault := find_fault(site, parcel):
+                self.rejected[site] = fault[:300]
+                del self.parcels[site]
+
+    def reject_odd(self, arrays: dict[str, Arrays]) -> None:
+        """Where the server cannot know the right shapes, the majority decides."""
+        odd = checks.odd_ones_out({site: checks.layout_of(one) for site, one in arrays.items()})
+        self.reject(lambda site, _: "its arrays are unlike the others'" if site in odd else None)
+
+    def require(self, needed: int, sites: list[str], what: str) -> None:
+        """Stop the run unless `needed` of these sites gave a good reply."""
+        lost = [site for site in sites if site not in self.parcels]
+        if len(sites) - len(lost) >= needed:
+            return
+        why = self.absent | self.rejected
+        named = " ".join(f"Site {site!r}: {why[site].rstrip('.')}." for site in lost[:_MOST_NAMED])
+        if any(checks.NOT_FINITE in why[site] for site in lost):
+            named += " Training diverged. Lower 'lr', or set precision=fp32."
+        raise RunError(
+            f"{what} needs {needed} of {len(sites)} sites, and has {len(sites) - len(lost)}. "
+            + named,
+            next((self.details[site] for site in lost if site in self.details), ""),
+        )

@@ -1,0 +1,117 @@
+"""Sites with profiles, without Flower's processes between them and the server."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from support import FOLDER_RUN, QUICK, conducted, final_hash, rounds_of
+
+import fedcausal_app
+from fedcausal_app import InputError, RunError
+from fedcausal_app.clients.deployed import DeployedSite
+from fedcausal_app.clients.routing import route
+from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.strategies import site_strategy
+
+SITES = ("blue", "grey", "yellow")
+
+
+class Profiled(InlineGrid):
+    def __init__(self, root, **own):
+        self.sites, self.replies, self.offline = [], [], set()
+        for name in SITES:
+            profile = {"name": name, "data": str(root / name), "state": f"state-{name}"}
+            Path(f"{name}.yaml").write_text(yaml.safe_dump(profile | own.get(name, {})))
+            self.sites.append(DeployedSite(f"{name}.yaml"))
+        super().__init__(len(SITES), route(self.respond))
+
+    def respond(self, message, context):
+        site = self.sites[context.node_config["partition-id"]]
+        self.replies.append(site.respond(message.metadata.message_type, message.content))
+        return self.replies[-1]
+
+    def get_node_ids(self):
+        return [
+            node for name, node in zip(SITES, range(2, 5), strict=True) if name not in self.offline
+        ]
+
+
+def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
+    run, _ = conducted(Profiled(domains), **FOLDER_RUN, data="/elsewhere", clients=7, out="out")
+    assert final_hash(run) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
+    assert "ignore: data, clients" in run.result["warnings"][0]
+    assert not Path("out/sites").exists()
+    assert len(list(Path("state-grey").rglob("round-*"))) == 2
+
+
+def test_sites_differ_in_role_classes_and_limits(domains):
+    root = Path(shutil.copytree(domains, "images")).absolute()
+    shutil.rmtree(root / "grey" / "one")
+    grid = Profiled(root, blue={"role": "evaluate"}, grey={"micro-batch": 3, "precision": "bf16"})
+    result = conducted(grid, **FOLDER_RUN | {"target": None, "rounds": 6})[0].result
+    assert [(s["role"], s["precision"]) for s in result["sites"].values()] == [
+        ("target", "fp32"),
+        ("source", "bf16"),
+        ("source", "fp32"),
+    ]
+    assert result["classes"] == ["one", "two", "zero"]
+    assert result["validation"]["accuracy"] > 0.7
+
+
+def test_no_file_name_leaves_a_site(domains):
+    root = Path(shutil.copytree(domains, "patient-data")).absolute()
+    (root / "grey" / "one" / "patient-smith.png").write_text("not an image")
+    grid = Profiled(root)
+    run, _ = conducted(grid, **FOLDER_RUN)
+    assert any("'grey' skipped 1 file(s)" in warning for warning in run.result["warnings"])
+    assert "patient" not in json.dumps([reply["config"]["info"] for reply in grid.replies])
+    shutil.rmtree(root / "grey")
+    with pytest.raises(InputError, match="see its log") as caught:
+        conducted(Profiled(root), **FOLDER_RUN)
+    assert "patient" not in str(caught.value)
+
+
+def test_local_weights_are_found_through_the_profile_by_hash(domains, clip, on_clip, monkeypatch):
+    monkeypatch.setattr(site_strategy, "HttpGrid", Profiled)
+    settings = QUICK | {
+        "target": "blue",
+        "backbone": f"open_clip:local-dir:{clip}",
+        "data": domains,
+    }
+    with pytest.raises(InputError, match="'blue' has no folder with the weights"):
+        conducted(Profiled(domains), **settings)  # although the server's path is readable here
+    own = {"encoders": str(shutil.copytree(clip, Path("own").absolute()))}
+    run, _ = conducted(Profiled(domains, **dict.fromkeys(SITES, own)), **settings)
+    assert final_hash(run) == final_hash(on_clip())
+
+
+def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):
+    grid, push = Profiled(domains), Profiled.push_messages
+
+    def leave_and_return(messages):
+        number = json.loads(messages[0].content["config"]["info"]).get("round")
+        grid.offline = {"grey"} if number == 1 else set()
+        grid.sites[1] = DeployedSite("grey.yaml")
+        return push(grid, messages)
+
+    grid.push_messages = leave_and_return
+    run, _ = conducted(grid, **FOLDER_RUN | {"rounds": 3})
+    assert [r["absent"] for r in rounds_of(run)] == [{}, {"grey": "it is not connected"}, {}]
+    kept = sorted(path.name for path in Path("state-grey").rglob("round-*"))
+    assert kept == ["round-000001.safetensors", "round-000003.safetensors"]
+
+
+def test_it_gives_up_on_a_named_site_that_never_comes(domains):
+    with pytest.raises(RunError, match="Gave up waiting for green to connect"):
+        conducted(Profiled(domains), **FOLDER_RUN, sites="blue,grey,green", connect_timeout=0)
+
+
+def test_a_target_that_was_absent_is_tested_on_resume(domains):
+    grid, push = Profiled(domains), Profiled.push_messages
+    grid.push_messages = lambda messages: (grid.offline.add("blue"), push(grid, messages))[1]
+    settings = FOLDER_RUN | {"connect_timeout": 0, "out": "out"}
+    result = conducted(grid, **settings)[0].result
+    assert (result["tests"], result["absent_targets"]) == ({}, ["blue"])
+    assert list(conducted(Profiled(domains), True, **settings)[0].result["tests"]) == ["blue"]

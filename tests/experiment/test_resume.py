@@ -1,0 +1,116 @@
+import errno
+import itertools
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from support import FOLDER_RUN, call_main, final_hash, quick_run, rounds_of
+
+import fedcausal_app
+from fedcausal_app import InputError, RunError
+from fedcausal_app.experiment import folder
+
+
+def resume(run, **changes):
+    return fedcausal_app.resume(run, progress=False, **changes)
+
+
+def outcome(run):
+    result = {key: value for key, value in run.result.items() if key != "seconds"}
+    return result, [(r["round"], r["sites"], r["validation"]) for r in rounds_of(run)]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_a_stop_at_every_write_ends_as_an_unbroken_run_does(fault, monkeypatch):
+    settings = {"clients": 2, "rounds": 2, "local_steps": 1, "test_p": 0}
+    expected, sync = outcome(quick_run(**settings)), os.fsync
+    for stop in itertools.count(1):  # the first write is that of the settings
+        writes = itertools.count()
+
+        def failing(descriptor, stop=stop, writes=writes):
+            if next(writes) == stop:
+                os.ftruncate(descriptor, max(os.fstat(descriptor).st_size - 9, 0))  # cut short
+                raise fault
+            sync(descriptor)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt, RunError):
+            patch.setattr(os, "fsync", failing)
+            quick_run(**settings, out=f"run{stop}")
+            break
+        assert outcome(resume(f"run{stop}")) == expected
+    assert stop > 15
+
+
+def test_it_extends_a_finished_run():
+    short = quick_run(rounds=2, lr_schedule="constant")
+    before = short.result
+    assert resume(short).result == before
+    assert outcome(resume(short, rounds=4)) == outcome(quick_run(rounds=4, lr_schedule="constant"))
+    fedcausal_app.load(short)
+    with pytest.raises(InputError, match="has done 4 rounds already"):
+        resume(short, rounds=3)
+
+
+@pytest.fixture
+def run(domains):
+    data = shutil.copytree(domains, "data")
+    return fedcausal_app.run(**FOLDER_RUN, data=data, out="run", seed=2**62 + 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("lr: 0.01", "lr: 0.02", "'lr' was 0.01 when the run began, and is now 0.02"),
+        ("feduni.beta: 1.0", "feduni.beta: 2", "'feduni.beta' was 1.0"),
+        (f"seed: {2**62 + 1}", f"seed: {2**62}", "'seed' was"),
+    ],
+)
+def test_an_edited_setting_is_refused_by_name(run, old, new, message):
+    config = run.folder / "config.yaml"
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        resume(run, rounds=3)
+
+
+def test_changed_images_are_refused_by_site_but_may_move(run):
+    moved, before = Path(shutil.move("data", "moved")), run.result
+    original = (moved / "grey/one/00.png").read_bytes()
+    shutil.copy(moved / "grey/two/00.png", moved / "grey/one/00.png")
+    with pytest.raises(InputError, match="The images of grey have changed"):
+        resume(run, rounds=3, data=moved)
+    assert run.result == before
+    (moved / "grey/one/00.png").write_bytes(original)
+    assert resume(run, rounds=3, data=moved).result["rounds"] == 3
+
+
+def test_lost_private_state_is_refused(run):
+    shutil.rmtree(run.folder / "sites")
+    with pytest.raises(InputError, match="'grey' has lost its private state of round 2"):
+        resume(run, rounds=3)
+
+
+@pytest.mark.parametrize("name", ["round-000002.safetensors", "state.json", "../rounds.jsonl"])
+def test_a_damaged_checkpoint_is_named(run, name):
+    path = run.folder / "checkpoint" / name
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    with pytest.raises(InputError, match=f"Cannot read .*{Path(name).name}"):
+        resume(run, rounds=3)
+
+
+def test_a_run_that_is_going_on_cannot_be_resumed(run, monkeypatch):
+    monkeypatch.setattr(folder, "_LOCK_SECONDS", 0)
+    with FileLock(run.folder / ".lock"), pytest.raises(InputError, match="Another run is writing"):
+        resume(run, rounds=3)
+
+
+def test_the_command(run, capsys, monkeypatch):
+    before = final_hash(run)
+    assert call_main(capsys, monkeypatch, "resume", "nowhere")[0] == 2
+    status, _, errors = call_main(capsys, monkeypatch, "resume", "run", "--set", "batch-size=2")
+    assert (status, "'batch-size' was 32" in errors) == (2, True)
+    status, output, _ = call_main(capsys, monkeypatch, "resume", "run", "--rounds", "3")
+    assert (status, "Going on after round 2" in output) == (0, True)
+    assert final_hash(run) != before

@@ -1,0 +1,210 @@
+"""Sites that send nonsense, fail or stay silent."""
+
+import numpy as np
+import pytest
+from flwr.app import Array, ConfigRecord, Message, RecordDict
+from scipy.stats import trim_mean
+from support import QUICK, TappedGrid, conducted, final_hash, quick_run, rounds_of
+
+import fedcausal_app
+from fedcausal_app import InputError, RunError, wire
+from fedcausal_app.arrays import clip_change, read_arrays
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.settings import Settings
+from fedcausal_app.strategies.history import History
+from fedcausal_app.wire import Parcel
+
+RUN = QUICK | {"clients": 3, "method": "scaffold"}
+BIAS = "weights/head.bias"
+
+
+def spoiling(change, sites=("client-0",), kind=wire.TRAIN, when=lambda count: True):
+    """A grid that passes these sites' replies through `change`. None drops one."""
+    seen = dict.fromkeys(sites, 0)
+
+    def alter(replies):
+        for reply in replies:
+            site = reply.metadata.group_id
+            if site in seen and reply.metadata.message_type == kind:
+                seen[site] += 1
+                reply = change(reply) if when(seen[site]) else reply
+            if reply:
+                yield reply
+
+    return TappedGrid(alter=lambda replies: list(alter(replies)))
+
+
+def editing(arrays=None, without=None, **info):
+    def change(reply):
+        parcel = Parcel.unpack(reply.content)
+        kept = {name: array for name, array in parcel.arrays.items() if name != without}
+        reply.content = Parcel(parcel.info | info, kept | (arrays or {})).pack()
+        return reply
+
+    return change
+
+
+def replacing(record, key, value):
+    def change(reply):
+        reply.content[record][key] = value
+        return reply
+
+    return change
+
+
+def emptied(reply):
+    reply.content = RecordDict({"config": ConfigRecord({"info": "[]"})})
+    return reply
+
+
+SCORES = {"accuracy": 0.5, "loss": 1.0, "count": 9}
+FAULTS = {
+    "is not finite": editing({BIAS: np.array([0, np.nan], np.float32)}),
+    "another model's: see ('head.bias', 'float32', (1,))": editing({BIAS: np.zeros(1, np.float32)}),
+    "'head.bias', 'float32', (2,)": editing({BIAS: np.zeros(2, np.float64)}),
+    "see ('head.bias'": editing(without=BIAS),
+    "'more'": editing({"weights/more": np.zeros(1, np.float32)}),
+    "no real numbers": editing({"extras/word": np.array([1j])}),
+    "unlike the others'": editing({"extras/change/head.bias": np.zeros(3, np.float32)}),
+    "'loss' is not finite": editing(train={"loss": float("inf")}),
+    "'loss' is not a number": editing(train={"loss": "low"}),
+    "metrics are missing": editing(train=None),
+    "cannot be read (KeyError": emptied,
+    "cannot be read (JSONDecodeError": replacing("config", "info", "{"),
+    "cannot be read (ValueError": replacing("arrays", "float32", Array(np.zeros(3, np.float32))),
+}
+
+
+@pytest.fixture(scope="module")
+def without_client_0(tmp_path_factory):
+    out = tmp_path_factory.mktemp("silent") / "run"
+    return conducted(spoiling(lambda reply: None), **RUN, out=out)
+
+
+def test_a_silent_site_is_named_and_the_run_goes_on(without_client_0):
+    run, events = without_client_0
+    assert [r["absent"] for r in rounds_of(run)] == [{"client-0": "no reply came in time"}] * 2
+    assert "'client-0' was absent in 2 round(s)" in run.result["warnings"][0]
+    told = [event["text"] for event in events if event["event"] in ("warning", "note")][1:]
+    assert told == [
+        "Site 'client-0' is left out: no reply came in time.",
+        "Site 'client-0' takes part again.",
+    ]
+    assert final_hash(run) != final_hash(quick_run(method="scaffold"))
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_bad_reply_is_named_and_never_touches_the_model(reason, without_client_0):
+    run, _ = conducted(spoiling(FAULTS[reason]), **RUN)
+    assert all(reason in record["rejected"]["client-0"] for record in rounds_of(run))
+    assert final_hash(run) == final_hash(without_client_0[0])
+
+
+@pytest.mark.parametrize("scores", [SCORES | {"accuracy": 7}, SCORES | {"loss": -1}, {}, 3])
+def test_impossible_scores_pick_no_round(scores):
+    run, _ = conducted(spoiling(editing(validation=scores), kind=wire.VALIDATE), **RUN)
+    last = rounds_of(run)[-1]
+    assert list(last["rejected"]) == ["client-0"]
+    assert "validation" not in last["sites"]["client-0"]
+
+
+@pytest.mark.parametrize("count", [-5, 10**12, 1.5, "many"])
+def test_a_site_cannot_claim_an_absurd_size(count):
+    def alter(replies):
+        info = Parcel.unpack(replies[0].content).info
+        info["sites"][0]["counts"]["train"] = {"0-4": count}
+        replies[0].content = Parcel(info).pack()
+        return replies
+
+    with pytest.raises(RunError, match="an answer that cannot be read"):
+        conducted(TappedGrid(alter=alter), **RUN)
+
+
+def test_two_nodes_cannot_claim_one_name():
+    def alter(replies):
+        replies[1].content = replies[0].content
+        return replies
+
+    with pytest.raises(InputError, match="Two nodes claim the name 'client-0'"):
+        conducted(TappedGrid(2, alter), **RUN)
+
+
+def test_the_server_says_whom_it_waits_for_and_gives_up():
+    grid = TappedGrid(3)
+    grid.get_node_ids = lambda: [2]
+    with pytest.raises(RunError, match=r"Gave up waiting for 2 of 3 nodes to connect after 0\.3 s"):
+        conducted(grid, **RUN, connect_timeout=0.3)
+
+
+@pytest.mark.parametrize(("quorum", "lost"), [(0.5, 2), (3, 1), (1, 1)])
+def test_below_the_quorum_it_stops_with_a_checkpoint_and_loses_nothing(quorum, lost):
+    sites = ["client-0", "client-1"][:lost]
+    grid = spoiling(lambda reply: None, sites, when=lambda count: count == 2)
+    with pytest.raises(RunError, match=f"Round 2 needs . of 3 sites, and has {3 - lost}. Site 'c"):
+        conducted(grid, **RUN | {"rounds": 3}, quorum=quorum, out="out")
+    resumed = fedcausal_app.resume("out", progress=False)
+    assert final_hash(resumed) == final_hash(quick_run(method="scaffold", rounds=3))
+    assert not (resumed.folder / "error.txt").exists()
+
+
+def test_a_rejected_round_leaves_no_trace_in_the_sites_private_state():
+    grid = spoiling(lambda reply: None, when=lambda count: count == 2)
+    run, _ = conducted(grid, **RUN | {"method": "user_methods:Tally", "rounds": 3})
+    memory = read_arrays(run.folder / "checkpoint" / "round-000003.safetensors")
+    assert [memory[f"memory/client-{site}.visits"] for site in range(3)] == [2, 3, 3]
+
+
+def test_a_start_that_loses_a_site_begins_again_with_the_rest(domains):
+    settings = QUICK | {"method": "fedcausal", "backbone": "mlp", "image_size": 8, "rounds": 0}
+    grid = spoiling(lambda reply: None, ["blue"], wire.ASK, lambda count: count == 2)
+    run, _ = conducted(grid, **settings, data=domains)
+    assert list(rounds_of(run)[0]["absent"]) == ["blue"]
+    assert run.result["validation"]["accuracy"] > 0.7
+
+
+def test_a_simulations_own_fault_is_no_absent_site():
+    def full(reply):
+        asked = Message(RecordDict(), reply.metadata.src_node_id, wire.TRAIN, group_id="client-0")
+        return Message(wire.pack_error(OSError(28, "No space left on device")), reply_to=asked)
+
+    with pytest.raises(RunError, match=r"'client-0' failed: OSError.*No space left"):
+        conducted(spoiling(full), **RUN)
+
+
+def test_a_hard_sites_absence_wins_no_round():
+    history = History(ServerState({}))
+    for number, accuracies in enumerate([{"easy": 0.9, "hard": 0.5}, {"easy": 0.8}], 1):
+        history.unscored = {"round": number, "sites": {}}
+        history.add_scores({site: SCORES | {"accuracy": a} for site, a in accuracies.items()})
+    assert history.kept.number == 1
+
+
+@pytest.mark.parametrize(
+    "defence", [{"server_rule": "median"}, {"server_rule": "trimmed-mean"}, {"clip_norm": 0.3}]
+)
+def test_a_robust_rule_withstands_a_finite_but_wild_update(defence):
+    wild = editing({BIAS: np.array([1e6, -1e6], np.float32)})
+    settings = RUN | {"method": "fedavg", "rounds": 8}
+    plain, robust = (conducted(spoiling(wild), **settings, **s)[0].result for s in ({}, defence))
+    assert plain["validation"]["accuracy"] < 0.6 < 0.8 < robust["validation"]["accuracy"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 10])
+def test_median_and_trimmed_mean_agree_with_numpy_and_scipy(count):
+    rng = np.random.default_rng(count)
+    values = rng.normal(size=(count, 4, 3)).astype(np.float32)
+    items = [{"w": one, "steps": np.array(7)} for one in values]
+    median, trimmed = (
+        registry.load_rule(name)(Settings()).combine({}, items, range(1, count + 1))
+        for name in ("median", "trimmed-mean")
+    )
+    np.testing.assert_allclose(median["w"], np.median(values, axis=0), atol=1e-6)
+    np.testing.assert_allclose(trimmed["w"], trim_mean(values, 0.2), atol=1e-6)
+    assert (median["steps"].dtype, median["steps"]) == (np.int64, 7)
+
+
+def test_clipping_keeps_the_direction():
+    before, after = {"w": np.ones(2, np.float32)}, {"w": np.array([4, 5], np.float32)}
+    np.testing.assert_allclose(clip_change(after, before, 1)["w"], [1.6, 1.8])
+    assert clip_change(after, before, 5) is after
