@@ -20,7 +20,8 @@ EXAMPLES = [
 def test_python_examples_run(code):
     Path("example.py").write_text(code)
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if "INFO" not in line]  # Flower's log
+    assert (done.returncode, complaints) == (0, [])
     assert done.stdout
 
 

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from federation import Deployment, wait_for
+from deployed import Deployment, wait_for
 from support import BIN, FOLDER_RUN, call_main, command, example, final_hash
 
 import fedcausal_app
@@ -54,14 +54,10 @@ def test_an_unregistered_key_is_refused(deployment):
     provision.make_key(Path("stranger"))
     arguments = ["--superlink", f"127.0.0.1:{deployment.port}", "--port", str(free_port())]
     arguments += ["--root-certificates", deployment.folder / "sites/blue/ca.crt"]
-    node = subprocess.run(
-        [BIN / "flower-supernode", *arguments, "--auth-supernode-private-key", "stranger"],
-        env=flower_environment(),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert (node.returncode, "Exit Code: 305" in node.stderr) == (1, True), node.stderr
+    command = [BIN / "flower-supernode", *arguments, "--auth-supernode-private-key", "stranger"]
+    with open("log", "w") as log:
+        status = subprocess.call(command, env=flower_environment(), stderr=log, timeout=120)
+    assert (status, "Failed to activate SuperNode" in Path("log").read_text()) == (1, True)
     assert deployment.online() == SITES
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from federation import wait_for
+from deployed import wait_for
 from support import BIN, ROOT, command, example, final_hash, quick_run
 
 from fedcausal_app.clients.hardware import GPU_FLAG

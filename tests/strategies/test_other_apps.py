@@ -103,7 +103,8 @@ def trained(**settings):
         "local_steps": 2,
         "profile": "cpu",
         "method": "fedavg",
-        "backbone": "wrn-40-2", "batch_size": 4,
+        "backbone": "wrn-40-2",
+        "batch_size": 4,
     }
     strategy = SiteStrategy(**small | settings)
     return from_record(strategy.start(InlineGrid(), ArrayRecord(), 1).arrays)

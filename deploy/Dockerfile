@@ -1,0 +1,18 @@
+# One image for the server and the sites. From the repository's root:
+#   docker build -f deploy/Dockerfile -t fedcausal .
+# PyTorch's wheels bring CUDA, so a host needs only NVIDIA's driver and container toolkit.
+FROM python:3.12-slim-bookworm
+
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends nginx-light \
+    && rm -rf /var/lib/apt/lists/*
+COPY . /source
+RUN pip install --no-cache-dir "/source[hf]" \
+    && useradd --uid 1000 --no-create-home fedcausal \
+    && install -d -o fedcausal /state
+
+USER 1000
+WORKDIR /state
+ENV HOME=/state USER=fedcausal
+ENTRYPOINT ["fedcausal"]

@@ -1,0 +1,43 @@
+# On the server:  BUNDLE=/srv/federation/server docker compose up -d server
+#                 docker compose exec server fedcausal run --engine /bundle
+# At a site:      BUNDLE=/srv/north IMAGES=/data/scans docker compose up -d site
+# The bundle must belong to user 1000. In a site's profile, set `data: /images` and `state: /state/site`.
+name: fedcausal
+
+x-confined: &confined
+  image: fedcausal
+  build: {context: .., dockerfile: deploy/Dockerfile}
+  init: true
+  restart: unless-stopped
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  server:
+    <<: *confined
+    profiles: [server]
+    command: [deploy, server, /bundle]
+    ports: ["8443:8443"]  # the proxy. The SuperLink's own port must never be published
+    volumes:
+      - ${BUNDLE:-./bundle}:/bundle
+      - runs:/state
+
+  site:
+    <<: *confined
+    profiles: [site]
+    command: [deploy, site, /bundle]
+    volumes:
+      - ${BUNDLE:-./bundle}:/bundle:ro
+      - ${IMAGES:-./images}:/images:ro
+      - private:/state
+    deploy:  # leave this out on a machine without a GPU
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+volumes:
+  runs:
+  private:
