@@ -32,5 +32,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[data,dev,hf]'
+	$(BIN)/pip install --editable '.[data,dev,dp,hf]'
 	touch $@ $(VENV)/.installed

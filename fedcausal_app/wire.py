@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.common.serde import recorddict_to_proto
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedcausal_app.arrays import Arrays
@@ -20,7 +21,10 @@ TRAIN = "train"
 VALIDATE = "evaluate"
 TEST = "evaluate.test"
 INITIAL = "query.initial"
-KINDS = (ROLL_CALL, ASK, TRAIN, VALIDATE, TEST, INITIAL)
+COUNT = "query.count"
+SECURE = "train.secure"  # one stage of a secure sum
+KINDS = (ROLL_CALL, ASK, TRAIN, VALIDATE, TEST, INITIAL, COUNT, SECURE)
+SUMMED = (ASK, TRAIN, VALIDATE, COUNT)  # what sources tell of their images
 
 # Flower's own error codes are below 100.
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 100, 101, 102
@@ -32,15 +36,20 @@ class Parcel:
 
     info: dict[str, Any]
     arrays: Arrays = field(default_factory=dict)
+    stage: ConfigRecord | None = None  # Flower's keys and shares, in a secure sum
 
     def pack(self) -> RecordDict:
-        return pack(self.info, FlatArrays.of(self.arrays))
+        content = pack(self.info, FlatArrays.of(self.arrays))
+        if self.stage is not None:
+            content["stage"] = self.stage
+        return content
 
     @classmethod
     def unpack(cls, content: RecordDict) -> Self:
         config = content.config_records["config"]
         flat = FlatArrays(content.array_records["arrays"], str(config["layout"]))
-        return cls({**json.loads(str(config["info"]))}, flat.restore())
+        info = {**json.loads(str(config["info"]))}
+        return cls(info, flat.restore(), content.config_records.get("stage"))
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,11 @@ def from_record(record: ArrayRecord) -> Arrays:
 
 def size_in_bytes(messages: Iterable[Message]) -> int:
     contents = [message.content for message in messages if message.has_content()]
-    return sum(record.count_bytes() for content in contents for record in content.values())
+    # Flower's own count fails on the empty lists that a stage may hold.
+    stages = [RecordDict({"": one["stage"]}) for one in contents if "stage" in one]
+    others = [record for one in contents for name, record in one.items() if name != "stage"]
+    sizes = [recorddict_to_proto(stage).ByteSize() for stage in stages]
+    return sum(sizes) + sum(record.count_bytes() for record in others)
 
 
 def pack_error(error: Exception) -> Error:

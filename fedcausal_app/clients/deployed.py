@@ -15,6 +15,7 @@ from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.plan import Plan
+from fedcausal_app.settings import Settings
 from fedcausal_app.storage import atomic
 from fedcausal_app.wire import Parcel
 
@@ -55,6 +56,7 @@ def open_site(profile: SiteProfile, plan: Plan) -> OneSite:
 def localise(plan: Plan, profile: SiteProfile) -> Plan:
     """The plan with the site's own hardware, and with no path that the server chose."""
     settings = plan.settings
+    _check_privacy(settings, profile)
     backbone = _find_backbone(settings.backbone, plan.weights_sha256, profile)
     limits = [limit for limit in (profile.micro_batch, settings.micro_batch) if limit]
     own = {
@@ -68,6 +70,15 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
     }
     encoder = plan.encoder and replace(plan.encoder, name=backbone)
     return replace(plan, settings=settings.model_copy(update=own), encoder=encoder)
+
+
+def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
+    site, dp, most = f"Site {profile.name!r}", settings.dp, profile.max_epsilon
+    if "secure-aggregation" in profile.require and not settings.secure_aggregation:
+        raise RefusalError(f"{site} requires secure aggregation. Set secure-aggregation=true.")
+    if (not dp and ("dp" in profile.require or most)) or (dp and most and dp.epsilon > most):
+        limit = f" to {most:g} or less" if most else ""
+        raise RefusalError(f"{site} requires differential privacy. Set 'dp.epsilon'{limit}.")
 
 
 def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten
-from fedcausal_app.settings.schema import Device, Options, Precision
+from fedcausal_app.settings.schema import Device, Options, Precision, split_commas
 from fedcausal_app.storage import user_path
 
 
@@ -26,6 +26,9 @@ def check_site_name(name: str) -> str:
 Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 
+Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
+
+
 class SiteProfile(Options):
     name: Annotated[str, AfterValidator(check_site_name)]
     data: Path = Field(description="A <class>/<image> folder, or a CSV manifest.")
@@ -36,6 +39,8 @@ class SiteProfile(Options):
     threads: int | None = Field(None, ge=1, le=1024, description="Unset: the run's, or all cores.")
     micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
     encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
+    require: Modes = Field((), description="Refuse a run without these privacy modes.")
+    max_epsilon: float | None = Field(None, gt=0, description="Refuse a larger or no budget.")
     state: Path = Field(Path("state"), description="Where private state is kept.")
     server: str | None = Field(None, description="HOST:PORT of the federation's proxy.")
     certificate: Path = Field(Path("ca.crt"), description="Of the federation's authority.")

@@ -13,10 +13,11 @@ import torch
 from flwr.app import RecordDict
 
 from fedcausal_app import wire
-from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.arrays import Arrays, clip_change, join, select
 from fedcausal_app.clients import hardware
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
 from fedcausal_app.clients.private import PrivateStore
+from fedcausal_app.clients.protection import protect
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.datasets import FederatedData, SiteData, Split, open_data
 from fedcausal_app.errors import InputError, RefusalError
@@ -26,7 +27,9 @@ from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, to_arrays, to_tensors
 from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
+from fedcausal_app.privacy.summands import summands
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.wire import Parcel
 
@@ -51,16 +54,43 @@ class Host:
         self._models: dict[tuple[str, ...], Classifier] = {}
 
     def handle(self, kind: str, request: Parcel) -> Parcel:
-        actions = {
-            wire.ROLL_CALL: self.roll_call,
-            wire.INITIAL: self.initial,
-            wire.ASK: self.answer,
-            wire.TRAIN: self.train,
-            wire.VALIDATE: self.validate,
-            wire.TEST: self.test,
-        }
         with hardware.using_threads(self.settings.threads):
-            return actions[kind](request)
+            if kind == wire.SECURE:
+                from fedcausal_app.clients.masking import take_part
+
+                folder = self._store(request.info["site"]).folder
+                return take_part(request, lambda: self._contribution(request), folder)
+            if self.settings.secure_aggregation and kind in wire.SUMMED:
+                raise RefusalError("Under secure aggregation a site answers only in a secure sum.")
+            return self._act(kind, request)
+
+    def _act(self, kind: str, request: Parcel) -> Parcel:
+        dp, is_source = self.settings.dp, request.info.get("site") in self.data.sources
+        allowed = {wire.ROLL_CALL: self.roll_call, wire.TEST: self.test}
+        if is_source:
+            allowed = {wire.INITIAL: self.initial, wire.ASK: self.answer, wire.TRAIN: self.train}
+            allowed |= {} if dp else {wire.VALIDATE: self.validate, wire.COUNT: self.count}
+        if kind not in allowed or (dp and request.info.get("validate")):
+            raise RefusalError(f"The site's role or the run's privacy rules out {kind!r}.")
+        reply = allowed[kind](request)
+        if not (dp and kind in wire.SUMMED):
+            return reply
+        parameters = self._model(tuple(request.info["classes"])).named_parameters()
+        return protect(dp, request, reply, [name for name, one in parameters if one.requires_grad])
+
+    def _contribution(self, request: Parcel) -> tuple[dict[str, Any], Arrays, Arrays]:
+        reply, settings = self._act(request.info["kind"], request), self.settings
+        arrays, before = reply.arrays, join({"weights": select(request.arrays, "weights")})
+        if "train" in reply.info:
+            arrays |= clip_change(
+                {name: arrays[name] for name in before}, before, settings.clip_norm
+            )
+        # Under differential privacy a site's size is withheld, and every site counts once.
+        examples = 1 if settings.dp else sum(self._counts(request.info["site"])["train"].values())
+        share = registry.create(settings).weight_of_site(examples) / request.info["weight-of-all"]
+        public = {key: reply.info[key] for key in ("saved", "noised") if key in reply.info}
+        public["dtypes"] = {name: array.dtype.name for name, array in arrays.items()}
+        return public, *summands(reply.info, arrays, before, share, examples)
 
     def roll_call(self, request: Parcel) -> Parcel:
         """Describe this node's sites. A simulated node has its partition of them."""
@@ -74,6 +104,11 @@ class Host:
     def initial(self, request: Parcel) -> Parcel:
         """The weights to start from, where only the sites know the network."""
         return Parcel({}, self._model(tuple(request.info["classes"])).get_weights())
+
+    def count(self, request: Parcel) -> Parcel:
+        own = {name_key(k): n for k, n in self._counts(request.info["site"])["train"].items()}
+        counts = [own.get(name_key(name), 0) for name in request.info["classes"]]
+        return Parcel({}, {"counts": np.array(counts)})
 
     def train(self, request: Parcel) -> Parcel:
         """Score the server's weights on the validation split, then train from them."""
@@ -122,6 +157,8 @@ class Host:
         if site not in self._loaded:
             data = self.data.load(site, self.plan.preprocessing)
             self._fingerprints[site] = _fingerprint(data, self._secret + self.plan.run_id.encode())
+            if self.settings.dp and "validation" in data.splits:
+                data = replace(data, splits={"train": _joined(list(data.splits.values()))})
             is_small = self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
             if self._encoder:
                 data = self._encoder.encode(site, data)
@@ -132,14 +169,18 @@ class Host:
         return self._loaded[site]
 
     def _describe(self, site: str) -> dict[str, Any]:
-        data = self._load(site)
+        data, counts, dp = self._load(site), self._counts(site), self.settings.dp
+        is_source = site in self.data.sources
+        if is_source and self.settings.is_private:
+            names = (dp and dp.classes) or sorted({name for one in counts.values() for name in one})
+            counts = {"train": dict.fromkeys(names, 0)}
         return {
             "name": site,
-            "role": "target" if site in self.data.targets else "source",
+            "role": "source" if is_source else "target",
             "domain": data.domain or site,
-            "counts": self._counts(site),
-            "skipped": data.skipped,
-            "warnings": data.warnings,
+            "counts": counts,
+            "skipped": {} if dp else data.skipped,
+            "warnings": [] if dp else data.warnings,
             "device": str(self.device),
             "precision": self.precision,
             "threads": torch.get_num_threads(),
@@ -206,6 +247,12 @@ class Host:
 def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
     counts = np.bincount(split.labels, minlength=len(classes))
     return {name: int(count) for name, count in zip(classes, counts, strict=True) if count}
+
+
+def _joined(splits: list[Split]) -> Split:
+    """Where nothing is validated, all images train. One more image then moves no other."""
+    rows, labels = (np.concatenate([getattr(s, key) for s in splits]) for key in ("rows", "labels"))
+    return Split(splits[0].store, rows, labels)
 
 
 def _fingerprint(data: SiteData, key: bytes) -> str:

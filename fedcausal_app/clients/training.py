@@ -170,21 +170,23 @@ def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     """Run a round's steps, and return the mean of each scalar that they logged."""
     method.start(local)
     logged: dict[str, list[Tensor]] = {}
-    for images, labels in local.training_batches():
+    has_statistics = not local.settings.dp  # running statistics would leave outside the budget
+    for images, labels in local.training_batches() if method.takes_steps else ():
         count = math.ceil(len(labels) / (local.settings.micro_batch or len(labels)))
         pieces = zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
         for number, (some_images, some_labels) in enumerate(pieces, 1):
             local.share, local.is_last = len(some_labels) / len(labels), number == count
-            _set_training_mode(local.model, len(some_labels))
+            _set_training_mode(local.model, has_statistics and len(some_labels) > 1)
             for name, value in method.step(local, some_images, some_labels).items():
                 logged.setdefault(name, []).append(value.detach().float())
     local.share = 1.0
     return {name: torch.stack(values).mean().item() for name, values in logged.items()}
 
 
-def _set_training_mode(model: nn.Module, batch_size: int) -> None:
+def _set_training_mode(model: nn.Module, has_statistics: bool) -> None:
+    """Without batch statistics, which one image does not have, batch norm uses the running ones."""
     model.train()
-    if batch_size == 1:  # one image has no batch statistics, so use the running ones
+    if not has_statistics:
         for layer in model.modules():
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.eval()

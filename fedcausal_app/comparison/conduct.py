@@ -98,11 +98,9 @@ class Comparer:
                         outcomes.result(run),
                         (time.monotonic() - started) * (len(runs) / done - 1),
                     )
-                    how = (
-                        f"validation {percent(result['validation']['accuracy'])}"
-                        if result
-                        else f"failed ({outcomes.failure(run)})"
-                    )
+                    how = "done" if result else f"failed ({outcomes.failure(run)})"
+                    if result and result["validation"]:
+                        how = f"validation {percent(result['validation']['accuracy'])}"
                     text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
                     report({"event": "note", "text": text})
             tables = self._write()

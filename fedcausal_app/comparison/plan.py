@@ -14,6 +14,7 @@ from fedcausal_app.methods import registry
 from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.settings.resolve import flatten, merge
+from fedcausal_app.settings.schema import Privacy
 from fedcausal_app.storage import json_sha256
 
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
@@ -80,6 +81,7 @@ def identity(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     for owner in (method, method.server_rule):
         values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
+    values["dp."] = settings.dp.model_dump(mode="json") if settings.dp else {}
     values["target"] = sorted(map(name_key, settings.target))
     return {
         k: v for k, v in sorted(values.items()) if v != {} and k not in ("out", "engine", "preset")
@@ -124,7 +126,8 @@ def _points(
             raise InputError(f"{key!r} has no values. Write {key}=A,B.")
     first = {key: values[0] for key, values in axes.items() if key not in fixed}
     options = registry.create(resolve(merge([dict(given), first]))).flat_options()
-    keys = [key for key in first if key in options or key in Settings.describe()]
+    common = Settings.describe() | Privacy.describe("dp.")
+    keys = [key for key in first if key in options or key in common]
     return [
         dict(zip(keys, values, strict=True)) for values in product(*(axes[key] for key in keys))
     ]
@@ -155,6 +158,8 @@ def _cell(
     candidates = {}
     for point in _points(recipe.grid, given, fixed):
         runs = [run(point, seed) for seed in recipe.seeds or ["0"]]
+        if point and runs[0].dp:
+            raise InputError("'dp.epsilon' withholds the scores that --grid needs. Use --sweep.")
         candidates[_spell(point)] = list({one.out: one for one in runs}.values())
     return Cell(holdout, candidates)
 

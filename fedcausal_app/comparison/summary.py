@@ -159,7 +159,7 @@ def _figures_of_seed(
     spans: dict[str, list[Result]] = {"id": [], "ood": []}
     for holdout, settings, result in runs:
         is_id = {name: _is_in_distribution(name, settings, result) for name in result["tests"]}
-        if not any(is_id.values()):
+        if result["validation"] and not any(is_id.values()):
             spans["id"].append(
                 result["validation"] | {"worst_accuracy": result["worst_validation"]}
             )

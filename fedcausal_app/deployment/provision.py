@@ -33,6 +33,7 @@ device: auto
 # threads: 4
 # micro-batch: 8  # most images in memory at once
 # encoders: [/models/clip]  # folders of pretrained weights, matched by hash
+# require: [secure-aggregation, dp]  # refuse a run without them
 server: {server}
 """
 

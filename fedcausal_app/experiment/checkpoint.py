@@ -1,6 +1,6 @@
 """The server's state after each round, and what the run began with."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,16 @@ from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged, read_json, write_json
 from fedcausal_app.strategies.checks import fault_in_layout
-from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.federation import Origin
 from fedcausal_app.strategies.history import History, KeptRound
-from fedcausal_app.strategies.roster import SiteInfo
 
 
-@dataclass(frozen=True)
-class Origin:
-    """`run.json`. A run of the first release has only its id, in `state.json`."""
-
-    run_id: str | None = None
-    sites: dict[str, SiteInfo] | None = None
-    encoder_sha256: str | None = None
-
-
-def save_origin(folder: Path, settings: Settings, federation: Federation) -> None:
-    encoder = federation.plan.encoder
-    pin = encoder.weights_sha256 if encoder else None
-    origin = Origin(federation.plan.run_id, federation.sites, pin)
+def save_origin(folder: Path, settings: Settings, origin: Origin) -> None:
     write_json(folder / "run.json", asdict(origin) | {"settings": settings.to_flat()})
 
 
 def load_origin(folder: Path) -> Origin:
+    """A run from before `run.json` has only its id, in `state.json`."""
     for path in (folder / "run.json", folder / "state.json"):
         if path.exists():
             try:

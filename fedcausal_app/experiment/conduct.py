@@ -18,6 +18,7 @@ from fedcausal_app.experiment import checkpoint, notices
 from fedcausal_app.experiment.folder import RunFolder, record_failure
 from fedcausal_app.experiment.model import save_model
 from fedcausal_app.models import has_text, is_published
+from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.storage import write_json
@@ -37,19 +38,19 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
         else:
             folder.check_free()
         report({"event": "status", "text": "Reading the images"})
-        origin = checkpoint.load_origin(stored)
-        strategy.connect(grid, origin.run_id, origin.sites)
-        encoder = strategy.federation.plan.encoder
-        if encoder and origin.encoder_sha256 not in (None, encoder.weights_sha256):
-            raise InputError(f"The weights of {encoder.name} have changed. Restore them.")
+        strategy.connect(grid, checkpoint.load_origin(stored))
         if not resume:  # only now, so that bad input leaves no folder in the way of a second try
             held.enter_context(folder.locked())
-            folder.check_free()
+            folder.check_free(["config.yaml"])
         history = checkpoint.load_checkpoint(stored, strategy.history.state.weights)
+        if strategy.budget:
+            strategy.budget.keep_in(stored / LEDGER, must_exist=history is not None)
         try:
             resolved = _fully_resolved(strategy)
             folder.claim(resolved, history.records if history else ())
-            checkpoint.save_origin(stored, resolved, strategy.federation)
+            if strategy.budget:
+                strategy.budget.save()
+            checkpoint.save_origin(stored, resolved, strategy.federation.origin)
             _train_and_test(strategy, history, grid, folder, report)
         except Exception as error:
             record_failure(folder.path, error)
@@ -110,6 +111,8 @@ def _train_and_test(
         "tests": tests,
         "absent_targets": untested,
         **_zero_shot(settings, grid),
+        "secure_aggregation": settings.secure_aggregation,
+        "privacy": strategy.budget.summary() if strategy.budget else None,
         "choices": strategy.method.choices(strategy.history.state),
         "classes": federation.classes,
         "sites": {
@@ -130,6 +133,8 @@ def _train_and_test(
 def _zero_shot(settings: Settings, grid: Grid) -> dict[str, Any]:
     """What CLIP scores on the same images with no training, which is the figure to beat."""
     if not (has_text(settings.backbone) and settings.pretrained) or settings.method == "zero-shot":
+        return {}
+    if settings.is_private:  # it would be a second run, of which the sites' terms know nothing
         return {}
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto"}
@@ -154,6 +159,8 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
     }
+    if settings.dp:
+        update["options"] |= {f"dp.{k}": v for k, v in settings.dp.model_dump(mode="json").items()}
     if federation.is_deployed:  # its sites choose for themselves
         return settings.model_copy(update=update | {"clients": settings.clients})
     for key in ("device", "precision", "threads"):

@@ -82,9 +82,9 @@ class RunFolder:
         self.path = Path(settings.out)
         self._records_written = 0
 
-    def check_free(self) -> None:
+    def check_free(self, names: Sequence[str] = _CONTENT) -> None:
         """Refuse a place where a run would overwrite something, or could not be written."""
-        if found := [name for name in _CONTENT if os.path.lexists(self.path / name)]:
+        if found := [name for name in names if os.path.lexists(self.path / name)]:
             raise self._taken(found[0])
         existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

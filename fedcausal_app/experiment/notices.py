@@ -11,13 +11,15 @@ from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.strategies.federation import Federation
 from fedcausal_app.strategies.history import Record
 
+_FEW_SITES = 100
+
 
 def introduction(settings: Settings, federation: Federation) -> str:
     devices = sorted({federation.sites[name].device for name in federation.sources})
     data = "the sites' own images" if federation.is_deployed else settings.data
     return (
         f"{settings.method} on {data}: {len(federation.sources)} sites, "
-        f"{sum(federation.examples.values()):,} training images, "
+        f"{'' if settings.dp else f'{sum(federation.examples.values()):,} training images, '}"
         f"{len(federation.classes)} classes, "
         f"{'frozen ' if settings.frozen else ''}{settings.backbone} "
         f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
@@ -36,6 +38,10 @@ def warnings_at_start(settings: Settings, federation: Federation) -> Iterator[st
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."
     elif is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
+    if settings.dp and settings.dp.unit == "site" and len(federation.sources) < _FEW_SITES:
+        yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."
+    if settings.secure_aggregation and len(federation.sources) == 2:
+        yield "With two sites, each can work out the other's update from the shared weights."
     is_trained = settings.pretrained and is_published(settings.backbone)
     if not is_trained and (settings.frozen or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."

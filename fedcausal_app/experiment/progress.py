@@ -61,8 +61,7 @@ def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
             case "round":
                 text = _describe_round(event)
                 bar.update(task, description=text, completed=event["round"], total=event["rounds"])
-                if event["accuracy"] is not None:
-                    log(text, event["round"] <= 2)
+                log(text, event["round"] <= 2 and event["accuracy"] is not None)
             case "table":
                 header, *rows = event["lines"]
                 console.print(table(list(map(printable, header)), rows, event["title"]))

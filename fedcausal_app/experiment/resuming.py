@@ -8,6 +8,7 @@ from typing import Any
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.experiment.folder import REQUESTED
+from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten, with_absolute_paths
@@ -45,6 +46,11 @@ def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
             )
     if settings.rounds < done:
         raise InputError(f"The run has done {done} rounds already. Ask for {done} or more.")
+    if settings.dp and state.exists() and settings.rounds > max(done, int(old["rounds"])):
+        budget = Budget(settings.dp)
+        budget.keep_in(state.with_name(LEDGER), must_exist=True)
+        if not budget.left:
+            raise InputError("The run has spent its privacy budget, so it cannot be extended.")
     return settings
 
 
@@ -58,6 +64,8 @@ def finished_result(settings: Settings) -> dict[str, Any] | None:
 
 def _spelling(value: object) -> object:
     """YAML gives a method's settings as text."""
+    if isinstance(value, list | tuple):
+        return [str(item) for item in value] or "none"
     with suppress(InvalidOperation):
         return Decimal(str(value))
     return str(value).lower()

@@ -53,7 +53,7 @@ def metrics_table(scores: Sequence[tuple[str, Mapping[str, Any]]], title: str = 
 def scores_of(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     adapted = ", adapted" if result.get("adapted") else ""
     tests = [(f"test {name}{adapted}", metrics) for name, metrics in result["tests"].items()]
-    return [("source validation", result["validation"]), *tests]
+    return [("source validation", result["validation"]), *tests] if result["validation"] else tests
 
 
 def results_table(result: Mapping[str, Any]) -> Table:
@@ -65,4 +65,10 @@ def results_table(result: Mapping[str, Any]) -> Table:
     scores = metrics_table(rows, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
+    if privacy := result.get("privacy"):
+        scores.caption = f"{describe_privacy(privacy)} Validation scores are withheld."
     return scores
+
+
+def describe_privacy(privacy: Mapping[str, Any]) -> str:
+    return f"ε = {privacy['epsilon']:.3g} and δ = {privacy['delta']:g} for each {privacy['unit']}."

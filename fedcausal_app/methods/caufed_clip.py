@@ -6,6 +6,7 @@ the prompts' anchors are learnt directly. `docs/methods.md` says where we depart
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -54,6 +55,7 @@ class CauFedCLIP(FedAvg):
     options_type = CauFedCLIPOptions
     options: CauFedCLIPOptions
     starts_ready = True
+    budget_shares: ClassVar = {"class sums": 0.1}
 
     @property
     def has_text(self) -> bool:

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
-from fedcausal_app.arrays import weighted_mean
+from fedcausal_app.arrays import total
 from fedcausal_app.methods.fedclip import AdaptedClassifier, FedCLIP, pairing_loss
 from fedcausal_app.methods.private import restore, stash
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
@@ -39,12 +39,13 @@ class FAACLIP(FedCLIP):
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         features = local.features("train")[0].cpu().double()
-        return {"mean": features.mean(dim=0), "square": fold(features.T @ features) / len(features)}
+        count = torch.tensor(float(len(features)))
+        return {"sum": features.sum(dim=0), "square": fold(features.T @ features), "count": count}
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        answers = server.ask(server.examples, "moments", state)
-        pooled = weighted_mean(list(answers.values()), list(server.examples.values()))
-        mean, square = torch.from_numpy(pooled["mean"]), unfold(pooled["square"])
+        sums = total(server.ask(server.examples, "moments", state).values())
+        mean = torch.from_numpy(sums["sum"] / sums["count"])
+        square = unfold(sums["square"] / sums["count"])
         values, axes = torch.linalg.eigh(square - mean.outer(mean))
         root = axes * values.clamp(min=0).sqrt() @ axes.T
         broadcast = to_arrays({"mean": mean.float(), "root": root.float()})

@@ -29,6 +29,12 @@ class FedAvg:
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
     default_server_rule: ClassVar[str] = "mean"  # what `server-rule=auto` means
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
+    takes_steps: ClassVar[bool] = True  # if not, a site's round is `start` and `finish` alone
+    # Whether the server's hooks work when each site's reply is replaced by the mean of all. A
+    # method that overrides one of them sets this itself, to be allowed in the privacy modes.
+    sums_suffice: ClassVar[bool] = True
+    # The share of a privacy budget for each question that `begin` asks, in order.
+    budget_shares: ClassVar[dict[str, float]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

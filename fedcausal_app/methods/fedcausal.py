@@ -33,6 +33,7 @@ from fedcausal_app.settings import Options
 
 class FedCausalOptions(Options):
     closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
+    leave_out: bool = Field(True, description="Choose on left-out domains, not validation splits.")
     penalty: float | None = Field(None, ge=1e-3, description="Of the ridge. Unset: chosen.")
     weight: float | None = Field(
         None, ge=0, le=1, description="Of counterfactuals, against the images. Unset: chosen."
@@ -106,6 +107,8 @@ class FedCausal(FedAvg):
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         weights, chosen = self.weights_to_try(), {}
+        if not self.options.leave_out:
+            server = replace(server, domains=dict.fromkeys(server.domains, "all"))
         if self.options.closed_form or len(weights) > 1:
             head, choice = self.fit(closed_form.ClosedForm(state, server, weights), server.classes)
             weights = [choice.weight]

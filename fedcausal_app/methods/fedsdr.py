@@ -34,6 +34,7 @@ class FedSDR(FedAvg):
     name = "fedsdr"
     options_type = FedSDROptions
     options: FedSDROptions
+    sums_suffice = False  # it keeps a head for each domain
 
     def check_settings(self) -> None:
         if self.settings.frozen:

@@ -111,7 +111,9 @@ def _options_type(owner: str) -> type[Options]:
 
 def describe_options() -> dict[str, tuple[Any, str]]:
     """The default and meaning of each built-in method's and rule's own keys."""
-    return {
+    from fedcausal_app.settings.schema import Privacy
+
+    return Privacy.describe("dp.") | {
         key: description
         for name in METHODS | RULES
         for key, description in _options_type(name).describe(f"{name}.").items()
@@ -125,10 +127,14 @@ def create(settings: Settings) -> FedAvg:
     chosen = load(settings.method)
     for key in settings.options:
         owner = key.partition(".")[0]
-        if owner == chosen.name:
+        if owner in (chosen.name, "dp"):
             continue
         if owner not in METHODS | RULES:
             own = chosen.options_type.describe(f"{chosen.name}.")
             raise unknown_key(key, [*describe_options(), *own])
         _options_type(owner).parse(settings.options_of(owner), f"{owner}.")
-    return chosen(settings)
+    if not settings.is_private:
+        return chosen(settings)
+    from fedcausal_app.methods.protected import protected
+
+    return protected(chosen, settings)

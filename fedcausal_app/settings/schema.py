@@ -44,7 +44,10 @@ class Options(BaseModel):
     def describe(cls, prefix: str = "") -> dict[str, tuple[Any, str]]:
         """Each key's default and meaning."""
         return {
-            f"{prefix}{field.alias}": (field.default, field.description or "")
+            f"{prefix}{field.alias}": (
+                None if field.is_required() else field.default,
+                field.description or "",
+            )
             for field in cls.model_fields.values()
             if not field.exclude
         }
@@ -96,8 +99,23 @@ Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 LOCAL_ENGINES = ("ray", "inline")
+PER_IMAGE_METHODS = ("fedcausal", "fed3r", "fedavg")  # on a frozen encoder, they fit a linear head
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
 OWN = "own"  # stands for `backbone` where each site does
+
+
+class Privacy(Options):
+    """Differential privacy. Users write its keys as `dp.epsilon`."""
+
+    epsilon: float = Field(gt=0, le=1e4, description="The whole run's budget. Unset: no noise.")
+    delta: float = Field(1e-6, gt=0, lt=1, description="Keep it far below 1 / images.")
+    unit: Literal["auto", "image", "site"] = Field(
+        "auto", description="What is protected. `auto`: each image, where the method allows it."
+    )
+    clip: float = Field(
+        1.0, gt=0, description="Greatest length of a site's update, or of an image's gradient."
+    )
+    classes: Names = Field((), description="The class names. Unset: sites reveal theirs.")
 
 
 class Settings(Options):
@@ -205,6 +223,8 @@ class Settings(Options):
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
     seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
+    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
+
     engine: str = Field(
         "ray",
         description="`ray` simulates; `inline` stays in one process; or a deployment's connection.",
@@ -255,6 +275,21 @@ class Settings(Options):
             raise ValueError("'cluster' is for the engine 'ray'. Unset one of the two")
         return self
 
+    @property
+    def dp(self) -> Privacy | None:
+        if not (given := self.options_of("dp")):
+            return None
+        if "epsilon" not in given and given.keys() <= Privacy.model_fields.keys():
+            raise InputError(f"'dp.{min(given)}' does nothing without a budget. Set 'dp.epsilon'.")
+        dp = Privacy.parse({"epsilon": 1} | given, "dp.")
+        per_image = self.frozen and self.method in PER_IMAGE_METHODS
+        unit = dp.unit if dp.unit != "auto" else "image" if per_image else "site"
+        return dp.model_copy(update={"unit": unit})
+
+    @property
+    def is_private(self) -> bool:
+        return self.secure_aggregation or self.dp is not None
+
     def quorum_of(self, asked: int) -> int:
         """How many of the sites that were asked must answer."""
         wanted = int(self.quorum) if self.quorum > 1 else math.ceil(self.quorum * asked - 1e-9)
@@ -268,7 +303,9 @@ class Settings(Options):
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         options = {key: value for key, value in values.items() if "." in key}
         common = {key: value for key, value in values.items() if key not in options}
-        return cls.parse({**common, "options": options})
+        settings = cls.parse({**common, "options": options})
+        _ = settings.dp  # checks its keys
+        return settings
 
     def options_of(self, method: str) -> dict[str, Any]:
         prefix = f"{method}."

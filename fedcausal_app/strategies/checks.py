@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def fault_in_scores(scores: Any) -> str | None:
     return None
 
 
-def odd_ones_out(layouts: Mapping[str, Layout]) -> list[str]:
+def odd_ones_out(layouts: Mapping[str, Hashable]) -> list[str]:
     """The sites whose arrays are not shaped as most sites' are. With no majority, all."""
     counts = Counter(layouts.values())
     return [site for site, layout in layouts.items() if 2 * counts[layout] <= len(layouts)]

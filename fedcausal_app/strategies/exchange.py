@@ -1,6 +1,6 @@
 """Requests to sites, and their replies once checked. A bad or missing one is left out and named."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flwr.app import Message
@@ -46,8 +46,9 @@ class Exchange:
     ) -> list[Message]:
         """For each site in `kinds`, a message of the kind given there."""
         vital = [site for site, kind in kinds.items() if kind == wire.TRAIN] or list(kinds)
-        is_test = wire.TEST in kinds.values()  # each target has only one chance
-        self._federation.muster(grid, vital, len(vital) if is_test else self.quorum_of(vital))
+        is_summed = set(kinds.values()) & set(wire.SUMMED)  # a target has only one chance
+        needed = self.quorum_of(len(vital)) if is_summed else len(vital)
+        self._federation.muster(grid, vital, needed)
         infos = {site: {"round": number, **info} for site in kinds}
         for site in (site for site, kind in kinds.items() if kind in (wire.TRAIN, wire.ASK)):
             infos[site] |= {"previous": history.last_trained(site)}
@@ -58,8 +59,8 @@ class Exchange:
     def send(self, grid: Grid, messages: Iterable[Message]) -> list[Message]:
         return self._courier.send(grid, list(messages), self._timeout)
 
-    def quorum_of(self, sites: Sequence[str]) -> int:
-        return self._settings.quorum_of(len(sites))
+    def quorum_of(self, asked: int) -> int:
+        return self._settings.quorum_of(asked)
 
     def read(
         self,

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Message
@@ -23,6 +24,16 @@ _GONE = {ErrorCode.NODE_UNAVAILABLE: "its connection was lost"}
 _GONE |= dict.fromkeys(
     (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE), "no reply came in time"
 )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run began with. One that is resumed must find the same."""
+
+    run_id: str | None = None
+    sites: dict[str, SiteInfo] | None = None
+    encoder_sha256: str | None = None
+    class_counts: list[int] | None = None
 
 
 class Federation:
@@ -50,7 +61,19 @@ class Federation:
         for site in self.sources:
             counts.update({name_key(k): n for k, n in trained[site].items()})
         self.class_counts = [counts[key] for key in named]
+        if plan.settings.is_private:  # no source has told its counts
+            self.examples, self.class_counts = dict.fromkeys(self.sources, 1), [1] * len(named)
         self._check_classes()
+
+    def adopt_pooled(self, class_counts: list[int]) -> None:
+        """Take the counts of a secure sum. Each source is then thought to have their mean."""
+        self.class_counts, mean = class_counts, round(sum(class_counts) / len(self.sources))
+        self.examples = dict.fromkeys(self.sources, max(mean, 1))
+
+    @property
+    def origin(self) -> Origin:
+        pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
+        return Origin(self.plan.run_id, self.sites, pin, self.class_counts)
 
     def unknown_classes(self, site: str) -> list[str]:
         """A site's classes that no source has."""

@@ -14,7 +14,7 @@ Record = dict[str, Any]  # a line of rounds.jsonl
 @dataclass(frozen=True)
 class KeptRound:
     number: int
-    validation: Metrics
+    validation: Metrics | None  # withheld under differential privacy
     weights: Arrays
 
 
@@ -41,21 +41,30 @@ class History:
                     return int(record["round"])
         return 0
 
-    def add_scores(self, scores: dict[str, Metrics]) -> None:
-        """Complete the unscored round with its validation, if any, and keep it if it is best."""
+    def add_scores(self, scores: dict[str, Metrics], is_pooled: bool = False) -> None:
+        """Complete the unscored round with its validation, if any, and keep it if it is best.
+
+        Pooled scores are copies of the mean, and no site's own.
+        """
         if self.unscored is None:
             return
         record, self.unscored = self.unscored, None
         record["validation"] = mean_over_sites(scores.values()) or None
-        for site, metrics in scores.items():
+        if scores:
+            record["validation"]["count"] = round(record["validation"]["count"])
+        for site, metrics in () if is_pooled else scores.items():
             record["sites"].setdefault(site, {})["validation"] = metrics
         if scores and self._beats_kept(scores):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
         self.records.append(record)
 
+    def keep_latest(self) -> None:
+        self.add_scores({})
+        self.kept = KeptRound(self.rounds_done, None, self.state.weights)
+
     def _beats_kept(self, scores: dict[str, Metrics]) -> bool:
         """Judged on the sites that scored both, so a hard site's absence wins no round."""
-        if not self.kept:
+        if not (self.kept and self.kept.validation):
             return True
         logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
         both = [site for site in scores if "validation" in logs.get(site, ())]

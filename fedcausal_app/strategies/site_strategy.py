@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from logging import getLogger
 from typing import Any
@@ -13,22 +13,24 @@ from flwr.serverapp.strategy import Result, Strategy
 from flwr.superlink.grid import HttpGrid
 
 from fedcausal_app import wire
-from fedcausal_app.arrays import Arrays, clip_change, select
+from fedcausal_app.arrays import Arrays, clip_change, select, total
 from fedcausal_app.clients.hardware import using_threads
+from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
+from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import make_plan
+from fedcausal_app.privacy.budget import Budget
 from fedcausal_app.seeds import derive_rng, derive_seed
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.strategies.exchange import Exchange
-from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.federation import Federation, Origin
 from fedcausal_app.strategies.foreign import ForeignRule
 from fedcausal_app.strategies.history import History
 from fedcausal_app.strategies.replies import Replies
-from fedcausal_app.strategies.roster import SiteInfo
 from fedcausal_app.wire import from_record, to_record
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -55,17 +57,21 @@ class SiteStrategy(Strategy):
         self._adopt(settings or resolve(flags))
         self.after_round: Callable[[History], None] = lambda history: None
 
-    def connect(
-        self, grid: Grid, run_id: str | None = None, known: Mapping[str, SiteInfo] | None = None
-    ) -> ArrayRecord:
+    def connect(self, grid: Grid, origin: Origin | None = None) -> ArrayRecord:
         """Call the roll, and return the initial weights for the classes that it finds.
 
-        The other arguments are those of a run that is resumed.
+        `origin` is that of a run that is resumed.
         """
-        run_id, is_remote = run_id or uuid.uuid4().hex, isinstance(grid, HttpGrid)
-        plan, backbone = make_plan(run_id, self.settings, is_remote)
-        self.federation = Federation(grid, plan, known)
-        self.exchange, self.history = Exchange(self.federation), History(ServerState({}))
+        origin, settings = origin or Origin(), self.settings
+        run_id = origin.run_id or uuid.uuid4().hex
+        plan, backbone = make_plan(run_id, settings, isinstance(grid, HttpGrid))
+        if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
+            raise InputError(f"The weights of {plan.encoder.name} have changed. Restore them.")
+        self.federation = Federation(grid, plan, origin.sites)
+        self.budget = Budget(settings.dp) if settings.dp else None
+        self.exchange, self.history = self._new_exchange(None), History(ServerState({}))
+        if settings.secure_aggregation and not settings.dp:
+            self.federation.adopt_pooled(origin.class_counts or self._count_classes(grid))
         if backbone:
             with seeded(derive_seed(self.settings.seed, "model")):
                 weights = self.method.build_model(backbone, self.federation.classes).get_weights()
@@ -96,7 +102,7 @@ class SiteStrategy(Strategy):
         if not hasattr(self, "federation") or self.history.records or self.history.unscored:
             self.connect(grid)  # a new run id, so that no earlier private state is used
         self.federation.plan = replace(self.federation.plan, settings=self.settings)
-        self.exchange = Exchange(self.federation, timeout)
+        self.exchange = self._new_exchange(timeout)
         self._begin(grid, ServerState(from_record(initial_arrays) or self.history.state.weights))
         return self.go_on(grid, evaluate_fn)
 
@@ -108,6 +114,12 @@ class SiteStrategy(Strategy):
         )
         for number in range(done, self.settings.rounds + 1):
             if number > done:
+                if self.budget and not self.budget.left:
+                    tell(
+                        "warning",
+                        f"The privacy budget went on a lost round {number}. It ends here.",
+                    )
+                    break
                 messages = self.configure_train(number, result.arrays, ConfigRecord(), grid)
                 result.arrays, result.train_metrics_clientapp[number] = self.aggregate_train(
                     number, self.exchange.send(grid, messages)
@@ -116,7 +128,10 @@ class SiteStrategy(Strategy):
             if evaluate_fn and (metrics := evaluate_fn(number, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[number] = metrics
 
-        if self.history.unscored is not None:
+        if self.budget:  # scores are withheld, so none can pick a round
+            self.history.keep_latest()
+            self.after_round(self.history)
+        elif self.history.unscored is not None:
             messages = self.configure_evaluate(number, result.arrays, ConfigRecord(), grid)
             self.aggregate_evaluate(number, self.exchange.send(grid, messages))
             self.after_round(self.history)
@@ -138,12 +153,14 @@ class SiteStrategy(Strategy):
         history, sources = self.history, self.federation.sources
         self._started, self._round = time.monotonic(), self._open(grid, server_round, sources)
         history.state = replace(history.state, weights=from_record(arrays))
-        if (server_round - 1) % self.settings.validate_every:
+        if self.budget or (server_round - 1) % self.settings.validate_every:
             history.add_scores({})
         with using_threads(self.settings.threads):
             self._prepared = self.method.prepare(history.state, self._round)
-        if history.unscored and self._prepared.weights is not history.state.weights:
-            # The sites are about to get other weights than those that await their score.
+        # Scores need a pass of their own if the sites are about to get other weights than those
+        # that await them, or if a secure sum would mix sites that train with sites that do not.
+        is_mixed = self.settings.secure_aggregation and self._round.sampled != sources
+        if history.unscored and (is_mixed or self._prepared.weights is not history.state.weights):
             kinds = dict.fromkeys(sources, wire.VALIDATE)
             self._add_scores(self._gather(grid, kinds, server_round, history.state))
 
@@ -159,16 +176,17 @@ class SiteStrategy(Strategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         before, sampled = self._prepared.weights, self._round.sampled
         checked = self.exchange.read(replies, self._kinds, before, self._is_scored)
-        checked.require(self.exchange.quorum_of(sampled), sampled, f"Round {server_round}")
+        checked.require(self.exchange.quorum_of(len(sampled)), sampled, f"Round {server_round}")
         if self._is_scored:
             self._add_scores(checked)
 
         trained = {site: checked.parcels[site] for site in sampled if site in checked.parcels}
+        is_pooled = self.settings.secure_aggregation
         updates = [
             Update(
                 site,
                 clip_change(select(parcel.arrays, "weights"), before, self.settings.clip_norm),
-                self.federation.examples[site],
+                parcel.info["examples"] if is_pooled else self.federation.examples[site],
                 select(parcel.arrays, "extras"),
             )
             for site, parcel in trained.items()
@@ -177,7 +195,8 @@ class SiteStrategy(Strategy):
             self.history.state = self.method.aggregate(self._prepared, updates, self._round)
         self.history.with_state |= {site for site, p in trained.items() if p.info.get("saved")}
         losses = {site: parcel.info["train"] for site, parcel in trained.items()}
-        self._close(server_round, {site: {"train": loss} for site, loss in losses.items()})
+        logs = {site: {"train": {} if is_pooled else loss} for site, loss in losses.items()}
+        self._close(server_round, logs)
         mean_losses = MetricRecord(mean_over_sites(losses.values()))
         return to_record(self.history.state.weights), mean_losses
 
@@ -190,7 +209,7 @@ class SiteStrategy(Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         checked, sources = self.exchange.read(replies, self._kinds, {}), self.federation.sources
-        checked.require(self.exchange.quorum_of(sources), sources, "The last validation")
+        checked.require(self.exchange.quorum_of(len(sources)), sources, "The last validation")
         if record := self.history.unscored:
             for key, faults in (("absent", checked.absent), ("rejected", checked.rejected)):
                 record[key] = faults | record.get(key, {})
@@ -217,7 +236,22 @@ class SiteStrategy(Strategy):
             settings = settings.model_copy(update={"rounds": 0})
         self.settings, self.method = settings, registry.create(settings)
         if self._aggregator:
+            if settings.is_private:
+                raise InputError("The privacy modes hide the updates that 'aggregator' needs.")
             self.method.server_rule = ForeignRule(self.method, self._aggregator)
+
+    def _new_exchange(self, timeout: float | None) -> Exchange:
+        if not self.settings.is_private:
+            return Exchange(self.federation, timeout)
+        from fedcausal_app.strategies.protected import ProtectedExchange
+
+        return ProtectedExchange(self.federation, timeout, self.method, self.budget)
+
+    def _count_classes(self, grid: Grid) -> list[int]:
+        sources = self.federation.sources
+        replies = self._gather(grid, dict.fromkeys(sources, wire.COUNT), 0, ServerState({}))
+        replies.require(len(sources), sources, "The start")
+        return [round(n) for n in total(p.arrays for p in replies.parcels.values())["counts"]]
 
     def _begin(self, grid: Grid, state: ServerState) -> None:
         self._started, present = time.monotonic(), list(self.federation.sources)
@@ -240,12 +274,11 @@ class SiteStrategy(Strategy):
             kinds = dict.fromkeys(sites, wire.ASK)
             replies = self._gather(grid, kinds, number, state, question=question)
             lost = kinds.keys() - replies.parcels.keys()
-            if number:
-                replies.require(
-                    self.exchange.quorum_of(list(kinds)), list(kinds), f"Round {number}"
-                )
+            if number or self.budget:
+                replies.require(self.exchange.quorum_of(len(kinds)), list(kinds), f"Round {number}")
             elif lost:  # a start's questions build on each other
-                if len(present) - len(lost) < self.exchange.quorum_of(federation.sources):
+                is_few = len(present) - len(lost) < self.exchange.quorum_of(len(federation.sources))
+                if is_few or self.settings.is_private:  # two sums would differ by the lost site's
                     replies.require(len(kinds), list(kinds), "The start")
                 raise _SiteLostError(*lost)
             return {site: parcel.arrays for site, parcel in replies.parcels.items()}
@@ -267,7 +300,7 @@ class SiteStrategy(Strategy):
 
     def _add_scores(self, replies: Replies) -> dict[str, Metrics]:
         scores = {site: parcel.info["validation"] for site, parcel in replies.parcels.items()}
-        self.history.add_scores(scores)
+        self.history.add_scores(scores, self.settings.secure_aggregation)
         return scores
 
     def _gather(

@@ -115,3 +115,18 @@ def test_a_target_that_was_absent_is_tested_on_resume(domains):
     result = conducted(grid, **settings)[0].result
     assert (result["tests"], result["absent_targets"]) == ({}, ["blue"])
     assert list(conducted(Profiled(domains), True, **settings)[0].result["tests"]) == ["blue"]
+
+
+@pytest.mark.parametrize(
+    ("terms", "refused", "taken", "message"),
+    [
+        ({"require": "secure-aggregation"}, {}, {"secure_aggregation": True}, "secure aggregation"),
+        ({"require": ["dp"]}, {}, {"dp": {"epsilon": 9}}, "differential privacy"),
+        ({"max-epsilon": 2}, {"dp": {"epsilon": 3}}, {"dp": {"epsilon": 2}}, "diff.* to 2 or less"),
+    ],
+)
+def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
+    with pytest.raises(InputError, match=f"Site 'grey' requires {message}"):
+        conducted(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
+    run, _ = conducted(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
+    assert list(rounds_of(run)[0]["sites"]) == ["grey", "yellow"]

@@ -90,17 +90,17 @@ def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(
     assert sandbox.requests == []
 
 
-def test_a_frozen_run_encodes_at_its_sites_and_matches_inline(sandbox, on_clip, clip, domains):
+def test_a_frozen_run_with_secure_sums_matches_inline(sandbox, on_clip, clip, domains):
     sandbox.environment["FEDCAUSAL_CACHE"] = str(Path("cold").absolute())
     backbone = f"open_clip:local-dir:{clip}"
     process = sandbox.start(
         *["--data", domains, "--target", "blue", "--backbone", backbone, "--rounds", "2"],
-        *["--out", "out"],
+        *["--out", "out", "--set", "secure-aggregation=true"],
     )
     output, errors = process.communicate(timeout=600)
     assert (process.returncode, errors, sandbox.requests) == (0, "", [])
-    assert "Zero-shot" in output
-    assert final_hash("out") == final_hash(on_clip(clients=3))
+    assert "test blue" in output
+    assert final_hash("out") == final_hash(on_clip(clients=3, secure_aggregation=True))
 
 
 def test_a_comparison_runs_a_users_method_and_outlives_a_dead_worker(sandbox):

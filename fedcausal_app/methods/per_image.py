@@ -1,0 +1,129 @@
+"""A frozen encoder's linear head, fitted so that each image has a bounded effect.
+
+All that a site sends is a sum over its images, to which one image adds a vector no longer than 1.
+The site's runtime adds the noise. `docs/privacy.md` describes the three sums.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot, pad
+
+from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.symmetric import fold, unfold
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.causal import standardise
+from fedcausal_app.models.classifier import Classifier, to_arrays
+from fedcausal_app.privacy.budget import whole_multiplier
+
+# An image's unit length is split between its features and its count, which needs far less.
+_FEATURES, _COUNT = math.sqrt(0.9), math.sqrt(0.1)
+_PENALTY = 1.0  # as `closed_form.PENALTIES`, of which none can be chosen for free
+_SCALE = 10.0  # turns ridge scores into logits
+
+
+class PerImage(FedAvg):
+    takes_steps = False
+    budget_shares: ClassVar = {"class sums": 0.3, "moments": 0.6}
+
+    def __init__(self, method: FedAvg) -> None:
+        vars(self).update(vars(method), name=method.name)
+        self._method, self._is_standardised = method, method.name == "fedcausal"
+
+    @property
+    def starts_ready(self) -> bool:
+        return self._method.starts_ready
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        return self._method.build_model(backbone, classes)
+
+    # At a site
+
+    def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
+        features, labels = local.features("train")
+        unit = normalize(features.cpu().double())
+        if question == "class sums":
+            members = one_hot(labels.cpu(), len(local.classes)).double()
+            return {"sums": members.T @ pad(_FEATURES * unit, (0, 1), value=_COUNT)}
+        centred = _shortened(
+            (unit - local.broadcast["centre"].cpu()) / float(local.broadcast["radius"])
+        )
+        return {"moments": fold(centred.T @ centred)}
+
+    def finish(self, local: LocalRound) -> dict[str, Tensor]:
+        """The sum of the images' clipped gradients of the cross-entropy, in units of `dp.clip`."""
+        features, labels = local.features("train")
+        assert self.settings.dp
+        with torch.no_grad():
+            errors = local.model.classify(features).softmax(dim=1) - one_hot(
+                labels, len(local.classes)
+            )
+        inputs = standardise(features) if self._is_standardised else features
+        inputs, errors = pad(inputs.cpu().double(), (0, 1), value=1), errors.cpu().double()
+        lengths = errors.norm(dim=1) * inputs.norm(dim=1)
+        return {"gradient": (errors / lengths.clamp(min=self.settings.dp.clip)[:, None]).T @ inputs}
+
+    # At the server
+
+    def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        if not self.starts_ready:
+            return state
+        assert self.settings.dp
+        noise = {
+            q: whole_multiplier(self.settings.dp) / s**0.5 for q, s in self.budget_shares.items()
+        }
+
+        def ask(question: str, broadcast: Arrays) -> Any:
+            answers = server.ask(server.examples, question, replace(state, broadcast=broadcast))
+            return next(iter(total(answers.values()).values()))
+
+        released = torch.from_numpy(ask("class sums", {}))
+        sums, counts = released[:, :-1] / _FEATURES, (released[:, -1] / _COUNT).clamp(min=1)
+        width, images = sums.shape[1], float(counts.sum())
+        mean = _shortened(sums.sum(dim=0, keepdim=True) / images)[0]
+        # Around their mean the features are shorter, so the same noise hides less of them. A head
+        # on raw features can have no bias, and so no centre.
+        centre = mean if self._is_standardised else torch.zeros_like(mean)
+        radius = math.sqrt(max(1 - float(centre @ centre), 0.01))
+        moments = unfold(ask("moments", {"centre": centre.numpy(), "radius": np.asarray(radius)}))
+
+        values, axes = torch.linalg.eigh(moments)
+        values = values.clamp(min=0)
+        penalty = (getattr(self.options, "penalty", None) or _PENALTY) * images / width
+        penalty += 2 * noise["moments"] * math.sqrt(width)  # the noise's largest eigenvalue
+        inverse = axes / (values + penalty) @ axes.T * images / radius**2
+        # A rare class's mean is mostly noise, and is pulled toward the mean of all.
+        trust = 1 / (1 + width * (noise["class sums"] / (counts * radius)) ** 2)
+        means = trust[:, None] * (sums / counts[:, None] - mean)
+        weight = _SCALE * (means - means.mean(dim=0)) @ inverse / len(counts)
+        bias = -weight @ (mean + means.mean(dim=0)) * self._is_standardised
+        head = {"head.weight": weight.float() / math.sqrt(width), "head.bias": bias.float()}
+        return replace(state, weights=state.weights | to_arrays(head))
+
+    def aggregate(
+        self, state: ServerState, updates: Sequence[Update], server: ServerRound
+    ) -> ServerState:
+        """One step of Adam, which needs no knowledge of how many images there are."""
+        gradient, memory = total(update.extras for update in updates)["gradient"], state.memory
+        first, second = self.settings.momentum, self.settings.adam_beta2
+        mean = first * memory.get("mean", 0) + (1 - first) * gradient
+        square = second * memory.get("square", 0) + (1 - second) * gradient**2
+        direction = (
+            mean / (1 - first**server.number) / np.sqrt(square / (1 - second**server.number))
+        )
+        step = (self.settings.lr * direction).astype(np.float32)
+        head = {"head.weight": step[:, :-1], "head.bias": step[:, -1]}
+        weights = state.weights | {name: state.weights[name] - head[name] for name in head}
+        return replace(state, weights=weights, memory={"mean": mean, "square": square})
+
+
+def _shortened(rows: Tensor) -> Tensor:
+    shortened: Tensor = rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
+    return shortened

@@ -1,0 +1,1 @@
+"""The arithmetic of secure aggregation and differential privacy. It knows nothing of Flower."""

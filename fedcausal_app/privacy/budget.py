@@ -1,0 +1,87 @@
+"""The run's privacy budget, and what has been drawn from it.
+
+Every release is a Gaussian mechanism on all the data. Together, releases with noise multipliers z
+are exactly one Gaussian mechanism with 1/z² summed, also when each z is chosen as the run goes
+(Smith and Thakurta, 2022). The accountant converts between that and (ε, δ).
+"""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.schema import Privacy
+from fedcausal_app.storage import damaged, read_json, write_json
+
+LEDGER = "privacy.json"
+_CRUMB = 1e-9  # what rounding leaves of a budget
+
+
+def whole_multiplier(dp: Privacy) -> float:
+    """The noise, in sensitivities, of one release that spends the whole budget."""
+    from dp_accounting import get_sigma_gaussian
+
+    return float(get_sigma_gaussian(dp.epsilon, dp.delta)) * (1 + _CRUMB)
+
+
+def epsilon_of(multipliers: Iterable[float], delta: float) -> float:
+    from dp_accounting import get_epsilon_gaussian
+
+    precision = sum(multiplier**-2 for multiplier in multipliers)
+    return float(get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
+
+
+class Budget:
+    def __init__(self, dp: Privacy) -> None:
+        self._dp = dp
+        self._ledger: Path | None = None
+        # Each one's multiplier, and the least part of it that hides a site from the server.
+        self.releases: list[tuple[float, float]] = []
+
+    def keep_in(self, ledger: Path, must_exist: bool = False) -> None:
+        """Take up what this file has recorded, and record in it from now on."""
+        if must_exist or ledger.exists():
+            stored = read_json(ledger)
+            try:
+                self.releases = [(float(all_), float(own)) for all_, own in stored["releases"]]
+                if not all(0 < own <= all_ < math.inf for all_, own in self.releases):
+                    raise ValueError("a multiplier is out of range")
+            except (KeyError, TypeError, ValueError) as error:
+                raise damaged(ledger, error) from error
+        self._ledger = ledger
+
+    @property
+    def left(self) -> float:
+        """As a share of the whole."""
+        whole = whole_multiplier(self._dp)
+        left = 1 - sum((whole / multiplier) ** 2 for multiplier, _ in self.releases)
+        return left if left > _CRUMB else 0.0
+
+    def draw(self, fraction: float, hidden: float) -> float:
+        """Spend this fraction of what is left, and return the release's noise multiplier.
+
+        `hidden` is the least share of the noise's variance that the server sees a site under.
+        """
+        if not self.left:
+            raise InputError("The privacy budget is spent, and nothing more can be released.")
+        multiplier = whole_multiplier(self._dp) / math.sqrt(fraction * self.left)
+        self.releases.append((multiplier, multiplier * math.sqrt(hidden)))
+        self.save()  # before the request leaves, so that a lost round is paid for
+        return multiplier
+
+    def save(self) -> None:
+        if self._ledger:
+            write_json(self._ledger, {"releases": self.releases})
+
+    def summary(self) -> dict[str, Any]:
+        dp, multipliers = self._dp, [multiplier for multiplier, _ in self.releases]
+        return {
+            "epsilon": epsilon_of(multipliers, dp.delta),
+            "delta": dp.delta,
+            "unit": dp.unit,
+            "budget": dp.epsilon,
+            "clip": dp.clip,
+            "epsilon_at_server": epsilon_of((own for _, own in self.releases), dp.delta),
+            "noise_multipliers": multipliers,
+        }

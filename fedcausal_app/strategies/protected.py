@@ -1,0 +1,91 @@
+"""An `Exchange` under secure aggregation, differential privacy, or both."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedcausal_app import wire
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.privacy.budget import Budget
+from fedcausal_app.privacy.noise import noised, sensitivity
+from fedcausal_app.strategies.exchange import Exchange
+from fedcausal_app.strategies.federation import Federation
+from fedcausal_app.strategies.history import History
+from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.strategies.secure import SecureSum
+
+
+class ProtectedExchange(Exchange):
+    def __init__(
+        self, federation: Federation, timeout: float | None, method: FedAvg, budget: Budget | None
+    ) -> None:
+        super().__init__(federation, timeout)
+        self._method, self._budget = method, budget
+        self._asked, self._noise = 0, 0.0  # of the requests that are under way
+        sampled = round(self._settings.fraction_train * len(federation.sources))
+        if self._settings.secure_aggregation and sampled < 2:
+            raise InputError(
+                "Secure aggregation hides a site among others, so two or more must train in each "
+                "round. Add sites, or raise 'fraction-train'."
+            )
+
+    def quorum_of(self, asked: int) -> int:
+        least = max(asked // 2 + 1, 2) if self._settings.secure_aggregation else 1
+        return max(super().quorum_of(asked), least)
+
+    def requests(
+        self,
+        grid: Grid,
+        kinds: Mapping[str, str],
+        number: int,
+        state: ServerState,
+        history: History,
+        **info: Any,
+    ) -> list[Message]:
+        self._asked, self._noise, examples = len(kinds), 0.0, self._federation.examples
+        info["weight-of-all"] = sum(map(self._method.weight_of_site, examples.values()))
+        if self._budget and set(kinds.values()) & set(wire.SUMMED):
+            seen = self.quorum_of(self._asked) if self._settings.secure_aggregation else 1
+            multiplier = self._budget.draw(self._fraction(number, info), seen / self._asked)
+            # Each site adds its part, so that no one ever holds the sum without noise.
+            self._noise = info["noise"] = multiplier / self._asked**0.5
+        return super().requests(grid, kinds, number, state, history, **info)
+
+    def send(self, grid: Grid, messages: Iterable[Message]) -> list[Message]:
+        messages, send = list(messages), super().send
+        kinds = {message.metadata.message_type for message in messages}
+        if not (self._settings.secure_aggregation and kinds & set(wire.SUMMED)):
+            return send(grid, messages)
+        return SecureSum(messages, self.quorum_of(self._asked), lambda one: send(grid, one)).run()
+
+    def read(
+        self,
+        messages: Iterable[Message],
+        kinds: Mapping[str, str],
+        weights: Arrays,
+        is_scored: bool = False,
+    ) -> Replies:
+        replies, dp = super().read(messages, kinds, weights, is_scored), self._settings.dp
+        missing = len(kinds) - len(replies.parcels)
+        if dp and self._noise and missing and replies.parcels:  # make up for their parts
+            first = next(iter(replies.parcels.values()))
+            own = {n: a for n, a in first.arrays.items() if n in first.info.get("noised", [n])}
+            topped = noised(own, self._noise * sensitivity(dp) * missing**0.5)
+            first.arrays.update({n: np.asarray(a, own[n].dtype) for n, a in topped.items()})
+        return replies
+
+    def _fraction(self, number: int, info: Mapping[str, Any]) -> float:
+        """Of what is left. A round that is repeated so makes the later ones noisier."""
+        shares, rounds = self._method.budget_shares, self._settings.rounds
+        if "question" not in info:
+            return 1 / (rounds - number + 1)
+        if number or info["question"] not in shares:
+            raise InputError(f"The question {info['question']!r} has no share of the budget.")
+        later = list(shares.values())[list(shares).index(info["question"]) :]
+        return later[0] / (sum(later) + (1 - sum(shares.values())) * (rounds > 0))
