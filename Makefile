@@ -2,25 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install nginx test
+.PHONY: demo install programs test
 
 demo: install
 	$(BIN)/fedcausal demo
 
 install: $(VENV)/.installed
 
-test: $(VENV)/.installed-dev nginx
+test: $(VENV)/.installed-dev programs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The deployment's tests run a real proxy.
-nginx:
-	@PATH="$$PATH:/usr/sbin"; command -v nginx >/dev/null || { \
-		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light; } \
-		|| { echo "The tests need nginx. Install it, as with: brew install nginx"; exit 2; }
+# The tests run a real proxy and a real browser.
+programs:
+	@PATH="$$PATH:/usr/sbin"; { command -v nginx && command -v chromium; } >/dev/null || { \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq \
+		&& $$sudo apt-get install -y -qq --no-install-recommends chromium nginx-light; } \
+		|| { echo "The tests need nginx and chromium. Install them, and put them on PATH."; exit 2; }
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
@@ -32,5 +32,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[data,dev,dp,hf]'
+	$(BIN)/pip install --editable '.[data,dev,dp,hf,onnx,tensorboard]'
 	touch $@ $(VENV)/.installed

@@ -3,8 +3,19 @@
 Importing this package loads neither torch nor Ray.
 """
 
-from fedcausal_app.api import compare, inspect, load, resume, run
+from fedcausal_app.api import compare, export, inspect, load, resume, run, write_report
 from fedcausal_app.errors import InputError, RunError
 
 __version__ = "0.0.1"
-__all__ = ["InputError", "RunError", "__version__", "compare", "inspect", "load", "resume", "run"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "__version__",
+    "compare",
+    "export",
+    "inspect",
+    "load",
+    "resume",
+    "run",
+    "write_report",
+]

@@ -129,3 +129,34 @@ def load(
     from fedcausal_app.experiment.model import Model
 
     return Model(path, device, adapt, backbone)
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overwrite: bool = False,
+    backbone: str | None = None,
+) -> Path:
+    """Write a model as ONNX, as `fedcausal export` does."""
+    from fedcausal_app.storage import free_path
+
+    path = free_path(out, overwrite)
+    from fedcausal_app.experiment.exporting import export_onnx
+
+    export_onnx(model, path, backbone)
+    return path
+
+
+def write_report(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    images: str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    backbone: str | None = None,
+) -> Path:
+    """Write the report of a run or a comparison, as `fedcausal report` does."""
+    from fedcausal_app.report.writing import report_on
+    from fedcausal_app.storage import user_path
+
+    page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
+    return report_on(user_path(folder), page, own, other, backbone)

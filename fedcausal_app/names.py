@@ -24,3 +24,8 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
         tidy[unicodedata.normalize("NFC", name).strip()] += count
     ranked = sorted(tidy, key=lambda name: (tidy[name], name))
     return dict(sorted({name_key(name): name for name in ranked}.items()))
+
+
+def some_of(names: Iterable[str], most: int = 8) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)

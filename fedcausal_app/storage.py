@@ -22,6 +22,13 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    out = user_path(path)
+    if os.path.lexists(out) and not (overwrite and out.is_file()):
+        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
+    return out
+
+
 def cache_folder() -> Path:
     """Where decoded images and features are kept. Anything in it can be deleted between runs."""
     if configured := os.environ.get("FEDCAUSAL_CACHE"):

@@ -22,9 +22,10 @@ VALIDATE = "evaluate"
 TEST = "evaluate.test"
 INITIAL = "query.initial"
 COUNT = "query.count"
+ANALYSE = "evaluate.analyse"
 SECURE = "train.secure"  # one stage of a secure sum
-KINDS = (ROLL_CALL, ASK, TRAIN, VALIDATE, TEST, INITIAL, COUNT, SECURE)
-SUMMED = (ASK, TRAIN, VALIDATE, COUNT)  # what sources tell of their images
+KINDS = (ROLL_CALL, ASK, TRAIN, VALIDATE, TEST, INITIAL, COUNT, ANALYSE, SECURE)
+SUMMED = (ASK, TRAIN, VALIDATE, COUNT, ANALYSE)  # what sources tell of their images
 
 # Flower's own error codes are below 100.
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 100, 101, 102

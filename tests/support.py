@@ -26,6 +26,7 @@ BIN = Path(sys.executable).parent
 CLASSES = ["one", "two", "zero"]
 
 QUICK = {"engine": "inline", "progress": False, "profile": "cpu", "rounds": 2, "local_steps": 3}
+QUICK |= {"report": False}
 FOLDER_RUN = QUICK | {
     "method": "feduni",
     "target": "blue",

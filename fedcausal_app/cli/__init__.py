@@ -6,7 +6,15 @@ import sys
 import click
 import typer
 
-from fedcausal_app.cli import catalogue, comparison, deployment, inference, inspection, training
+from fedcausal_app.cli import (
+    catalogue,
+    comparison,
+    deployment,
+    inference,
+    inspection,
+    reporting,
+    training,
+)
 from fedcausal_app.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,6 +30,8 @@ app.command()(comparison.compare)
 app.command()(training.demo)
 app.command()(inference.predict)
 app.command()(inference.evaluate)
+app.command()(inference.export)
+app.command()(reporting.report)
 app.command()(inspection.inspect)
 app.add_typer(deployment.app, name="deploy")
 app.command()(deployment.doctor)

@@ -1,4 +1,4 @@
-"""`fedcausal predict` and `fedcausal evaluate`."""
+"""`fedcausal predict`, `fedcausal evaluate` and `fedcausal export`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import csv
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from fedcausal_app import api
-from fedcausal_app.errors import InputError
-from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, user_path
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.events import Job
+from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, free_path, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.experiment.model import Model, Prediction
@@ -37,53 +39,65 @@ def predict(
         Path | None, typer.Option(metavar="FILE.csv", help="Write here instead of printing.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    top_k: Annotated[int, typer.Option(min=1, metavar="K", help="Labels for each image.")] = 1,
     device: Device = "auto",
     adapt: Adapt = None,
     backbone: Backbone = None,
 ) -> None:
-    """Label images, as CSV with the columns path, label, confidence and error."""
-    from rich.progress import track
-
+    """Label images, as CSV with the columns path, label, confidence, error and unfamiliar."""
     from fedcausal_app.datasets.walk import expand_folders
-    from fedcausal_app.experiment.progress import plain_console
+    from fedcausal_app.events import listening
+    from fedcausal_app.experiment.progress import showing
 
-    out = user_path(out) if out else None
-    if out and os.path.lexists(out) and not (overwrite and out.is_file()):
-        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
+    out = free_path(out, overwrite) if out else None
     paths = expand_folders(images)
     loaded = api.load(model, device, adapt, backbone)
-    console = plain_console(stderr=True)
-    shown = out is not None and console.is_terminal
-    predictions = loaded.stream(
-        track(paths, "Predicting", console=console, transient=True) if shown else paths
-    )
     if loaded.adapt:
         few = len(paths) < len(loaded.classes)
         effect = "too few to change any label" if few else "each label depends on the others"
         _tell(f"Adapting to these {len(paths):,} images: {effect}.")
+    predictions, top_k = loaded.stream(_counted(paths)), min(top_k, len(loaded.classes))
     if out is None:
-        _write_csv(predictions, sys.stdout, loaded)
+        file = sys.stdout  # before a progress bar takes it over
+        bar = nullcontext(lambda event: None) if file.isatty() else showing(stderr=True)
+        with bar as report, listening(report):
+            _write_csv(predictions, file, loaded, top_k)
         return
 
     try:
-        with atomic(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            _write_csv(predictions, file, loaded)
+        with (
+            showing(stderr=True) as report,
+            listening(report),
+            atomic(out) as scratch,
+            scratch.open("w", encoding="utf-8", newline="") as file,
+        ):
+            _write_csv(predictions, file, loaded, top_k)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     _tell(f"Wrote {len(paths):,} rows to {out}")
 
 
-def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model) -> None:
+def _counted(paths: Sequence[Path]) -> Iterator[Path]:
+    job = Job("Predicting", len(paths))
+    for path in paths:
+        yield path
+        job.advance(1)
+
+
+def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, top_k: int) -> None:
     writer = csv.writer(file, lineterminator="\n")
     further = ["adapted"] * model.adapt + ["outlier_score"] * model.scores_outliers
-    writer.writerow(["path", "label", "confidence", "error", *further])
-    labelled, unreadable = 0, []
+    ranks = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "confidence")]
+    writer.writerow(["path", "label", "confidence", "error", *further, "unfamiliar", *ranks])
+    labelled, unfamiliar, unreadable = 0, 0, []
     for prediction in predictions:
         path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
         if prediction.error:
             unreadable.append(f"{path} ({prediction.error})")
         else:
-            labelled += 1
+            labelled, unfamiliar = labelled + 1, unfamiliar + bool(prediction.unfamiliar)
+        runners_up = model.top(prediction, top_k)[1:] if ranks else []
+        cells = [cell for label, p in runners_up for cell in (as_text(label), _number(p))]
         writer.writerow(
             [
                 # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
@@ -93,10 +107,14 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model) ->
                 prediction.error,
                 *["true"] * model.adapt,
                 *[_number(prediction.outlier_score)] * model.scores_outliers,
+                {None: "", True: "true", False: "false"}[prediction.unfamiliar],
+                *(cells or [""] * len(ranks)),
             ]
         )
     if not labelled:
         raise InputError(f"No file could be read as an image: {unreadable[0]}. Check the files.")
+    if unfamiliar > labelled / 4:
+        _tell(f"Note: {unfamiliar:,} of {labelled:,} image(s) are unlike any source's.")
     if unreadable:
         _tell(f"Warning: {len(unreadable)} unreadable file(s) got no label: see the error column.")
 
@@ -120,8 +138,8 @@ def evaluate(
     if not user_path(folder).is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
     metrics = api.load(model, device, adapt, backbone).evaluate(folder)
-    if unknown := metrics["unknown_classes"]:
-        _tell(f"Warning: left out classes that the model does not know: {', '.join(unknown)}.")
+    if others := metrics["unknown_classes"]:
+        _tell(f"Warning: left out classes that the model does not know: {', '.join(others)}.")
     if skipped := list(metrics["skipped"]):
         _tell(f"Warning: skipped {len(skipped)} unreadable file(s), such as {skipped[0]}.")
     if as_json:
@@ -129,6 +147,20 @@ def evaluate(
     else:
         name = folder.resolve().name + (", adapted" if metrics["adapted"] else "")
         plain_console().print(metrics_table([(name, metrics)]))
+
+
+def export(
+    model: ModelPath,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx.")] = "onnx",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    backbone: Backbone = None,
+) -> None:
+    """Write the whole path from pixels to probabilities as one ONNX file."""
+    if format_.lower() != "onnx":
+        raise unknown("format", format_, ["onnx"])
+    api.export(model, out, overwrite, backbone)
+    _tell(f"Wrote {out}")
 
 
 def _tell(text: str) -> None:

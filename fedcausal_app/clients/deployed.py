@@ -22,6 +22,10 @@ from fedcausal_app.wire import Parcel
 _LOG = logging.getLogger("flwr")
 
 
+class _DeployedHost(Host):
+    least_images = 5
+
+
 class DeployedSite:
     def __init__(self, profile_path: str) -> None:
         self._profile_path = profile_path
@@ -44,7 +48,7 @@ class DeployedSite:
             self._held = None  # frees the old run's memory first
             plan = localise(Plan.from_json(text), profile)
             data = open_site(profile, plan)
-            self._held = (text, profile), Host(plan, data, profile.state, _secret(profile))
+            self._held = (text, profile), _DeployedHost(plan, data, profile.state, _secret(profile))
         return self._held[1]
 
 

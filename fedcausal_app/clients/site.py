@@ -15,15 +15,18 @@ from flwr.app import RecordDict
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays, clip_change, join, select
 from fedcausal_app.clients import hardware
+from fedcausal_app.clients.analysis import MOST_VALIDATED, Examination, spaced
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
 from fedcausal_app.clients.private import PrivateStore
 from fedcausal_app.clients.protection import protect
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.datasets import FederatedData, SiteData, Split, open_data
 from fedcausal_app.errors import InputError, RefusalError
-from fedcausal_app.evaluation.metrics import LogProbabilities, auc, score_split
+from fedcausal_app.evaluation.metrics import auc, score_split
+from fedcausal_app.evaluation.sums import TEMPERATURES
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
+from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import Classifier, to_arrays, to_tensors
 from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.seeding import seeded
@@ -40,6 +43,8 @@ _LARGEST_KEPT_VIEW = 32
 class Host:
     """Serves one run's sites. It caches data and the network, and no result depends on that."""
 
+    least_images = 1  # of a class, for the report's sums
+
     def __init__(self, plan: Plan, data: FederatedData, state: Path, secret: bytes = b"") -> None:
         self.plan, self.settings, self.data = plan, plan.settings, data
         self.device = hardware.choose_device(self.settings.device)
@@ -50,6 +55,7 @@ class Host:
             plan.encoder, self.views, self.device, self.precision
         )
         self._loaded: dict[str, SiteData] = {}
+        self._examined: dict[tuple[str, str], Examination] = {}
         self._fingerprints: dict[str, str] = {}
         self._models: dict[tuple[str, ...], Classifier] = {}
 
@@ -69,7 +75,15 @@ class Host:
         allowed = {wire.ROLL_CALL: self.roll_call, wire.TEST: self.test}
         if is_source:
             allowed = {wire.INITIAL: self.initial, wire.ASK: self.answer, wire.TRAIN: self.train}
-            allowed |= {} if dp else {wire.VALIDATE: self.validate, wire.COUNT: self.count}
+            allowed |= (
+                {}
+                if dp
+                else {
+                    wire.VALIDATE: self.validate,
+                    wire.COUNT: self.count,
+                    wire.ANALYSE: self.analyse,
+                }
+            )
         if kind not in allowed or (dp and request.info.get("validate")):
             raise RefusalError(f"The site's role or the run's privacy rules out {kind!r}.")
         reply = allowed[kind](request)
@@ -136,11 +150,34 @@ class Host:
         return Parcel({}, to_arrays(answer))
 
     def test(self, request: Parcel) -> Parcel:
-        local, tests = self._begin(request), {}
-        for name, split in local.splits.items():
-            predictions = self._predict(local, name, self.settings.adapt)
-            tests[name] = score_split(predictions, split) | {"auc": auc(predictions, split.labels)}
-        return Parcel({"tests": tests})
+        local, tests, sums = self._begin(request), {}, {}
+        calibration = Calibration(familiar=select(request.arrays, "broadcast"))
+        for number, (name, split) in enumerate(local.splits.items()):
+            with seeded(local.seed("predict"), self.device):
+                examined = self._examine(local, split, self.settings.adapt)
+                if temperatures := request.info.get("temperatures"):
+                    sums[str(number)] = examined.sums(np.array(temperatures), calibration)
+            found = examined.log_probabilities
+            tests[name] = score_split(found, split) | {"auc": auc(found, split.labels)}
+        return Parcel({"tests": tests}, join(sums))
+
+    def analyse(self, request: Parcel) -> Parcel:
+        """A source's two passes for the report. The second judges what the first has fitted."""
+        local, fitted = self._begin(request), select(request.arrays, "broadcast")
+        key = local.site, request.info["weights-sha256"]
+        with seeded(local.seed("predict"), self.device):
+            examined = self._examined.pop(key, None) or self._examine(
+                local, spaced(local.splits["validation"], MOST_VALIDATED)
+            )
+            if fitted:
+                return Parcel({}, examined.to_judge(fitted, request.info["groups"][local.site]))
+            self._examined[key] = examined
+            sums = examined.sums(TEMPERATURES, Calibration())
+        return Parcel({}, sums | join({"fit": examined.to_fit()}))
+
+    def _examine(self, local: SiteRound, split: Split, adapt: bool = False) -> Examination:
+        batch = self.settings.micro_batch
+        return Examination(local.model, self.views, split, adapt, self.least_images, batch)
 
     def _restore(self, local: SiteRound, request: Parcel) -> int:
         """Load the state of the site's last round that the server took, and return the next."""
@@ -231,11 +268,9 @@ class Host:
         return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
 
     def _validate(self, local: SiteRound) -> dict[str, Any]:
-        return score_split(self._predict(local, "validation"), local.splits["validation"])
-
-    def _predict(self, local: SiteRound, split: str, adapt: bool = False) -> LogProbabilities:
         with seeded(local.seed("predict"), self.device):
-            return local.model.log_probabilities(local.chunks(split), self.views, adapt)
+            found = local.model.log_probabilities(local.chunks("validation"), self.views)
+        return score_split(found, local.splits["validation"])
 
     def _store(self, site: str) -> PrivateStore:
         return PrivateStore(self._state, self.plan.run_id, site)

@@ -61,7 +61,7 @@ class Comparer:
             self._survey.sites(run)
         papers = [*recipes, *shipped_recipes()]
         self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
-        self._pool = Pool(runs, jobs)
+        self._pool, self._has_report = Pool(runs, jobs), runs[0].report
 
     def preview(self, report: Report) -> None:
         """Say what would run, what is missing and what it would cost."""
@@ -104,6 +104,10 @@ class Comparer:
                     text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
                     report({"event": "note", "text": text})
             tables = self._write()
+            if self._has_report:
+                from fedcausal_app.report.writing import report_on
+
+                report_on(self._out)
         for table in tables:
             for grid in grids(table):
                 report({"event": "table", "title": table.title, "lines": grid})

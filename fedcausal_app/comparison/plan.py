@@ -22,6 +22,7 @@ _NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates
 _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "clients-per-domain"}
 _NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
+_NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
 _HARDWARE = ("device", "precision", "threads", "profile")
 
 
@@ -83,9 +84,7 @@ def identity(settings: Settings) -> dict[str, Any]:
         values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
     values["dp."] = settings.dp.model_dump(mode="json") if settings.dp else {}
     values["target"] = sorted(map(name_key, settings.target))
-    return {
-        k: v for k, v in sorted(values.items()) if v != {} and k not in ("out", "engine", "preset")
-    }
+    return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
 
 
 def protocol(settings: Settings) -> str:

@@ -1,6 +1,5 @@
 """From finished runs to a table's figures. Settings are picked on source validation data alone."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
+from fedcausal_app.evaluation.metrics import is_in_distribution
+from fedcausal_app.experiment.folder import read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import read_json
 
@@ -102,7 +103,7 @@ class Outcomes:
 
 def _read_run(folder: Path) -> Result:
     result = read_json(folder / "result.json")
-    records = [json.loads(line) for line in (folder / "rounds.jsonl").read_bytes().splitlines()]
+    records = read_rounds(folder)
     (kept,) = (record for record in records if record["round"] == result["selected_round"])
     by_site = [
         log["validation"]["accuracy"] for log in kept["sites"].values() if "validation" in log
@@ -158,7 +159,10 @@ def _figures_of_seed(
     shown: list[Result] = []
     spans: dict[str, list[Result]] = {"id": [], "ood": []}
     for holdout, settings, result in runs:
-        is_id = {name: _is_in_distribution(name, settings, result) for name in result["tests"]}
+        is_id = {
+            name: is_in_distribution(name, settings.source_p, result["sites"])
+            for name in result["tests"]
+        }
         if result["validation"] and not any(is_id.values()):
             spans["id"].append(
                 result["validation"] | {"worst_accuracy": result["worst_validation"]}
@@ -185,12 +189,3 @@ def _figures_of_seed(
             yield (ALL, f"{span}_worst"), min(lows)
     for cost in COSTS:
         yield (ALL, cost), fmean(result[cost] for _, _, result in runs)
-
-
-def _is_in_distribution(test: str, settings: Settings, result: Result) -> bool:
-    sites = result["sites"]
-    if test not in sites:  # one of a benchmark's p
-        return float(test.removeprefix("p=")) >= min(settings.source_p)
-    return any(
-        one["role"] == "source" and one["domain"] == sites[test]["domain"] for one in sites.values()
-    )

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from fedcausal_app.comparison.summary import (
     RowSummary,
     TableSummary,
 )
-from fedcausal_app.experiment.tables import printable
+from fedcausal_app.experiment.tables import as_markdown, printable
 from fedcausal_app.names import name_key
 from fedcausal_app.storage import as_text, atomic, write_json
 
@@ -104,17 +103,14 @@ def _chosen(row: RowSummary) -> str:
 
 
 def _markdown(tables: Sequence[TableSummary]) -> str:
-    def text(cell: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(cell))
-
     blocks = [_LEGEND]
     for table in tables:
-        blocks.append(f"## {text(table.title)}")
+        blocks.append(f"## {as_markdown(table.title)}")
         for grid in grids(table):
-            lines = [f"| {' | '.join(map(text, line))} |" for line in grid]
+            lines = [f"| {' | '.join(map(as_markdown, line))} |" for line in grid]
             lines.insert(1, "|---" + "|--:" * (len(grid[0]) - 1) + "|")
             blocks.append("\n".join(lines))
-        blocks.append("\n".join(f"- {text(note)}" for note in notes(table)))
+        blocks.append("\n".join(f"- {as_markdown(note)}" for note in notes(table)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -164,6 +160,7 @@ def _as_json(table: TableSummary) -> dict[str, Any]:
     return {
         "title": table.title,
         "records": list(_records(table)),
+        "grids": grids(table),
         "runs": {row.label: row.runs for row in table.rows},
         "notes": list(notes(table)),
     }

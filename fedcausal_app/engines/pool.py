@@ -95,7 +95,7 @@ class Pool:
 
 def attempt(run: Settings, threads: int) -> None:
     folder = Path(run.out)
-    own = {"engine": "inline", "threads": run.threads or threads}
+    own = {"engine": "inline", "threads": run.threads or threads, "report": False}
     try:
         if (folder / "checkpoint" / "state.json").exists():
             with suppress(InputError):  # a damaged checkpoint

@@ -1,5 +1,6 @@
 """Scores of one set of predictions. Each is a fraction from 0 to 1, except the loss."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,3 +56,11 @@ def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:
         if mask is not None and mask.any():
             metrics[name] = float(correct[mask].mean())
     return metrics
+
+
+def is_in_distribution(test: str, source_p: Sequence[float], sites: Mapping[str, Any]) -> bool:
+    """Whether a test's images are of a kind that the sources had. `sites` is a result's."""
+    if test not in sites:  # one of a benchmark's p
+        return float(test.removeprefix("p=")) >= min(source_p)
+    domain = sites[test]["domain"]
+    return any(one["role"] == "source" and one["domain"] == domain for one in sites.values())

@@ -1,9 +1,10 @@
 """The server's side of a whole run: roll call, rounds, selection, test, and the files."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -12,23 +13,29 @@ from flwr.serverapp import Grid
 
 import fedcausal_app
 from fedcausal_app.arrays import sha256
-from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import Report, listening, tell
-from fedcausal_app.experiment import checkpoint, notices
+from fedcausal_app.experiment import board, checkpoint, notices
+from fedcausal_app.experiment.analysing import Analysis
 from fedcausal_app.experiment.folder import RunFolder, record_failure
 from fedcausal_app.experiment.model import save_model
+from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.models import has_text, is_published
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
-from fedcausal_app.storage import write_json
+from fedcausal_app.storage import atomic, write_json
 from fedcausal_app.strategies import SiteStrategy
-from fedcausal_app.strategies.history import History
+from fedcausal_app.strategies.history import History, KeptRound
+
+_SECONDS_BETWEEN_REPORTS = 600
 
 
 def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False) -> None:
     if settings.backbone == OWN:
         raise InputError("The backbone 'own' is for a strategy in a Flower app of your own.")
+    if settings.tensorboard:
+        board.check_installed()
     strategy = SiteStrategy(settings)
     folder = RunFolder(strategy.settings)
     stored = folder.path / "checkpoint"
@@ -51,16 +58,31 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
             if strategy.budget:
                 strategy.budget.save()
             checkpoint.save_origin(stored, resolved, strategy.federation.origin)
-            _train_and_test(strategy, history, grid, folder, report)
+            result = _train_and_test(strategy, history, grid, folder, report)
         except Exception as error:
             record_failure(folder.path, error)
+            _write_report(settings)
             report({"event": "note", "text": f"To go on: fedcausal resume {folder.path}"})
             raise
+        report({"event": "status", "text": "Writing the report"})
+        _write_report(settings)
+    report({"event": "finished", "folder": str(folder.path), "result": result})
+
+
+def _write_report(settings: Settings) -> None:
+    if not settings.report:
+        return
+    try:
+        from fedcausal_app.report.writing import report_during_run
+
+        report_during_run(Path(settings.out))
+    except Exception as error:  # the run's own files are whole
+        tell("warning", f"The report failed ({one_line(error)}). Try `fedcausal report`.")
 
 
 def _train_and_test(
     strategy: SiteStrategy, resumed: History | None, grid: Grid, folder: RunFolder, report: Report
-) -> None:
+) -> dict[str, Any]:
     settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
     warnings = list(notices.warnings_at_start(settings, federation))
     report({"event": "note", "text": notices.introduction(settings, federation)})
@@ -71,27 +93,25 @@ def _train_and_test(
         report({"event": "warning", "text": warning})
     report({"event": "status", "text": "Starting"})
 
-    def after_round(history: History) -> None:
-        folder.log_rounds(history.records)
-        checkpoint.save_checkpoint(folder.path / "checkpoint", federation.plan.run_id, history)
-        report(_round_event(history, settings.rounds))
-
-    strategy.after_round = after_round
     if resumed:
         report({"event": "note", "text": f"Going on after round {resumed.rounds_done}"})
         started -= sum(r["seconds"] for r in (*resumed.records, resumed.unscored) if r)
-        strategy.history = resumed
-        strategy.go_on(grid)
-    else:
-        strategy.start(grid, ArrayRecord())
-    kept = strategy.history.kept
-    assert kept is not None  # at least one round has been scored
-    save_model(
-        folder.path / "model", strategy.method, federation.plan, federation.classes, kept.weights
-    )
+    kept = _train(strategy, resumed, grid, folder, report)
 
     report({"event": "status", "text": f"Testing round {kept.number}"})
-    tests = strategy.test(grid, kept.weights)
+    analysis, model = Analysis(strategy, grid, kept.weights), folder.path / "model"
+    analysis.of_sources()
+    save_model(
+        model,
+        strategy.method,
+        federation.plan,
+        federation.classes,
+        kept.weights,
+        analysis.calibration,
+    )
+    tests = analysis.of_targets()
+    write_json(folder.path / "analysis.json", analysis.found)
+    warnings += analysis.warnings
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
     warnings += notices.warnings_of_faults(strategy.history.records)
     warnings += [f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested]
@@ -126,8 +146,43 @@ def _train_and_test(
             **{name: version(name) for name in ("flwr", "torch")},
         },
     }
+    card = model_card(result, federation.class_counts, analysis.found["temperature"] is not None)
+    with atomic(model / "README.md") as scratch:
+        scratch.write_text(card, encoding="utf-8")
     write_json(folder.path / "result.json", result)
-    report({"event": "finished", "folder": str(folder.path), "result": result})
+    return result
+
+
+def _train(
+    strategy: SiteStrategy, resumed: History | None, grid: Grid, folder: RunFolder, report: Report
+) -> KeptRound:
+    settings, reported = strategy.settings, time.monotonic()
+
+    def after_round(history: History) -> None:
+        nonlocal reported
+        folder.log_rounds(history.records)
+        run_id = strategy.federation.plan.run_id
+        checkpoint.save_checkpoint(folder.path / "checkpoint", run_id, history)
+        report(_round_event(history, settings.rounds))
+        if scalars:
+            scalars.log(history.records)
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            _write_report(settings)
+            reported = time.monotonic()
+
+    strategy.after_round = after_round
+    with (
+        closing(board.Board(folder.path / "tensorboard"))
+        if settings.tensorboard
+        else nullcontext() as scalars
+    ):
+        if resumed:
+            strategy.history = resumed
+            strategy.go_on(grid)
+        else:
+            strategy.start(grid, ArrayRecord())
+    assert strategy.history.kept is not None  # at least one round has been scored
+    return strategy.history.kept
 
 
 def _zero_shot(settings: Settings, grid: Grid) -> dict[str, Any]:

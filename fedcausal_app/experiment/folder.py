@@ -15,7 +15,7 @@ from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, read_json
 
-_FILES = ("rounds.jsonl", "config.yaml", "result.json", "error.txt")
+_FILES = ("rounds.jsonl", "config.yaml", "result.json", "error.txt", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end

@@ -1,13 +1,15 @@
 """A trained model on disk, and predictions from it."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -22,6 +24,7 @@ from fedcausal_app.evaluation.metrics import Metrics, auc, score
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.seeding import seeded
@@ -38,8 +41,15 @@ ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 
 
 def save_model(
-    folder: Path, method: FedAvg, plan: Plan, classes: Sequence[str], weights: Arrays
+    folder: Path,
+    method: FedAvg,
+    plan: Plan,
+    classes: Sequence[str],
+    weights: Arrays,
+    calibration: Calibration,
 ) -> None:
+    if calibration.familiar:
+        write_arrays(folder / "familiar.safetensors", calibration.familiar)
     write_arrays(folder / "model.safetensors", weights)
     write_json(
         folder / "model.json",
@@ -53,6 +63,8 @@ def save_model(
             "classes": list(classes),
             "preprocessing": asdict(plan.preprocessing),
             "weights_sha256": sha256(weights),
+            "temperature": calibration.temperature,
+            "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
         },
     )
 
@@ -67,6 +79,7 @@ class Prediction:
     log_probabilities: NDArray[np.float32] | None = None  # in the order of `Model.classes`
     error: str | None = None
     outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
+    unfamiliar: bool | None = None  # unlike any source's images; None if the model cannot tell
 
 
 class Model:
@@ -96,7 +109,8 @@ class Model:
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
-                self.network, self._views = _rebuild(description, weights, name)
+                self.network, self.views = _rebuild(description, weights, name)
+            self.calibration = _read_calibration(description_path.parent, description)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -109,18 +123,30 @@ class Model:
 
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
         """`predict`, with only one batch in memory at a time."""
+        return self._stream(images, self.calibration)
+
+    def top(self, prediction: Prediction, count: int) -> list[tuple[str, float]]:
+        """The likeliest labels, each with its probability."""
+        if (row := prediction.log_probabilities) is None:
+            return []
+        order = np.argsort(-row, kind="stable")[:count]
+        return [(self.classes[index], float(np.exp(row[index]))) for index in order]
+
+    def _stream(self, images: Any, calibration: Calibration) -> Iterator[Prediction]:
         sources = _each_image(images)
         if self.adapt:  # it needs all of the images at once, though only their features
-            yield from self._predict_together(sources)
+            yield from self._predict_together(sources, calibration)
         else:
-            while predictions := self._predict_together(islice(sources, self._batch)):
+            while predictions := self._predict_together(islice(sources, self._batch), calibration):
                 yield from predictions
 
     @property
     def _batch(self) -> int:
         return inference_batch(self.preprocessing.size)
 
-    def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
+    def _predict_together(
+        self, sources: Iterator[Path | Image.Image], calibration: Calibration
+    ) -> list[Prediction]:
         blanks: list[Prediction] = []
 
         def readable() -> Iterator[Pixels]:
@@ -132,18 +158,27 @@ class Model:
 
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
-        found, rows = self.network.infer(batches, self._views, self.adapt), count()
-        return [blank if blank.error else self._label(blank, found, next(rows)) for blank in blanks]
+        found = self.network.infer(batches, self.views, self.adapt, stride=1)
+        labelled = self._labelled(found, calibration)
+        return [
+            blank if blank.error else replace(next(labelled), path=blank.path) for blank in blanks
+        ]
 
-    def _label(self, blank: Prediction, found: Inference, index: int) -> Prediction:
-        row, outliers = found.log_probabilities[index], found.outlier_scores
-        return replace(
-            blank,
-            label=self.classes[row.argmax()],
-            confidence=float(np.exp(row.max())),
-            log_probabilities=row,
-            outlier_score=None if outliers is None else float(outliers[index]),
-        )
+    def _labelled(self, found: Inference, calibration: Calibration) -> Iterator[Prediction]:
+        assert found.features is not None
+        rows, outliers = found.log_probabilities, found.outlier_scores
+        if calibration.temperature != 1:
+            rows = calibration.soften(torch.from_numpy(rows)).numpy()
+        flags = calibration.is_unfamiliar(found.features).tolist() if calibration.familiar else None
+        for index, row in enumerate(rows):
+            yield Prediction(
+                None,
+                self.classes[row.argmax()],
+                float(np.exp(row.max())),
+                row,
+                outlier_score=None if outliers is None else float(outliers[index]),
+                unfamiliar=flags[index] if flags else None,
+            )
 
     @property
     def scores_outliers(self) -> bool:
@@ -157,7 +192,7 @@ class Model:
         labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
         skipped: dict[str, str | None] = dict(found.skipped)
         outputs, truth = [], []
-        for path, prediction in zip(labels, self.stream(labels), strict=True):
+        for path, prediction in zip(labels, self._stream(labels, Calibration()), strict=True):
             if prediction.log_probabilities is None:
                 skipped[str(path)] = prediction.error
             else:
@@ -200,6 +235,17 @@ def _rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[C
     if encoder:
         network.backbone = encoder.load()
     return network, method.views
+
+
+def _read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
+    """A model of the first release has none."""
+    path, pinned = folder / "familiar.safetensors", description.get("familiar_sha256")
+    familiar = read_arrays(path) if pinned else {}
+    if pinned and sha256(familiar) != pinned:
+        raise damaged(path, ValueError("its hash is not the one in model.json"))
+    if not 0 < (temperature := float(description.get("temperature", 1))) < math.inf:
+        raise ValueError("its temperature is out of range")
+    return Calibration(temperature, familiar)
 
 
 def _find_description(path: Path) -> Path:

@@ -14,8 +14,9 @@ from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten, with_absolute_paths
 from fedcausal_app.storage import damaged, read_json
 
-# The content of `data` is checked, so it may move. The last three can change the rounding.
+# The content of `data` is checked, so it may move. The hardware can change the rounding.
 CHANGEABLE = ("rounds", "engine", "cluster", "quorum", "round-timeout", "connect-timeout", "data")
+CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard")
 CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch")
 
 
@@ -38,7 +39,9 @@ def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(origin.parent, error) from error
     old, new = Settings.from_flat(began).to_flat(), settings.to_flat()
-    for key in sorted((old.keys() | new.keys()) - {*CHANGEABLE, *CHANGEABLE_HARDWARE, "out"}):
+    for key in sorted(
+        (old.keys() | new.keys()) - {*CHANGEABLE, *CHANGEABLE_OUTPUT, *CHANGEABLE_HARDWARE}
+    ):
         if _spelling(old.get(key)) != _spelling(new.get(key)):
             raise InputError(
                 f"{key!r} was {old.get(key)} when the run began, and is now {new.get(key)}. "

@@ -49,6 +49,9 @@ class ConceptClassifier(Classifier):
         x = standardise(features)
         return super().classify(self.causal(x) if self.causal else x)
 
+    def parts(self, features: Tensor) -> dict[str, Tensor]:
+        return self.causal.means(standardise(features)) if self.causal else {}
+
 
 class CauFedCLIP(FedAvg):
     name = "caufed-clip"

@@ -72,6 +72,10 @@ class CausalClassifier(Classifier):
         x = self.compress(features)
         return super().classify(self.causal(x) if self.causal else x)
 
+    def parts(self, features: Tensor) -> dict[str, Tensor]:
+        parts = self.compressor.divide(standardise(features)) if self.compressor else {}
+        return parts | (self.causal.means(self.compress(features)) if self.causal else {})
+
 
 class FedCausal(FedAvg):
     name = "fedcausal"

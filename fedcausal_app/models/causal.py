@@ -78,8 +78,11 @@ class CausalModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The concept's mean."""
-        concept: Tensor = self.q_c(self.q_s(x).mean, self.q_z(x).mean).mean
-        return concept
+        return self.means(x)["c"]
+
+    def means(self, x: Tensor) -> dict[str, Tensor]:
+        s, z = self.q_s(x).mean, self.q_z(x).mean
+        return {"s": s, "z": z, "c": self.q_c(s, z).mean}
 
     def sample(self, x: Tensor, random: torch.Generator) -> Latents:
         """One draw of each latent variable, and its estimate of Eq. 7."""

@@ -17,6 +17,7 @@ from fedcausal_app.models.views import Views
 class Inference(NamedTuple):
     log_probabilities: NDArray[np.float32]
     outlier_scores: NDArray[np.float32] | None
+    features: Tensor | None = None
 
 
 class Classifier(nn.Module):
@@ -35,6 +36,16 @@ class Classifier(nn.Module):
         """Larger for images less like the sources', if the method can tell."""
         return None
 
+    def parts(self, features: Tensor) -> dict[str, Tensor]:
+        """What the model makes of the features on its way to a prediction, for the report."""
+        return {}
+
+    def predict(self, images: Tensor, views: Views) -> tuple[Tensor, Tensor]:
+        """Logits and features, as means over the views that a prediction uses."""
+        features = [self.backbone.view(images, n, views.texture) for n in views.predicted]
+        logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
+        return logits, torch.stack(features).mean(dim=0)
+
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.backbone(images))
 
@@ -52,26 +63,34 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def infer(
-        self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False
+        self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False, stride: int = 0
     ) -> Inference:
-        """Predict in float32, so that a run's test and a later `predict` agree."""
+        """Predict in float32, so that a run's test and a later `predict` agree.
+
+        With a `stride`, the features of every so-manyth image are kept.
+        """
         self.eval()
-        outputs, embeddings, outliers = [], [], []
+        outputs, embeddings, outliers, kept, seen = [], [], [], [], 0
         for batch in batches:
-            images = to_inputs(batch, self.backbone.mean.device)
-            features = [self.backbone.view(images, n, views.texture) for n in views.predicted]
-            logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
+            logits, features = self.predict(to_inputs(batch, self.backbone.mean.device), views)
             outputs.append(logits.log_softmax(dim=1))
-            if (scores := self.outlier_scores(features[0])) is not None:
+            if (scores := self.outlier_scores(features)) is not None:
                 outliers.append(scores.cpu().numpy())
             if adapt:
-                embeddings.append(torch.stack(features).mean(dim=0))
+                embeddings.append(features)
+            if stride:
+                kept.append(features[-seen % stride :: stride].clone())
+            seen += len(batch)
         if not outputs:
             return Inference(np.empty((0, 0), np.float32), None)
         predictions = torch.cat(outputs)
         if adapt:
             predictions = adapt_predictions(torch.cat(embeddings), predictions)
-        return Inference(predictions.cpu().numpy(), np.concatenate(outliers) if outliers else None)
+        return Inference(
+            predictions.cpu().numpy(),
+            np.concatenate(outliers) if outliers else None,
+            torch.cat(kept) if kept else None,
+        )
 
 
 def to_inputs(batch: NDArray[Any], device: torch.device) -> Tensor:

@@ -12,6 +12,10 @@ class Compressor(nn.Sequential):
             nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Sigmoid()
         )
 
+    def divide(self, features: Tensor) -> dict[str, Tensor]:
+        mask = self(features)
+        return {"mask": mask, "kept": mask * features, "inactive": (1 - mask) * features}
+
 
 class CompressedClassifier(Classifier):
     """Predicts ω(s(z) ⊙ z), with z the backbone's features."""
@@ -23,3 +27,6 @@ class CompressedClassifier(Classifier):
     def classify(self, features: Tensor) -> Tensor:
         logits: Tensor = self.head(self.compressor(features) * features)
         return logits
+
+    def parts(self, features: Tensor) -> dict[str, Tensor]:
+        return self.compressor.divide(features)

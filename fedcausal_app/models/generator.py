@@ -87,7 +87,14 @@ class PerImageGenerator(nn.Module):
         kernels = (REACH * centre.tanh() + draw) * taps
         kernels = kernels / (channels * taps.sum(dim=(3, 4), keepdim=True)).sqrt()
         # One group for each image gives each image its own kernels.
-        padded = pad(images, [1] * 4, mode="reflect").flatten(0, 1).unsqueeze(0)
+        padded = pad(images, [1] * 4, mode="reflect")
+        if torch.compiler.is_exporting():  # where the number of groups cannot follow the batch
+            shifted = [
+                padded[..., y : y + height, x : x + width] for y in range(3) for x in range(3)
+            ]
+            windows = torch.stack(shifted, dim=2).flatten(1, 2).flatten(2)
+            return (kernels.flatten(2) @ windows).view(count, -1, height, width)
+        padded = padded.flatten(0, 1).unsqueeze(0)
         return conv2d(padded, kernels.flatten(0, 1), groups=count).view(count, -1, height, width)
 
 

@@ -250,6 +250,9 @@ class Settings(Options):
     micro_batch: int | None = Field(
         None, ge=1, description="Most images in memory at once. A batch's gradients are summed."
     )
+    report: bool = Field(True, description="Write `report.html` when the run ends.")
+    report_images: bool = Field(True, description="Let a simulation's report show some images.")
+    tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")

@@ -9,6 +9,7 @@ from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from fedcausal_app import wire
 from fedcausal_app.events import tell
+from fedcausal_app.names import some_of
 
 # Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
 _PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
@@ -25,11 +26,6 @@ class Reminder:
         if waited >= self._due:
             tell("note", f"Waiting for {some_of(whom)} {why} ({waited:.0f} s so far)")
             self._due = max(2 * waited, 15)
-
-
-def some_of(names: Iterable[str], most: int = 8) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
 
 
 class Courier:

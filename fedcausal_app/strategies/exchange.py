@@ -91,7 +91,8 @@ class Exchange:
                 {
                     site: select(parcel.arrays, "extras") if is_update else parcel.arrays
                     for site, parcel in replies.parcels.items()
-                    if (is_update := kinds[site] == wire.TRAIN) or kinds[site] == wire.ASK
+                    if (is_update := kinds[site] == wire.TRAIN)
+                    or kinds[site] in (wire.ASK, wire.ANALYSE)
                 }
             )
         self._note(replies)

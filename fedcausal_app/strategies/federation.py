@@ -13,9 +13,9 @@ from flwr.serverapp import Grid
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, one_line, unknown
-from fedcausal_app.names import name_key, spellings
+from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
-from fedcausal_app.strategies.courier import Reminder, some_of
+from fedcausal_app.strategies.courier import Reminder
 from fedcausal_app.strategies.replies import Replies
 from fedcausal_app.strategies.roster import Roster, SiteInfo
 from fedcausal_app.wire import FlatArrays, Parcel

@@ -13,8 +13,9 @@ from pydantic import Field, TypeAdapter
 from fedcausal_app import wire
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import tell
+from fedcausal_app.names import some_of
 from fedcausal_app.plan import Plan
-from fedcausal_app.strategies.courier import Courier, Reminder, some_of
+from fedcausal_app.strategies.courier import Courier, Reminder
 from fedcausal_app.wire import Parcel
 
 Count = Annotated[int, Field(strict=True, ge=0, le=10**9)]

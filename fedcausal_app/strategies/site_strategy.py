@@ -77,7 +77,7 @@ class SiteStrategy(Strategy):
                 weights = self.method.build_model(backbone, self.federation.classes).get_weights()
         else:  # the sites bring their own network
             first = self.federation.sources[:1]
-            replies = self._gather(grid, dict.fromkeys(first, wire.INITIAL), 0, self.history.state)
+            replies = self.gather(grid, dict.fromkeys(first, wire.INITIAL), 0, self.history.state)
             replies.require(1, first, "The start")
             weights = replies.parcels[first[0]].arrays
         self.history = History(ServerState(weights))
@@ -162,7 +162,7 @@ class SiteStrategy(Strategy):
         is_mixed = self.settings.secure_aggregation and self._round.sampled != sources
         if history.unscored and (is_mixed or self._prepared.weights is not history.state.weights):
             kinds = dict.fromkeys(sources, wire.VALIDATE)
-            self._add_scores(self._gather(grid, kinds, server_round, history.state))
+            self._add_scores(self.gather(grid, kinds, server_round, history.state))
 
         self._is_scored = history.unscored is not None
         self._kinds = dict.fromkeys(sources if self._is_scored else [], wire.VALIDATE)
@@ -217,14 +217,22 @@ class SiteStrategy(Strategy):
 
     def test(self, grid: Grid, weights: Arrays) -> dict[str, Metrics]:
         """Have every target score `weights`. One that is absent has no entry."""
+        return {
+            name: scores for name, (scores, _) in self.examine(grid, ServerState(weights)).items()
+        }
+
+    def examine(
+        self, grid: Grid, state: ServerState, **info: Any
+    ) -> dict[str, tuple[Metrics, Arrays]]:
+        """Each test's scores, and its sums for the report."""
         kinds = dict.fromkeys(self.federation.targets, wire.TEST)
-        replies = self._gather(grid, kinds, 0, ServerState(weights))
+        replies = self.gather(grid, kinds, 0, state, **info)
         if not self.federation.is_deployed:
             replies.require(len(kinds), list(kinds), "The test")
         return {
-            name: scores
+            name: (scores, select(parcel.arrays, str(number)))
             for site, parcel in replies.parcels.items()
-            for name, scores in parcel.info["tests"].items()
+            for number, (name, scores) in enumerate(parcel.info["tests"].items())
             if name == site or not self.federation.is_deployed
         }
 
@@ -249,7 +257,7 @@ class SiteStrategy(Strategy):
 
     def _count_classes(self, grid: Grid) -> list[int]:
         sources = self.federation.sources
-        replies = self._gather(grid, dict.fromkeys(sources, wire.COUNT), 0, ServerState({}))
+        replies = self.gather(grid, dict.fromkeys(sources, wire.COUNT), 0, ServerState({}))
         replies.require(len(sources), sources, "The start")
         return [round(n) for n in total(p.arrays for p in replies.parcels.values())["counts"]]
 
@@ -272,7 +280,7 @@ class SiteStrategy(Strategy):
 
         def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
             kinds = dict.fromkeys(sites, wire.ASK)
-            replies = self._gather(grid, kinds, number, state, question=question)
+            replies = self.gather(grid, kinds, number, state, question=question)
             lost = kinds.keys() - replies.parcels.keys()
             if number or self.budget:
                 replies.require(self.exchange.quorum_of(len(kinds)), list(kinds), f"Round {number}")
@@ -303,8 +311,9 @@ class SiteStrategy(Strategy):
         self.history.add_scores(scores, self.settings.secure_aggregation)
         return scores
 
-    def _gather(
+    def gather(
         self, grid: Grid, kinds: dict[str, str], number: int, state: ServerState, **info: Any
     ) -> Replies:
+        """Ask each site in `kinds`, outside a round's training, and check the replies."""
         messages = self.exchange.requests(grid, kinds, number, state, self.history, **info)
         return self.exchange.read(self.exchange.send(grid, messages), kinds, state.weights)

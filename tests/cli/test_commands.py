@@ -179,3 +179,15 @@ def test_help_and_settings_errors_import_neither_torch_nor_ray(arguments):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "fedcausal_app.cli" in imported
     assert not imported & {"torch", "ray", "flwr"}
+
+
+def test_predict_ranks_labels_and_flags_what_no_source_has(cli, trained, domains):
+    Path("bad.png").write_text("not an image")
+    arguments = "predict", trained.folder, domains / "grey" / "one", "bad.png", "--top-k", 9
+    *rows, bad = csv.DictReader(io.StringIO(cli(*arguments)[1]))
+    for row in rows:
+        shares = [float(row[f"confidence{rank}"]) for rank in ("", "_2", "_3")]
+        assert (shares, sum(shares)) == (sorted(shares, reverse=True), pytest.approx(1, abs=1e-5))
+        assert {row[f"label{rank}"] for rank in ("", "_2", "_3")} == {"one", "two", "zero"}
+    assert "false" in {row["unfamiliar"] for row in rows}
+    assert (bad["label_3"], bad["unfamiliar"], bool(bad["error"])) == ("", "", True)

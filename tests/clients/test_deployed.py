@@ -14,6 +14,7 @@ from fedcausal_app.clients.deployed import DeployedSite
 from fedcausal_app.clients.routing import route
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.strategies import site_strategy
+from fedcausal_app.wire import Parcel
 
 SITES = ("blue", "grey", "yellow")
 
@@ -130,3 +131,15 @@ def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
         conducted(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
     run, _ = conducted(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
     assert list(rounds_of(run)[0]["sites"]) == ["grey", "yellow"]
+
+
+def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
+    root = Path(shutil.copytree(domains, "images")).absolute()
+    for path in sorted((root / "blue" / "one").iterdir())[1:]:
+        path.unlink()
+    grid = Profiled(root)
+    run, _ = conducted(grid, **FOLDER_RUN)
+    sums = Parcel.unpack(grid.replies[-1]).arrays
+    assert sums["0/counts"].tolist() == sums["0/features/counts"].tolist() == [0, 20, 20]
+    assert not any(41 in array.shape or 40 in array.shape for array in sums.values())
+    assert run.result["tests"]["blue"]["count"] == 41

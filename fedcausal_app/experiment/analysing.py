@@ -1,0 +1,124 @@
+"""The server's part of the analyses: it calibrates the kept model, and writes `analysis.json`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.serverapp import Grid
+
+from fedcausal_app import wire
+from fedcausal_app.arrays import Arrays, join, select, sha256, total
+from fedcausal_app.clients.analysis import LATENTS
+from fedcausal_app.clients.hardware import using_threads
+from fedcausal_app.errors import one_line
+from fedcausal_app.evaluation import analyses
+from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.sums import TEMPERATURES
+from fedcausal_app.methods.closed_form import solve
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.methods.symmetric import unfold
+from fedcausal_app.models.calibration import Calibration
+from fedcausal_app.strategies import SiteStrategy
+
+_MOST_SOURCES = 64
+_LEAST_TO_FIT = 10  # images
+_PROBE_PENALTY = 0.1
+
+
+class Analysis:
+    def __init__(self, strategy: SiteStrategy, grid: Grid, weights: Arrays) -> None:
+        self._strategy, self._grid, self._weights = strategy, grid, weights
+        self._is_pooled = strategy.settings.secure_aggregation
+        self._masks: dict[str, Any] = {}
+        self.calibration = Calibration()
+        self.found: dict[str, Any] = {"temperature": None, "validation": None, "tests": {}}
+        self.warnings: list[str] = []
+
+    def of_sources(self) -> None:
+        if self._strategy.settings.dp:
+            return
+        sources = self._strategy.federation.sources
+        by_site = self._ask(sources[:: -(-len(sources) // _MOST_SOURCES)], {})
+        with self._optional("The model is not calibrated"):
+            sums = total(by_site.values())
+            best, raw = analyses.best_temperature(sums), int(np.argmin(abs(TEMPERATURES - 1)))
+            self.found["validation"] = analyses.summarise(sums, raw, best)
+            self.found["temperature"] = float(TEMPERATURES[best])
+            self.calibration = Calibration(self.found["temperature"])
+            if not self._is_pooled:
+                self._masks |= {site: one["mask"] for site, one in by_site.items() if "mask" in one}
+        fits = {site: select(one, "fit") for site, one in by_site.items()}
+        if sum(one["unit/counts"].sum() for one in fits.values() if one) >= _LEAST_TO_FIT:
+            self._fit_and_judge(fits)
+
+    def of_targets(self) -> dict[str, Metrics]:
+        state = ServerState(self._weights, self.calibration.familiar)
+        temperatures = [1.0, self.calibration.temperature]
+        tests = self._strategy.examine(self._grid, state, temperatures=temperatures)
+        for name, (_, sums) in tests.items():
+            with self._optional(f"Test {name!r} is not analysed"):
+                self.found["tests"][name] = analyses.summarise(sums, 0, 1)
+                self._masks |= {name: sums["mask"]} if "mask" in sums else {}
+        with self._optional("The masks are not compared"):
+            if len(self._masks) > 1:
+                cosines = analyses.overlap(np.stack(list(self._masks.values())))
+                self.found["overlap"] = {"names": list(self._masks), "cosines": cosines.tolist()}
+        return {name: scores for name, (scores, _) in tests.items()}
+
+    def _fit_and_judge(self, fits: dict[str, Arrays]) -> None:
+        sites = self._strategy.federation.sites
+        domains = sorted({sites[site].domain for site in fits})
+        groups = {site: domains.index(sites[site].domain) for site in fits}
+        if len(domains) == 1:
+            groups = {site: number for number, site in enumerate(fits)}
+        pooled, fitted = total(fits.values()), {}
+        with self._optional("Unfamiliar images are not flagged"):
+            familiar = analyses.familiar_classes(select(pooled, "unit"))
+            with using_threads(self._strategy.settings.threads):
+                fitted = join({"familiar": familiar}) | self._probes(fits, pooled, groups)
+        judged = total(self._ask(list(fits), fitted, groups=groups).values()) if fitted else {}
+        if judged and judged["distances"].sum():
+            limit = np.asarray(analyses.familiar_limit(judged["distances"]))
+            self.calibration = Calibration(
+                self.calibration.temperature, familiar | {"limit": limit}
+            )
+            sizes = np.bincount(
+                list(groups.values()), [f["unit/counts"].sum() for f in fits.values()]
+            )
+            self.found["probes"] = {
+                kind: {name: float(right / count) for name, (right, count) in hits.items()}
+                | {"guessing": float(shares.max() / shares.sum())}
+                for kind, shares in (("class", pooled["unit/counts"]), ("site", sizes))
+                if (hits := select(judged, kind))
+            }
+
+    def _probes(self, fits: dict[str, Arrays], pooled: Arrays, groups: dict[str, int]) -> Arrays:
+        """Ridge regressions from each latent variable to the class, and to the site's domain."""
+        heads, count = {}, max(groups.values()) + 1
+        for name in (name for name in LATENTS if f"{name}/zz" in pooled):
+            targets = {"class": pooled[f"{name}/zy"]}
+            if count > 1 and not self._is_pooled:
+                summed = np.stack([unfold(one[f"{name}/zz"])[-1].numpy() for one in fits.values()])
+                targets["site"] = summed.T @ np.eye(count)[list(groups.values())]
+            for kind, zy in targets.items():
+                (head,) = solve(
+                    {"zz": pooled[f"{name}/zz"], "zy": zy}, [_PROBE_PENALTY], torch.float64
+                )
+                heads[f"{kind}/{name}"] = head.numpy()
+        return heads
+
+    def _ask(self, sites: list[str], fitted: Arrays, **info: Any) -> dict[str, Arrays]:
+        kinds, state = dict.fromkeys(sites, wire.ANALYSE), ServerState(self._weights, fitted)
+        info["weights-sha256"] = sha256(self._weights)
+        replies = self._strategy.gather(self._grid, kinds, 0, state, **info)
+        return {site: parcel.arrays for site, parcel in replies.parcels.items()}
+
+    @contextmanager
+    def _optional(self, loss: str) -> Iterator[None]:
+        """Missing or malformed sums must not cost the run its result."""
+        try:
+            yield
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            self.warnings.append(f"{loss}: the sites' sums are unusable ({one_line(error)[:99]}).")

@@ -1,0 +1,45 @@
+"""The image reader's crop and resize in tensor operations, so that an exported model holds it.
+
+It gives the very bytes that Pillow gives, which rounds its weights to 22 bits and each pass to 8.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedcausal_app.preprocessing import Preprocessing
+
+_ONE = 2.0**22
+
+
+def _bicubic(x: Tensor) -> Tensor:
+    far = torch.where(x < 2, -0.5 * (((x - 5) * x + 8) * x - 4), 0 * x)
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
+
+
+FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "bilinear": lambda x: (1 - x).clamp(min=0),
+    "bicubic": _bicubic,
+}
+
+
+def crop_and_resize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """From (image, height, width, 3) bytes to (image, 3, size, size) whole numbers."""
+    rows, columns = (torch.arange(side).double() for side in images.shape[1:3])
+    shorter = torch.minimum(rows[-1], columns[-1]) + 1
+    crop, size = torch.tensor(preprocessing.crop, dtype=torch.float64), preprocessing.size
+
+    def resize_last(values: Tensor, positions: Tensor) -> Tensor:
+        side = positions[-1] + 1
+        kept = (side if preprocessing.squeeze else shorter) * crop
+        start, end = ((side - kept) / 2).float(), ((side + kept) / 2).float()
+        scale = (end - start).double() / size
+        centres = start.double() + (torch.arange(size).double() + 0.5) * scale
+        distances = ((positions[:, None] + 0.5 - centres) / scale.clamp(min=1)).abs()
+        weights = FILTERS[preprocessing.interpolation](distances)
+        weights = (weights / weights.sum(dim=0) * _ONE + 0.5).floor()
+        return ((values @ weights) / _ONE + 0.5).floor().clamp(0, 255)
+
+    narrow = resize_last(images.permute(0, 3, 1, 2).double(), columns)
+    return resize_last(narrow.transpose(2, 3), rows).transpose(2, 3).float()

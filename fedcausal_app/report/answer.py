@@ -1,0 +1,99 @@
+"""The top of a run's report: how the model does at the unseen sites."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+import numpy as np
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.experiment.tables import describe_privacy, percent
+from fedcausal_app.names import some_of
+from fedcausal_app.report.page import Fact
+from fedcausal_app.report.stored import StoredRun
+
+
+def points(difference: float) -> str:
+    return f"{100 * difference:+.1f} points"
+
+
+def facts_of(run: StoredRun, baseline: StoredRun | None) -> Iterator[Fact]:
+    if not run.result:
+        yield from _progress(run)
+        return
+    names, validation = run.unseen or list(run.tests), run.result["validation"]
+    if names:
+        tests = [run.tests[name] for name in names]
+        accuracy = fmean(test["accuracy"] for test in tests)
+        # The mean of the bounds holds also for tests that share their images.
+        low, high = np.mean([wilson_interval(t["accuracy"], t["count"]) for t in tests], axis=0)
+        label = "Accuracy at unseen sites" if run.unseen else "Accuracy on the sources' own tests"
+        detail = f"95% interval {percent(low)} to {percent(high)}, on {some_of(names, 3)}"
+        yield Fact(label + ", adapted to them" * run.result["adapted"], percent(accuracy), detail)
+        if validation:
+            gap = points(accuracy - validation["accuracy"])
+            yield Fact("Source validation", percent(validation["accuracy"]), f"the test is {gap}")
+        for name, other in _baseline(run, names, baseline):
+            yield Fact(
+                f"Baseline: {name}", percent(other), f"this model is {points(accuracy - other)}"
+            )
+    elif validation:
+        low, high = wilson_interval(validation["accuracy"], validation["count"])
+        detail = f"about {percent(low)} to {percent(high)}. No unseen site was tested"
+        yield Fact("Source validation", percent(validation["accuracy"]), detail)
+    yield from weakest([run])
+    if privacy := run.result.get("privacy"):
+        yield Fact(
+            "Differential privacy", f"ε = {privacy['epsilon']:.3g}", describe_privacy(privacy)
+        )
+
+
+def _progress(run: StoredRun) -> Iterator[Fact]:
+    done = run.records[-1]["round"] if run.records else 0
+    state = "This run failed" if run.error else "This run has not finished"
+    yield Fact(state, f"Round {done} of {run.settings.rounds}", "No site has tested it yet")
+    if scored := [record for record in run.records if record["validation"]]:
+        best = max(scored, key=lambda record: record["validation"]["accuracy"])
+        accuracy = percent(best["validation"]["accuracy"])
+        yield Fact("Best source validation", accuracy, f"in round {best['round']}")
+
+
+def _baseline(
+    run: StoredRun, names: list[str], other: StoredRun | None
+) -> Iterator[tuple[str, float]]:
+    if other:
+        if missing := set(names) - other.tests.keys():
+            raise InputError(
+                f"{other.folder} has no test {min(missing)!r}. Give another --baseline."
+            )
+        yield other.settings.method, fmean(other.tests[name]["accuracy"] for name in names)
+    elif set(names) <= (tests := run.result.get("zero_shot", {}).get("tests", {})).keys():
+        yield "zero-shot CLIP", fmean(tests[name]["accuracy"] for name in names)
+    else:
+        by_test = {k: v for site in run.sites.values() for k, v in site["counts"].items()}
+        shares = (max(by_test[name].values()) / sum(by_test[name].values()) for name in names)
+        yield "the commonest class", fmean(shares)
+
+
+def weakest(runs: list[StoredRun]) -> Iterator[Fact]:
+    """The site and the class that these runs of one method serve worst."""
+    accuracies, counts, hits = defaultdict(list), Counter[str](), Counter[str]()
+    for run in runs:
+        kept = next(one for one in run.records if one["round"] == run.result["selected_round"])
+        scores = {
+            site: log["validation"] for site, log in kept["sites"].items() if "validation" in log
+        }
+        for name, one in (scores | run.tests).items():
+            accuracies[f"test {name}" if name in run.tests else name].append(one["accuracy"])
+        tested = run.analysis.get("tests", {})
+        groups = [tested.get(name) for name in run.unseen or run.tests]
+        for group in filter(None, groups or [run.analysis.get("validation")]):
+            counts.update(dict(zip(run.result["classes"], group["counts"], strict=True)))
+            hits.update(dict(zip(run.result["classes"], group["hits"], strict=True)))
+    if accuracies:
+        site = min(accuracies, key=lambda name: fmean(accuracies[name]))
+        yield Fact("Weakest site", percent(fmean(accuracies[site])), site)
+    if shares := {name: hits[name] / count for name, count in counts.items() if count}:
+        name = min(shares, key=shares.__getitem__)
+        yield Fact("Weakest class", percent(shares[name]), name)

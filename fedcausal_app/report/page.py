@@ -1,0 +1,77 @@
+"""A report's content, and its two files: the page, and its numbers."""
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from fedcausal_app.experiment.tables import printable
+from fedcausal_app.report.charts import Chart
+from fedcausal_app.report.template import MARK, TEMPLATE
+from fedcausal_app.storage import atomic, write_json
+
+
+class Fact(NamedTuple):
+    label: str
+    value: str
+    detail: str = ""
+
+
+class Table(NamedTuple):
+    title: str
+    lines: list[list[str]]  # the first is the header
+
+
+@dataclass
+class Section:
+    title: str
+    charts: list[Chart] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    note: str = ""
+
+
+@dataclass
+class Page:
+    title: str
+    summary: str
+    facts: list[Fact] = field(default_factory=list)  # the answer, most important first
+    warnings: list[str] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(400)
+
+
+def write_page(page: Page, path: Path) -> None:
+    sections = [one for one in page.sections if one.charts or one.tables or one.note]
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    html = environment.from_string(TEMPLATE).render(page=page, sections=sections, files=_files)
+    with atomic(path, durable=False) as scratch:
+        scratch.write_text(html, encoding="utf-8")
+    numbers = {
+        "facts": [fact._asdict() for fact in page.facts],
+        "warnings": page.warnings,
+        "figures": {chart.title: chart.numbers for one in sections for chart in one.charts},
+        "tables": {table.title: table.lines for one in sections for table in one.tables},
+    }
+    write_json(path.with_suffix(".json"), numbers)
+
+
+def _files(chart: Chart) -> dict[str, Any]:
+    """A chart's downloads, each held in its link."""
+    contents = chart.render() | {"json": json.dumps(chart.numbers).encode()}
+    types = {"svg": "image/svg+xml", "pdf": "application/pdf", "json": "application/json"}
+    links = {
+        k: f"data:{types[k]};base64,{base64.b64encode(raw).decode()}" for k, raw in contents.items()
+    }
+    return {"name": re.sub(r"[^a-z0-9]+", "-", chart.title.lower()).strip("-"), "links": links}

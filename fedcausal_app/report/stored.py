@@ -1,0 +1,66 @@
+"""What a run's folder holds, whether the run has finished, failed or is going on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.metrics import Metrics, is_in_distribution
+from fedcausal_app.experiment.folder import REQUESTED, read_rounds
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.files import read_yaml
+from fedcausal_app.settings.resolve import flatten
+from fedcausal_app.storage import read_json
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    settings: Settings
+    records: list[dict[str, Any]]
+    result: dict[str, Any]  # empty until it has finished
+    analysis: dict[str, Any]
+    sites: dict[str, Any]
+    error: str
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / name) if (folder / name).exists() else {}
+
+        config = next(
+            (folder / n for n in ("config.yaml", REQUESTED) if (folder / n).exists()), None
+        )
+        if not config:
+            raise InputError(f"There is no run in {folder}. Give a run's or a comparison's folder.")
+        settings, result = Settings.from_flat(flatten(read_yaml(config))), optional("result.json")
+        if result and result["rounds"] != settings.rounds:  # it is being extended
+            result = {}
+        error = folder / "error.txt"
+        return cls(
+            folder,
+            settings,
+            read_rounds(folder) if (folder / "rounds.jsonl").exists() else [],
+            result,
+            optional("analysis.json") if result else {},
+            (result or optional("checkpoint/run.json")).get("sites", {}),
+            error.read_text(errors="replace").partition("\n")[0] if error.exists() else "",
+        )
+
+    @property
+    def tests(self) -> dict[str, Metrics]:
+        return dict(self.result.get("tests", {}))
+
+    @property
+    def unseen(self) -> list[str]:
+        """The tests whose images are unlike the sources'."""
+        source_p = self.settings.source_p
+        return [name for name in self.tests if not is_in_distribution(name, source_p, self.sites)]
+
+    @property
+    def data_name(self) -> str:
+        return (
+            "the sites' own images"
+            if self.settings.data == "at-sites"
+            else Path(self.settings.data).name
+        )

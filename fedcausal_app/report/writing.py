@@ -1,0 +1,117 @@
+"""Put together the report of a run, a comparison, or a model on a site's own images."""
+
+import os
+from pathlib import Path
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.experiment.model import Model
+from fedcausal_app.experiment.notices import warnings_of_faults
+from fedcausal_app.experiment.tables import percent
+from fedcausal_app.report import course, examining, findings
+from fedcausal_app.report.answer import facts_of
+from fedcausal_app.report.comparing import comparison_page
+from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
+from fedcausal_app.report.stored import StoredRun
+from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.storage import damaged
+
+_IMAGES = "Images"
+_SHOWS_IMAGES = "These figures show real images. Share this page only with those who may see them."
+_AT_A_SITE = "A site can draw these for itself with `fedcausal report MODEL --images FOLDER`."
+
+
+def report_during_run(folder: Path) -> None:
+    """Without the figures that need a frozen encoder, which the run has long released."""
+    path = _checked(folder / "report.html")
+    write_page(_run_page(StoredRun.read(folder), None, None, may_load_encoder=False), path)
+
+
+def report_on(
+    folder: Path,
+    out: Path | None = None,
+    images: Path | None = None,
+    baseline: Path | None = None,
+    backbone: str | None = None,
+) -> Path:
+    # A site's own page goes beside no run's files, so that it is not sent on with them.
+    path = _checked(out or (Path("site-report.html") if images else folder / "report.html"))
+    try:
+        if images:
+            page = _site_page(Model(folder, backbone=backbone), images)
+        elif (folder / "comparison.json").exists():
+            page = comparison_page(folder)
+        else:
+            other = StoredRun.read(baseline) if baseline else None
+            page = _run_page(StoredRun.read(folder), other, backbone, may_load_encoder=True)
+    except (AttributeError, KeyError, StopIteration, TypeError) as error:
+        raise damaged(folder, error) from error
+    write_page(page, path)
+    return path
+
+
+def _checked(path: Path) -> Path:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} is no name for a page. End --out with .html.")
+    found = [one for one in (path, path.with_suffix(".json")) if os.path.lexists(one)]
+    if found and not (path.is_file() and is_report(path)) and found[0].name != "report.json":
+        raise InputError(f"{found[0]} exists, and is not a report of ours. Give another --out.")
+    return path
+
+
+def _run_page(
+    run: StoredRun, baseline: StoredRun | None, backbone: str | None, may_load_encoder: bool
+) -> Page:
+    settings, result = run.settings, run.result
+    sources = sum(site["role"] == "source" for site in run.sites.values())
+    summary = f"{sources} training site(s), {'frozen ' * bool(settings.frozen)}{settings.backbone}"
+    summary += f", kept round {result['selected_round']} of {result['rounds']}" if result else ""
+    summary += f", seed {settings.seed}" + ", secure aggregation" * settings.secure_aggregation
+    warnings = result["warnings"] if result else [run.error, *warnings_of_faults(run.records)]
+    facts, groups = list(facts_of(run, baseline)), dict(findings.groups_of(run.analysis))
+    images = Section(_IMAGES)
+    if result and (settings.sites or settings.data == AT_SITES or settings.is_private):
+        images.note = f"No image leaves a site. {_AT_A_SITE}"
+    elif result and settings.frozen and not may_load_encoder:
+        images.note = "`fedcausal report` loads the encoder, and adds these and the shortcut score."
+    elif result:
+        try:
+            model = Model(run.folder, backbone=backbone)
+            name, split = examining.simulated_images(run, model)
+            if settings.frozen and name in groups:
+                groups[name] = {
+                    **groups[name],
+                    "shortcut": examining.analyse(model, split)["shortcut"],
+                }
+            if settings.report_images:
+                images = Section(
+                    _IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES
+                )
+        except InputError as error:
+            images.note = f"The images or the encoder are not at hand. {error}"
+    sections = [
+        course.scores_section(run),
+        course.training_section(run),
+        findings.errors_section(groups, result.get("classes", [])),
+        findings.causes_section(groups, run.analysis),
+        images,
+    ]
+    title = f"{settings.method} on {run.data_name}"
+    return Page(title, f"{summary}.", facts, list(filter(None, warnings)), sections)
+
+
+def _site_page(model: Model, folder: Path) -> Page:
+    name, split = folder.resolve().name, examining.own_images(folder, model)
+    found = examining.analyse(model, split)
+    accuracy = sum(found["hits"]) / len(split)
+    low, high = wilson_interval(accuracy, len(split))
+    fact = Fact(
+        "Accuracy here", percent(accuracy), f"95% interval {percent(low)} to {percent(high)}"
+    )
+    sections = [
+        findings.errors_section({name: found}, model.classes),
+        findings.causes_section({name: found}, {}),
+        Section(_IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES),
+    ]
+    summary = f"{len(split):,} images. Any that the model trained on flatter it."
+    return Page(f"The model on {name}", summary, [fact], [], sections)

@@ -1,0 +1,131 @@
+"""Reports, in a real browser."""
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+from support import FOLDER_RUN, QUICK, call_main, quick_run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fedcausal_app
+from fedcausal_app import InputError, RunError
+
+CLASS, SITE, FILE = "<img src=x onerror=alert(1)>", "_<b>$a^{$", "<script>alert(2)<.png"
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+OFFLINE += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+def numbers(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def facts(folder):
+    return {fact["label"]: fact["value"] for fact in numbers(folder)["facts"]}
+
+
+def test_it_opens_offline_at_any_width_and_names_stay_text(domains):
+    odd = Path(shutil.copytree(domains, "odd"))
+    for folder in odd.glob("*/two"):
+        folder.rename(folder.with_name(CLASS))
+    (odd / "grey").rename(odd / SITE)
+    (odd / SITE / "one" / FILE).write_text("not an image")
+    run = fedcausal_app.run(**FOLDER_RUN | {"backbone": "cnn", "report": True}, data=odd)
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page, heard = browser.new_page(), []
+        for event in ("console", "pageerror", "dialog", "request"):
+            page.on(
+                event, lambda what, event=event: heard.append((event, getattr(what, "url", "")))
+            )
+        address = (run.folder / "report.html").as_uri()
+        page.goto(address)
+        assert [one for one in heard if not one[1].startswith("data:")] == [("request", address)]
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.locator("script, b, img:not([src^='data:'])").count() == 0
+        assert FILE in page.inner_text(".warnings")
+        assert page.inner_text("dd.value") == f"{run.result['tests']['blue']['accuracy']:.1%}"
+        titles = page.locator("figure h3").all_inner_texts()
+        assert all(page.locator("figcaption p").all_inner_texts())
+        saved = {}
+        for kind in ("SVG", "PDF", "JSON"):
+            with page.expect_download() as download:
+                page.locator("figure", has_text="Confusion").get_by_text(kind, exact=True).click()
+            saved[kind] = Path(download.value.path()).read_bytes()
+        browser.close()
+
+    assert titles == list(numbers(run)["figures"])
+    expected = "by round", "ROC", "Calibration", "Shortcut", "Fisher", "redundancy", "overlap"
+    expected += "Counterfactuals", "Grad-CAM", "t-SNE of inactive", "Class counts", "Megabytes"
+    assert [word for word in expected if not any(word in title for title in titles)] == []
+    assert ElementTree.fromstring(saved["SVG"]).tag.endswith("svg")
+    assert saved["PDF"].startswith(b"%PDF")
+    assert json.loads(saved["JSON"])["rows"] == [CLASS, "one", "zero"]
+    assert (run.folder / "report.html").stat().st_size < 10e6
+
+
+def test_a_frozen_encoders_figures_wait_for_the_command(on_clip, capsys, monkeypatch):
+    run = on_clip(method="caufed-clip", report=True)
+    figures = numbers(run)["figures"]
+    assert ("What s, z and c reveal" in figures, "Shortcut score" in figures) == (True, False)
+    assert "Baseline: zero-shot CLIP" in facts(run)
+    other = on_clip(method="fed3r")
+    assert call_main(capsys, monkeypatch, "report", run.folder, "--baseline", other.folder)[0] == 0
+    assert {"Shortcut score", "Counterfactuals, test blue"} <= numbers(run)["figures"].keys()
+    assert facts(run)["Baseline: fed3r"] == f"{other.result['tests']['blue']['accuracy']:.1%}"
+
+
+def test_a_failed_run_has_a_report_and_so_has_one_that_is_going_on():
+    with pytest.raises(RunError):
+        quick_run(method="user_methods:Crash", quorum=1, report=True, out="out")
+    assert "This run failed" in facts("out")
+    assert "the scanner caught fire" in numbers("out")["warnings"][0]
+    Path("out/error.txt").unlink()
+    Path("out/rounds.jsonl").write_text('{"format": 1, "rou')
+    fedcausal_app.write_report("out")
+    assert "This run has not finished" in facts("out")
+
+
+def test_under_differential_privacy_it_shows_nothing_of_the_sources(on_clip):
+    run = on_clip(dp={"epsilon": 8})
+    fedcausal_app.write_report(run)
+    assert facts(run)["Differential privacy"] == "ε = 8"
+    text = json.dumps(numbers(run))
+    assert not any(word in text for word in ("validation", "Counterfactuals", "Class counts"))
+
+
+def test_a_comparison_has_a_report():
+    settings = QUICK | {"clients": 2, "rounds": 1, "test_p": "0,1", "report": True}
+    compared = fedcausal_app.compare(**settings, methods="fedavg,feduni", seeds="0,1")
+    best = max(one["ood_average"] for one in compared.records if one["test"] == "all tests")
+    assert facts(compared)["Accuracy at unseen sites"] == f"{best:.1%}"
+    assert numbers(compared)["figures"]["Accuracy against p, colored-digits"].keys() == {
+        "fedavg",
+        "feduni",
+    }
+
+
+def test_a_site_draws_its_own_pictures_and_overwrites_nothing_else(trained, domains):
+    page = fedcausal_app.write_report(trained.folder / "model", "report.html", domains / "blue")
+    assert "Counterfactuals, blue" in numbers(".")["figures"]
+    assert facts(".")["Accuracy here"] == f"{trained.result['tests']['blue']['accuracy']:.1%}"
+    page.write_text("mine")
+    with pytest.raises(InputError, match="is not a report of ours"):
+        fedcausal_app.write_report(trained, page)
+    with pytest.raises(InputError, match="There is no run"):
+        fedcausal_app.write_report(domains, "other.html")
+
+
+def test_tensorboard_gets_each_round_once():
+    run = fedcausal_app.resume(quick_run(tensorboard=True, rounds=1), rounds=2, progress=False)
+    scalars = (
+        EventAccumulator(str(run.folder / "tensorboard")).Reload().Scalars("validation/accuracy")
+    )
+    assert [one.step for one in scalars] == [1, 2]
+    assert max(one.value for one in scalars) == pytest.approx(run.result["validation"]["accuracy"])
