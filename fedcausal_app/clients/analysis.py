@@ -20,7 +20,7 @@ from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.views import Views, counterfactual_view
 
 LATENTS = ("s", "z", "c")
-MOST_VALIDATED = 512  # images of a source, whose pass would otherwise cost a round's validation
+MOST_VALIDATED = 256  # images of a source, whose pass would otherwise cost a round's validation
 _MOST_FEATURES = 2048  # images
 _MOST_COUNTERFACTUALS = 128
 _MOST_CLASS_VALUES = 2**22
@@ -50,6 +50,7 @@ class Examination:
         batch: int | None = None,
     ) -> None:
         self._model, self._views, self._split, self._least = model, views, split, least
+        self._is_adapted = adapt
         self._is_cached = isinstance(model.backbone, CachedBackbone)
         size = 1024 if self._is_cached else inference_batch(model.backbone.preprocessing.size)
         self._batch, stride = min(size, batch or size), math.ceil(len(split) / _MOST_FEATURES)
@@ -129,11 +130,11 @@ class Examination:
         if len(sample) < self._least:
             return np.zeros(2, np.int64)
         altered = (counterfactuals(x, model.backbone.mean.device) for x in self._chunks(sample))
-        before, after = (
-            model.log_probabilities(images, self._views).argmax(axis=1)
-            for images in (self._chunks(sample), altered)
-        )
-        return np.array([(before != after).sum(), len(sample)])
+        after = model.log_probabilities(altered, self._views).argmax(axis=1)
+        before = self.log_probabilities[:: math.ceil(len(self._split) / _MOST_COUNTERFACTUALS)]
+        if self._is_adapted:
+            before = model.log_probabilities(self._chunks(sample), self._views)
+        return np.array([(before.argmax(axis=1) != after).sum(), len(sample)])
 
     def _chunks(self, split: Split) -> Iterator[NDArray[Any]]:
         starts = range(0, len(split), self._batch)

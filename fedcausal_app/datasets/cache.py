@@ -27,7 +27,7 @@ from fedcausal_app.storage import (
 )
 
 # Raise this whenever `read_image` gives other pixels for the same file.
-_READER_VERSION = 2
+_READER_VERSION = 3
 
 
 class Decoded(NamedTuple):

@@ -78,7 +78,10 @@ def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    return image.resize((preprocessing.size,) * 2, resampling, box=_box(image.size, preprocessing))
+    (left, top, right, bottom), size = _box(image.size, preprocessing), preprocessing.size
+    # Across and then down. Left to itself, Pillow's order and so its rounding vary by version.
+    narrow = image.resize((size, image.height), resampling, box=(left, 0, right, image.height))
+    return narrow.resize((size, size), resampling, box=(0, top, size, bottom))
 
 
 def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels:

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -98,7 +99,7 @@ def lines(
             if name in percent:
                 axis.set_major_formatter(PercentFormatter(1))
         if not percent:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         _legend(axes, handles, list(series))
 
     numbers = {name: {x: list(xs), y: list(ys)} for name, (xs, ys) in series.items()}
@@ -155,12 +156,14 @@ def heatmap(
     values: Sequence[Sequence[float]],
     by_row: bool = False,
 ) -> Chart:
-    """With `by_row` the values are counts, and each row is shaded by its own shares."""
+    """With `by_row` the values are counts, and each row is shaded by its own shares. Else, cosines."""
 
     def draw(axes: Axes) -> None:
         cells = np.array(values, np.float64)
         shades = cells / cells.sum(axis=1, keepdims=True).clip(1) if by_row else cells
-        image = axes.imshow(shades, "cividis", aspect="auto", interpolation="none")
+        # Cosines that are all nearly 1 must not look different.
+        span = Normalize(0, shades.max() or 1) if by_row else Normalize(min(shades.min(), 0.9), 1)
+        image = axes.imshow(shades, "cividis", span, aspect="auto", interpolation="none")
         axes.spines[:].set_visible(False)
         for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
             step = -(-len(names) // 22)

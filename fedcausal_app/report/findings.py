@@ -65,7 +65,7 @@ def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
 
     how = "How often the prediction changes when only colour and texture do. Lower is sturdier."
     add("Shortcut score", how, single("shortcut"), "Predictions changed")
-    how = "The share of images that `predict` flags as unlike any source's. At a source it is 1%."
+    how = "The share of images that the model flags as unlike any source's. At a source it is 1%."
     add("Unfamiliar images", how, single("unfamiliar"), "Images flagged")
     how = "How well one feature separates the classes, on average. Higher is better."
     if any("kept" in one["fisher"] for one in groups.values()):

@@ -18,7 +18,7 @@ from fedcausal_app.storage import damaged
 
 _IMAGES = "Images"
 _SHOWS_IMAGES = "These figures show real images. Share this page only with those who may see them."
-_AT_A_SITE = "A site can draw these for itself with `fedcausal report MODEL --images FOLDER`."
+_AT_A_SITE = "A site can draw these for itself with: fedcausal report MODEL --images FOLDER"
 
 
 def report_during_run(folder: Path) -> None:
@@ -73,7 +73,7 @@ def _run_page(
     if result and (settings.sites or settings.data == AT_SITES or settings.is_private):
         images.note = f"No image leaves a site. {_AT_A_SITE}"
     elif result and settings.frozen and not may_load_encoder:
-        images.note = "`fedcausal report` loads the encoder, and adds these and the shortcut score."
+        images.note = "The command fedcausal report adds these figures, and the shortcut score."
     elif result:
         try:
             model = Model(run.folder, backbone=backbone)
