@@ -2,12 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install programs test
+.PHONY: demo gpu install programs test
 
 demo: install
 	$(BIN)/fedcausal demo
 
 install: $(VENV)/.installed
+
+# PACS is a folder of <domain>/<class>/<image>. Without it, only the tests run.
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "PyTorch finds no GPU"'
+	$(BIN)/pytest -m gpu --numprocesses 4
+	[ -z "$(PACS)" ] || $(BIN)/python benchmarks/speed.py "$(PACS)" image-size=224 --only plain,feduni
+	[ -z "$(PACS)" ] || $(BIN)/python benchmarks/frozen_speed.py "data=$(PACS)" domains=photo \
+		clients=2 preset=paper --methods fedclip,fedcausal
 
 test: $(VENV)/.installed-dev programs
 	$(BIN)/ruff check .

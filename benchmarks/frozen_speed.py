@@ -1,14 +1,15 @@
-"""Time warm runs on a frozen ViT-B/32 against encoding every image in every epoch.
+"""Time runs on a frozen ViT-B/32, cold and warm, against encoding every image in every epoch.
 
-    python benchmarks/frozen_speed.py data=PACS target=sketch preset=paper
+    python benchmarks/frozen_speed.py data=PACS domains=photo clients=2 preset=paper
 
 The encoder has random weights, which take as long as trained ones. Encoding for every epoch would
-take days on a CPU, so its time is that of a sample, before and after each run, scaled up. It counts
-the encoder's forward pass alone: no decoding, validation or head.
+take days on a CPU, so its time is that of a sample, after each run, scaled up. It counts
+the encoder's float32 forward pass alone: no decoding, validation or head.
 """
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -18,11 +19,11 @@ import torch
 from safetensors.torch import save_file
 
 import fedcausal_app
-from fedcausal_app.clients.hardware import autocast, using_threads
+from fedcausal_app.clients.hardware import using_threads
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.settings import Settings, resolve
 
-_SAMPLE_SECONDS = 10
+_SAMPLE_SECONDS = 3
 
 
 def write_random_clip(folder: Path) -> str:
@@ -40,7 +41,7 @@ def seconds_per_image(used: Settings) -> float:
     device = torch.device(used.device)
     encoder = build_backbone(used.backbone).eval().to(device)
     images = torch.rand(used.batch_size, 3, 224, 224, device=device)
-    with using_threads(used.threads), autocast(device, used.precision):
+    with using_threads(used.threads):
         encoder(images).cpu()
         count, started = 0, time.perf_counter()
         while time.perf_counter() - started < _SAMPLE_SECONDS:
@@ -53,31 +54,30 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--methods", default="fedclip,caufed-clip")
+    parser.add_argument("--methods", default="fedclip,caufed-clip,fedcausal")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         backbone = write_random_clip(Path(scratch, "clip"))
         common = {"set": arguments.settings, "backbone": backbone, "engine": "inline"}
-        print("| | Warm run, s | Encoding every epoch, s | Ratio | Largest message, MB |")
+        common["report"] = False
+        print("| | Encoding every epoch, s | Cold run, s | Ratio | Warm / cold |")
         print("|---|---|---|---|---|")
         for method in arguments.methods.split(","):
-            out = Path(scratch, method)
-            warm_up = fedcausal_app.run(
-                **common, method=method, rounds=0, out=out / "warm-up", progress=False
-            )
-            used = resolve({"config": warm_up.folder / "config.yaml"})
-            before, started = seconds_per_image(used), time.perf_counter()
-            run = fedcausal_app.run(**common, method=method, out=out / "run", progress=False)
-            seconds = time.perf_counter() - started
-            per_image = (before + seconds_per_image(used)) / 2
+            os.environ["FEDCAUSAL_CACHE"] = str(Path(scratch, method, "cache"))
+            seconds, per_image = [], []
+            for state in ("cold", "warm"):
+                started, out = time.perf_counter(), Path(scratch, method, state)
+                run = fedcausal_app.run(**common, method=method, out=out, progress=False)
+                seconds.append(time.perf_counter() - started)
+                used = resolve({"config": out / "config.yaml"})
+                per_image.append(seconds_per_image(used))
 
             sources = [site for site in run.result["sites"].values() if site["role"] == "source"]
             images = sum(sum(site["counts"]["train"].values()) for site in sources)
-            plain = per_image * images * run.result["rounds"] * (used.local_epochs or 1)
-            lines = (run.folder / "rounds.jsonl").read_text().splitlines()
-            size = max(max(json.loads(line)["bytes"].values()) for line in lines[1:]) / len(sources)
-            figures = f"{seconds:.0f} | {plain:.0f} | {plain / seconds:.1f} | {size / 1e6:.1f}"
+            plain = min(per_image) * images * run.result["rounds"] * (used.local_epochs or 1)
+            cold, warm = seconds
+            figures = f"{plain:.0f} | {cold:.0f} | {plain / cold:.0f} | {warm / cold:.2f}"
             print(f"| {method} | {figures} |", flush=True)
 
 

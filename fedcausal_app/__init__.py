@@ -6,7 +6,7 @@ Importing this package loads neither torch nor Ray.
 from fedcausal_app.api import compare, export, inspect, load, resume, run, write_report
 from fedcausal_app.errors import InputError, RunError
 
-__version__ = "0.0.1"
+__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "RunError",

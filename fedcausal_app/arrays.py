@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import safetensors
@@ -82,6 +82,8 @@ def join(groups: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
 
 def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
     """One group of what `join` merged."""
+    if lazily := getattr(arrays, "select", None):  # they lie on disk, and stay there
+        return cast(dict[str, Value], lazily(group))
     prefix = f"{group}/"
     return {
         name.removeprefix(prefix): array

@@ -14,6 +14,8 @@ from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 
+_HEAVY_SIZE = 96
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -22,6 +24,11 @@ class Plan:
     preprocessing: Preprocessing
     encoder: Encoder | None = None  # if the backbone is frozen
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether the backbone's arithmetic outweighs all else in a step."""
+        return is_published(self.settings.backbone) and self.preprocessing.size >= _HEAVY_SIZE
 
     def to_json(self) -> str:
         backbone = asdict(self.preprocessing), self.encoder and asdict(self.encoder)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ SUMMED = (ASK, TRAIN, VALIDATE, COUNT, ANALYSE)  # what sources tell of their im
 
 # Flower's own error codes are below 100.
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 100, 101, 102
+_NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory")  # torch's
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def pack_error(error: Exception) -> Error:
     if isinstance(error, InputError):
         return Error(BAD_INPUT, str(error))
     summary = one_line(error)
-    is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    is_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(summary))
     if is_memory:
         summary = "it ran out of memory. Set a lower 'micro-batch'."
     is_machine = is_memory or (isinstance(error, OSError) and error.errno is not None)

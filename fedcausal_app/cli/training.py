@@ -1,4 +1,4 @@
-"""`fedcausal run`, `fedcausal resume` and `fedcausal demo`."""
+"""`fedcausal run`, `resume`, `new` and `demo`."""
 
 from typing import Annotated
 
@@ -54,6 +54,15 @@ def resume(
 ) -> None:
     """Go on with a run that stopped, or extend a finished one."""
     api.resume(run, rounds=rounds, engine=engine, set=pairs)
+
+
+def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:
+    """Write a Flower app of your own, for `flwr run`."""
+    from fedcausal_app.engines.new_app import write_new_app
+    from fedcausal_app.storage import user_path
+
+    write_new_app(user_path(folder))
+    print(f"Wrote {folder}. Its README.md says how to run it.")
 
 
 def demo() -> None:

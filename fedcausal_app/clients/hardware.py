@@ -30,12 +30,26 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
+def choose_precision(name: str, device: torch.device, is_heavy: bool = False) -> str:
+    """On a CPU, only a heavy network gains more from bfloat16 than the conversions cost."""
     if name != "auto":
         return name
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and is_heavy and has_native_bf16() else "fp32"
+
+
+def has_native_bf16() -> bool:
+    """Without these instructions, bfloat16 is slower than float32."""
+    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return torch.backends.mkldnn.is_available() and any(
+        getattr(torch.cpu, check, lambda: False)() for check in checks
+    )
+
+
+def room_for_data(device: torch.device) -> int:
+    """Bytes of images that one worker may keep on a GPU, which it shares with up to three more."""
+    return torch.cuda.mem_get_info(device)[1] // 16 if device.type == "cuda" else 0
 
 
 @contextmanager

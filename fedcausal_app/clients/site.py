@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -33,7 +34,7 @@ from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.privacy.summands import summands
-from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.settings.schema import AT_SITES, OWN
 from fedcausal_app.wire import Parcel
 
 # Pixels. Making a small image's views costs more than scoring them, and keeping them costs little.
@@ -48,13 +49,17 @@ class Host:
     def __init__(self, plan: Plan, data: FederatedData, state: Path, secret: bytes = b"") -> None:
         self.plan, self.settings, self.data = plan, plan.settings, data
         self.device = hardware.choose_device(self.settings.device)
-        self.precision = hardware.choose_precision(self.settings.precision, self.device)
+        self.precision = hardware.choose_precision(
+            self.settings.precision, self.device, plan.is_heavy
+        )
+        self._room = hardware.room_for_data(self.device)
         self.views = registry.create(self.settings).views
         self._state, self._secret = state, secret
         self._encoder = plan.encoder and SiteEncoder(
             plan.encoder, self.views, self.device, self.precision
         )
         self._loaded: dict[str, SiteData] = {}
+        self._resident: dict[str, torch.Tensor] = {}
         self._examined: dict[tuple[str, str], Examination] = {}
         self._fingerprints: dict[str, str] = {}
         self._models: dict[tuple[str, ...], Classifier] = {}
@@ -126,16 +131,18 @@ class Host:
 
     def train(self, request: Parcel) -> Parcel:
         """Score the server's weights on the validation split, then train from them."""
-        local = self._begin(request)
+        local, started = self._begin(request), time.perf_counter()
         validation = self._validate(local) if request.info["validate"] else None
         method, before = registry.create(self.settings), self._restore(local, request)
+        local.resident = self._keep_on_device(local)
         with seeded(local.seed("model"), self.device):
             method.server_rule.before_training(local)
             losses = train(method, local)
             extras = method.finish(local) | method.server_rule.after_training(local)
+        seconds = time.perf_counter() - started
         saved = self._store(local.site).save(local.number, to_arrays(local.private), before)
         return Parcel(
-            {"validation": validation, "train": losses, "saved": saved},
+            {"validation": validation, "train": losses, "saved": saved, "seconds": seconds},
             join({"weights": local.model.get_weights(), "extras": to_arrays(extras)}),
         )
 
@@ -189,6 +196,17 @@ class Host:
             )
         local.private = self._to_device(store.load(before=previous + 1))
         return int(previous + 1)
+
+    def _keep_on_device(self, local: SiteRound) -> torch.Tensor | None:
+        """The site's training inputs, if the GPU has room for them."""
+        if local.site not in self._resident and (split := local.splits.get("train")):
+            size = len(split) * split.inputs(slice(1)).nbytes
+            if size <= self._room:
+                self._room -= size
+                self._resident[local.site] = torch.from_numpy(split.inputs(slice(None))).to(
+                    self.device
+                )
+        return self._resident.get(local.site)
 
     def _load(self, site: str) -> SiteData:
         if site not in self._loaded:
@@ -258,6 +276,9 @@ class Host:
         if classes not in self._models:
             with seeded(self.settings.seed):
                 model = registry.create(self.settings).build_model(self._backbone(), classes)
+            # Half-precision convolutions are made for this layout. In float32 it can be slower.
+            if self.precision != "fp32" and self.settings.backbone != OWN:
+                model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             self._models[classes] = model.to(self.device)
         return self._models[classes]
 
@@ -268,7 +289,7 @@ class Host:
         return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
 
     def _validate(self, local: SiteRound) -> dict[str, Any]:
-        with seeded(local.seed("predict"), self.device):
+        with seeded(local.seed("predict"), self.device), local.autocast():
             found = local.model.log_probabilities(local.chunks("validation"), self.views)
         return score_split(found, local.splits["validation"])
 

@@ -16,7 +16,7 @@ from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
 from fedcausal_app.clients.hardware import autocast
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.models.classifier import Classifier, inference_batch, to_inputs
+from fedcausal_app.models.classifier import Classifier, inference_batch, to_device, to_inputs
 from fedcausal_app.models.views import Views
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
@@ -40,6 +40,7 @@ class SiteRound:
     private: dict[str, Tensor]
     views: Views
     domain: str = ""
+    resident: Tensor | None = None  # the training inputs, where they stay on the device
     # The micro-batch at hand: its share of the batch, and whether it completes it.
     share: float = 1.0
     is_last: bool = True
@@ -57,7 +58,9 @@ class SiteRound:
 
     def batch(self, split: str, positions: Indices | slice) -> tuple[Tensor, Tensor]:
         images = self.splits[split]
-        labels = torch.from_numpy(images.labels[positions]).to(self.device)
+        labels = to_device(images.labels[positions], self.device)
+        if self.resident is not None and split == "train" and not isinstance(positions, slice):
+            return to_inputs(self.resident[to_device(positions, self.device)], self.device), labels
         return to_inputs(images.inputs(positions), self.device), labels
 
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -170,13 +173,17 @@ def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     """Run a round's steps, and return the mean of each scalar that they logged."""
     method.start(local)
     logged: dict[str, list[Tensor]] = {}
+    mode = None
     has_statistics = not local.settings.dp  # running statistics would leave outside the budget
     for images, labels in local.training_batches() if method.takes_steps else ():
         count = math.ceil(len(labels) / (local.settings.micro_batch or len(labels)))
         pieces = zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
         for number, (some_images, some_labels) in enumerate(pieces, 1):
             local.share, local.is_last = len(some_labels) / len(labels), number == count
-            _set_training_mode(local.model, has_statistics and len(some_labels) > 1)
+            wanted = has_statistics and len(some_labels) > 1
+            # Setting it costs as much as a small head's step.
+            if not (mode == wanted and local.model.training and local.model.backbone.training):
+                _set_training_mode(local.model, mode := wanted)
             for name, value in method.step(local, some_images, some_labels).items():
                 logged.setdefault(name, []).append(value.detach().float())
     local.share = 1.0

@@ -14,10 +14,12 @@ from fedcausal_app.methods import registry
 
 _APP = """\
 [project]
-name = "fedcausal-app"
+name = "{name}"
 version = "0.0.0"
-description = "One fedcausal run"
+description = "A Flower app that trains with fedcausal"
 license = "Apache-2.0"
+requires-python = ">=3.11"
+dependencies = []
 
 [tool.flwr.app]
 publisher = "fedcausal"
@@ -31,12 +33,14 @@ clientapp = "fedcausal_app.client_app:app"
 """
 
 
+def app_manifest(name: str, config: dict[str, str]) -> str:
+    lines = (f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in config.items())
+    return _APP.format(name=name, config="\n".join(lines))
+
+
 def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
     folder.mkdir()
-    lines = "\n".join(
-        f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in config.items()
-    )
-    (folder / "pyproject.toml").write_text(_APP.format(config=lines), encoding="utf-8")
+    (folder / "pyproject.toml").write_text(app_manifest("fedcausal-app", config), encoding="utf-8")
     for source, name in _files_of(method):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / name)

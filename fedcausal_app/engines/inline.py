@@ -21,6 +21,8 @@ _FIRST_NODE_ID = 2  # 1 is the SuperLink's
 class InlineGrid(Grid):
     """A Flower `Grid` whose nodes answer a message as it is pushed."""
 
+    is_sequential = True
+
     def __init__(self, nodes: int = 1, app: ClientApp = client_app.app) -> None:
         self._app = app
         run_id = ensure_identity()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+import ast
+import re
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from fedcausal_app.errors import InputError, import_named, unknown
 
@@ -105,8 +109,40 @@ def create_rule(settings: Settings, method: FedAvg) -> Mean:
     return load_rule(own if chosen == "auto" else chosen)(settings)
 
 
-def _options_type(owner: str) -> type[Options]:
-    return (load(owner) if owner in METHODS else load_rule(owner)).options_type
+@cache
+def options_type(owner: str) -> type[Options]:
+    """A built-in method's or rule's settings, at none of the seconds that importing torch takes.
+
+    They stand beside the method, so this runs their class statement alone.
+    """
+    from pydantic import Field
+
+    from fedcausal_app.settings.schema import Options
+
+    module, _, name = (METHODS[owner].path if owner in METHODS else RULES[owner][0]).partition(":")
+    tree = ast.parse(Path(__file__).with_name(f"{module}.py").read_bytes())
+    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+    if not (named := re.search(r"options_type = (\w+Options)", ast.unparse(classes[name]))):
+        return Options
+    scope: dict[str, Any] = {"Field": Field, "Literal": Literal, "Options": Options}
+    exec(compile(ast.Module([classes[named[1]]], []), module, "exec", dont_inherit=True), scope)
+    return cast(type[Options], scope[named[1]])
+
+
+def check_options(settings: Settings, own: type[FedAvg] | None = None) -> None:
+    """Check every method's keys, so one file can serve several. `own` is a user's method."""
+    from fedcausal_app.settings.schema import unknown_key
+
+    if settings.server_rule not in ("auto", *RULES):
+        raise unknown("server rule", settings.server_rule, RULES)
+    for key in settings.options:
+        owner = key.partition(".")[0]
+        if owner == "dp" or (own and owner == own.name):
+            continue
+        if owner not in METHODS | RULES:
+            known = own.options_type.describe(f"{own.name}.") if own else {}
+            raise unknown_key(key, [*describe_options(), *known])
+        options_type(owner).parse(settings.options_of(owner), f"{owner}.")
 
 
 def describe_options() -> dict[str, tuple[Any, str]]:
@@ -116,23 +152,13 @@ def describe_options() -> dict[str, tuple[Any, str]]:
     return Privacy.describe("dp.") | {
         key: description
         for name in METHODS | RULES
-        for key, description in _options_type(name).describe(f"{name}.").items()
+        for key, description in options_type(name).describe(f"{name}.").items()
     }
 
 
 def create(settings: Settings) -> FedAvg:
-    """The chosen method. Keys of other methods are checked too, so one file can serve several."""
-    from fedcausal_app.settings.schema import unknown_key
-
     chosen = load(settings.method)
-    for key in settings.options:
-        owner = key.partition(".")[0]
-        if owner in (chosen.name, "dp"):
-            continue
-        if owner not in METHODS | RULES:
-            own = chosen.options_type.describe(f"{chosen.name}.")
-            raise unknown_key(key, [*describe_options(), *own])
-        _options_type(owner).parse(settings.options_of(owner), f"{owner}.")
+    check_options(settings, chosen)
     if not settings.is_private:
         return chosen(settings)
     from fedcausal_app.methods.protected import protected

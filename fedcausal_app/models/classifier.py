@@ -73,9 +73,9 @@ class Classifier(nn.Module):
         outputs, embeddings, outliers, kept, seen = [], [], [], [], 0
         for batch in batches:
             logits, features = self.predict(to_inputs(batch, self.backbone.mean.device), views)
-            outputs.append(logits.log_softmax(dim=1))
+            outputs.append(logits.float().log_softmax(dim=1))
             if (scores := self.outlier_scores(features)) is not None:
-                outliers.append(scores.cpu().numpy())
+                outliers.append(scores.float().cpu().numpy())
             if adapt:
                 embeddings.append(features)
             if stride:
@@ -93,16 +93,29 @@ class Classifier(nn.Module):
         )
 
 
-def to_inputs(batch: NDArray[Any], device: torch.device) -> Tensor:
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Through pinned memory on CUDA, so that the copy does not wait for the steps before it."""
+    tensor = torch.from_numpy(array)
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
+
+
+def to_inputs(batch: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Pixels in [0, 1], or a frozen encoder's features as they are."""
-    inputs = torch.from_numpy(batch).to(device).contiguous()
+    inputs = (batch if isinstance(batch, Tensor) else to_device(batch, device)).contiguous()
     return inputs / 255 if inputs.dtype == torch.uint8 else inputs
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
     """A copy, since a state dict's tensors go on changing. NumPy has no bfloat16."""
     wide = {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in tensors.items()}
-    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in wide.items()}
+    layout = torch.contiguous_format
+    return {
+        n: t.detach().to("cpu", copy=True, memory_format=layout).numpy() for n, t in wide.items()
+    }
 
 
 def to_tensors(arrays: Arrays) -> dict[str, Tensor]:

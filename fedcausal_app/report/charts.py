@@ -156,7 +156,7 @@ def heatmap(
     values: Sequence[Sequence[float]],
     by_row: bool = False,
 ) -> Chart:
-    """With `by_row` the values are counts, and each row is shaded by its own shares. Else, cosines."""
+    """With `by_row` the values are counts, and each row is shaded by its own shares."""
 
     def draw(axes: Axes) -> None:
         cells = np.array(values, np.float64)

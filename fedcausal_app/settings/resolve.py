@@ -68,6 +68,8 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
                 layers.append(flatten(rule["settings"]))
                 settings = _with_backbone(merge([*layers, given]), family)
 
+    if settings.method in registry.METHODS:  # a user's is checked once it is loaded
+        registry.check_options(settings)
     out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
     return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
 
@@ -181,7 +183,7 @@ def _applies(rule: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
 
 
 def _check_keys(given: Layer) -> None:
-    """Check the common keys. A method checks its own, since loading it takes seconds."""
+    """Check the keys that belong to no method."""
     common = list(Settings.describe())
     for key in given:
         if "." not in key and key not in common:

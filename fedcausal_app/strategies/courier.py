@@ -1,7 +1,7 @@
 """Send messages, wait for their replies, and say whom the wait is for."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -13,6 +13,7 @@ from fedcausal_app.names import some_of
 
 # Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
 _PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
+_BYTES_AT_ONCE = 2**26
 
 
 class Reminder:
@@ -32,34 +33,41 @@ class Courier:
     def __init__(self) -> None:
         self.traffic = {"down": 0, "up": 0}  # bytes
 
-    def send(self, grid: Grid, messages: Sequence[Message], timeout: float | None) -> list[Message]:
-        """The replies that came in time. Each has the `group_id` of the message it answers."""
-        if not messages:
-            return []
+    def send(
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None
+    ) -> Iterator[Message]:
+        """The replies that come in time, as they come. Each has its request's `group_id`."""
         self.traffic["down"] += wire.size_in_bytes(messages)
-        if pause := _PAUSES.get(type(grid).send_and_receive):
-            replies = _poll(grid, messages, timeout, pause)
-        else:
-            replies = list(grid.send_and_receive(messages, timeout=timeout))
-        self.traffic["up"] += wire.size_in_bytes(replies)
-        return replies
+        for reply in _replies(grid, messages, timeout) if messages else ():
+            self.traffic["up"] += wire.size_in_bytes([reply])
+            yield reply
+
+
+def _replies(grid: Grid, messages: Sequence[Message], timeout: float | None) -> Iterator[Message]:
+    if pause := _PAUSES.get(type(grid).send_and_receive):
+        yield from _poll(grid, messages, timeout, pause)
+        return
+    at_once = len(messages)
+    if getattr(grid, "is_sequential", False):  # it would hold every reply before giving one
+        at_once = max(_BYTES_AT_ONCE // max(wire.size_in_bytes(messages[:1]), 1), 1)
+    for start in range(0, len(messages), at_once):
+        yield from grid.send_and_receive(messages[start : start + at_once], timeout=timeout)
 
 
 def _poll(
     grid: Grid, messages: Sequence[Message], timeout: float | None, pause: float
-) -> list[Message]:
+) -> Iterator[Message]:
     if timeout:
         for message in messages:
             message.metadata.ttl = timeout + 1  # so that a site that returns does no stale work
     pushed = set(grid.push_messages(messages))
     waiting = {m.metadata.message_id: m for m in messages if m.metadata.message_id in pushed}
-    replies, started, reminder = [], time.monotonic(), Reminder(60)
+    started, reminder = time.monotonic(), Reminder(60)
     while waiting and (timeout is None or time.monotonic() - started < timeout):
         time.sleep(pause)
         for reply in grid.pull_messages(list(waiting)):
             if asked := waiting.pop(reply.metadata.reply_to_message_id, None):
                 # The SuperLink answers in its own name for a node that has gone.
-                replies.append(Message(reply.error, reply_to=asked) if reply.has_error() else reply)
+                yield Message(reply.error, reply_to=asked) if reply.has_error() else reply
         if waiting and isinstance(grid, HttpGrid):
             reminder.remind((m.metadata.group_id for m in waiting.values()), "to reply")
-    return replies

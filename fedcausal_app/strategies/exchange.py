@@ -56,7 +56,8 @@ class Exchange:
         arrays = join({"weights": state.weights, "broadcast": state.broadcast})
         return self._federation.messages(kinds, arrays, infos)
 
-    def send(self, grid: Grid, messages: Iterable[Message]) -> list[Message]:
+    def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
+        """The messages leave when the replies are first read."""
         return self._courier.send(grid, list(messages), self._timeout)
 
     def quorum_of(self, asked: int) -> int:
@@ -70,12 +71,17 @@ class Exchange:
         is_scored: bool = False,
     ) -> Replies:
         """`weights` are those that were sent, and `is_scored` says whether sites validated them."""
+        layouts = {}
 
         def find_fault(site: str, parcel: Parcel) -> str | None:
             faults = [checks.fault_in_values(parcel.arrays)]
             if kinds[site] == wire.TRAIN:
                 faults.append(checks.fault_in_layout(select(parcel.arrays, "weights"), weights))
                 faults.append(checks.fault_in_metrics(parcel.info.get("train")))
+                faults.append(checks.fault_in_metrics({"seconds": parcel.info.get("seconds", 0)}))
+                layouts[site] = checks.layout_of(select(parcel.arrays, "extras"))
+            if kinds[site] in (wire.ASK, wire.ANALYSE):
+                layouts[site] = checks.layout_of(parcel.arrays)
             if kinds[site] == wire.TEST:
                 tests = parcel.info.get("tests")
                 found = tests.values() if tests and isinstance(tests, dict) else [None]
@@ -84,17 +90,9 @@ class Exchange:
                 faults.append(checks.fault_in_scores(parcel.info.get("validation")))
             return next(filter(None, faults), None)
 
-        replies = self._federation.read(messages, kinds)
-        replies.reject(find_fault)
+        replies = self._federation.read(messages, kinds, find_fault)
         if self._settings.method in registry.METHODS:  # a user's may differ from site to site
-            replies.reject_odd(
-                {
-                    site: select(parcel.arrays, "extras") if is_update else parcel.arrays
-                    for site, parcel in replies.parcels.items()
-                    if (is_update := kinds[site] == wire.TRAIN)
-                    or kinds[site] in (wire.ASK, wire.ANALYSE)
-                }
-            )
+            replies.reject_odd(layouts)
         self._note(replies)
         return replies
 

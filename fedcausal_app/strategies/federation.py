@@ -16,8 +16,9 @@ from fedcausal_app.errors import InputError, one_line, unknown
 from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
 from fedcausal_app.strategies.courier import Reminder
-from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.strategies.replies import FindFault, Replies
 from fedcausal_app.strategies.roster import Roster, SiteInfo
+from fedcausal_app.strategies.spill import Spill
 from fedcausal_app.wire import FlatArrays, Parcel
 
 _GONE = {ErrorCode.NODE_UNAVAILABLE: "its connection was lost"}
@@ -141,23 +142,34 @@ class Federation:
 
         return [message(site, kind) for site, kind in kinds.items() if site in self._connected]
 
-    def read(self, messages: Iterable[Message], expected: Iterable[str]) -> Replies:
-        """Open the expected sites' replies, in that order."""
-        by_sender = {(m.metadata.src_node_id, m.metadata.group_id): m for m in messages}
-        replies = Replies()
-        for site in expected:
-            if site not in self._connected:
-                replies.absent[site] = "it is not connected"
-            elif not (reply := by_sender.get((self._roster.nodes[site], site))):
-                replies.absent[site] = "no reply came in time"
-            elif reply.has_error():
+    def read(
+        self, messages: Iterable[Message], expected: Iterable[str], find_fault: FindFault
+    ) -> Replies:
+        """Open and check each reply as it comes. The result is in the order of `expected`."""
+        replies, spill, sites = Replies(), Spill(), list(expected)
+        waiting = {(self._roster.nodes[site], site) for site in sites if site in self._connected}
+        for reply in messages:
+            site = reply.metadata.group_id
+            if (sender := (reply.metadata.src_node_id, site)) not in waiting:
+                continue
+            waiting.remove(sender)
+            if reply.has_error():
                 self._note_error(site, reply, replies)
+                continue
+            try:
+                parcel = Parcel.unpack(reply.content)
+                fault = find_fault(site, parcel)
+            except Exception as error:  # a site can send anything
+                fault = f"its reply cannot be read ({one_line(error)})"
+            if fault:
+                replies.rejected[site] = fault[:300]
             else:
-                try:
-                    replies.parcels[site] = Parcel.unpack(reply.content)
-                except Exception as error:  # a site can send anything
-                    replies.rejected[site] = f"its reply cannot be read ({one_line(error)[:200]})"
-        return replies
+                replies.parcels[site] = Parcel(parcel.info, spill.keep(parcel.arrays))
+        replies.absent |= {site: "no reply came in time" for _, site in waiting}
+        replies.absent |= {
+            site: "it is not connected" for site in sites if site not in self._connected
+        }
+        return replies.in_order(sites)
 
     def _note_error(self, site: str, reply: Message, replies: Replies) -> None:
         code = reply.error.code

@@ -19,6 +19,7 @@ from fedcausal_app.strategies.federation import Federation
 from fedcausal_app.strategies.history import History
 from fedcausal_app.strategies.replies import Replies
 from fedcausal_app.strategies.secure import SecureSum
+from fedcausal_app.wire import Parcel
 
 
 class ProtectedExchange(Exchange):
@@ -57,12 +58,14 @@ class ProtectedExchange(Exchange):
             self._noise = info["noise"] = multiplier / self._asked**0.5
         return super().requests(grid, kinds, number, state, history, **info)
 
-    def send(self, grid: Grid, messages: Iterable[Message]) -> list[Message]:
+    def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
         messages, send = list(messages), super().send
         kinds = {message.metadata.message_type for message in messages}
         if not (self._settings.secure_aggregation and kinds & set(wire.SUMMED)):
             return send(grid, messages)
-        return SecureSum(messages, self.quorum_of(self._asked), lambda one: send(grid, one)).run()
+        return SecureSum(
+            messages, self.quorum_of(self._asked), lambda one: list(send(grid, one))
+        ).run()
 
     def read(
         self,
@@ -74,10 +77,11 @@ class ProtectedExchange(Exchange):
         replies, dp = super().read(messages, kinds, weights, is_scored), self._settings.dp
         missing = len(kinds) - len(replies.parcels)
         if dp and self._noise and missing and replies.parcels:  # make up for their parts
-            first = next(iter(replies.parcels.values()))
+            site, first = next(iter(replies.parcels.items()))
             own = {n: a for n, a in first.arrays.items() if n in first.info.get("noised", [n])}
             topped = noised(own, self._noise * sensitivity(dp) * missing**0.5)
-            first.arrays.update({n: np.asarray(a, own[n].dtype) for n, a in topped.items()})
+            topped = {name: np.asarray(array, own[name].dtype) for name, array in topped.items()}
+            replies.parcels[site] = Parcel(first.info, first.arrays | topped)
         return replies
 
     def _fraction(self, number: int, info: Mapping[str, Any]) -> float:

@@ -1,13 +1,14 @@
 """What came back from the sites that were asked: the good parcels, and who gave none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import RunError
 from fedcausal_app.strategies import checks
 from fedcausal_app.wire import Parcel
 
+FindFault = Callable[[str, Parcel], str | None]
 _MOST_NAMED = 4
 
 
@@ -18,16 +19,19 @@ class Replies:
     rejected: dict[str, str] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)  # a simulated site's traceback
 
-    def reject(self, find_fault: Callable[[str, Parcel], str | None]) -> None:
-        for site, parcel in list(self.parcels.items()):
-            if fault := find_fault(site, parcel):
-                self.rejected[site] = fault[:300]
-                del self.parcels[site]
+    def in_order(self, sites: list[str]) -> "Replies":
+        def ordered(values: dict[str, Any]) -> dict[str, Any]:
+            return {site: values[site] for site in sites if site in values}
 
-    def reject_odd(self, arrays: dict[str, Arrays]) -> None:
+        return Replies(*map(ordered, (self.parcels, self.absent, self.rejected, self.details)))
+
+    def reject_odd(self, layouts: Mapping[str, Hashable]) -> None:
         """Where the server cannot know the right shapes, the majority decides."""
-        odd = checks.odd_ones_out({site: checks.layout_of(one) for site, one in arrays.items()})
-        self.reject(lambda site, _: "its arrays are unlike the others'" if site in odd else None)
+        for site in checks.odd_ones_out(
+            {s: one for s, one in layouts.items() if s in self.parcels}
+        ):
+            self.rejected[site] = "its arrays are unlike the others'"
+            del self.parcels[site]
 
     def require(self, needed: int, sites: list[str], what: str) -> None:
         """Stop the run unless `needed` of these sites gave a good reply."""

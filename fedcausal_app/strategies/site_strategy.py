@@ -196,7 +196,7 @@ class SiteStrategy(Strategy):
         self.history.with_state |= {site for site, p in trained.items() if p.info.get("saved")}
         losses = {site: parcel.info["train"] for site, parcel in trained.items()}
         logs = {site: {"train": {} if is_pooled else loss} for site, loss in losses.items()}
-        self._close(server_round, logs)
+        self._close(server_round, logs, sum(p.info.get("seconds", 0) for p in trained.values()))
         mean_losses = MetricRecord(mean_over_sites(losses.values()))
         return to_record(self.history.state.weights), mean_losses
 
@@ -301,10 +301,11 @@ class SiteStrategy(Strategy):
             ask,
         )
 
-    def _close(self, number: int, sites: dict[str, Any]) -> None:
-        seconds = round(time.monotonic() - self._started, 3)
+    def _close(self, number: int, sites: dict[str, Any], at_sites: float = 0) -> None:
+        times = {"seconds": time.monotonic() - self._started, "compute_seconds": at_sites}
+        times = {name: round(seconds, 3) for name, seconds in times.items()}
         log = self.exchange.take_log()
-        self.history.unscored = {"round": number, "seconds": seconds, **log, "sites": sites}
+        self.history.unscored = {"round": number, **times, **log, "sites": sites}
 
     def _add_scores(self, replies: Replies) -> dict[str, Metrics]:
         scores = {site: parcel.info["validation"] for site, parcel in replies.parcels.items()}

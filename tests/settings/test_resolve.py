@@ -136,3 +136,9 @@ def test_the_run_config_declares_every_key_as_unset():
 def test_pairs_in_one_run_config_string():
     settings = resolve({"set": "lr=1,target=a,Real World rounds=3"})
     assert (settings.lr, settings.target, settings.rounds) == (1.0, ("a", "Real World"), 3)
+
+
+@pytest.mark.parametrize("name", registry.METHODS | registry.RULES)
+def test_the_options_that_are_read_without_torch_are_the_methods_own(name):
+    real = registry.load(name) if name in registry.METHODS else registry.load_rule(name)
+    assert registry.options_type(name).model_json_schema() == real.options_type.model_json_schema()

@@ -8,7 +8,7 @@ from support import TappedGrid, quick_run, rounds_of
 from fedcausal_app.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.strategies import FedUni, SiteStrategy
+from fedcausal_app.strategies import FedUni, SiteStrategy, courier, spill
 from fedcausal_app.wire import Parcel
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
@@ -88,3 +88,11 @@ def test_every_source_validates_whether_or_not_it_trains():
         accuracies = [log["validation"]["accuracy"] for log in record["sites"].values()]
         assert len(accuracies) == 4
         assert record["validation"]["accuracy"] == pytest.approx(np.mean(accuracies))
+
+
+@pytest.mark.parametrize("method", ["scaffold", "fedomg", "fedsdr", "fedcausal", "fedavg+median"])
+def test_replies_that_wait_on_disk_give_the_same_weights(method, monkeypatch):
+    in_memory = train(SiteStrategy(**SMALL, method=method), InlineGrid())
+    monkeypatch.setattr(spill, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(courier, "_BYTES_AT_ONCE", 0)
+    assert sha256(train(SiteStrategy(**SMALL, method=method), InlineGrid())) == sha256(in_memory)
