@@ -37,7 +37,7 @@ class Round(NamedTuple):
 
 def measure(settings: Settings, between: Callable[[], None] = lambda: None) -> Round:
     """The median round but the first, which loads and has nothing to validate."""
-    spans = []
+    spans: list[tuple[float, float]] = []
 
     def note(event: Event) -> None:
         if event["event"] == "round":
@@ -87,13 +87,11 @@ def main() -> None:
         # One worker, so that the sites' seconds add up to the round's.
         on_ray = measure(on_pacs(engine="ray", threads=joblib.cpu_count()))
         for name, one in (("inline", ours), ("ray", on_ray)):
-            print(
-                f"Around the maths, {name}: {1 - one.maths / one.seconds:.1%} of {one.seconds:.1f} s"
-            )
+            share = 1 - one.maths / one.seconds
+            print(f"Around the maths, {name}: {share:.1%} of {one.seconds:.1f} s")
     if "feduni" in arguments.only:
-        print(
-            f"FedUni, ResNet-18: {measure(on_pacs(method='feduni')).seconds / ours.seconds:.2f} rounds"
-        )
+        ratio = measure(on_pacs(method="feduni")).seconds / ours.seconds
+        print(f"FedUni, ResNet-18: {ratio:.2f} rounds")
         mlp = COMMON | {"rounds": 20, "image-size": 14, "threads": settings.threads}
         fedavg, feduni = (measure(resolve(mlp | {"method": m})) for m in ("fedavg", "feduni"))
         print(

@@ -16,7 +16,7 @@ def _respond(message: Message, context: Context) -> RecordDict | Error:
         from fedcausal_app.clients.relay import relay
 
         return relay(str(node["profile"]), context.run_id, kind, message.content)
-    from fedcausal_app.clients.site import serve_simulated
+    from fedcausal_app.clients.simulated import serve_simulated
 
     return serve_simulated(kind, message.content, node)
 

@@ -103,4 +103,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path} ({one_line(error)}). Restore it from a good copy.")
+    return InputError(f"Cannot read {path} ({one_line(error)[:200]}). Restore it from a good copy.")

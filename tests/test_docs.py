@@ -1,12 +1,19 @@
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+import typer
+from support import ROOT, call_main
 
+from fedcausal_app.cli import app
 from fedcausal_app.cli.catalogue import TOPICS
+from fedcausal_app.report import writing
+from fedcausal_app.settings import resolve
+from fedcausal_app.settings.files import shipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -40,3 +47,44 @@ def test_links_lead_somewhere():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def commands_of(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", " "), re.DOTALL)
+    lines = (shlex.split(line, comments=True) for block in blocks for line in block.splitlines())
+    return [line[1:] for line in lines if line[:1] == ["fedcausal"]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_real_flags_and_settings(page):
+    for words in commands_of(page):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        given = command.make_context("fedcausal", words).params
+        if command.name in ("run", "compare"):
+            keys = "method", "data", "preset", "backbone", "rounds"
+            pairs = [pair for pair in given["pairs"] or () if not pair.startswith("smooth.")]
+            assert resolve({key: given.get(key) for key in keys} | {"set": pairs}).out
+            assert given.get("recipe") in (None, *shipped("recipe"))
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/privacy.md", "docs/report.md"])
+def test_commands_run(name, domains, trained, capsys, monkeypatch):
+    """On tiny images and a tiny network."""
+    shutil.copytree(domains, "images")
+    held_out = "hospital-c" if name == "README.md" else "east"
+    Path("images/blue").rename(f"images/{held_out}")
+    for folder in ("new-images", "my-images"):
+        shutil.copytree(domains / "blue", folder)
+    for folder in ("RUN", "OTHER_RUN", "MODEL"):
+        shutil.copytree(trained, folder)
+    monkeypatch.setattr(writing, "write_page", lambda page, path: path.touch())  # it is slow
+    small = "--backbone mlp --image-size 8 --rounds 1 --engine inline --set report=false"
+    commands = commands_of(ROOT / name)
+    assert commands
+    for words in commands:
+        Path("RUN/report.html").unlink(missing_ok=True)
+        extra = small.split() if words[0] in ("run", "compare") else []
+        status, _, errors = call_main(capsys, monkeypatch, *words, *extra)
+        assert status == 0, errors

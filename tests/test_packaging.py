@@ -39,6 +39,7 @@ def test_flower_has_no_dependency_to_download():
         ("methods", "flwr clients strategies experiment engines cli"),
         ("datasets", "flwr methods clients strategies experiment engines cli"),
         ("evaluation", "flwr methods clients strategies experiment engines cli"),
+        ("privacy", "flwr methods clients strategies experiment engines cli"),
         ("clients", "strategies experiment engines cli"),
         ("strategies", "experiment engines cli"),
         ("engines", "comparison cli"),

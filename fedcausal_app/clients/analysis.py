@@ -67,13 +67,17 @@ class Examination:
         }
         self.labels = split.labels[::stride]  # of the images in `parts`
 
-    def sums(self, temperatures: NDArray[Any], calibration: Calibration) -> Arrays:
+    def sums(
+        self, temperatures: NDArray[Any], calibration: Calibration, of_features: bool = True
+    ) -> Arrays:
         labels = self._split.labels
         rows = self._common(labels)
         found = sums.prediction_sums(self.log_probabilities[rows], labels[rows], temperatures)
         parts, labels = self._rows(slice(None))
+        if not of_features:
+            return found
         if self._fits_classes:
-            moments = {
+            moments: dict[str, Arrays] = {
                 name: sums.class_moments(parts[name].numpy(), labels, self._classes)
                 for name in ("features", "kept", "inactive")
                 if name in parts
@@ -115,7 +119,7 @@ class Examination:
 
     @property
     def _fits_classes(self) -> bool:
-        return self._classes * self.parts["features"].shape[1] <= _MOST_CLASS_VALUES
+        return int(self._classes) * self.parts["features"].shape[1] <= _MOST_CLASS_VALUES
 
     def _common(self, labels: NDArray[Any]) -> NDArray[Any]:
         return np.flatnonzero(np.bincount(labels, minlength=1)[labels] >= self._least)

@@ -1,22 +1,21 @@
 """A site on its own machine. Its profile says what it reads, and its errors stay with it."""
 
 import logging
-import os
-import secrets
 from dataclasses import replace
 
 from flwr.app import Error, RecordDict
 
 from fedcausal_app import wire
+from fedcausal_app.clients.fingerprint import secret_in
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.site import Host
 from fedcausal_app.datasets.one_site import OneSite
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
+from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import atomic
 from fedcausal_app.wire import Parcel
 
 _LOG = logging.getLogger("flwr")
@@ -48,7 +47,10 @@ class DeployedSite:
             self._held = None  # frees the old run's memory first
             plan = localise(Plan.from_json(text), profile)
             data = open_site(profile, plan)
-            self._held = (text, profile), _DeployedHost(plan, data, profile.state, _secret(profile))
+            self._held = (
+                (text, profile),
+                _DeployedHost(plan, data, profile.state, secret_in(profile.state)),
+            )
         return self._held[1]
 
 
@@ -78,6 +80,11 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
 
 def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
     site, dp, most = f"Site {profile.name!r}", settings.dp, profile.max_epsilon
+    is_held_out = profile.role == "train" and name_key(profile.name) in map(
+        name_key, settings.target
+    )
+    if is_held_out and (profile.require or most):
+        raise RefusalError(f"{site} requires privacy, which a target's scores do not have.")
     if "secure-aggregation" in profile.require and not settings.secure_aggregation:
         raise RefusalError(f"{site} requires secure aggregation. Set secure-aggregation=true.")
     if (not dp and ("dp" in profile.require or most)) or (dp and most and dp.epsilon > most):
@@ -96,15 +103,6 @@ def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
             "Copy the server's there, and list it under 'encoders' in the site's profile."
         )
     return name
-
-
-def _secret(profile: SiteProfile) -> bytes:
-    path = profile.state / "secret"
-    if not path.exists():
-        with atomic(path) as scratch:
-            scratch.write_bytes(secrets.token_bytes(32))
-            os.chmod(scratch, 0o600)
-    return path.read_bytes()
 
 
 def _keep_file_names(site: dict[str, object]) -> None:

@@ -27,7 +27,7 @@ from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.storage import cache_folder
-from fedcausal_app.wire import Parcel
+from fedcausal_app.wire import Parcel, from_record
 
 Loader = Iterable[Any]  # of (images, labels), with labels as positions in `classes`
 
@@ -43,11 +43,12 @@ class OwnSite:
     classes: Sequence[str]
     state: Path = field(default_factory=lambda: cache_folder() / "sites")  # private state
 
-    def classifier(self, strategy: Any, arrays: ArrayRecord) -> nn.Module:
-        """The trained model. Its outputs are in the order of `strategy.federation.classes`."""
+    def classifier(self, strategy: Any, arrays: ArrayRecord | None = None) -> nn.Module:
+        """The model, whose outputs are in the order of `strategy.federation.classes`."""
         method: FedAvg = strategy.method
         model = method.build_model(_OwnBackbone(self), strategy.federation.classes)
-        model.set_weights({name: array.numpy() for name, array in arrays.items()})
+        if arrays:
+            model.set_weights(from_record(arrays))
         return model.eval()
 
 

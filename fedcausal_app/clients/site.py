@@ -1,28 +1,24 @@
 """What a site does with each kind of request."""
 
-import hmac
-import json
 import time
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import RecordDict
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays, clip_change, join, select
 from fedcausal_app.clients import hardware
 from fedcausal_app.clients.analysis import MOST_VALIDATED, Examination, spaced
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
+from fedcausal_app.clients.fingerprint import fingerprint
+from fedcausal_app.clients.noising import protect
 from fedcausal_app.clients.private import PrivateStore
-from fedcausal_app.clients.protection import protect
 from fedcausal_app.clients.training import SiteRound, train
-from fedcausal_app.datasets import FederatedData, SiteData, Split, open_data
-from fedcausal_app.errors import InputError, RefusalError
+from fedcausal_app.datasets import FederatedData, SiteData, Split
+from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score_split
 from fedcausal_app.evaluation.sums import TEMPERATURES
 from fedcausal_app.methods import registry
@@ -34,7 +30,7 @@ from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.privacy.summands import summands
-from fedcausal_app.settings.schema import AT_SITES, OWN
+from fedcausal_app.settings.schema import OWN
 from fedcausal_app.wire import Parcel
 
 # Pixels. Making a small image's views costs more than scoring them, and keeping them costs little.
@@ -79,7 +75,8 @@ class Host:
         dp, is_source = self.settings.dp, request.info.get("site") in self.data.sources
         allowed = {wire.ROLL_CALL: self.roll_call, wire.TEST: self.test}
         if is_source:
-            allowed = {wire.INITIAL: self.initial, wire.ASK: self.answer, wire.TRAIN: self.train}
+            allowed = {wire.ASK: self.answer, wire.TRAIN: self.train}
+            allowed |= {} if self.settings.is_private else {wire.INITIAL: self.initial}
             allowed |= (
                 {}
                 if dp
@@ -106,10 +103,13 @@ class Host:
             )
         # Under differential privacy a site's size is withheld, and every site counts once.
         examples = 1 if settings.dp else sum(self._counts(request.info["site"])["train"].values())
-        share = registry.create(settings).weight_of_site(examples) / request.info["weight-of-all"]
-        public = {key: reply.info[key] for key in ("saved", "noised") if key in reply.info}
+        weight = registry.create(settings).weight_of_site(examples)
+        share = weight / request.info["weight-of-all"]
+        public: dict[str, Any] = {
+            key: reply.info[key] for key in ("saved", "noised") if key in reply.info
+        }
         public["dtypes"] = {name: array.dtype.name for name, array in arrays.items()}
-        return public, *summands(reply.info, arrays, before, share, examples)
+        return public, *summands(reply.info, arrays, before, share, weight)
 
     def roll_call(self, request: Parcel) -> Parcel:
         """Describe this node's sites. A simulated node has its partition of them."""
@@ -163,7 +163,9 @@ class Host:
             with seeded(local.seed("predict"), self.device):
                 examined = self._examine(local, split, self.settings.adapt)
                 if temperatures := request.info.get("temperatures"):
-                    sums[str(number)] = examined.sums(np.array(temperatures), calibration)
+                    sums[str(number)] = examined.sums(
+                        np.array(temperatures), calibration, not self.settings.is_private
+                    )
             found = examined.log_probabilities
             tests[name] = score_split(found, split) | {"auc": auc(found, split.labels)}
         return Parcel({"tests": tests}, join(sums))
@@ -211,7 +213,7 @@ class Host:
     def _load(self, site: str) -> SiteData:
         if site not in self._loaded:
             data = self.data.load(site, self.plan.preprocessing)
-            self._fingerprints[site] = _fingerprint(data, self._secret + self.plan.run_id.encode())
+            self._fingerprints[site] = fingerprint(data, self._secret + self.plan.run_id.encode())
             if self.settings.dp and "validation" in data.splits:
                 data = replace(data, splits={"train": _joined(list(data.splits.values()))})
             is_small = self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
@@ -278,7 +280,7 @@ class Host:
                 model = registry.create(self.settings).build_model(self._backbone(), classes)
             # Half-precision convolutions are made for this layout. In float32 it can be slower.
             if self.precision != "fp32" and self.settings.backbone != OWN:
-                model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                model.to(memory_format=torch.channels_last)
             self._models[classes] = model.to(self.device)
         return self._models[classes]
 
@@ -309,31 +311,3 @@ def _joined(splits: list[Split]) -> Split:
     """Where nothing is validated, all images train. One more image then moves no other."""
     rows, labels = (np.concatenate([getattr(s, key) for s in splits]) for key in ("rows", "labels"))
     return Split(splits[0].store, rows, labels)
-
-
-def _fingerprint(data: SiteData, key: bytes) -> str:
-    """Tells whether the images change. Under a site's secret key it tells nothing else."""
-    digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
-    for split in data.splits.values():
-        digest.update(split.labels.tobytes())
-        for start in range(0, len(split), 256):
-            digest.update(split.inputs(slice(start, start + 256)).data)
-    return digest.hexdigest()
-
-
-@lru_cache(maxsize=1)
-def host_for(text: str) -> Host:
-    """The simulated sites of the plan in `text`, which share one data folder."""
-    plan = Plan.from_json(text)
-    return Host(plan, open_data(plan.settings), Path(plan.settings.out) / "sites")
-
-
-def serve_simulated(kind: str, content: RecordDict, node: Mapping[str, Any]) -> RecordDict:
-    request = Parcel.unpack(content)
-    is_simulated = {"partition-id", "num-partitions"} <= node.keys()
-    if not is_simulated or json.loads(request.info["plan"])[1]["data"] == AT_SITES:
-        raise InputError(
-            """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
-        )
-    request.info.update(partition=int(node["partition-id"]), partitions=int(node["num-partitions"]))
-    return host_for(request.info["plan"]).handle(kind, request).pack()

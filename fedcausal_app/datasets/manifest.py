@@ -109,7 +109,7 @@ class _Finder:
     def _list(folder: Path) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name in (
-            os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else []
+            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
         ):
             names.setdefault(_folded(name), []).append(name)
         return names

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from fedcausal_app import client_app
-from fedcausal_app.clients.site import host_for
+from fedcausal_app.clients.simulated import host_for
 from fedcausal_app.events import Report
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.settings import Settings

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, FiniteFloat, TypeAdapter
 
 from fedcausal_app.arrays import Arrays, join, read_arrays, select, write_arrays
 from fedcausal_app.errors import InputError
@@ -15,6 +15,30 @@ from fedcausal_app.storage import damaged, read_json, write_json
 from fedcausal_app.strategies.checks import fault_in_layout
 from fedcausal_app.strategies.federation import Origin
 from fedcausal_app.strategies.history import History, KeptRound
+
+
+class _Scores(BaseModel, strict=True):
+    accuracy: FiniteFloat
+    loss: FiniteFloat
+
+
+class _SiteLog(BaseModel, strict=True):
+    train: dict[str, FiniteFloat] | None = None
+    validation: _Scores | None = None
+
+
+class _Record(BaseModel, strict=True):
+    """What a resumed run reads of a round."""
+
+    round: int
+    seconds: FiniteFloat
+    sites: dict[str, _SiteLog]
+    validation: _Scores | None = None
+    absent: dict[str, str] = {}
+    rejected: dict[str, str] = {}
+
+
+_RECORDS, _SCORES = TypeAdapter(list[_Record]), TypeAdapter(_Scores)
 
 
 def save_origin(folder: Path, settings: Settings, origin: Origin) -> None:
@@ -88,11 +112,14 @@ def load_checkpoint(folder: Path, initial: Arrays) -> History | None:
         if unscored is not None and unscored["round"] != latest:
             raise ValueError("its rounds disagree")
         history = History(
-            state_of(latest), records, unscored, kept, set(stored.get("with_state", ()))
+            state_of(latest), records, unscored, kept, set(map(str, stored.get("with_state", ())))
         )
-        history.last_trained("")  # walks every record, so that a damaged one shows here
+        _RECORDS.validate_python([*records, *([unscored] if unscored else [])])
+        if kept and kept.validation is not None:
+            _SCORES.validate_python(kept.validation)
+            next(one for one in records if one["round"] == kept.number and one["validation"])
     except InputError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, StopIteration, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     return history

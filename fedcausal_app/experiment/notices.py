@@ -42,6 +42,8 @@ def warnings_at_start(settings: Settings, federation: Federation) -> Iterator[st
         yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."
     if settings.secure_aggregation and len(federation.sources) == 2:
         yield "With two sites, each can work out the other's update from the shared weights."
+    if settings.secure_aggregation and settings.fraction_train < 1 and not settings.dp:
+        yield "Sums over changing sets of sites hide less. Only weighting=equal hides sizes."
     is_trained = settings.pretrained and is_published(settings.backbone)
     if not is_trained and (settings.frozen or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."

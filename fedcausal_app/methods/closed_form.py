@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 from fedcausal_app.arrays import Arrays, total
-from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.causal import standardise
 from fedcausal_app.models.views import Views
@@ -107,9 +107,11 @@ class ClosedForm:
             for index in range(count)
         ]
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
+        classes, width = len(server.classes), state.weights["head.weight"].shape[1] + 1
+        shapes: Shapes = {"zz": (width * (width + 1) // 2,), "zy": (width, classes)}
         needed = {"images": min(weights) < 1, "counterfactuals": max(weights) > 0}
         self._sums = {
-            kind: [total(self._ask(sites, kind, counts)) for sites in self._folds]
+            kind: [total(self._ask(sites, kind, counts, shapes)) for sites in self._folds]
             for kind in needed
             if needed[kind]
         }
@@ -137,8 +139,11 @@ class ClosedForm:
             head = head.lerp(text / scale, choice.text)
         return choice.scale * head, choice
 
-    def _ask(self, sites: list[str], question: str, broadcast: Arrays) -> Iterable[Arrays]:
-        return self._server.ask(sites, question, replace(self._state, broadcast=broadcast)).values()
+    def _ask(
+        self, sites: list[str], question: str, sent: Arrays, shapes: Shapes
+    ) -> Iterable[Arrays]:
+        state = replace(self._state, broadcast=sent)
+        return self._server.ask(sites, question, state, shapes).values()
 
     def _mix(self, weight: float, left_out: int | None) -> Arrays:
         shares = {"images": 1 - weight, "counterfactuals": weight}
@@ -157,7 +162,8 @@ class ClosedForm:
             answers: list[Arrays] = []
             for sites, known, candidates in zip(self._folds, self._known, heads, strict=True):
                 some = torch.stack(candidates[start : start + at_once]).numpy()
-                answers += self._ask(sites, split, {"heads": some, "known": known})
+                shapes = {"accuracy": (len(some),), "loss": (len(some), len(_SCALES)), "sites": ()}
+                answers += self._ask(sites, split, {"heads": some, "known": known}, shapes)
             parts.append(total(answers))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
         loss = np.concatenate([part["loss"] for part in parts])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
@@ -50,6 +50,13 @@ class FedAvg:
 
     def check_settings(self) -> None:
         """Raise `InputError` if the method cannot work with its settings."""
+
+    def prepare_for_privacy(self) -> None:
+        """Change the options that the run's privacy mode rules out."""
+
+    @property
+    def asks_sites(self) -> bool:
+        return type(self).answer is not FedAvg.answer
 
     @property
     def starts_ready(self) -> bool:
@@ -121,9 +128,9 @@ class FedAvg:
         return {}
 
     def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
-        """The mean of the updates' `weights` or `extras`."""
+        """The mean of the updates' `weights` or `extras`, which a robust rule makes robust."""
         weights = [self.weight_of_site(update.examples) for update in updates]
-        return weighted_mean([getattr(update, part) for update in updates], weights)
+        return self.server_rule.average([getattr(update, part) for update in updates], weights)
 
     def weight_of_site(self, examples: int) -> int:
         """How much a site of this many training images counts in an average."""

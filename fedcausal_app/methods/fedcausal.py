@@ -90,6 +90,19 @@ class FedCausal(FedAvg):
         if self.settings.predict_views and self.options.weight == 0:
             raise InputError("'predict-views' needs counterfactuals. Raise 'fedcausal.weight'.")
 
+    def prepare_for_privacy(self) -> None:
+        changes: dict[str, object] = {"leave_out": False}  # one domain's sums may be one site's
+        if self.settings.dp and self.settings.dp.unit == "site":
+            if not self.settings.rounds:
+                raise InputError("A whole site's noise would drown the closed form. Set 'rounds'.")
+            weight = 0.5 if self.options.weight is None else self.options.weight
+            changes |= {"closed_form": False, "weight": weight}
+        self.options = self.options.model_copy(update=changes)
+
+    @property
+    def asks_sites(self) -> bool:
+        return self.options.closed_form or len(self.weights_to_try()) > 1
+
     @property
     def views(self) -> Views:
         predict = self.settings.predict_views
@@ -113,7 +126,7 @@ class FedCausal(FedAvg):
         weights, chosen = self.weights_to_try(), {}
         if not self.options.leave_out:
             server = replace(server, domains=dict.fromkeys(server.domains, "all"))
-        if self.options.closed_form or len(weights) > 1:
+        if self.asks_sites:
             head, choice = self.fit(closed_form.ClosedForm(state, server, weights), server.classes)
             weights = [choice.weight]
             if self.options.closed_form:

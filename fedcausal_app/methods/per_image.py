@@ -21,7 +21,6 @@ from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import standardise
 from fedcausal_app.models.classifier import Classifier, to_arrays
-from fedcausal_app.privacy.budget import whole_multiplier
 
 # An image's unit length is split between its features and its count, which needs far less.
 _FEATURES, _COUNT = math.sqrt(0.9), math.sqrt(0.1)
@@ -75,13 +74,11 @@ class PerImage(FedAvg):
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         if not self.starts_ready:
             return state
-        assert self.settings.dp
-        noise = {
-            q: whole_multiplier(self.settings.dp) / s**0.5 for q, s in self.budget_shares.items()
-        }
+        noise = {}
 
         def ask(question: str, broadcast: Arrays) -> Any:
             answers = server.ask(server.examples, question, replace(state, broadcast=broadcast))
+            noise[question] = server.noise()
             return next(iter(total(answers.values()).values()))
 
         released = torch.from_numpy(ask("class sums", {}))

@@ -161,6 +161,6 @@ def create(settings: Settings) -> FedAvg:
     check_options(settings, chosen)
     if not settings.is_private:
         return chosen(settings)
-    from fedcausal_app.methods.protected import protected
+    from fedcausal_app.methods.privacy_forms import private_form
 
-    return protected(chosen, settings)
+    return private_form(chosen, settings)

@@ -16,10 +16,8 @@ from fedcausal_app.settings import Options
 class Median(Mean):
     name = "median"
 
-    def combine(
-        self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
-    ) -> Arrays:
-        return trimmed_mean(trained, (len(trained) - 1) // 2)
+    def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+        return trimmed_mean(items, (len(items) - 1) // 2)
 
 
 class TrimmedMeanOptions(Options):
@@ -33,11 +31,9 @@ class TrimmedMean(Mean):
     options_type = TrimmedMeanOptions
     options: TrimmedMeanOptions
 
-    def combine(
-        self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
-    ) -> Arrays:
-        cut = max(int(self.options.share * len(trained)), 1)
-        return trimmed_mean(trained, min(cut, (len(trained) - 1) // 2))
+    def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+        cut = max(int(self.options.share * len(items)), 1)
+        return trimmed_mean(items, min(cut, (len(items) - 1) // 2))
 
 
 def trimmed_mean(items: Sequence[Arrays], cut: int) -> Arrays:

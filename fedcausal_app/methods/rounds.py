@@ -11,6 +11,8 @@ from torch import Tensor
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.classifier import Classifier
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 class LocalRound(Protocol):
     """One site in one round. The site's runtime provides it."""
@@ -80,6 +82,19 @@ class ServerState:
     memory: Arrays = field(default_factory=dict)  # stays at the server
 
 
+class Ask(Protocol):
+    def __call__(
+        self,
+        sites: Iterable[str],
+        question: str,
+        state: ServerState,
+        /,
+        shapes: Shapes | None = None,
+    ) -> dict[str, Arrays]:
+        """An answer that does not have these `shapes`, or else most sites', is left out."""
+        ...
+
+
 @dataclass(frozen=True)
 class ServerRound:
     """What the server knows of the round at hand."""
@@ -91,4 +106,5 @@ class ServerRound:
     examples: dict[str, int]  # training images of every source, sampled or not
     sampled: list[str]  # the sources that train in this round
     # Put a named question to some sources, which reply through `FedAvg.answer`.
-    ask: Callable[[Iterable[str], str, ServerState], dict[str, Arrays]]
+    ask: Ask
+    noise: Callable[[], float] = float  # the deviation in the last answers' sum, under privacy

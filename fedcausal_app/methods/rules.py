@@ -28,10 +28,13 @@ class Mean:
         """At a site: what to send beside the method's own extras."""
         return {}
 
+    def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+        return weighted_mean(items, weights)
+
     def combine(
         self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
     ) -> Arrays:
-        return weighted_mean(trained, weights)
+        return self.average(trained, weights)
 
     def aggregate(
         self,

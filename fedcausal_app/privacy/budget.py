@@ -64,7 +64,9 @@ class Budget:
         `hidden` is the least share of the noise's variance that the server sees a site under.
         """
         if not self.left:
-            raise InputError("The privacy budget is spent, and nothing more can be released.")
+            raise InputError(
+                "The privacy budget went on answers that were lost. The run cannot go on."
+            )
         multiplier = whole_multiplier(self._dp) / math.sqrt(fraction * self.left)
         self.releases.append((multiplier, multiplier * math.sqrt(hidden)))
         self.save()  # before the request leaves, so that a lost round is paid for

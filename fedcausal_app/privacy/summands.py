@@ -16,7 +16,7 @@ def summands(
     info: Mapping[str, Any], arrays: Arrays, before: Arrays, share: float, examples: int
 ) -> tuple[Arrays, Arrays]:
     """What goes in the fine format, and what in the wide one. `share` is the site's weight."""
-    wide = {"share": np.array(share), "examples": np.array(examples)}
+    wide = {"share": np.array(share), "examples": np.array(examples), "sites": np.array(1)}
     if scores := info.get("validation"):
         for name in _SCORES + _SCORES_OF_SOME:
             wide[f"validation/{name}"] = np.array([scores.get(name, 0), name in scores], np.float64)
@@ -34,6 +34,8 @@ def mean_reply(
     fine: Arrays, wide: Arrays, sites: int, before: Arrays, dtypes: Mapping[str, str]
 ) -> tuple[dict[str, Any], Arrays]:
     """Undoes `summands`, for their sums over this many sites."""
+    if wide["sites"] != sites:
+        raise ValueError("its masks do not cancel")
     scores = select(wide, "validation").items()
     info = {
         "examples": max(round(float(wide["examples"]) / sites), 1),

@@ -89,7 +89,10 @@ def lines(
         handles = []
         for index, (xs, ys) in enumerate(series.values()):
             every = (index % 3, len(xs) // 8) if len(xs) > 24 else 1
-            style = _style(index) | {"linestyle": _DASHES[index % len(_DASHES)], "markevery": every}
+            style: Any = _style(index) | {
+                "linestyle": _DASHES[index % len(_DASHES)],
+                "markevery": every,
+            }
             handles += axes.plot(xs, ys, markersize=4, linewidth=1.4, **style)
         if diagonal:
             axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8, zorder=0)
@@ -175,7 +178,7 @@ def heatmap(
             axes.figure.colorbar(image)
             return
         for (row, column), value in np.ndenumerate(cells):
-            colour = "black" if image.norm(shades[row, column]) > 0.55 else "white"
+            colour = "black" if float(span(shades[row, column])) > 0.55 else "white"
             text = f"{value:.0f}" if by_row else f"{value:.3f}"
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from fedcausal_app.experiment.tables import percent
 from fedcausal_app.report import charts
 from fedcausal_app.report.answer import points, weakest
@@ -112,7 +114,7 @@ def _charts(
             name: [(run.analysis.get("validation") or {}).get(what) for run in runs[name]]
             for name in done
         }
-        return {name: fmean(values) for name, values in found.items() if None not in values}
+        return {name: float(np.mean(np.array(v))) for name, v in found.items() if None not in v}
 
     if shortcuts := analysed("shortcut"):
         how = "How often a prediction changes when only colour and texture do. Lower is sturdier."

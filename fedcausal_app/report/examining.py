@@ -30,7 +30,7 @@ def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
 
 
 def own_images(folder: Path, model: Model) -> Split:
-    loaded = OneSite("here", folder.absolute(), False, None, Settings()).load(
+    loaded = OneSite("here", folder.absolute(), False, None, Settings.from_flat({})).load(
         "here", model.preprocessing
     )
     if not len(split := loaded.splits["here"].relabel(loaded.classes, model.classes)):

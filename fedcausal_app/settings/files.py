@@ -56,6 +56,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         ) from None
     except (yaml.YAMLError, UnicodeDecodeError):
         raise InputError(f"{path} is not a text file. Save it as YAML in UTF-8.") from None
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{path} is not plain YAML. Write one `key: value` a line.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. Write one `key: value` a line.")
     check_format(content.pop("format", FORMAT), path)

@@ -46,9 +46,9 @@ def fault_in_metrics(metrics: Any) -> str | None:
     return None
 
 
-def fault_in_scores(scores: Any) -> str | None:
+def fault_in_scores(scores: Any, is_test: bool = False) -> str | None:
     """Of a validation or a test. All but the loss and the count are fractions."""
-    if isinstance(scores, Mapping):
+    if is_test and isinstance(scores, Mapping):  # a test of one class has no AUC
         scores = {key: value for key, value in scores.items() if (key, value) != ("auc", None)}
     if fault := fault_in_metrics(scores):
         return fault
@@ -61,7 +61,9 @@ def fault_in_scores(scores: Any) -> str | None:
     return None
 
 
-def odd_ones_out(layouts: Mapping[str, Hashable]) -> list[str]:
-    """The sites whose arrays are not shaped as most sites' are. With no majority, all."""
+def odd_ones_out(layouts: Mapping[str, Hashable], usual: Hashable = None) -> list[str]:
+    """The sites whose arrays are not shaped as most sites' are, or else as is `usual`."""
     counts = Counter(layouts.values())
+    if 2 * max(counts.values(), default=0) <= len(layouts):
+        return [site for site, layout in layouts.items() if layout != usual]
     return [site for site, layout in layouts.items() if 2 * counts[layout] <= len(layouts)]

@@ -128,6 +128,9 @@ class Federation:
             reminder.remind(wanted - self._connected, "to connect")
             time.sleep(0.5)
 
+    def away(self, sites: Iterable[str]) -> set[str]:
+        return set(sites) - self._connected
+
     def messages(
         self, kinds: Mapping[str, str], arrays: Arrays, infos: Mapping[str, Mapping[str, Any]]
     ) -> list[Message]:

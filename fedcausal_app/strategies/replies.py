@@ -20,15 +20,15 @@ class Replies:
     details: dict[str, str] = field(default_factory=dict)  # a simulated site's traceback
 
     def in_order(self, sites: list[str]) -> "Replies":
-        def ordered(values: dict[str, Any]) -> dict[str, Any]:
+        def ordered(values: Any) -> Any:
             return {site: values[site] for site in sites if site in values}
 
         return Replies(*map(ordered, (self.parcels, self.absent, self.rejected, self.details)))
 
-    def reject_odd(self, layouts: Mapping[str, Hashable]) -> None:
+    def reject_odd(self, layouts: Mapping[str, Hashable], usual: Hashable) -> None:
         """Where the server cannot know the right shapes, the majority decides."""
         for site in checks.odd_ones_out(
-            {s: one for s, one in layouts.items() if s in self.parcels}
+            {s: layouts[s] for s in self.parcels if s in layouts}, usual
         ):
             self.rejected[site] = "its arrays are unlike the others'"
             del self.parcels[site]

@@ -18,6 +18,7 @@ from fedcausal_app.plan import Plan
 from fedcausal_app.strategies.courier import Courier, Reminder
 from fedcausal_app.wire import Parcel
 
+DEPLOYED_TIMEOUT = 3600.0  # seconds
 Count = Annotated[int, Field(strict=True, ge=0, le=10**9)]
 
 
@@ -44,7 +45,7 @@ class SiteInfo:
 @dataclass(frozen=True)
 class _Answer:
     sites: list[SiteInfo]
-    partitions: int | None  # how many nodes a simulation has
+    partitions: Annotated[int, Field(ge=1)] | None  # how many nodes a simulation has
 
 
 class Roster:
@@ -67,8 +68,13 @@ class Roster:
         wanted = set(known or self._plan.settings.sites)
         patience, reminder = self._plan.settings.connect_timeout, Reminder(5)
         deadline = time.monotonic() + patience
+        longest = max(
+            patience, self._plan.settings.round_timeout or 0, DEPLOYED_TIMEOUT
+        )  # to encode
         while True:
-            for fault in self._ask_newcomers(grid, wanted):
+            for fault in self._ask_newcomers(
+                grid, wanted, longest if isinstance(grid, HttpGrid) else None
+            ):
                 raise fault
             if not (missing := self._missing(wanted)):
                 return
@@ -86,7 +92,9 @@ class Roster:
         """The known sites that can be reached now, also through a node that is new."""
         if not self.is_deployed:
             return set(self.nodes)
-        for fault in self._ask_newcomers(grid, known):
+        for fault in self._ask_newcomers(
+            grid, known, self._plan.settings.round_timeout or DEPLOYED_TIMEOUT
+        ):
             tell("warning", str(fault))
         online = set(grid.get_node_ids())
         return {site for site, node in self.nodes.items() if node in online}
@@ -97,7 +105,9 @@ class Roster:
             return {f"{short} of {self._partitions} nodes"} if short > 0 else set()
         return wanted - self.sites.keys() if wanted or self.sites else {"the first site"}
 
-    def _ask_newcomers(self, grid: Grid, wanted: Collection[str]) -> list[Exception]:
+    def _ask_newcomers(
+        self, grid: Grid, wanted: Collection[str], timeout: float | None
+    ) -> list[Exception]:
         online = _registered_names(grid)
         self._asked &= online.keys()  # a node that returns is asked again if it never answered
         new = [
@@ -111,9 +121,8 @@ class Roster:
         labels = {node: online[node] or f"node {node}" for node in new}
         messages = [Message(request.pack(), n, wire.ROLL_CALL, group_id=labels[n]) for n in new]
         faults: list[Exception] = []
-        self._asked |= set(new)
-        for reply in Courier().send(grid, messages, None):
-            node = reply.metadata.src_node_id
+        for reply in Courier().send(grid, messages, timeout):
+            self._asked.add(node := reply.metadata.src_node_id)
             try:
                 self._admit(reply, online, wanted)
             except (InputError, RunError) as fault:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -63,22 +64,24 @@ class SecureSum:
         self._summed: dict[int, dict[str, Any]] = {}  # what those in the sum said openly
 
     def run(self) -> list[Message]:
-        mean, logger = _NOTHING, logging.getLogger("flwr")
-        logger.addFilter(_is_not_workflows)
+        outcomes: dict[int, Any] = {}
+        text = f"too few were left for a secure sum, which needs {self._threshold}"
+        logging.getLogger("flwr").addFilter(_is_not_workflows)
         try:
             while len(seats := self._requests.keys() - self._errors.keys()) >= self._threshold:
-                try:
+                with suppress(_EarlyDropOutError):
                     mean = self._attempt(sorted(seats))
+                    outcomes = self._mean_replies(mean) if mean.tensors else {}
                     break
-                except _EarlyDropOutError:
-                    continue
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            text = f"some site spoilt the secure sum ({one_line(error)[:99]})"
         finally:
-            logger.removeFilter(_is_not_workflows)
-        if mean.tensors:
-            outcomes: dict[int, Any] = self._errors | self._mean_replies(mean)
-        else:
-            text = f"too few were left for a secure sum, which needs {self._threshold}"
-            outcomes = dict.fromkeys(self._requests, Error(wire.SITE_FAILED, text)) | self._errors
+            logging.getLogger("flwr").removeFilter(_is_not_workflows)
+        outcomes = (
+            self._errors | outcomes
+            if outcomes
+            else dict.fromkeys(self._requests, Error(wire.SITE_FAILED, text)) | self._errors
+        )
         return [Message(one, reply_to=self._requests[s]) for s, one in outcomes.items() if one]
 
     def _attempt(self, seats: list[int]) -> Parameters:
@@ -110,7 +113,7 @@ class SecureSum:
                 self._errors[seat] = reply.error if reply else None
                 continue
             try:
-                parcels[seat] = self._open(reply, str(stage))
+                parcels[seat] = self._open(reply, str(stage), asked.keys() - {seat})
             except Exception as error:  # a site can send anything
                 self._reject(seat, f"its reply cannot be read ({one_line(error)[:200]})")
         if stage == Stage.COLLECT_MASKED_VECTORS:
@@ -134,7 +137,7 @@ class SecureSum:
         content["stage"] = stage
         return Message(content, to.dst_node_id, wire.SECURE, group_id=to.group_id)
 
-    def _open(self, reply: Message, stage: str) -> Parcel:
+    def _open(self, reply: Message, stage: str, others: set[int]) -> Parcel:
         parcel = Parcel.unpack(reply.content)
         keys = {
             Stage.SETUP: {Key.PUBLIC_KEY_1, Key.PUBLIC_KEY_2},
@@ -143,6 +146,13 @@ class SecureSum:
         }
         if parcel.stage is None or set(parcel.stage) != keys.get(stage, set()):
             raise ValueError("it is not of this stage")
+        if stage == Stage.SHARE_KEYS:
+            seats, texts = (
+                cast(list[Any], parcel.stage[key])
+                for key in (Key.DESTINATION_LIST, Key.CIPHERTEXT_LIST)
+            )
+            if sorted(seats) != sorted(others) or len(texts) != len(seats):
+                raise ValueError("its shares are not one for each other site")
         if stage == Stage.COLLECT_MASKED_VECTORS:
             fine, wide = (sum(math.prod(s) for _, s in part) for part in parcel.info["layouts"])
             shapes = [(1,), (FINE.digits, fine), (WIDE.digits, wide)]

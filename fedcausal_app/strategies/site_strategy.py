@@ -20,7 +20,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
-from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
+from fedcausal_app.methods.rounds import ServerRound, ServerState, Shapes, Update
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import make_plan
 from fedcausal_app.privacy.budget import Budget
@@ -75,6 +75,8 @@ class SiteStrategy(Strategy):
         if backbone:
             with seeded(derive_seed(self.settings.seed, "model")):
                 weights = self.method.build_model(backbone, self.federation.classes).get_weights()
+        elif settings.is_private:  # a site's own network may have learnt from its images
+            weights = {}
         else:  # the sites bring their own network
             first = self.federation.sources[:1]
             replies = self.gather(grid, dict.fromkeys(first, wire.INITIAL), 0, self.history.state)
@@ -103,7 +105,12 @@ class SiteStrategy(Strategy):
             self.connect(grid)  # a new run id, so that no earlier private state is used
         self.federation.plan = replace(self.federation.plan, settings=self.settings)
         self.exchange = self._new_exchange(timeout)
-        self._begin(grid, ServerState(from_record(initial_arrays) or self.history.state.weights))
+        if not (weights := from_record(initial_arrays) or self.history.state.weights):
+            raise InputError(
+                "A privacy mode takes no weights from a site. Give `start` the initial arrays: "
+                "ArrayRecord(site.classifier(strategy).state_dict()), after `connect`."
+            )
+        self._begin(grid, ServerState(weights))
         return self.go_on(grid, evaluate_fn)
 
     def go_on(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
@@ -114,7 +121,7 @@ class SiteStrategy(Strategy):
         )
         for number in range(done, self.settings.rounds + 1):
             if number > done:
-                if self.budget and not self.budget.left:
+                if self.budget and not self.budget.left and (number > 1 or self.history.unscored):
                     tell(
                         "warning",
                         f"The privacy budget went on a lost round {number}. It ends here.",
@@ -251,9 +258,9 @@ class SiteStrategy(Strategy):
     def _new_exchange(self, timeout: float | None) -> Exchange:
         if not self.settings.is_private:
             return Exchange(self.federation, timeout)
-        from fedcausal_app.strategies.protected import ProtectedExchange
+        from fedcausal_app.strategies.privacy_exchange import PrivacyExchange
 
-        return ProtectedExchange(self.federation, timeout, self.method, self.budget)
+        return PrivacyExchange(self.federation, timeout, self.method, self.budget)
 
     def _count_classes(self, grid: Grid) -> list[int]:
         sources = self.federation.sources
@@ -278,9 +285,11 @@ class SiteStrategy(Strategy):
     def _open(self, grid: Grid, number: int, present: list[str]) -> ServerRound:
         federation = self.federation
 
-        def ask(sites: Iterable[str], question: str, state: ServerState) -> dict[str, Arrays]:
+        def ask(
+            sites: Iterable[str], question: str, state: ServerState, shapes: Shapes | None = None
+        ) -> dict[str, Arrays]:
             kinds = dict.fromkeys(sites, wire.ASK)
-            replies = self.gather(grid, kinds, number, state, question=question)
+            replies = self.gather(grid, kinds, number, state, shapes, question=question)
             lost = kinds.keys() - replies.parcels.keys()
             if number or self.budget:
                 replies.require(self.exchange.quorum_of(len(kinds)), list(kinds), f"Round {number}")
@@ -299,6 +308,7 @@ class SiteStrategy(Strategy):
             {site: federation.examples[site] for site in present},
             self.sample(number),
             ask,
+            lambda: self.budget.releases[-1][0] if self.budget else 0.0,
         )
 
     def _close(self, number: int, sites: dict[str, Any], at_sites: float = 0) -> None:
@@ -313,8 +323,16 @@ class SiteStrategy(Strategy):
         return scores
 
     def gather(
-        self, grid: Grid, kinds: dict[str, str], number: int, state: ServerState, **info: Any
+        self,
+        grid: Grid,
+        kinds: dict[str, str],
+        number: int,
+        state: ServerState,
+        shapes: Shapes | None = None,
+        **info: Any,
     ) -> Replies:
         """Ask each site in `kinds`, outside a round's training, and check the replies."""
         messages = self.exchange.requests(grid, kinds, number, state, self.history, **info)
-        return self.exchange.read(self.exchange.send(grid, messages), kinds, state.weights)
+        return self.exchange.read(
+            self.exchange.send(grid, messages), kinds, state.weights, False, shapes
+        )

@@ -1,4 +1,4 @@
-"""Keep a round's replies on disk once they are many, so that memory does not grow with the sites."""
+"""Keep a round's replies on disk once they are many, so that more sites take no more memory."""
 
 import math
 import tempfile

@@ -129,6 +129,8 @@ def test_a_target_that_was_absent_is_tested_on_resume(domains):
 def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
     with pytest.raises(InputError, match=f"Site 'grey' requires {message}"):
         conducted(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
+    with pytest.raises(InputError, match="which a target's scores do not have"):
+        conducted(Profiled(domains, blue=terms), **FOLDER_RUN | taken)
     run, _ = conducted(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
     assert list(rounds_of(run)[0]["sites"]) == ["grey", "yellow"]
 

@@ -1,6 +1,6 @@
 """What an earlier release stored still opens, and a program written against it still runs.
 
-`format-1/` is a run that the first release wrote with `fedcausal run --config format-1/config.yaml`.
+Each `format-N/` is a tiny run that a release of that format wrote, with some of its predictions.
 """
 
 import json

@@ -23,6 +23,7 @@ from fedcausal_app.clients.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
 SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]
+SMALL += ["--set", "report=false"]
 
 
 class Sandbox:
@@ -75,7 +76,9 @@ def sandbox():
 
 
 def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(sandbox):
-    good = sandbox.start("--rounds", "3", "--set", "fraction-train=0.7", "--out", "a b'c")
+    good = sandbox.start(
+        "--rounds", "3", "--set", "fraction-train=0.7", "--set", "report=true", "--out", "a b'c"
+    )
     bad = sandbox.start(
         "--rounds", "3", "--method", "user_methods:Crash", "--out", "bad", "--set", "quorum=1"
     )
@@ -83,6 +86,7 @@ def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(
 
     assert (good.returncode, errors) == (0, "")
     assert "test p=0.0" in output
+    assert "Counterfactuals" in Path("a b'c/report.html").read_text()
     assert final_hash("a b'c") == final_hash(quick_run(rounds=3, fraction_train=0.7))
     assert bad.returncode == 1
     assert failure.endswith("Site 'client-1': OSError: the scanner caught fire.\n")
@@ -165,9 +169,9 @@ def flwr_run(sandbox, tmp_path):
         "FLWR_DISABLE_UPDATE_CHECK": "1",
     }
     litter = shutil.ignore_patterns(".*", "runs", "__pycache__")
-    app = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter)
+    checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter)
 
-    def run(out, config, *arguments):
+    def run(out, config, *arguments, app=checkout):
         config = f"rounds=2 clients=3 local-steps=3 {config} out='{out}'"
         command = [BIN / "flwr", "run", app, "--stream", "--run-config", config, *arguments]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
@@ -177,11 +181,12 @@ def flwr_run(sandbox, tmp_path):
     return run
 
 
-def test_plain_flwr_run_works_offline_with_any_number_of_nodes(sandbox, flwr_run):
-    config = "profile='cpu' feduni.beta=2"
+def test_flwr_run_works_offline_in_a_checkout_and_in_a_new_app(sandbox, flwr_run):
+    config = "profile='cpu' feduni.beta=2 report=false"
     flwr_run("two", config)
     nodes = "num-supernodes=7 client-resources-num-cpus=1 init-args-num-cpus=1"
-    flwr_run("seven", config, "--federation-config", nodes)
+    assert command("new", "1 My App").returncode == 0
+    flwr_run("seven", config, "--federation-config", nodes, app="1 My App")
     assert final_hash("two") == final_hash("seven") == final_hash(quick_run(feduni={"beta": 2}))
     assert sandbox.requests == []
 

@@ -10,7 +10,7 @@ from support import FOLDER_RUN, QUICK, TappedGrid, conducted, final_hash, quick_
 
 import fedcausal_app
 from fedcausal_app import InputError, wire
-from fedcausal_app.clients.site import host_for
+from fedcausal_app.clients.simulated import host_for
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.privacy import noise
 from fedcausal_app.wire import Parcel
@@ -126,7 +126,7 @@ def test_with_little_noise_each_images_protection_still_learns(method, per_image
     assert fedcausal_app.load(run).evaluate(domains / "grey")["accuracy"] > 0.75
 
 
-def stopped_in(number, monkeypatch):
+def stopped_in(number, monkeypatch, rounds=3):
     save = checkpoint.save_checkpoint
 
     def failing(folder, run_id, history):
@@ -137,7 +137,7 @@ def stopped_in(number, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "save_checkpoint", failing)
         with pytest.raises(KeyboardInterrupt):
-            quick_run(**RUN | {"rounds": 3}, dp={"epsilon": 2}, out="out")
+            quick_run(**RUN | {"rounds": rounds}, dp={"epsilon": 2}, out="out")
 
 
 def test_a_repeated_round_is_counted_again_and_a_spent_run_cannot_grow(monkeypatch):
@@ -156,6 +156,12 @@ def test_a_lost_last_round_ends_the_run_one_round_early(monkeypatch):
     stopped_in(3, monkeypatch)
     result = fedcausal_app.resume("out", progress=False).result
     assert (result["selected_round"], len(result["privacy"]["noise_multipliers"])) == (2, 3)
+
+
+def test_a_budget_that_went_on_nothing_is_a_clear_error(monkeypatch):
+    stopped_in(1, monkeypatch, rounds=1)
+    with pytest.raises(InputError, match="went on answers that were lost"):
+        fedcausal_app.resume("out", progress=False)
 
 
 def test_deleting_the_ledger_resets_nothing(monkeypatch):
@@ -178,6 +184,7 @@ def test_given_class_names_are_all_that_a_site_reports(per_image):
         ({"dp": {"epsilom": 1}}, "Did you mean 'dp.epsilon'"),
         ({"dp": {"epsilon": 1, "unit": "image"}}, "linear head on a frozen encoder"),
         ({"dp": {"epsilon": 1}, "method": "fediir"}, "noise would destroy"),
+        ({"dp": {"epsilon": 1}, "clip_norm": 1}, "would shrink the noise"),
         ({"dp": {"epsilon": 1}, "server_rule": "median"}, "each site's own update"),
         ({"dp": {"epsilon": 1}, "images_per_domain": 99}, "outside the privacy budget"),
     ],

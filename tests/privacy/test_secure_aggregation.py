@@ -165,3 +165,45 @@ def test_it_resumes_exactly():
     settings = {"method": "scaffold", "lr_schedule": "constant", "test_p": 0} | SECURE
     extended = fedcausal_app.resume(quick_run(**settings, rounds=1), rounds=2, progress=False)
     assert_alike(extended, quick_run(**settings), 0)
+
+
+def spoiling(stage, change, kind=wire.TRAIN):
+    """`change` gets client-0's reply at one stage of the first sum of this kind."""
+    grid, send = TappedGrid(), TappedGrid.send_and_receive
+
+    def send_and_receive(messages, timeout=None):
+        replies, content = send(grid, messages), messages[0].content
+        is_kind = json.loads(content["config"]["info"]).get("kind") == kind
+        if (
+            is_kind
+            and content["stage"]["stage"] == stage
+            and messages[0].metadata.group_id == "client-0"
+        ):
+            change(replies)
+        return replies
+
+    grid.send_and_receive = send_and_receive
+    return grid
+
+
+def test_a_start_that_loses_a_site_unmasks_nothing():
+    grid = spoiling("collect_masked_vectors", lambda replies: replies.pop(0), wire.COUNT)
+    with pytest.raises(RunError, match="a secure sum, which needs 3"):
+        conducted(grid, **RUN | SECURE)
+    assert not any(one.content.get("stage", {}).get("stage") == "unmask" for one in grid.traffic)
+
+
+def test_bad_shares_never_reach_the_model():
+    def misaddress(replies):
+        replies[0].content["stage"]["dsts"] = [3, 3]
+
+    def garble(replies):
+        stage = replies[0].content["stage"]
+        stage["shares"] = [
+            share[:5] + bytes([share[5] ^ 1]) + share[6:] for share in stage["shares"]
+        ]
+
+    run, _ = conducted(spoiling("share_keys", misaddress), **RUN | SECURE)
+    assert_alike(run, conducted(dropping(["client-0"], None), **RUN)[0])
+    with pytest.raises(RunError, match="some site spoilt the secure sum"):
+        conducted(spoiling("unmask", garble), **RUN | SECURE)

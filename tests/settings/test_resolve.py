@@ -128,8 +128,16 @@ def test_values_that_only_look_like_numbers(flags):
 
 def test_the_run_config_declares_every_key_as_unset():
     flat = {key: value for key, value in DECLARED.items() if not isinstance(value, dict)}
-    flat |= {f"{m}.{key}": v for m in registry.METHODS for key, v in DECLARED.get(m, {}).items()}
-    assert set(flat) == {"config", "set", *Settings.describe(), *registry.describe_options()}
+    flat |= {
+        f"{m}.{key}": v for m in DECLARED.keys() - flat.keys() for key, v in DECLARED[m].items()
+    }
+    assert set(flat) == {
+        "config",
+        "set",
+        "resume",
+        *Settings.describe(),
+        *registry.describe_options(),
+    }
     assert resolve(flat | {"out": "run"}) == resolve({"out": "run"})
 
 

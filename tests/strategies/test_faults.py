@@ -101,7 +101,9 @@ def test_a_bad_reply_is_named_and_never_touches_the_model(reason, without_client
     assert final_hash(run) == final_hash(without_client_0[0])
 
 
-@pytest.mark.parametrize("scores", [SCORES | {"accuracy": 7}, SCORES | {"loss": -1}, {}, 3])
+@pytest.mark.parametrize(
+    "scores", [SCORES | {"accuracy": 7}, SCORES | {"loss": -1}, SCORES | {"auc": None}, {}, 3]
+)
 def test_impossible_scores_pick_no_round(scores):
     run, _ = conducted(spoiling(editing(validation=scores), kind=wire.VALIDATE), **RUN)
     last = rounds_of(run)[-1]
@@ -155,11 +157,14 @@ def test_a_rejected_round_leaves_no_trace_in_the_sites_private_state():
     assert [memory[f"memory/client-{site}.visits"] for site in range(3)] == [2, 3, 3]
 
 
-def test_a_start_that_loses_a_site_begins_again_with_the_rest(domains):
+@pytest.mark.parametrize(
+    ("change", "key"), [(lambda reply: None, "absent"), (editing({"zz": np.ones(3)}), "rejected")]
+)
+def test_a_start_that_loses_a_site_begins_again_with_the_rest(change, key, domains):
     settings = QUICK | {"method": "fedcausal", "backbone": "mlp", "image_size": 8, "rounds": 0}
-    grid = spoiling(lambda reply: None, ["blue"], wire.ASK, lambda count: count == 2)
+    grid = spoiling(change, ["blue"], wire.ASK, lambda count: count == 2)
     run, _ = conducted(grid, **settings, data=domains)
-    assert list(rounds_of(run)[0]["absent"]) == ["blue"]
+    assert list(rounds_of(run)[0][key]) == ["blue"]
     assert run.result["validation"]["accuracy"] > 0.7
 
 
@@ -170,6 +175,19 @@ def test_a_simulations_own_fault_is_no_absent_site():
 
     with pytest.raises(RunError, match=r"'client-0' failed: OSError.*No space left"):
         conducted(spoiling(full), **RUN)
+
+
+def test_of_two_sites_only_the_one_that_changes_its_extras_is_left_out():
+    grid = spoiling(editing({"extras/more": np.ones(1)}), when=lambda count: count == 2)
+    run, _ = conducted(grid, **RUN | {"clients": 2})
+    assert list(rounds_of(run)[1]["rejected"]) == ["client-0"]
+
+
+def test_the_median_covers_what_a_method_sends_beside_its_weights():
+    wild = editing({"extras/change/head.bias": np.full(2, 1e6, np.float32)})
+    run, _ = conducted(spoiling(wild), **RUN, server_rule="median", optimizer="sgd")
+    stored = read_arrays(run.folder / "checkpoint" / "round-000002.safetensors")
+    assert np.abs(stored["broadcast/head.bias"]).max() < 10
 
 
 def test_a_hard_sites_absence_wins_no_round():

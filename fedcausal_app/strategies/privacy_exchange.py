@@ -9,26 +9,26 @@ from flwr.serverapp import Grid
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.methods.rounds import Shapes
+from fedcausal_app.names import some_of
 from fedcausal_app.privacy.budget import Budget
 from fedcausal_app.privacy.noise import noised, sensitivity
 from fedcausal_app.strategies.exchange import Exchange
 from fedcausal_app.strategies.federation import Federation
-from fedcausal_app.strategies.history import History
 from fedcausal_app.strategies.replies import Replies
 from fedcausal_app.strategies.secure import SecureSum
 from fedcausal_app.wire import Parcel
 
 
-class ProtectedExchange(Exchange):
+class PrivacyExchange(Exchange):
     def __init__(
         self, federation: Federation, timeout: float | None, method: FedAvg, budget: Budget | None
     ) -> None:
         super().__init__(federation, timeout)
         self._method, self._budget = method, budget
-        self._asked, self._noise = 0, 0.0  # of the requests that are under way
+        self._threshold, self._noise = 0, 0.0  # of the requests that are under way
         sampled = round(self._settings.fraction_train * len(federation.sources))
         if self._settings.secure_aggregation and sampled < 2:
             raise InputError(
@@ -40,32 +40,31 @@ class ProtectedExchange(Exchange):
         least = max(asked // 2 + 1, 2) if self._settings.secure_aggregation else 1
         return max(super().quorum_of(asked), least)
 
-    def requests(
-        self,
-        grid: Grid,
-        kinds: Mapping[str, str],
-        number: int,
-        state: ServerState,
-        history: History,
-        **info: Any,
-    ) -> list[Message]:
-        self._asked, self._noise, examples = len(kinds), 0.0, self._federation.examples
-        info["weight-of-all"] = sum(map(self._method.weight_of_site, examples.values()))
-        if self._budget and set(kinds.values()) & set(wire.SUMMED):
-            seen = self.quorum_of(self._asked) if self._settings.secure_aggregation else 1
-            multiplier = self._budget.draw(self._fraction(number, info), seen / self._asked)
+    def _terms(
+        self, kinds: Mapping[str, str], number: int, info: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        asked, examples = len(kinds), self._federation.examples.values()
+        self._threshold, self._noise = self.quorum_of(asked), 0.0
+        terms: dict[str, Any] = {"weight-of-all": sum(map(self._method.weight_of_site, examples))}
+        if not self._budget:
+            # A start's sums do not change, so one without a site would give that site's away.
+            if not number and set(kinds.values()) & {wire.ASK, wire.COUNT}:
+                self._threshold = max(asked, 2)
+        elif set(kinds.values()) & set(wire.SUMMED):
+            if asked - len(away := self._federation.away(kinds)) < self._threshold:
+                raise RunError(f"Too few sites to spend budget on: {some_of(away)} not connected.")
+            seen = self._threshold if self._settings.secure_aggregation else 1
+            multiplier = self._budget.draw(self._fraction(number, info), seen / asked)
             # Each site adds its part, so that no one ever holds the sum without noise.
-            self._noise = info["noise"] = multiplier / self._asked**0.5
-        return super().requests(grid, kinds, number, state, history, **info)
+            self._noise = terms["noise"] = multiplier / asked**0.5
+        return terms
 
     def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
         messages, send = list(messages), super().send
         kinds = {message.metadata.message_type for message in messages}
         if not (self._settings.secure_aggregation and kinds & set(wire.SUMMED)):
             return send(grid, messages)
-        return SecureSum(
-            messages, self.quorum_of(self._asked), lambda one: list(send(grid, one))
-        ).run()
+        return SecureSum(messages, self._threshold, lambda one: list(send(grid, one))).run()
 
     def read(
         self,
@@ -73,8 +72,9 @@ class ProtectedExchange(Exchange):
         kinds: Mapping[str, str],
         weights: Arrays,
         is_scored: bool = False,
+        shapes: Shapes | None = None,
     ) -> Replies:
-        replies, dp = super().read(messages, kinds, weights, is_scored), self._settings.dp
+        replies, dp = super().read(messages, kinds, weights, is_scored, shapes), self._settings.dp
         missing = len(kinds) - len(replies.parcels)
         if dp and self._noise and missing and replies.parcels:  # make up for their parts
             site, first = next(iter(replies.parcels.items()))

@@ -11,7 +11,7 @@ from fedcausal_app.settings.schema import PER_IMAGE_METHODS
 _SERVER_HOOKS = {"begin", "prepare", "aggregate"}
 
 
-def protected(kind: type[FedAvg], settings: Settings) -> FedAvg:
+def private_form(kind: type[FedAvg], settings: Settings) -> FedAvg:
     dp, method = settings.dp, kind(settings)
     mode = "dp.epsilon" if dp else "secure-aggregation"
     if (rule := method.server_rule.name) != "mean":
@@ -23,9 +23,13 @@ def protected(kind: type[FedAvg], settings: Settings) -> FedAvg:
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
             "server only sums or averages, give its class `sums_suffice = True`."
         )
+    method.prepare_for_privacy()
     if not dp:
-        # The sums of one left-out domain could be those of one site.
-        return _changed(method, {"leave_out": False})
+        return method
+    if settings.clip_norm:
+        raise InputError(
+            "'clip-norm' would shrink the noise. Unset it: 'dp.clip' bounds an update."
+        )
     if not find_spec("dp_accounting"):
         raise InputError("'dp.epsilon' needs an accountant. Run: pip install dp-accounting")
     if settings.test_share or settings.images_per_domain:
@@ -46,22 +50,8 @@ def _sums_suffice(kind: type[FedAvg]) -> bool:
     return False
 
 
-def _changed(method: FedAvg, options: dict[str, object]) -> FedAvg:
-    """With these of fedcausal's options, if it is fedcausal or derives from it."""
-    if hasattr(method.options, "leave_out"):
-        method.options = method.options.model_copy(update=options)
-    return method
-
-
 def _per_site(method: FedAvg) -> FedAvg:
-    if hasattr(method.options, "leave_out"):  # a site's noise would drown the closed form
-        weight = getattr(method.options, "weight", None)
-        _changed(method, {"closed_form": False, "weight": 0.5 if weight is None else weight})
-        if not method.settings.rounds:
-            raise InputError(
-                "With dp.unit=site there is no closed form. Set 'rounds' to 1 or more."
-            )
-    elif type(method).answer is not FedAvg.answer and not method.budget_shares:
+    if method.asks_sites and not method.budget_shares:
         raise InputError(
             f"{method.name} asks the sites for statistics that a whole site's noise would destroy. "
             "Use another method."

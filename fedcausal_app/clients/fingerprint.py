@@ -1,0 +1,32 @@
+"""How a run notices that a site's images have changed."""
+
+import hmac
+import json
+import secrets
+from pathlib import Path
+
+from filelock import FileLock
+
+from fedcausal_app.datasets import SiteData
+from fedcausal_app.storage import atomic
+
+
+def fingerprint(data: SiteData, key: bytes) -> str:
+    """Tells whether the images change. Under a site's secret key it tells nothing else."""
+    digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
+    for split in data.splits.values():
+        digest.update(split.labels.tobytes())
+        for start in range(0, len(split), 256):
+            digest.update(split.inputs(slice(start, start + 256)).data)
+    return digest.hexdigest()
+
+
+def secret_in(folder: Path) -> bytes:
+    path = folder / "secret"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".secret.lock"):
+        if not path.exists():
+            with atomic(path) as scratch:
+                scratch.touch(0o600)
+                scratch.write_bytes(secrets.token_bytes(32))
+    return path.read_bytes()
