@@ -17,11 +17,12 @@ gpu: $(VENV)/.installed-dev
 	[ -z "$(PACS)" ] || $(BIN)/python benchmarks/frozen_speed.py "data=$(PACS)" domains=photo \
 		clients=2 preset=paper --methods fedclip,fedcausal
 
-test: $(VENV)/.installed-dev programs
+test:
+	$(MAKE) --jobs 2 $(VENV)/.installed-dev programs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The tests run a real proxy and a real browser.
 programs:

@@ -26,7 +26,7 @@ def main() -> None:
     for path, expected in zip(paths, fedcausal_app.load(run, "cpu").stream(paths), strict=True):
         image = np.asarray(Image.open(path).convert("RGB"))
         found = session.run(["probabilities"], {"images": image[None]})[0][0]
-        gaps.append(np.abs(found - np.exp(np.asarray(expected.log_probabilities))).max())
+        gaps.append(np.abs(found - expected.probabilities).max())
     print(f"{len(gaps)} images: probabilities differ by at most {max(gaps):.1e}")
 
 

@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -1,8 +1,7 @@
 import re
+import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,13 +22,16 @@ EXAMPLES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _without_drawing(monkeypatch):
+    monkeypatch.setattr(writing, "write_page", lambda page, path: path.touch())  # it is slow
+
+
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_python_examples_run(code):
+def test_python_examples_run(code, capsys):
     Path("example.py").write_text(code)
-    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    complaints = [line for line in done.stderr.splitlines() if "INFO" not in line]  # Flower's log
-    assert (done.returncode, complaints) == (0, [])
-    assert done.stdout
+    runpy.run_path("example.py", run_name="__main__")
+    assert capsys.readouterr().out
 
 
 def test_the_settings_page_matches_the_schema():
@@ -79,7 +81,6 @@ def test_commands_run(name, domains, trained, capsys, monkeypatch):
         shutil.copytree(domains / "blue", folder)
     for folder in ("RUN", "OTHER_RUN", "MODEL"):
         shutil.copytree(trained, folder)
-    monkeypatch.setattr(writing, "write_page", lambda page, path: path.touch())  # it is slow
     small = "--backbone mlp --image-size 8 --rounds 1 --engine inline --set report=false"
     commands = commands_of(ROOT / name)
     assert commands

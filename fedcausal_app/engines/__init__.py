@@ -20,14 +20,14 @@ def launch(settings: Settings, report: Report, resume: bool = False) -> None:
     from fedcausal_app.experiment.folder import RunFolder
     from fedcausal_app.settings.schema import LOCAL_ENGINES
 
-    with _as_run_error():
-        if settings.engine in LOCAL_ENGINES:
-            with nullcontext() if resume else RunFolder(settings).requested(settings):
-                _run_here(settings, report, resume)
-            return
-        connection = find_connection(settings.engine)
-        from fedcausal_app.engines.remote import run_remotely
+    if settings.engine in LOCAL_ENGINES:
+        with nullcontext() if resume else RunFolder(settings).requested(settings), _as_run_error():
+            _run_here(settings, report, resume)
+        return
+    connection = find_connection(settings.engine)
+    from fedcausal_app.engines.remote import run_remotely
 
+    with _as_run_error():
         run_remotely(connection, settings, report, resume)
 
 

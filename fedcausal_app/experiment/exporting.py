@@ -91,7 +91,7 @@ def _check(content: bytes, model: Model) -> None:
     images, options = _noise(3, 50, 45), onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    expected = np.exp([np.asarray(one.log_probabilities) for one in model.predict(images)])
+    expected = np.array([one.probabilities for one in model.predict(images)])
     if not (gap := np.abs(session.run(None, {"images": images})[0] - expected).max()) < _TOLERANCE:
         raise RunError(
             f"The exported model differs from the original by {gap:.2g}. Nothing was written."

@@ -76,10 +76,11 @@ class Prediction:
     path: Path | None
     label: str | None = None
     confidence: float | None = None
-    log_probabilities: NDArray[np.float32] | None = None  # in the order of `Model.classes`
+    log_probabilities: NDArray[np.float32] | None = None  # uncalibrated, as `Model.classes`
     error: str | None = None
     outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
     unfamiliar: bool | None = None  # unlike any source's images; None if the model cannot tell
+    probabilities: NDArray[np.float32] | None = None  # calibrated; `confidence` is the highest
 
 
 class Model:
@@ -123,30 +124,25 @@ class Model:
 
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
         """`predict`, with only one batch in memory at a time."""
-        return self._stream(images, self.calibration)
+        sources = _each_image(images)
+        if self.adapt:  # it needs all of the images at once, though only their features
+            yield from self._predict_together(sources)
+        else:
+            while predictions := self._predict_together(islice(sources, self._batch)):
+                yield from predictions
 
     def top(self, prediction: Prediction, count: int) -> list[tuple[str, float]]:
         """The likeliest labels, each with its probability."""
-        if (row := prediction.log_probabilities) is None:
+        if (row := prediction.probabilities) is None:
             return []
         order = np.argsort(-row, kind="stable")[:count]
-        return [(self.classes[index], float(np.exp(row[index]))) for index in order]
-
-    def _stream(self, images: Any, calibration: Calibration) -> Iterator[Prediction]:
-        sources = _each_image(images)
-        if self.adapt:  # it needs all of the images at once, though only their features
-            yield from self._predict_together(sources, calibration)
-        else:
-            while predictions := self._predict_together(islice(sources, self._batch), calibration):
-                yield from predictions
+        return [(self.classes[index], float(row[index])) for index in order]
 
     @property
     def _batch(self) -> int:
         return inference_batch(self.preprocessing.size)
 
-    def _predict_together(
-        self, sources: Iterator[Path | Image.Image], calibration: Calibration
-    ) -> list[Prediction]:
+    def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
         blanks: list[Prediction] = []
 
         def readable() -> Iterator[Pixels]:
@@ -159,25 +155,29 @@ class Model:
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
         found = self.network.infer(batches, self.views, self.adapt, stride=1)
-        labelled = self._labelled(found, calibration)
+        labelled = self._labelled(found)
         return [
             blank if blank.error else replace(next(labelled), path=blank.path) for blank in blanks
         ]
 
-    def _labelled(self, found: Inference, calibration: Calibration) -> Iterator[Prediction]:
+    def _labelled(self, found: Inference) -> Iterator[Prediction]:
         assert found.features is not None
-        rows, outliers = found.log_probabilities, found.outlier_scores
-        if calibration.temperature != 1:
-            rows = calibration.soften(torch.from_numpy(rows)).numpy()
+        rows, outliers, calibration = (
+            found.log_probabilities,
+            found.outlier_scores,
+            self.calibration,
+        )
+        calibrated = calibration.soften(torch.from_numpy(rows)).exp().numpy()
         flags = calibration.is_unfamiliar(found.features).tolist() if calibration.familiar else None
         for index, row in enumerate(rows):
             yield Prediction(
                 None,
                 self.classes[row.argmax()],
-                float(np.exp(row.max())),
+                float(calibrated[index].max()),
                 row,
                 outlier_score=None if outliers is None else float(outliers[index]),
                 unfamiliar=flags[index] if flags else None,
+                probabilities=calibrated[index],
             )
 
     @property
@@ -192,7 +192,7 @@ class Model:
         labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
         skipped: dict[str, str | None] = dict(found.skipped)
         outputs, truth = [], []
-        for path, prediction in zip(labels, self._stream(labels, Calibration()), strict=True):
+        for path, prediction in zip(labels, self.stream(labels), strict=True):
             if prediction.log_probabilities is None:
                 skipped[str(path)] = prediction.error
             else:

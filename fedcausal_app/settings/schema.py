@@ -242,7 +242,7 @@ class Settings(Options):
     )
     device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
     precision: Precision = Field(
-        "auto", description="Of the backbone. `auto`: `bf16` or `fp16` on CUDA, else `fp32`."
+        "auto", description="Of the backbone. `auto`: half where that is quicker, else `fp32`."
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each site. Unset: a share of the cores."

@@ -137,7 +137,7 @@ def test_names_stay_text_and_an_unreadable_file_gets_a_row(cli, domains):
     status, output, errors = cli("predict", run.folder, "empty.png", '@a,"b".png')
     _, broken, named = csv.reader(io.StringIO(output))
     assert (status, named[:2]) == (0, ['./@a,"b".png', "'=1+[bold]"])
-    assert broken == ["empty.png", "", "", "not in a known image format"]
+    assert broken == ["empty.png", "", "", "not in a known image format", ""]
     assert "1 unreadable" in errors
 
 

@@ -141,7 +141,7 @@ def test_a_sweep_gives_rows_and_pairs_are_held_out_together(compare):
 def test_a_failed_run_ends_no_other_and_shows_as_failed(capsys, monkeypatch):
     status, _, errors = call_main(
         *(capsys, monkeypatch, "compare", "--methods", "user_methods:Crash,fedavg", "--rounds", 2),
-        *("--clients", 3, "--engine", "inline", "--out", "out"),
+        *("--clients", 3, "--engine", "inline", "--out", "out", "--set", "quorum=1"),
     )
     assert (status, errors) == (1, "Error: 1 run(s) failed. The same command tries them again.\n")
     table = Path("out/table.md").read_text()

@@ -59,7 +59,7 @@ one = model.predict(data / "blue")[0]
 assert (one.label, one.confidence) == model.top(one, 1)[0]
 assert (one.path.exists(), one.error, one.outlier_score) == (True, None, None)
 assert one.unfamiliar in (True, False)
-assert len(one.log_probabilities) == len(model.classes)
+assert len(one.log_probabilities) == len(one.probabilities) == len(model.classes)
 assert len(list(model.stream(data / "blue"))) == model.evaluate(data / "blue")["count"]
 
 assert "blue" in fedcausal_app.inspect(data)["domains"]

@@ -19,6 +19,7 @@ import pytest
 from deployed import wait_for
 from support import BIN, ROOT, command, example, final_hash, quick_run
 
+import fedcausal_app
 from fedcausal_app.clients.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
@@ -39,12 +40,13 @@ class Sandbox:
 
     def start(self, *arguments, command="run"):
         return subprocess.Popen(
-            [BIN / "fedcausal", command, *SMALL, *arguments],
+            [BIN / "fedcausal", command, *SMALL * (command != "resume"), *arguments],
             env=self.environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored after `&`
         )
 
     def processes(self):
@@ -122,10 +124,23 @@ def test_a_comparison_runs_a_users_method_and_outlives_a_dead_worker(sandbox):
     wait_for(lambda: not sandbox.processes(), 60)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
-    process = sandbox.start("--rounds", "9999", "--set", "lr-schedule=constant", "--out", "out")
-    wait_for(lambda: Path("out/checkpoint/state.json").exists() or process.poll() is not None)
+def rounds_done():
+    path = Path("out/checkpoint/state.json")
+    return json.loads(path.read_text())["round"] if path.exists() else 0
+
+
+def test_a_stopped_run_leaves_nothing_behind_and_resumes_exactly(sandbox):
+    first = sandbox.start("--rounds", "9999", "--set", "lr-schedule=constant", "--out", "out")
+    stop_in_a_later_round(sandbox, first, signal.SIGINT)
+    stop_in_a_later_round(sandbox, sandbox.start("out", command="resume"), signal.SIGKILL)
+    rounds = rounds_done() + 1
+    resumed = fedcausal_app.resume("out", rounds=rounds, engine="inline", progress=False)
+    assert final_hash(resumed) == final_hash(quick_run(rounds=rounds, lr_schedule="constant"))
+
+
+def stop_in_a_later_round(sandbox, process, stop):
+    before = rounds_done()
+    wait_for(lambda: rounds_done() > before or process.poll() is not None)
 
     running = sandbox.processes()
     assert any("raylet" in one.name() for one in running)
@@ -147,12 +162,6 @@ def test_a_stopped_run_leaves_nothing_behind(sandbox, stop):
         assert (process.returncode, errors, sandbox.processes()) == (130, "Interrupted.\n", [])
     wait_for(lambda: not sandbox.processes(), 60)
     assert not Path(scratch).exists()
-    done = json.loads(Path("out/checkpoint/state.json").read_text())["round"]
-    assert done >= 1
-    if stop == signal.SIGKILL:
-        resumed = command("resume", "out", "--rounds", done + 2, env=sandbox.environment)
-        assert (resumed.returncode, resumed.stderr) == (0, "")
-        assert final_hash("out") == final_hash(quick_run(rounds=done + 2, lr_schedule="constant"))
 
 
 @pytest.fixture

@@ -53,9 +53,7 @@ def test_onnx_agrees_without_torch(kind, trained, on_clip, domains, capsys, monk
     classes, probabilities, unfamiliar = json.loads(output)
     expected = fedcausal_app.load(run, "cpu").predict(images)
     assert (classes, unfamiliar) == (CLASSES, [one.unfamiliar for one in expected])
-    np.testing.assert_allclose(
-        probabilities, np.exp([p.log_probabilities for p in expected]), atol=1e-4
-    )
+    np.testing.assert_allclose(probabilities, [one.probabilities for one in expected], atol=1e-4)
 
 
 def test_the_model_card_gives_counts_and_results_but_no_path(trained, domains):

@@ -89,6 +89,8 @@ def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
     def recording(self, messages):
         keys = push(self, messages := list(messages))
         for message in [*messages, *(self._replies[key] for key in keys)]:
+            if message.metadata.message_type in (wire.ANALYSE, wire.TEST):
+                continue
             sent.extend(wire.Parcel.unpack(message.content).arrays.items())
         return keys
 

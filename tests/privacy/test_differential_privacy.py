@@ -186,12 +186,16 @@ def test_given_class_names_are_all_that_a_site_reports(per_image):
         ({"dp": {"epsilon": 1}, "method": "fediir"}, "noise would destroy"),
         ({"dp": {"epsilon": 1}, "clip_norm": 1}, "would shrink the noise"),
         ({"dp": {"epsilon": 1}, "server_rule": "median"}, "each site's own update"),
-        ({"dp": {"epsilon": 1}, "images_per_domain": 99}, "outside the privacy budget"),
     ],
 )
 def test_what_it_cannot_protect_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         quick_run(**settings)
+
+
+def test_no_source_image_is_tested_outside_the_budget(per_image):
+    with pytest.raises(InputError, match="outside the privacy budget"):
+        fedcausal_app.run(**per_image, dp={"epsilon": 1}, test_share=0.1)
 
 
 def test_a_comparison_sweeps_the_budget():

@@ -107,7 +107,7 @@ def test_the_server_receives_no_sites_update_counts_or_scores():
         elif kind != wire.TEST:
             assert kind == wire.SECURE
             assert parcel.info.keys() <= {"layouts", "dtypes", "saved"}
-        if parcel.arrays and parcel.arrays["1"].size:
+        if "1" in parcel.arrays and parcel.arrays["1"].size:
             masked, update = masked + 1, updates[reply.metadata.group_id]
             assert np.bincount(parcel.arrays["1"].ravel()).std() < 80  # about 1,550 of each byte
             for digit in from_bytes(parcel.arrays["1"]):

@@ -20,6 +20,7 @@ from fedcausal_app import wire
 from fedcausal_app.clients.analysis import counterfactuals
 from fedcausal_app.datasets import open_data
 from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.sums import ODDS_EDGES
 from fedcausal_app.models.classifier import to_inputs
 from fedcausal_app.report.local import grad_cam
 from fedcausal_app.settings import resolve
@@ -58,7 +59,11 @@ def test_confusion_and_roc(pooled):
     found = pooled.analysis["validation"]
     assert found["confusion"] == confusion_matrix(pooled.labels, pooled.logits.argmax(1)).tolist()
     area = np.trapezoid(found["roc"][1]["true"], found["roc"][1]["false"])
-    assert area == pytest.approx(roc_auc_score(pooled.labels, pooled.logits @ [-1, 1]), abs=2e-3)
+    odds = pooled.logits @ [-1, 1]
+    assert area == pytest.approx(
+        roc_auc_score(pooled.labels, np.digitize(odds, ODDS_EDGES)), abs=1e-4
+    )
+    assert area == pytest.approx(roc_auc_score(pooled.labels, odds), abs=0.02)
 
 
 def test_the_temperature_and_the_reliability(pooled):

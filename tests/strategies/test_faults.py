@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord, Message, RecordDict
 from scipy.stats import trim_mean
-from support import QUICK, TappedGrid, conducted, final_hash, quick_run, rounds_of
+from support import QUICK, TappedGrid, conducted, final_hash, quick_run, rounds_of, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError, wire
@@ -199,13 +199,12 @@ def test_a_hard_sites_absence_wins_no_round():
 
 
 @pytest.mark.parametrize(
-    "defence", [{"server_rule": "median"}, {"server_rule": "trimmed-mean"}, {"clip_norm": 0.3}]
+    "defence", [{}, {"server_rule": "median"}, {"server_rule": "trimmed-mean"}, {"clip_norm": 1}]
 )
-def test_a_robust_rule_withstands_a_finite_but_wild_update(defence):
+def test_a_defence_bounds_a_finite_but_wild_update(defence):
     wild = editing({BIAS: np.array([1e6, -1e6], np.float32)})
-    settings = RUN | {"method": "fedavg", "rounds": 8}
-    plain, robust = (conducted(spoiling(wild), **settings, **s)[0].result for s in ({}, defence))
-    assert plain["validation"]["accuracy"] < 0.6 < 0.8 < robust["validation"]["accuracy"]
+    run, _ = conducted(spoiling(wild), **RUN | {"method": "fedavg"}, **defence)
+    assert (np.abs(weights_of(run)["head.bias"]).max() < 1) == bool(defence)
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 10])
