@@ -22,11 +22,12 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     `data` may also be a dataset of (image, label), or a dict of one for each site.
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
+    resolved = _resolve(settings)  # first, so that a typo is told at once
+
     from fedcausal_app.engines import launch
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import showing
 
-    resolved = _resolve(settings)
     with showing() if progress else nullcontext(lambda event: None) as report:
         launch(resolved, report)
     return Run(Path(resolved.out))

@@ -16,6 +16,7 @@ from fedcausal_app.storage import FORMAT, atomic, check_format, damaged
 
 Arrays = dict[str, NDArray[Any]]
 Value = TypeVar("Value")  # an array or a tensor
+_BLOCK = 2**15  # values, whose products then stay in the processor's cache
 
 
 def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
@@ -23,12 +24,14 @@ def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
     shares = np.asarray(weights, dtype=np.float64) / np.sum(weights)
     mean: Arrays = {}
     for name, first in items[0].items():
-        total = np.zeros(first.shape, dtype=np.float64)
+        flat = np.zeros(first.size, dtype=np.float64)
         for item, share in zip(items, shares, strict=True):
-            total += share * item[name]
+            values = np.broadcast_to(item[name], first.shape).reshape(-1)
+            for start in range(0, first.size, _BLOCK):
+                flat[start : start + _BLOCK] += share * values[start : start + _BLOCK]
         if not np.issubdtype(first.dtype, np.floating):
-            np.rint(total, out=total)
-        mean[name] = total.astype(first.dtype)
+            np.rint(flat, out=flat)
+        mean[name] = flat.astype(first.dtype).reshape(first.shape)
     return mean
 
 

@@ -29,3 +29,8 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
 def some_of(names: Iterable[str], most: int = 8) -> str:
     listed = sorted(names)
     return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which a file's name may hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,5 +1,6 @@
 """What travels between the server and a site, and how it is put into Flower's records."""
 
+import io
 import json
 import math
 import re
@@ -10,8 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.common.constant import SType
 from flwr.common.serde import recorddict_to_proto
 from flwr.supercore.task_identity import TaskIdentity
+from numpy.typing import NDArray
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, RunError, one_line
@@ -67,7 +70,7 @@ class FlatArrays:
         record = ArrayRecord()
         for dtype in sorted({array.dtype.name for array in arrays.values()}):
             parts = [array.ravel() for array in arrays.values() if array.dtype.name == dtype]
-            record[dtype] = Array(np.concatenate(parts))
+            record[dtype] = _joined(parts, dtype)
         layout = [[name, array.dtype.name, array.shape] for name, array in arrays.items()]
         return cls(record, json.dumps(layout))
 
@@ -82,6 +85,17 @@ class FlatArrays:
         if any(len(values) for values in remaining.values()):
             raise ValueError("the message holds values that its layout does not name")
         return arrays
+
+
+def _joined(parts: list[NDArray[Any]], dtype: str) -> Array:
+    """What `Array(np.concatenate(parts))` gives, with one copy in place of three."""
+    shape, header = (sum(map(len, parts)),), io.BytesIO()
+    described = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, described)
+    content = b"".join(
+        [header.getvalue(), *(part.astype(dtype, copy=False).data for part in parts)]
+    )
+    return Array(dtype, shape, SType.NUMPY, content)
 
 
 def pack(info: dict[str, Any], flat: FlatArrays) -> RecordDict:

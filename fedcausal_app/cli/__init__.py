@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    from fedcausal_app.experiment.tables import printable
+    from fedcausal_app.names import printable
 
     print(f"Error: {printable(message)}", file=sys.stderr)
     return status

@@ -100,7 +100,7 @@ def doctor(
 ) -> None:
     """Check this machine, and say how to fix what fails."""
     from fedcausal_app.deployment.doctor import examine
-    from fedcausal_app.experiment.tables import printable
+    from fedcausal_app.names import printable
 
     failed = 0
     for topic, is_ok, text in examine(site, engine, data, backbone):

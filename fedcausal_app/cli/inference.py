@@ -164,6 +164,6 @@ def export(
 
 
 def _tell(text: str) -> None:
-    from fedcausal_app.experiment.tables import printable
+    from fedcausal_app.names import printable
 
     print(printable(text), file=sys.stderr)

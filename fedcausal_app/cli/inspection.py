@@ -19,7 +19,8 @@ def inspect(
     """Count the images, and find missing classes, unreadable files and duplicates."""
     from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.experiment.tables import printable, table
+    from fedcausal_app.experiment.tables import table
+    from fedcausal_app.names import printable
 
     with showing(stderr=True) as report, listening(report):
         found = api.inspect(data)

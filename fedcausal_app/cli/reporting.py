@@ -22,7 +22,7 @@ def report(
     """Write report.html again, with the figures that need a frozen encoder."""
     from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import showing
-    from fedcausal_app.experiment.tables import printable
+    from fedcausal_app.names import printable
 
     with showing(stderr=True) as show, listening(show):
         path = api.write_report(folder, out, images, baseline, backbone)

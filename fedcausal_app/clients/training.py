@@ -87,10 +87,11 @@ class SiteRound:
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
         backbone, texture = self.model.backbone.eval(), self.views.texture
-        parts = [
-            backbone.view(to_inputs(x, self.device), view, texture) for x in self.chunks(split)
-        ]
-        return torch.cat(parts), torch.from_numpy(self.splits[split].labels).to(self.device)
+        with self.autocast():
+            parts = [
+                backbone.view(to_inputs(x, self.device), view, texture) for x in self.chunks(split)
+            ]
+        return torch.cat(parts).float(), to_device(self.splits[split].labels, self.device)
 
     def optimizer(
         self, parameters: Iterable[Tensor], lr: float | None = None

@@ -15,8 +15,8 @@ from fedcausal_app.comparison.summary import (
     RowSummary,
     TableSummary,
 )
-from fedcausal_app.experiment.tables import as_markdown, printable
-from fedcausal_app.names import name_key
+from fedcausal_app.experiment.tables import as_markdown
+from fedcausal_app.names import name_key, printable
 from fedcausal_app.storage import as_text, atomic, write_json
 
 Grid = list[list[str]]  # the first row is the header

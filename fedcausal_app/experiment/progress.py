@@ -12,7 +12,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event, print_event
-from fedcausal_app.experiment.tables import printable, results_table, table
+from fedcausal_app.experiment.tables import results_table, table
+from fedcausal_app.names import printable
 
 _SECONDS_BETWEEN_LINES = 5
 

@@ -8,6 +8,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from fedcausal_app.names import printable
+
 _METRICS = {
     "accuracy": "Accuracy",
     "zero_shot": "Zero-shot",
@@ -17,11 +19,6 @@ _METRICS = {
     "macro_f1": "Macro-F1",
     "auc": "AUC",
 }
-
-
-def printable(text: str) -> str:
-    """Spell out control characters and undecodable bytes, which a file's name may hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def as_markdown(text: str) -> str:
