@@ -20,7 +20,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for is_secure in (False, True):
             out = Path(scratch, str(is_secure))
-            pairs = ["engine=inline", "profile=cpu", "rounds=1", *sys.argv[1:]]
+            pairs = ["engine=inline", "profile=cpu", "rounds=1", "report=false", *sys.argv[1:]]
             fedcausal_app.run(set=pairs, secure_aggregation=is_secure, out=out, progress=False)
             records = [record for record in read_rounds(out) if record["round"]]
             seconds = median(record["seconds"] for record in records)
