@@ -14,7 +14,7 @@ import psutil
 from fedcausal_app.deployment import provision
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
-from fedcausal_app.engines.environment import flower_environment, free_port
+from fedcausal_app.environment import flower_environment, free_port
 from fedcausal_app.errors import RunError
 
 FEDCAUSAL = [sys.executable, "-m", "fedcausal_app"]

@@ -11,7 +11,7 @@ from statistics import median
 
 from deployed import FEDCAUSAL, Separated, wait_for
 
-from fedcausal_app.engines.environment import flower_environment
+from fedcausal_app.environment import flower_environment
 from fedcausal_app.experiment.folder import read_rounds
 
 SITES = ("art_painting", "cartoon", "photo")

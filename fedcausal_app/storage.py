@@ -54,6 +54,20 @@ def atomic(path: Path, sole_writer: bool = False, durable: bool = True) -> Itera
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
+    """Hold a folder for this process alone, or refuse with the message `busy`."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(seconds)
+    except Timeout:
+        raise InputError(busy) from None
+    with lock:
+        yield
+
+
 def decode_text(raw: bytes) -> str:
     """Text as editors and spreadsheets save it."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

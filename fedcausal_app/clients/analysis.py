@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import one_hot, pad
 
 from fedcausal_app.arrays import Arrays, join, select
 from fedcausal_app.datasets import Split
 from fedcausal_app.evaluation import sums
 from fedcausal_app.methods.symmetric import fold
-from fedcausal_app.models.calibration import Calibration
+from fedcausal_app.models.calibration import Calibration, sketch
 from fedcausal_app.models.classifier import Classifier, inference_batch, to_arrays, to_inputs
 from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.views import Views, counterfactual_view
@@ -72,7 +72,9 @@ class Examination:
     ) -> Arrays:
         labels = self._split.labels
         rows = self._common(labels)
-        found = sums.prediction_sums(self.log_probabilities[rows], labels[rows], temperatures)
+        found = sums.prediction_sums(
+            self.log_probabilities[rows], labels[rows], temperatures, self._least
+        )
         parts, labels = self._rows(slice(None))
         if not of_features:
             return found
@@ -94,12 +96,13 @@ class Examination:
         return found
 
     def to_fit(self) -> Arrays:
-        """From every second image: what the server fits the familiar classes and the probes to."""
+        """From every second image: what the server fits the main axes and the probes to."""
         if not self._fits_classes:
             return {}
         parts, labels = self._rows(slice(0, None, 2))
-        unit = normalize(parts["features"]).numpy()
-        found = {"unit": sums.class_moments(unit, labels, self._classes)}
+        padded = pad(sketch(parts["features"]), (0, 1), value=1)
+        counts = np.bincount(labels, minlength=self._classes)
+        found = {"unit": {"counts": counts, "moments": fold(padded.T @ padded).numpy()}}
         members = one_hot(torch.from_numpy(labels), self._classes).float()
         for name in parts.keys() & set(LATENTS):
             inputs = pad(parts[name], (0, 1), value=1)
@@ -110,7 +113,7 @@ class Examination:
         """From the other images: their distances, and how often each probe is right."""
         parts, labels = self._rows(slice(1, None, 2))
         distances = Calibration(familiar=select(fitted, "familiar")).distance(parts["features"])
-        found = {"distances": sums.histogram(distances.numpy(), sums.DISTANCE_EDGES)}
+        found = {"distances": sums.histogram(distances.numpy(), sums.DISTANCE_EDGES, self._least)}
         for kind, truth in (("class", labels), ("site", np.full(len(labels), domain))):
             for name, head in select(fitted, kind).items():
                 guesses = (pad(parts[name], (0, 1), value=1).numpy() @ head.T).argmax(axis=1)

@@ -176,7 +176,8 @@ class Host:
         key = local.site, request.info["weights-sha256"]
         with seeded(local.seed("predict"), self.device):
             examined = self._examined.pop(key, None) or self._examine(
-                local, spaced(local.splits["validation"], MOST_VALIDATED)
+                local,
+                spaced(local.splits["validation"], max(MOST_VALIDATED, 20 * len(local.classes))),
             )
             if fitted:
                 return Parcel({}, examined.to_judge(fitted, request.info["groups"][local.site]))

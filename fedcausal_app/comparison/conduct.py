@@ -2,14 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from fedcausal_app.comparison.cost import Estimator
 from fedcausal_app.comparison.plan import plan_table
@@ -20,10 +17,10 @@ from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.comparison.writing import grids, notes, write_tables
 from fedcausal_app.engines.pool import Pool
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import Report
+from fedcausal_app.events import Report, listening
 from fedcausal_app.experiment.tables import percent
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import read_json
+from fedcausal_app.storage import locked, read_json
 
 _WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
 
@@ -85,7 +82,8 @@ class Comparer:
 
     def run(self, report: Report) -> Comparison:
         outcomes, tried = self._outcomes, set[str]()
-        with self._claimed(), self._pool:
+        busy = f"Another comparison is writing {self._out}. Wait for it."
+        with locked(self._out, busy), self._pool:
             self._write()
             # A second wave has the seeds that waited for the grid's choice.
             while runs := [r for r in self._wanted() if not (r.out in tried or outcomes.result(r))]:
@@ -105,9 +103,10 @@ class Comparer:
                     report({"event": "note", "text": text})
             tables = self._write()
             if self._has_report:
-                from fedcausal_app.report.writing import report_on
+                from fedcausal_app.report.writing import report_on, report_quietly
 
-                report_on(self._out)
+                with listening(report):
+                    report_quietly(report_on, self._out)
         for table in tables:
             for grid in grids(table):
                 report({"event": "table", "title": table.title, "lines": grid})
@@ -134,16 +133,6 @@ class Comparer:
                 row.published = figures
         write_tables(self._out, tables)
         return tables
-
-    @contextmanager
-    def _claimed(self) -> Iterator[None]:
-        self._out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._out / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another comparison is writing {self._out}. Wait for it.") from None
-        with lock:
-            yield
 
 
 def _duration(seconds: float | None) -> str:

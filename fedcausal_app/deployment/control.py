@@ -18,7 +18,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.keys import days_left, read_public_key
-from fedcausal_app.engines.environment import proxy_bypass
+from fedcausal_app.environment import proxy_bypass
 from fedcausal_app.errors import InputError, RunError, one_line
 
 

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import Connection
@@ -20,9 +18,9 @@ from fedcausal_app.deployment.control import Control, controlling
 from fedcausal_app.deployment.provision import write_connection
 from fedcausal_app.deployment.proxy import find_nginx, nginx_config
 from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.engines.environment import flower_environment, free_port
+from fedcausal_app.environment import flower_environment, free_port
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.storage import user_path
+from fedcausal_app.storage import locked, user_path
 
 _START_SECONDS = 300
 _SECONDS_BEFORE_RESTART = 3
@@ -37,7 +35,7 @@ def serve_server(folder: str | Path) -> None:
     server, nginx = ServerFolder.find(folder), find_nginx()
     config, path = server.config, server.path
     with ExitStack() as stack:
-        stack.enter_context(_alone(path / ".lock", "This server"))
+        stack.enter_context(locked(path, "This server is running already. Stop that one first."))
         for address in (("127.0.0.1", config.control_port), (config.listen, config.port)):
             _check_free(address, path)
         (path / "nginx.conf").write_text(nginx_config(config))
@@ -68,7 +66,7 @@ def serve_site(given: str | Path) -> None:
     profile = read_profile(path)
     _check_site(profile, path)
     profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _alone(profile.state / ".lock", f"Site {profile.name!r}"):
+    with locked(profile.state, f"Site {profile.name!r} is running already. Stop that one first."):
         # As a file, since Flower's own syntax cannot quote every path.
         node_config = profile.state / "node.toml"
         quoted = "".join(
@@ -137,16 +135,6 @@ def _register(control: Control, server: ServerFolder, before: object) -> object:
     for line in control.register_only(files) if now != before else ():
         print(line, flush=True)
     return now
-
-
-@contextmanager
-def _alone(lock: Path, who: str) -> Iterator[None]:
-    try:
-        held = FileLock(lock).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{who} is running already. Stop that one first.") from None
-    with held:
-        yield
 
 
 def _end_with_parent() -> None:

@@ -16,9 +16,9 @@ import joblib
 from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.engines import launch
 from fedcausal_app.engines.bundle import check_importable
-from fedcausal_app.engines.environment import child_environment, scratch_folder
 from fedcausal_app.engines.quiet_ray import quieten_ray
 from fedcausal_app.engines.resources import divide, visible_gpus
+from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.experiment.folder import record_failure
 from fedcausal_app.settings import Settings

@@ -11,7 +11,7 @@ import httpx
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import Control, controlling
 from fedcausal_app.engines.bundle import write_app
-from fedcausal_app.engines.environment import scratch_folder
+from fedcausal_app.environment import scratch_folder
 from fedcausal_app.errors import RunError, unknown
 from fedcausal_app.events import EVENT_MARK, Report, pass_on
 from fedcausal_app.methods import registry

@@ -11,8 +11,8 @@ import joblib
 
 from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
-from fedcausal_app.engines.environment import child_environment, scratch_folder
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
+from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.events import EVENTS_VARIABLE, Report, pass_on
 from fedcausal_app.methods import registry

@@ -9,6 +9,7 @@ from fedcausal_app.arrays import Arrays, select
 from fedcausal_app.evaluation.sums import DISTANCE_EDGES, TEMPERATURES, Floats
 
 _FAMILIAR_SHARE = 0.99
+_AXES = 16
 _Z = 1.959964  # for 95%
 
 
@@ -26,14 +27,16 @@ def best_temperature(sums: Arrays) -> int:
     return int(np.lexsort((np.abs(np.log(TEMPERATURES)), losses.round(9)))[0])
 
 
-def familiar_classes(moments: Arrays) -> Arrays:
-    """Each class's centre, and each feature's spread within classes, pulled toward their mean."""
-    is_seen = moments["counts"] > 0
-    counts, sums = moments["counts"][is_seen, None], moments["sums"][is_seen]
-    within = (moments["squares"] - (sums**2 / counts).sum(axis=0)).clip(0)
-    variance = within / max(counts.sum() - len(counts), 1)
-    spread = np.sqrt((variance + max(variance.mean(), 1e-8)) / 2)
-    return {"centres": (sums / counts).astype(np.float32), "spread": spread.astype(np.float32)}
+def main_axes(moments: Floats, classes: int) -> Arrays:
+    """From the sketches' second moments, whose last row is that of a feature that is 1."""
+    count = moments[-1, -1]
+    mean = moments[-1, :-1] / count
+    _, axes = np.linalg.eigh(moments[:-1, :-1] / count - np.outer(mean, mean))
+    kept = max(min(max(_AXES, classes), len(mean) // 2, round(count) // 4), 1)
+    return {
+        "mean": mean.astype(np.float32),
+        "axes": np.array(axes[:, -kept:].T, np.float32, order="C"),
+    }
 
 
 def familiar_limit(distances: Floats) -> float:

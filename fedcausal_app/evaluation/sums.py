@@ -13,7 +13,7 @@ from fedcausal_app.evaluation.metrics import LogProbabilities
 Floats = NDArray[Any]
 TEMPERATURES = 2.0 ** (np.arange(-24, 25) / 8)
 ODDS_EDGES = np.sinh(np.linspace(-7, 7, 299)) / 12  # of log-odds, finest where most errors lie
-DISTANCE_EDGES = 2.0 ** np.linspace(-4, 8, 385)
+DISTANCE_EDGES = 2.0 ** np.linspace(-16, 12, 449)
 CONFIDENCE_BINS = 10
 MOST_CLASSES = 100  # for the sums whose size grows with the square of the classes, or nearly
 _MOST_CORRELATED = 256
@@ -26,11 +26,18 @@ def by_class(values: Floats, labels: Indices, classes: int) -> Floats:
     return sums
 
 
-def histogram(values: Floats, edges: Floats) -> Floats:
+def histogram(values: Floats, edges: Floats, least: int = 1) -> Floats:
+    """Neighbouring values first take their mean, in groups of `least` or more."""
+    if least > 1 and len(values):
+        groups = np.array_split(np.sort(values), max(len(values) // least, 1))
+        values = np.concatenate([np.full(len(group), group.mean()) for group in groups])
     return np.bincount(np.searchsorted(edges, values), minlength=len(edges) + 1)
 
 
-def prediction_sums(found: LogProbabilities, labels: Indices, temperatures: Floats) -> Arrays:
+def prediction_sums(
+    found: LogProbabilities, labels: Indices, temperatures: Floats, least: int = 1
+) -> Arrays:
+    """No bin holds fewer than `least` images."""
     classes, rows, predicted = found.shape[1], np.arange(len(labels)), found.argmax(axis=1)
     is_right, losses, reliability = predicted == labels, [], []
     for temperature in temperatures:
@@ -41,7 +48,8 @@ def prediction_sums(found: LogProbabilities, labels: Indices, temperatures: Floa
         confidence = np.exp(softened[rows, predicted])
         bins = np.minimum((confidence * CONFIDENCE_BINS).astype(np.int64), CONFIDENCE_BINS - 1)
         columns = np.stack([np.ones(len(rows)), confidence, is_right], axis=1)
-        reliability.append(by_class(columns, bins, CONFIDENCE_BINS))
+        binned = by_class(columns, bins, CONFIDENCE_BINS)
+        reliability.append(binned * (binned[:, :1] >= least))
     sums = {
         "counts": np.bincount(labels, minlength=classes),
         "hits": np.bincount(labels[is_right], minlength=classes),
@@ -50,17 +58,20 @@ def prediction_sums(found: LogProbabilities, labels: Indices, temperatures: Floa
     }
     if classes <= MOST_CLASSES:
         pairs = np.bincount(labels * classes + predicted, minlength=classes**2)
-        sums |= {"confusion": pairs.reshape(classes, classes), "odds": _odds(found, labels)}
+        sums |= {"confusion": pairs.reshape(classes, classes), "odds": _odds(found, labels, least)}
     return sums
 
 
-def _odds(found: LogProbabilities, labels: Indices) -> Floats:
+def _odds(found: LogProbabilities, labels: Indices, least: int) -> Floats:
     """For each class, histograms of its log-odds on its own images and on all others."""
     logs = found.astype(np.float64)
     rest = np.log(np.exp(logs) @ (1 - np.eye(logs.shape[1])) + 1e-300)
     return np.array(
         [
-            [histogram(odds[side], ODDS_EDGES) for side in (labels == label, labels != label)]
+            [
+                histogram(odds[side], ODDS_EDGES, least)
+                for side in (labels == label, labels != label)
+            ]
             for label, odds in enumerate((logs - rest).T)
         ]
     )

@@ -42,7 +42,8 @@ class Analysis:
         sources = self._strategy.federation.sources
         by_site = self._ask(sources[:: -(-len(sources) // _MOST_SOURCES)], {})
         with self._optional("The model is not calibrated"):
-            sums = total(by_site.values())
+            if (sums := total(by_site.values()))["counts"].sum() < _LEAST_TO_FIT:
+                return
             best, raw = analyses.best_temperature(sums), int(np.argmin(abs(TEMPERATURES - 1)))
             self.found["validation"] = analyses.summarise(sums, raw, best)
             self.found["temperature"] = float(TEMPERATURES[best])
@@ -75,7 +76,8 @@ class Analysis:
             groups = {site: number for number, site in enumerate(fits)}
         pooled, fitted = total(fits.values()), {}
         with self._optional("Unfamiliar images are not flagged"):
-            familiar = analyses.familiar_classes(select(pooled, "unit"))
+            moments = unfold(pooled["unit/moments"]).numpy()
+            familiar = analyses.main_axes(moments, len(pooled["unit/counts"]))
             with using_threads(self._strategy.settings.threads):
                 fitted = join({"familiar": familiar}) | self._probes(fits, pooled, groups)
         judged = total(self._ask(list(fits), fitted, groups=groups).values()) if fitted else {}

@@ -46,7 +46,7 @@ def save_origin(folder: Path, settings: Settings, origin: Origin) -> None:
 
 
 def load_origin(folder: Path) -> Origin:
-    """A run from before `run.json` has only its id, in `state.json`."""
+    """A run from before 0.1 has only its id, in `state.json`."""
     for path in (folder / "run.json", folder / "state.json"):
         if path.exists():
             try:

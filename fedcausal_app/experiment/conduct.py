@@ -13,13 +13,13 @@ from flwr.serverapp import Grid
 
 import fedcausal_app
 from fedcausal_app.arrays import sha256
-from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.events import Report, listening, tell
 from fedcausal_app.experiment import board, checkpoint, notices
 from fedcausal_app.experiment.analysing import Analysis
-from fedcausal_app.experiment.folder import RunFolder, record_failure
-from fedcausal_app.experiment.model import save_model
+from fedcausal_app.experiment.folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.experiment.model_card import model_card
+from fedcausal_app.experiment.model_files import save_model
 from fedcausal_app.models import has_text, is_published
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.settings import Settings
@@ -45,7 +45,13 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
         else:
             folder.check_free()
         report({"event": "status", "text": "Reading the images"})
-        strategy.connect(grid, checkpoint.load_origin(stored))
+        try:
+            strategy.connect(grid, checkpoint.load_origin(stored))
+        except RunError as error:
+            if (folder.path / REQUESTED).exists():
+                record_failure(folder.path, error)
+                _write_report(settings)
+            raise
         if not resume:  # only now, so that bad input leaves no folder in the way of a second try
             held.enter_context(folder.locked())
             folder.check_free(["config.yaml"])
@@ -70,14 +76,10 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
 
 
 def _write_report(settings: Settings) -> None:
-    if not settings.report:
-        return
-    try:
-        from fedcausal_app.report.writing import report_during_run
+    if settings.report:
+        from fedcausal_app.report.writing import report_during_run, report_quietly
 
-        report_during_run(Path(settings.out))
-    except Exception as error:  # the run's own files are whole
-        tell("warning", f"The report failed ({one_line(error)}). Try `fedcausal report`.")
+        report_quietly(report_during_run, Path(settings.out))
 
 
 def _train_and_test(

@@ -3,19 +3,18 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, read_json
+from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, locked, read_json
 
-_FILES = ("rounds.jsonl", "config.yaml", "result.json", "error.txt", "analysis.json")
+_FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
@@ -108,17 +107,9 @@ class RunFolder:
                     path.rmdir()
             raise
 
-    @contextmanager
-    def locked(self, wait: bool = False) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(_LOCK_SECONDS * wait)
-        except Timeout:
-            raise InputError(f"Another run is writing {self.path}. Wait for it to end.") from None
-        except PermissionError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror}. Change 'out'.") from None
-        with lock:
-            yield
+    def locked(self, wait: bool = False) -> AbstractContextManager[None]:
+        busy = f"Another run is writing {self.path}. Wait for it to end."
+        return locked(self.path, busy, _LOCK_SECONDS * wait)
 
     def claim(self, settings: Settings, records: Sequence[dict[str, Any]] = ()) -> None:
         """Write `config.yaml` and the rounds so far. The caller holds the lock."""

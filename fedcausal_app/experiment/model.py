@@ -1,9 +1,8 @@
-"""A trained model on disk, and predictions from it."""
+"""A trained model, and predictions from it."""
 
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -13,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.arrays import read_arrays, sha256
 from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
@@ -21,52 +20,16 @@ from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.datasets.walk import expand_folders
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics, auc, score
-from fedcausal_app.methods import registry
-from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.models.calibration import Calibration
+from fedcausal_app.experiment.model_files import find_description, read_calibration, rebuild
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
-from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.models.views import Views
 from fedcausal_app.names import name_key
-from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings import Settings
 from fedcausal_app.settings.resolve import absolute_backbone
-from fedcausal_app.storage import damaged, read_json, user_path, write_json
+from fedcausal_app.storage import damaged, read_json, user_path
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | Image.Image | NDArray[np.uint8]
-
-
-def save_model(
-    folder: Path,
-    method: FedAvg,
-    plan: Plan,
-    classes: Sequence[str],
-    weights: Arrays,
-    calibration: Calibration,
-) -> None:
-    if calibration.familiar:
-        write_arrays(folder / "familiar.safetensors", calibration.familiar)
-    write_arrays(folder / "model.safetensors", weights)
-    write_json(
-        folder / "model.json",
-        {
-            "method": plan.settings.method,
-            "options": method.flat_options(),
-            "backbone": plan.settings.backbone,
-            "encoder": plan.encoder and asdict(plan.encoder),
-            "predict_views": plan.settings.predict_views,
-            "adapt": plan.settings.adapt,
-            "classes": list(classes),
-            "preprocessing": asdict(plan.preprocessing),
-            "weights_sha256": sha256(weights),
-            "temperature": calibration.temperature,
-            "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
-        },
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +59,7 @@ class Model:
         adapt: bool | None = None,
         backbone: str | None = None,
     ) -> None:
-        description_path = _find_description(user_path(path))
+        description_path = find_description(user_path(path))
         description = read_json(description_path)
         weights_path = description_path.with_name("model.safetensors")
         weights = read_arrays(weights_path)
@@ -110,8 +73,8 @@ class Model:
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
-                self.network, self.views = _rebuild(description, weights, name)
-            self.calibration = _read_calibration(description_path.parent, description)
+                self.network, self.views = rebuild(description, weights, name)
+            self.calibration = read_calibration(description_path.parent, description)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -219,41 +182,6 @@ class Model:
             return read_image(source, self.preprocessing)
         except UnreadableImageError as error:
             return error.reason
-
-
-def _rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
-    pinned = description["encoder"]
-    settings = {key: description[key] for key in ("method", "predict_views")}
-    settings |= {"backbone": name, "frozen": bool(pinned), **description["options"]}
-    method = registry.create(Settings.from_flat(settings))
-    encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
-    preprocessing = Preprocessing(**description["preprocessing"])
-    backbone = CachedBackbone(encoder) if encoder else build_backbone(name, preprocessing.size)
-    backbone.set_preprocessing(preprocessing)
-    network = method.build_model(backbone, description["classes"])
-    network.set_weights(weights)
-    if encoder:
-        network.backbone = encoder.load()
-    return network, method.views
-
-
-def _read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
-    """A model of the first release has none."""
-    path, pinned = folder / "familiar.safetensors", description.get("familiar_sha256")
-    familiar = read_arrays(path) if pinned else {}
-    if pinned and sha256(familiar) != pinned:
-        raise damaged(path, ValueError("its hash is not the one in model.json"))
-    if not 0 < (temperature := float(description.get("temperature", 1))) < math.inf:
-        raise ValueError("its temperature is out of range")
-    return Calibration(temperature, familiar)
-
-
-def _find_description(path: Path) -> Path:
-    folder = path.parent if path.name in ("model.json", "model.safetensors") else path
-    for candidate in (folder / "model" / "model.json", folder / "model.json"):
-        if candidate.is_file():
-            return candidate
-    raise InputError(f"There is no model in {path}. Give a finished run's folder, or its model/.")
 
 
 def _each_image(images: Any) -> Iterator[Path | Image.Image]:

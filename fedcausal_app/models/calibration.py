@@ -9,12 +9,19 @@ from torch.nn.functional import normalize
 
 from fedcausal_app.arrays import Arrays
 
+_MOST_SKETCHED = 512
+
+
+def sketch(features: Tensor) -> Tensor:
+    """Evenly spaced features, at unit length."""
+    return normalize(features[:, :: -(-features.shape[1] // _MOST_SKETCHED)].float())
+
 
 @dataclass(frozen=True)
 class Calibration:
     temperature: float = 1.0
-    # `centres` of the classes' unit features, each feature's `spread`, and the `limit` of distance
-    # within which 99% of the sources' images lie. Empty if they are not known.
+    # The `mean` and the main `axes` of the sources' sketches, and the `limit` of distance within
+    # which 99% of their images lie. Empty if they are not known.
     familiar: Arrays = field(default_factory=dict)
 
     def soften(self, scores: Tensor) -> Tensor:
@@ -22,14 +29,14 @@ class Calibration:
         return (scores / self.temperature).log_softmax(dim=1)
 
     def distance(self, features: Tensor) -> Tensor:
-        """To the nearest class, in spreads. About 1 for an image like the sources'."""
-        centres, spread = (
+        """How much of an image lies off the sources' main axes, against how much lies along them."""
+        mean, axes = (
             torch.from_numpy(np.array(self.familiar[key], np.float32)).to(features.device)
-            for key in ("centres", "spread")
+            for key in ("mean", "axes")
         )
-        points, centres = normalize(features.float()) / spread, centres / spread
-        squares = centres.square().sum(dim=1) - 2 * points @ centres.T
-        return (points.square().sum(dim=1) + squares.amin(dim=1)).clamp(min=0) / len(spread)
+        centred = sketch(features) - mean
+        along = (centred @ axes.T).square().sum(dim=1)
+        return (centred.square().sum(dim=1) - along).clamp(min=0) / (along + 1e-12)
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:
         return self.distance(features) > float(self.familiar["limit"])

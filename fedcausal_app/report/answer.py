@@ -9,7 +9,7 @@ import numpy as np
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.analyses import wilson_interval
 from fedcausal_app.experiment.tables import describe_privacy, percent
-from fedcausal_app.names import some_of
+from fedcausal_app.names import name_key, some_of
 from fedcausal_app.report.page import Fact
 from fedcausal_app.report.stored import StoredRun
 
@@ -38,6 +38,8 @@ def facts_of(run: StoredRun, baseline: StoredRun | None) -> Iterator[Fact]:
             yield Fact(
                 f"Baseline: {name}", percent(other), f"this model is {points(accuracy - other)}"
             )
+    elif baseline:
+        raise InputError("This run has no test to set beside the baseline's. Leave out --baseline.")
     elif validation:
         low, high = wilson_interval(validation["accuracy"], validation["count"])
         detail = f"about {percent(low)} to {percent(high)}. No unseen site was tested"
@@ -72,7 +74,11 @@ def _baseline(
         yield "zero-shot CLIP", fmean(tests[name]["accuracy"] for name in names)
     else:
         by_test = {k: v for site in run.sites.values() for k, v in site["counts"].items()}
-        shares = (max(by_test[name].values()) / sum(by_test[name].values()) for name in names)
+        known = set(map(name_key, run.result["classes"]))
+        tested = (
+            [n for label, n in by_test[name].items() if name_key(label) in known] for name in names
+        )
+        shares = (max(counts) / sum(counts) for counts in tested)
         yield "the commonest class", fmean(shares)
 
 
@@ -85,15 +91,24 @@ def weakest(runs: list[StoredRun]) -> Iterator[Fact]:
             site: log["validation"] for site, log in kept["sites"].items() if "validation" in log
         }
         for name, one in (scores | run.tests).items():
-            accuracies[f"test {name}" if name in run.tests else name].append(one["accuracy"])
+            accuracies[f"test {name}" if name in run.tests else name].append(one)
         tested = run.analysis.get("tests", {})
         groups = [tested.get(name) for name in run.unseen or run.tests]
         for group in filter(None, groups or [run.analysis.get("validation")]):
             counts.update(dict(zip(run.result["classes"], group["counts"], strict=True)))
             hits.update(dict(zip(run.result["classes"], group["hits"], strict=True)))
     if accuracies:
-        site = min(accuracies, key=lambda name: fmean(accuracies[name]))
-        yield Fact("Weakest site", percent(fmean(accuracies[site])), site)
+        means = {
+            name: fmean(one["accuracy"] for one in found) for name, found in accuracies.items()
+        }
+        site = min(means, key=means.__getitem__)
+        yield Fact(
+            "Weakest site",
+            percent(means[site]),
+            f"{site}, on {accuracies[site][0]['count']:,} images",
+        )
     if shares := {name: hits[name] / count for name, count in counts.items() if count}:
         name = min(shares, key=shares.__getitem__)
-        yield Fact("Weakest class", percent(shares[name]), name)
+        yield Fact(
+            "Weakest class", percent(shares[name]), f"{name}, of {counts[name]:,} predictions"
+        )

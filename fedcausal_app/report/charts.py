@@ -56,6 +56,10 @@ class Chart:
         return files
 
 
+def cut_note(shown: int, of: int, what: str) -> str:
+    return f" Only {shown} of {of} {what} are drawn." if of > shown else ""
+
+
 def _short(name: str) -> str:
     name = printable(name)
     return name if len(name) <= _LONGEST_NAME else f"{name[:15]}…{name[-10:]}"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcausal_app.comparison.summary import ALL
 from fedcausal_app.experiment.tables import percent
 from fedcausal_app.report import charts
 from fedcausal_app.report.answer import points, weakest
@@ -16,7 +17,6 @@ from fedcausal_app.report.stored import StoredRun
 from fedcausal_app.storage import read_json
 
 Rows = Mapping[str, Mapping[str, Any]]  # each method's record for all tests
-_ALL = "all tests"
 
 
 def comparison_page(folder: Path) -> Page:
@@ -26,11 +26,12 @@ def comparison_page(folder: Path) -> Page:
     page = Page(f"Comparison on {', '.join(table['title'] for table in tables)}", summary)
     for table in tables:
         title = table["title"]
-        rows = {one["method"]: one for one in table["records"] if one["test"] == _ALL}
+        rows = {one["method"]: one for one in table["records"] if one["test"] == ALL}
         runs = {
             label: [StoredRun.read(folder / "runs" / Path(name).name) for name in names]
             for label, names in table["runs"].items()
         }
+        rows = {name: row for name, row in rows.items() if row["status"] == "done"}
         page.facts += _facts(rows, runs, f" on {title}" * (len(tables) > 1))
         page.warnings += [note for note in table["notes"] if note not in page.warnings]
         names = [f"{title}: accuracy by test", f"{title}: summary"][-len(table["grids"]) :]
@@ -39,9 +40,10 @@ def comparison_page(folder: Path) -> Page:
     return page
 
 
-def _measure(rows: Rows) -> tuple[str, str]:
+def _measure(rows: Rows, runs: Mapping[str, list[StoredRun]]) -> tuple[str, str]:
+    is_adapted = any(run.settings.adapt for found in runs.values() for run in found)
     if any(row["ood_average"] is not None for row in rows.values()):
-        return "ood_average", "Accuracy at unseen sites"
+        return "ood_average", "Accuracy at unseen sites" + ", adapted to them" * is_adapted
     return "id_average", "Accuracy on images like the sources'"
 
 
@@ -55,9 +57,11 @@ def _interval(row: Mapping[str, Any], key: str) -> tuple[float, float]:
 
 
 def _facts(rows: Rows, runs: Mapping[str, list[StoredRun]], where: str) -> Iterator[Fact]:
-    key, label = _measure(rows)
+    key, label = _measure(rows, runs)
     if not (done := {name: row for name, row in rows.items() if row[key] is not None}):
-        yield Fact(label + where, "None yet", "No method has all of its runs")
+        yield Fact(
+            label + where, "None", "No site was tested" if rows else "No method has all of its runs"
+        )
         return
     name = max(done, key=lambda name: done[name][key])
     best, (low, high) = done[name], _interval(done[name], key)
@@ -81,7 +85,7 @@ def _facts(rows: Rows, runs: Mapping[str, list[StoredRun]], where: str) -> Itera
 def _charts(
     table: Mapping[str, Any], rows: Rows, runs: Mapping[str, list[StoredRun]]
 ) -> Iterator[charts.Chart]:
-    (key, label), of = _measure(rows), f", {table['title']}"
+    (key, label), of = _measure(rows, runs), f", {table['title']}"
     done = {name: row for name, row in rows.items() if row[key] is not None}
     if not done:
         return
@@ -96,7 +100,7 @@ def _charts(
         own = (
             one for one in table["records"] if one["method"] == name and one["accuracy"] is not None
         )
-        return {one["test"]: one["accuracy"] for one in own if one["test"] != _ALL}
+        return {one["test"]: one["accuracy"] for one in own if one["test"] != ALL}
 
     if any(test.startswith("p=") for test in accuracies(next(iter(done)))):
         series = {name: against_p(accuracies(name)) for name in done}

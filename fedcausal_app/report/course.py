@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from fedcausal_app.evaluation.analyses import wilson_interval
@@ -61,6 +62,7 @@ def scores_section(run: StoredRun) -> Section:
             name: wilson_interval(one["accuracy"], one["count"]) for name, one in shown.items()
         }
         how = "Whiskers are 95% intervals. They cover the choice of images, and not the seed."
+        how += charts.cut_note(_MOST_BARS, len(rows), "tests")
         values = {name: {"Accuracy": one["accuracy"]} for name, one in shown.items()}
         section.charts.append(charts.bars("Accuracy by test", how, values, "Accuracy", spans=spans))
     return section
@@ -88,14 +90,14 @@ def training_section(run: StoredRun) -> Section:
             "accuracy": "On each source's validation images. The mean's highest round is kept.",
             "balanced_accuracy": "Each class counts once. Below accuracy, rare classes lose out.",
             "macro_f1": "It falls when a class is missed, and when it is claimed too often.",
-        }[key] + f" Only the {_MOST_LINES} weakest sites are drawn." * (len(scored) > _MOST_LINES)
+        }[key] + charts.cut_note(_MOST_LINES, len(scored), "sites, the weakest,")
         section.charts.append(charts.lines(f"{text} by round and site", how, series, "Round", text))
 
     sources = {
         name: one["counts"]["train"] for name, one in run.sites.items() if one["role"] == "source"
     }
     if any(count for counts in sources.values() for count in counts.values()):
-        section.charts.append(_class_counts(dict(list(sources.items())[:_MOST_CELLS])))
+        section.charts.append(_class_counts(sources))
     seconds = {"Seconds": by_round(records, lambda record: record["seconds"])}
     how = "A round lasts as long as its slowest site. A peak is a wait, or a site that loads."
     section.charts.append(charts.lines("Seconds by round", how, seconds, "Round", "Seconds", ""))
@@ -113,12 +115,21 @@ def _megabytes(way: str, record: Record) -> float:
 
 
 def _class_counts(sources: Mapping[str, Mapping[str, int]]) -> charts.Chart:
-    classes = dict(
-        list(spellings(n for one in sources.values() for n in one).items())[:_MOST_CELLS]
+    classes = spellings(name for one in sources.values() for name in one)
+    cuts = (
+        charts.cut_note(_MOST_CELLS, len(of), what)
+        for of, what in ((sources, "sites"), (classes, "classes"))
+    )
+    note, sources, classes = (
+        "".join(cuts),
+        dict(islice(sources.items(), _MOST_CELLS)),
+        dict(islice(classes.items(), _MOST_CELLS)),
     )
     keyed = [{name_key(name): count for name, count in one.items()} for one in sources.values()]
     counts = [[one.get(key, 0) for key in classes] for one in keyed]
-    how = "Training images, shaded by their share of the site's. Unlike rows mean label skew."
+    how = (
+        "Training images, shaded by their share of the site's. Unlike rows mean label skew." + note
+    )
     return charts.heatmap(
         "Class counts by site", how, list(sources), list(classes.values()), counts, True
     )

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.clients.analysis import Examination, spaced
+from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.datasets import Split, open_data
 from fedcausal_app.datasets.one_site import OneSite
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.analyses import summarise
+from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.model import Model
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.report.local import MOST_EXAMINED, image_charts
@@ -23,8 +25,11 @@ def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
     name = min(run.tests, key=lambda name: run.tests[name]["accuracy"], default="validation")
     site = name if name in data.targets else (data.targets or data.sources)[0]
     loaded = data.load(site, model.preprocessing)
-    if name not in loaded.splits:
-        raise InputError(f"{run.settings.data} no longer has the test {name!r}.")
+    origin = load_origin(run.folder / "checkpoint")
+    known = (origin.sites or {}).get(site)
+    is_changed = known and known.fingerprint != fingerprint(loaded, str(origin.run_id).encode())
+    if is_changed or name not in loaded.splits:
+        raise InputError(f"The images of {site!r} have changed since the run.")
     split = spaced(loaded.splits[name].relabel(loaded.classes, model.classes), MOST_EXAMINED)
     return (f"test {name}" if run.tests else f"validation at {site}"), split
 
@@ -43,7 +48,9 @@ def own_images(folder: Path, model: Model) -> Split:
 
 def analyse(model: Model, split: Split) -> dict[str, Any]:
     temperatures = np.array([1, model.calibration.temperature])
-    sums = Examination(model.network, model.views, split).sums(temperatures, model.calibration)
+    sums = Examination(model.network, model.views, split, model.adapt).sums(
+        temperatures, model.calibration
+    )
     return summarise(sums, 0, 1)
 
 

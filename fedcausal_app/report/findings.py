@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from fedcausal_app.evaluation.sums import MOST_CLASSES
 from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section
 
@@ -24,6 +27,10 @@ def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
     section = Section("Errors")
     if len(tests) > _MOST_DETAILED:
         section.note = f"The {_MOST_DETAILED} weakest tests. analysis.json has all of them."
+    if groups and len(classes) > MOST_CLASSES:
+        section.note = (
+            f"There are no confusion matrices or ROC curves above {MOST_CLASSES} classes."
+        )
     for name in (name for name in tests[:_MOST_DETAILED] if "confusion" in groups[name]):
         how = "Rows are the true classes and columns the predicted. Off the diagonal are errors."
         confusion = groups[name]["confusion"]
@@ -32,8 +39,14 @@ def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
         )
         curves = zip(classes, groups[name]["roc"], strict=True)
         series = {label: (one["false"], one["true"]) for label, one in curves if one}
-        if series := dict(list(series.items())[:_MOST_CURVES]):
+        if series:
             how = "One class against the rest. The nearer the top left corner, the better it ranks."
+            how += charts.cut_note(_MOST_CURVES, len(series), "classes, the weakest,")
+            areas = {label: np.trapezoid(true, false) for label, (false, true) in series.items()}
+            series = {
+                label: series[label]
+                for label in sorted(areas, key=areas.__getitem__)[:_MOST_CURVES]
+            }
             axes = "False positives", "True positives"
             section.charts.append(
                 charts.lines(f"ROC curves, {name}", how, series, *axes, "xy", True)
@@ -53,7 +66,9 @@ def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
 
 
 def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
-    section, groups = Section("What the model relies on"), dict(list(groups.items())[:_MOST_BARS])
+    note = charts.cut_note(_MOST_BARS, len(groups), "groups of images").strip()
+    section = Section("What the model relies on", note=note)
+    groups = dict(list(groups.items())[:_MOST_BARS])
 
     def add(title: str, how: str, values: Any, unit: str, percent: bool = True) -> None:
         known = {name: {k: v for k, v in one.items() if v is not None} for name, one in values}

@@ -40,6 +40,7 @@ def image_charts(
         if series := _map(examined.parts[part].numpy(), examined.labels, model.classes):
             how = "Each point is an image, near those with like features. Classes should gather."
             how += " Here they should mix, if the mask is right." * (part == "inactive")
+            how += charts.cut_note(_MOST_CLASSES, len(set(examined.labels)), "classes")
             yield charts.scatter(f"t-SNE of {text}, {name}", how, series)
 
 

@@ -44,8 +44,12 @@ class Page:
 
 
 def is_report(path: Path) -> bool:
+    """Whether this page or file of numbers is one that `write_page` wrote."""
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return MARK.encode() in file.read(400)
+        start = file.read(400)
+    return MARK.encode() in start or bool(re.match(rb'{\s*"format": \d+,\s*"facts": \[', start))
 
 
 def write_page(page: Page, path: Path) -> None:

@@ -10,6 +10,7 @@ from fedcausal_app.experiment.folder import REQUESTED, read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten
+from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import read_json
 
 
@@ -32,7 +33,10 @@ class StoredRun:
             (folder / n for n in ("config.yaml", REQUESTED) if (folder / n).exists()), None
         )
         if not config:
-            raise InputError(f"There is no run in {folder}. Give a run's or a comparison's folder.")
+            raise InputError(
+                f"There is no run in {folder}. Give a run's or a comparison's folder, "
+                "or a model's with --images."
+            )
         settings, result = Settings.from_flat(flatten(read_yaml(config))), optional("result.json")
         if result and result["rounds"] != settings.rounds:  # it is being extended
             result = {}
@@ -61,6 +65,6 @@ class StoredRun:
     def data_name(self) -> str:
         return (
             "the sites' own images"
-            if self.settings.data == "at-sites"
+            if self.settings.data == AT_SITES
             else Path(self.settings.data).name
         )

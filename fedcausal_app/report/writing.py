@@ -1,10 +1,12 @@
 """Put together the report of a run, a comparison, or a model on a site's own images."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.events import tell
 from fedcausal_app.experiment.model import Model
 from fedcausal_app.experiment.notices import warnings_of_faults
 from fedcausal_app.experiment.tables import percent
@@ -36,6 +38,8 @@ def report_on(
 ) -> Path:
     # A site's own page goes beside no run's files, so that it is not sent on with them.
     path = _checked(out or (Path("site-report.html") if images else folder / "report.html"))
+    if baseline and (images or (folder / "comparison.json").exists()):
+        raise InputError("--baseline goes with one run's report. Leave it out.")
     try:
         if images:
             page = _site_page(Model(folder, backbone=backbone), images)
@@ -53,10 +57,18 @@ def report_on(
 def _checked(path: Path) -> Path:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} is no name for a page. End --out with .html.")
-    found = [one for one in (path, path.with_suffix(".json")) if os.path.lexists(one)]
-    if found and not (path.is_file() and is_report(path)) and found[0].name != "report.json":
-        raise InputError(f"{found[0]} exists, and is not a report of ours. Give another --out.")
+    for one in (path, path.with_suffix(".json")):
+        if os.path.lexists(one) and not is_report(one):
+            raise InputError(f"{one} exists, and is not a report of ours. Give another --out.")
     return path
+
+
+def report_quietly(write: Callable[[Path], object], folder: Path) -> None:
+    """At the end of a run or a comparison, whose own files are whole whatever happens here."""
+    try:
+        write(folder)
+    except Exception as error:
+        tell("warning", f"There is no report ({one_line(error)}). Try `fedcausal report`.")
 
 
 def _run_page(
@@ -106,7 +118,9 @@ def _site_page(model: Model, folder: Path) -> Page:
     accuracy = sum(found["hits"]) / len(split)
     low, high = wilson_interval(accuracy, len(split))
     fact = Fact(
-        "Accuracy here", percent(accuracy), f"95% interval {percent(low)} to {percent(high)}"
+        "Accuracy here" + ", adapted" * model.adapt,
+        percent(accuracy),
+        f"95% interval {percent(low)} to {percent(high)}",
     )
     sections = [
         findings.errors_section({name: found}, model.classes),

@@ -144,4 +144,6 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
     sums = Parcel.unpack(grid.replies[-1]).arrays
     assert sums["0/counts"].tolist() == sums["0/features/counts"].tolist() == [0, 20, 20]
     assert not any(41 in array.shape or 40 in array.shape for array in sums.values())
+    for bins in (sums["0/odds"], sums["0/reliability"][..., 0]):
+        assert bins[bins > 0].min() >= 5
     assert run.result["tests"]["blue"]["count"] == 41

@@ -13,7 +13,7 @@ from support import BIN, FOLDER_RUN, call_main, command, example, final_hash
 import fedcausal_app
 from fedcausal_app.deployment import provision
 from fedcausal_app.deployment.doctor import examine
-from fedcausal_app.engines.environment import flower_environment, free_port
+from fedcausal_app.environment import flower_environment, free_port
 
 pytestmark = pytest.mark.ray
 SITES = {"blue", "grey", "yellow"}

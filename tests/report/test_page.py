@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
+from fedcausal_app.report.charts import Chart
 
 CLASS, SITE, FILE = "<img src=x onerror=alert(1)>", "_<b>$a^{$", "<script>alert(2)<.png"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -129,3 +130,16 @@ def test_tensorboard_gets_each_round_once():
     )
     assert [one.step for one in scalars] == [1, 2]
     assert max(one.value for one in scalars) == pytest.approx(run.result["validation"]["accuracy"])
+
+
+def test_it_counts_only_tested_images_and_keeps_what_is_not_its_own(domains, monkeypatch):
+    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
+    data = Path(shutil.copytree(domains, "data"))
+    shutil.copytree(data / "grey", data / "blue" / "unknown")
+    run = fedcausal_app.run(**FOLDER_RUN | {"report": True}, data=data)
+    assert facts(run)["Baseline: the commonest class"] == "33.3%"
+    (data / "blue" / "one" / "00.png").unlink()
+    assert "have changed since the run" in fedcausal_app.write_report(run).read_text()
+    (run.folder / "report.json").write_text("{}")
+    with pytest.raises(InputError, match="is not a report of ours"):
+        fedcausal_app.write_report(run)
