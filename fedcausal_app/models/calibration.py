@@ -29,7 +29,7 @@ class Calibration:
         return (scores / self.temperature).log_softmax(dim=1)
 
     def distance(self, features: Tensor) -> Tensor:
-        """How much of an image lies off the sources' main axes, against how much lies along them."""
+        """How much of an image lies off the sources' main axes, over how much lies along them."""
         mean, axes = (
             torch.from_numpy(np.array(self.familiar[key], np.float32)).to(features.device)
             for key in ("mean", "axes")
