@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu install programs test
+.PHONY: demo gpu install lint programs pytest test
 
 demo: install
 	$(BIN)/fedcausal demo
@@ -19,10 +19,15 @@ gpu: $(VENV)/.installed-dev
 
 test:
 	$(MAKE) --jobs 2 $(VENV)/.installed-dev programs
+	$(MAKE) --jobs 2 --keep-going lint pytest
+
+lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+pytest:
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests run a real proxy and a real browser.
 programs:

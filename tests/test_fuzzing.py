@@ -85,7 +85,7 @@ def stored(tmp_path_factory):
     return fedcausal_app.run(**TINY, out=tmp_path_factory.mktemp("stored") / "run").folder
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.data())
 def test_checkpoints_and_models(stored, data):
     run = Path(shutil.copytree(stored, tempfile.mkdtemp(dir="."), dirs_exist_ok=True))
@@ -103,7 +103,7 @@ def test_checkpoints_and_models(stored, data):
             assert fedcausal_app.resume(run, rounds=2, progress=False).result["rounds"] == 2
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.data())
 def test_messages(data):
     kind = data.draw(

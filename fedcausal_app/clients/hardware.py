@@ -3,8 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from fedcausal_app.errors import InputError
 
@@ -52,12 +55,18 @@ def room_for_data(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] // 16 if device.type == "cuda" else 0
 
 
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
 @contextmanager
 def using_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
-        yield
+        with _blas().limit(limits=threads):  # NumPy's own threads would fight other workers'
+            yield
     finally:
         torch.set_num_threads(before)
 

@@ -32,8 +32,6 @@ def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
 
 def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
     """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
-    from sklearn.metrics import roc_auc_score
-
     present = np.unique(labels)
     if len(present) < 2:
         return None
@@ -43,7 +41,14 @@ def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
         rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
         return np.asarray(log_probabilities[:, column] - rest)
 
-    return float(np.mean([roc_auc_score(labels == c, log_odds(c)) for c in present]))
+    return float(np.mean([_area(log_odds(c), labels == c) for c in present]))
+
+
+def _area(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
+    """The share of pairs in which the positive scores higher. A tie counts half."""
+    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    below = np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")
+    return float(below.mean() / (2 * len(negatives)))
 
 
 def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:

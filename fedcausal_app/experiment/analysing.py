@@ -77,8 +77,8 @@ class Analysis:
         pooled, fitted = total(fits.values()), {}
         with self._optional("Unfamiliar images are not flagged"):
             moments = unfold(pooled["unit/moments"]).numpy()
-            familiar = analyses.main_axes(moments, len(pooled["unit/counts"]))
             with using_threads(self._strategy.settings.threads):
+                familiar = analyses.main_axes(moments, len(pooled["unit/counts"]))
                 fitted = join({"familiar": familiar}) | self._probes(fits, pooled, groups)
         judged = total(self._ask(list(fits), fitted, groups=groups).values()) if fitted else {}
         if judged and judged["distances"].sum():

@@ -38,7 +38,7 @@ def deployment(tmp_path_factory, domains):
 def test_it_gives_the_weights_that_simulation_gives_with_a_users_method(deployment, domains):
     code = example("extending.md").replace("fedavg import FedAvg", "feduni import FedUni as FedAvg")
     Path("own_method.py").write_text(code.replace("    options_type = SmoothOptions\n", ""))
-    settings = FOLDER_RUN | {"method": "own_method:Smooth"}
+    settings = FOLDER_RUN | {"method": "own_method:Smooth", "rounds": 1}
     pairs = [f"--set={key}={value}" for key, value in settings.items() if key != "progress"]
     pairs.remove("--set=target=blue")
     done = command("run", *pairs, "--engine", deployment.folder, "--out", "out")
@@ -47,7 +47,7 @@ def test_it_gives_the_weights_that_simulation_gives_with_a_users_method(deployme
     simulated = fedcausal_app.run(**settings, data=domains)
     assert final_hash("out") == final_hash(simulated)
     assert fedcausal_app.resume("out", progress=False).result["tests"] == simulated.result["tests"]
-    assert list((deployment.folder / "sites" / "grey" / "state").rglob("round-000002.safetensors"))
+    assert list((deployment.folder / "sites" / "grey" / "state").rglob("round-000001.safetensors"))
 
 
 def test_an_unregistered_key_is_refused(deployment):

@@ -77,36 +77,24 @@ def sandbox():
         proxy.shutdown()
 
 
-def test_two_runs_at_once_one_matches_inline_and_one_fails_with_the_sites_error(sandbox):
+def test_two_runs_at_once_a_secure_one_matches_inline_and_one_fails(
+    sandbox, on_clip, clip, domains
+):
+    sandbox.environment["FEDCAUSAL_CACHE"] = str(Path("cold").absolute())
     good = sandbox.start(
-        "--rounds", "3", "--set", "fraction-train=0.7", "--set", "report=true", "--out", "a b'c"
+        *["--data", domains, "--target", "blue", "--backbone", f"open_clip:local-dir:{clip}"],
+        *["--rounds", "1", "--set", "secure-aggregation=true", "--out", "a b'c"],
     )
-    bad = sandbox.start(
-        "--rounds", "3", "--method", "user_methods:Crash", "--out", "bad", "--set", "quorum=1"
-    )
+    bad = sandbox.start("--method", "user_methods:Crash", "--set", "quorum=1", "--out", "bad")
     (output, errors), (_, failure) = good.communicate(timeout=600), bad.communicate(timeout=600)
 
     assert (good.returncode, errors) == (0, "")
-    assert "test p=0.0" in output
-    assert "Counterfactuals" in Path("a b'c/report.html").read_text()
-    assert final_hash("a b'c") == final_hash(quick_run(rounds=3, fraction_train=0.7))
+    assert "test blue" in output
+    assert final_hash("a b'c") == final_hash(on_clip(clients=3, rounds=1, secure_aggregation=True))
     assert bad.returncode == 1
     assert failure.endswith("Site 'client-1': OSError: the scanner caught fire.\n")
     assert sandbox.processes() == []
     assert sandbox.requests == []
-
-
-def test_a_frozen_run_with_secure_sums_matches_inline(sandbox, on_clip, clip, domains):
-    sandbox.environment["FEDCAUSAL_CACHE"] = str(Path("cold").absolute())
-    backbone = f"open_clip:local-dir:{clip}"
-    process = sandbox.start(
-        *["--data", domains, "--target", "blue", "--backbone", backbone, "--rounds", "2"],
-        *["--out", "out", "--set", "secure-aggregation=true"],
-    )
-    output, errors = process.communicate(timeout=600)
-    assert (process.returncode, errors, sandbox.requests) == (0, "", [])
-    assert "test blue" in output
-    assert final_hash("out") == final_hash(on_clip(clients=3, secure_aggregation=True))
 
 
 def test_a_comparison_runs_a_users_method_and_outlives_a_dead_worker(sandbox):

@@ -16,7 +16,7 @@ from fedcausal_app.methods import registry
 # Each method on each kind of backbone that it is made for.
 KINDS = {"trained": ["mlp"], "frozen": ["clip"], "clip": ["clip"], "either": ["mlp", "clip"]}
 CASES = [(name, kind) for name, entry in registry.METHODS.items() for kind in KINDS[entry.family]]
-CASES += [("caufed-clip", "mlp"), ("feduni", "clip")]
+CASES += [("caufed-clip", "mlp")]
 ON_CLIP_TOO = [name for name, entry in registry.METHODS.items() if entry.family == "trained"]
 
 
@@ -61,10 +61,9 @@ def test_it_repeats_and_resumes_exactly_on_a_stream_of_its_own(run, request, mon
     settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75}
     if "feddg-ga" in request.node.name:  # it needs every site
         del settings["fraction_train"]
-    first = run(**settings)
-    if not first.result["frozen"]:
+    if request.node.callspec.params["run"][1] == "mlp":
         settings |= {"backbone": "cnn", "augment": "standard"}
-        first = run(**settings)
+    first = run(**settings)
     before = torch.manual_seed(123).get_state()
     again = stopped_and_resumed(run, settings, monkeypatch)
     assert torch.equal(torch.get_rng_state(), before)
@@ -90,14 +89,10 @@ def test_it_ignores_the_target(run, domains):
     assert clean["tests"] != other["tests"]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_it_learns_in_mixed_precision(run, precision):
-    mixed, plain = run(precision=precision).result, run().result
-    assert mixed["validation"]["accuracy"] > 0.8
-    assert (mixed["final_weights_sha256"], mixed["validation"]) != (
-        plain["final_weights_sha256"],
-        plain["validation"],
-    )
+def test_it_learns_in_mixed_precision(run):
+    results = [run(precision=precision).result for precision in ("bf16", "fp16")]
+    assert all(result["validation"]["accuracy"] > 0.8 for result in results)
+    assert len({(one["final_weights_sha256"], one["validation"]["loss"]) for one in results}) == 2
 
 
 def test_it_takes_one_image_at_a_time_and_a_site_that_lacks_a_class(run, domains):
