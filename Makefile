@@ -27,6 +27,7 @@ lint:
 	$(BIN)/mypy
 
 pytest:
+	$(BIN)/python -m compileall -q fedcausal_app
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests run a real proxy and a real browser.

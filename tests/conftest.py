@@ -21,7 +21,9 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The slowest first, so that no worker is left with them at the end."""
-    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+    items.sort(
+        key=lambda item: (not item.get_closest_marker("ray"), "methods" not in item.path.parts)
+    )
 
 
 def pytest_runtest_setup(item):

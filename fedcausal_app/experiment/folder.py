@@ -96,15 +96,14 @@ class RunFolder:
         Bad input leaves nothing behind.
         """
         self.check_free()
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        made = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
         try:
             _write_settings(self.path / REQUESTED, settings)
             yield
-        except InputError:
-            (self.path / REQUESTED).unlink(missing_ok=True)
-            with suppress(OSError):
-                for path in made:
-                    path.rmdir()
+        except (InputError, OSError):
+            for remove in ((self.path / REQUESTED).unlink, *(path.rmdir for path in made)):
+                with suppress(OSError):
+                    remove()
             raise
 
     def locked(self, wait: bool = False) -> AbstractContextManager[None]:
