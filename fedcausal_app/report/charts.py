@@ -77,7 +77,8 @@ def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
 
 
 def _columns(names: Sequence[str]) -> int:
-    return max(min(56 // (max(len(_short(name)) for name in names) + 7), len(names)), 1)
+    fitting = 56 // (max(len(_short(name)) for name in names) + 7)
+    return min(max(fitting, 2 if len(names) > 6 else 1), len(names))
 
 
 def _legend_height(names: Sequence[str]) -> float:

@@ -67,7 +67,7 @@ def _facts(rows: Rows, runs: Mapping[str, list[StoredRun]], where: str) -> Itera
     best, (low, high) = done[name], _interval(done[name], key)
     spread = f"95% interval over {best['seeds']} seeds {percent(low)} to {percent(high)}"
     detail = f"{name}, the best row; {spread if best['seeds'] > 1 else 'one seed, so no interval'}"
-    yield Fact(label + where, percent(best[key]), detail)
+    yield Fact(label + where, percent(best[key]), detail, starts_row=True)
     if scores := [run.result["validation"] for run in runs[name] if run.result.get("validation")]:
         validation = fmean(one["accuracy"] for one in scores)
         yield Fact(

@@ -19,6 +19,7 @@ class Fact(NamedTuple):
     label: str
     value: str
     detail: str = ""
+    starts_row: bool = False  # as the first fact does in any case
 
 
 class Table(NamedTuple):

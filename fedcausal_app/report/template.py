@@ -14,11 +14,11 @@ p { margin: .3rem 0; }
 dl { display: grid; gap: .7rem; margin: 1.2rem 0;
   grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); }
 dl div { border: 1px solid #d5dae1; border-radius: .5rem; padding: .7rem .9rem; }
-dl div:first-child { grid-column: span 2; border-color: #0072b2; background: #f0f7fb; }
+dl .lead { grid-column: 1 / span 2; border-color: #0072b2; background: #f0f7fb; }
 dt, dd.soft, figcaption p, nav { font-size: .875rem; }
 dd { margin: 0; }
 dd.value { font-size: 1.6rem; font-weight: 650; }
-dl div:first-child dd.value { font-size: 2.4rem; line-height: 1.15; }
+dl .lead dd.value { font-size: 2.4rem; line-height: 1.15; }
 .warnings { border-left: .3rem solid #d55e00; background: #fdf4ec; padding: .6rem 1rem; }
 .warnings ul { margin: 0; padding-left: 1.1rem; }
 .charts { display: grid; gap: 1.8rem 2.5rem;
@@ -66,7 +66,8 @@ TEMPLATE = (
 <p class="soft">{{ page.summary }}</p>
 <dl>
 {% for fact in page.facts %}
-<div><dt>{{ fact.label }}</dt><dd class="value">{{ fact.value }}</dd>
+<div{% if loop.first or fact.starts_row %} class="lead"{% endif %}>
+<dt>{{ fact.label }}</dt><dd class="value">{{ fact.value }}</dd>
 <dd class="soft">{{ fact.detail }}</dd></div>
 {% endfor %}
 </dl>
