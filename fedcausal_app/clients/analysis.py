@@ -1,7 +1,6 @@
 """A site's part of the report: one split under the kept model, reduced to sums."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,7 @@ class Examination:
         self._is_cached = isinstance(model.backbone, CachedBackbone)
         size = 1024 if self._is_cached else inference_batch(model.backbone.preprocessing.size)
         self._batch, stride = min(size, batch or size), math.ceil(len(split) / _MOST_FEATURES)
-        found = model.infer(self._chunks(split), views, adapt, stride)
+        found = model.infer(split.chunks(self._batch), views, adapt, stride)
         assert found.features is not None
         self.log_probabilities, self._classes = (
             found.log_probabilities,
@@ -75,9 +74,9 @@ class Examination:
         found = sums.prediction_sums(
             self.log_probabilities[rows], labels[rows], temperatures, self._least
         )
-        parts, labels = self._rows(slice(None))
         if not of_features:
             return found
+        parts, labels = self._rows(slice(None))
         if self._fits_classes:
             moments: dict[str, Arrays] = {
                 name: sums.class_moments(parts[name].numpy(), labels, self._classes)
@@ -136,13 +135,11 @@ class Examination:
         sample, model = spaced(self._split, _MOST_COUNTERFACTUALS), self._model
         if len(sample) < self._least:
             return np.zeros(2, np.int64)
-        altered = (counterfactuals(x, model.backbone.mean.device) for x in self._chunks(sample))
+        altered = (
+            counterfactuals(x, model.backbone.mean.device) for x in sample.chunks(self._batch)
+        )
         after = model.log_probabilities(altered, self._views).argmax(axis=1)
         before = self.log_probabilities[:: math.ceil(len(self._split) / _MOST_COUNTERFACTUALS)]
         if self._is_adapted:
-            before = model.log_probabilities(self._chunks(sample), self._views)
+            before = model.log_probabilities(sample.chunks(self._batch), self._views)
         return np.array([(before.argmax(axis=1) != after).sum(), len(sample)])
-
-    def _chunks(self, split: Split) -> Iterator[NDArray[Any]]:
-        starts = range(0, len(split), self._batch)
-        return (split.inputs(slice(start, start + self._batch)) for start in starts)

@@ -16,8 +16,8 @@ def fingerprint(data: SiteData, key: bytes) -> str:
     digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
     for split in data.splits.values():
         digest.update(split.labels.tobytes())
-        for start in range(0, len(split), 256):
-            digest.update(split.inputs(slice(start, start + 256)).data)
+        for chunk in split.chunks(256):
+            digest.update(chunk.data)
     return digest.hexdigest()
 
 

@@ -82,7 +82,7 @@ class SiteRound:
         images, pixels = self.splits[split], self.model.backbone.preprocessing.size
         size = _CACHED_CHUNK if self.settings.frozen else inference_batch(pixels)
         size = min(size, self.settings.micro_batch or size)
-        return (images.inputs(slice(start, start + size)) for start in range(0, len(images), size))
+        return images.chunks(size)
 
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:

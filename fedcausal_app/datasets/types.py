@@ -1,6 +1,6 @@
 """What a dataset gives to a site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -39,6 +39,9 @@ class Split:
 
     def inputs(self, positions: Indices | slice) -> NDArray[Any]:
         return np.ascontiguousarray(self.store[self.rows[positions]])
+
+    def chunks(self, size: int) -> Iterator[NDArray[Any]]:
+        return (self.inputs(slice(start, start + size)) for start in range(0, len(self), size))
 
     def take(self, positions: Indices) -> "Split":
         return Split(

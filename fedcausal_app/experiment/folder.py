@@ -12,6 +12,8 @@ import yaml
 
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.files import read_yaml
+from fedcausal_app.settings.resolve import flatten
 from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, locked, read_json
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
@@ -41,6 +43,12 @@ def record_failure(folder: Path, error: Exception) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
         (folder / "error.txt").write_text(text, encoding="utf-8", errors="replace")
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in `folder`, even one that has only been requested."""
+    path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
+    return flatten(read_yaml(path)) if path else None
 
 
 def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.experiment.folder import REQUESTED
+from fedcausal_app.experiment.folder import read_config
 from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten, with_absolute_paths
 from fedcausal_app.storage import damaged, read_json
 
@@ -22,10 +21,8 @@ CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch")
 
 def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
     """The run's settings with `changes`. Any that would alter its course is refused by name."""
-    path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
-    if path is None:
+    if (stored := read_config(folder)) is None:
         raise InputError(f"There is no run in {folder}. Start one with `fedcausal run`.")
-    stored = flatten(read_yaml(path))
     settings = with_absolute_paths(
         Settings.from_flat(stored | dict(changes) | {"out": str(folder)})
     )

@@ -6,10 +6,8 @@ from typing import Any, Self
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics, is_in_distribution
-from fedcausal_app.experiment.folder import REQUESTED, read_rounds
+from fedcausal_app.experiment.folder import read_config, read_rounds
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.files import read_yaml
-from fedcausal_app.settings.resolve import flatten
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import read_json
 
@@ -29,15 +27,12 @@ class StoredRun:
         def optional(name: str) -> dict[str, Any]:
             return read_json(folder / name) if (folder / name).exists() else {}
 
-        config = next(
-            (folder / n for n in ("config.yaml", REQUESTED) if (folder / n).exists()), None
-        )
-        if not config:
+        if (config := read_config(folder)) is None:
             raise InputError(
                 f"There is no run in {folder}. Give a run's or a comparison's folder, "
                 "or a model's with --images."
             )
-        settings, result = Settings.from_flat(flatten(read_yaml(config))), optional("result.json")
+        settings, result = Settings.from_flat(config), optional("result.json")
         if result and result["rounds"] != settings.rounds:  # it is being extended
             result = {}
         error = folder / "error.txt"
