@@ -44,6 +44,7 @@ def _isolated(tmp_path_factory):
         FLWR_HOME=str(home / "flwr"),
         FLWR_TELEMETRY_ENABLED="0",
         FLWR_DISABLE_UPDATE_CHECK="1",
+        RAY_ADDRESS="local",  # or Ray joins the cluster of this machine's last `ray start`
     )
     torch.set_num_threads(1)
 
