@@ -14,8 +14,8 @@ from fedcausal_app.datasets import Split
 from fedcausal_app.evaluation import sums
 from fedcausal_app.methods.symmetric import fold
 from fedcausal_app.models.calibration import Calibration, sketch
-from fedcausal_app.models.classifier import Classifier, inference_batch, to_arrays, to_inputs
-from fedcausal_app.models.frozen import CachedBackbone
+from fedcausal_app.models.classifier import Classifier, to_arrays, to_inputs
+from fedcausal_app.models.frozen import CachedBackbone, chunk_size
 from fedcausal_app.models.views import Views, counterfactual_view
 
 LATENTS = ("s", "z", "c")
@@ -51,8 +51,8 @@ class Examination:
         self._model, self._views, self._split, self._least = model, views, split, least
         self._is_adapted = adapt
         self._is_cached = isinstance(model.backbone, CachedBackbone)
-        size = 1024 if self._is_cached else inference_batch(model.backbone.preprocessing.size)
-        self._batch, stride = min(size, batch or size), math.ceil(len(split) / _MOST_FEATURES)
+        self._batch = chunk_size(model.backbone, batch)
+        stride = math.ceil(len(split) / _MOST_FEATURES)
         found = model.infer(split.chunks(self._batch), views, adapt, stride)
         assert found.features is not None
         self.log_probabilities, self._classes = (

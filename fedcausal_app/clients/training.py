@@ -16,12 +16,11 @@ from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
 from fedcausal_app.clients.hardware import autocast
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.models.classifier import Classifier, inference_batch, to_device, to_inputs
+from fedcausal_app.models.classifier import Classifier, to_device, to_inputs
+from fedcausal_app.models.frozen import chunk_size
 from fedcausal_app.models.views import Views
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
-
-_CACHED_CHUNK = 1024
 
 
 @dataclass
@@ -79,10 +78,7 @@ class SiteRound:
 
     def chunks(self, split: str) -> Iterator[NDArray[Any]]:
         """A split's inputs, in pieces of a size that suits inference."""
-        images, pixels = self.splits[split], self.model.backbone.preprocessing.size
-        size = _CACHED_CHUNK if self.settings.frozen else inference_batch(pixels)
-        size = min(size, self.settings.micro_batch or size)
-        return images.chunks(size)
+        return self.splits[split].chunks(chunk_size(self.model.backbone, self.settings.micro_batch))
 
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:

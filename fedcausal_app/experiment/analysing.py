@@ -30,6 +30,7 @@ _PROBE_PENALTY = 0.1
 class Analysis:
     def __init__(self, strategy: SiteStrategy, grid: Grid, weights: Arrays) -> None:
         self._strategy, self._grid, self._weights = strategy, grid, weights
+        self._weights_sha256 = sha256(weights)
         self._is_pooled = strategy.settings.secure_aggregation
         self._masks: dict[str, Any] = {}
         self.calibration = Calibration()
@@ -113,7 +114,7 @@ class Analysis:
 
     def _ask(self, sites: list[str], fitted: Arrays, **info: Any) -> dict[str, Arrays]:
         kinds, state = dict.fromkeys(sites, wire.ANALYSE), ServerState(self._weights, fitted)
-        info["weights-sha256"] = sha256(self._weights)
+        info["weights-sha256"] = self._weights_sha256
         replies = self._strategy.gather(self._grid, kinds, 0, state, **info)
         return {site: parcel.arrays for site, parcel in replies.parcels.items()}
 

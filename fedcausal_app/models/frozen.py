@@ -11,7 +11,7 @@ from fedcausal_app.arrays import sha256
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
-from fedcausal_app.models.classifier import to_arrays
+from fedcausal_app.models.classifier import inference_batch, to_arrays
 from fedcausal_app.models.libraries import find_network, software_behind
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.preprocessing import Preprocessing
@@ -64,6 +64,13 @@ class CachedBackbone(Backbone):
 
     def view(self, images: Tensor, number: int, texture: float) -> Tensor:
         return images[:, number]
+
+
+def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
+    """How many of its inputs to predict at once. Cached features take little memory."""
+    is_cached = isinstance(backbone, CachedBackbone)
+    size = 1024 if is_cached else inference_batch(backbone.preprocessing.size)
+    return min(size, micro_batch or size)
 
 
 def describe_encoder(name: str, size: int | None, pretrained: bool) -> Encoder:

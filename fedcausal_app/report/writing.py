@@ -86,7 +86,7 @@ def _run_page(
         images.note = f"No image leaves a site. {_AT_A_SITE}"
     elif result and settings.frozen and not may_load_encoder:
         images.note = "The command fedcausal report adds these figures, and the shortcut score."
-    elif result:
+    elif result and (settings.frozen or settings.report_images):
         try:
             model = Model(run.folder, backbone=backbone)
             name, split = examining.simulated_images(run, model)
