@@ -20,7 +20,7 @@ from fedcausal_app.storage import json_sha256
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
 _NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates", "source-p"}
 _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "clients-per-domain"}
-_NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt"}
+_NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
 _NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
 _HARDWARE = ("device", "precision", "threads", "profile")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
 from fedcausal_app.evaluation.metrics import is_in_distribution
+from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.experiment.folder import read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import read_json
@@ -85,8 +86,7 @@ class Outcomes:
             scores = [result["validation"] for result in map(self.result, runs) if result]
             if len(scores) < len(runs):
                 return None
-            accuracy, loss = (fmean(one[name] for one in scores) for name in ("accuracy", "loss"))
-            ranks[point] = round(accuracy, 12), -loss
+            ranks[point] = rank(mean_over_sites(scores), runs[0].select_by)
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def wanted(self, table: Table, cell: Cell) -> list[Settings]:

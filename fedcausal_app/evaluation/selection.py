@@ -1,4 +1,4 @@
-"""Which round to keep. Only source validation scores ever reach this module."""
+"""Which round and settings to keep. Only source validation scores ever reach this module."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -15,10 +15,14 @@ def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
     return {name: (sum if name == "count" else fmean)(values) for name, values in by_name.items()}
 
 
-def is_better(candidate: Metrics, best: Metrics) -> bool:
-    """Higher accuracy wins, then lower loss, then the earlier round."""
+def rank(metrics: Metrics, by: str = "accuracy") -> tuple[float, float]:
+    """A higher score wins, then a lower loss. `by` is the setting `select-by`."""
+    score = metrics["accuracy"]
+    if by == "minority":  # sources whose shortcut always holds have none
+        score = (score + metrics.get("minority_accuracy", score)) / 2
+    return round(score, 12), -metrics["loss"]  # rounding error is no lead
 
-    def rank(metrics: Metrics) -> tuple[float, float]:
-        return round(metrics["accuracy"], 12), -metrics["loss"]  # rounding error is no lead
 
-    return rank(candidate) > rank(best)
+def is_better(candidate: Metrics, best: Metrics, by: str = "accuracy") -> bool:
+    """A tie goes to the earlier round."""
+    return rank(candidate, by) > rank(best, by)

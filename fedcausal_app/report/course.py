@@ -13,6 +13,10 @@ from fedcausal_app.report.page import Section, Table
 from fedcausal_app.report.stored import StoredRun
 
 Record = Mapping[str, Any]
+_KEPT = {
+    "accuracy": "The mean's highest round is kept.",
+    "minority": "The images that the shortcut gets wrong had an equal say in the kept round.",
+}
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_f1": "Macro-F1"}
 _MOST_LINES, _MOST_BARS, _MOST_CELLS, _MOST_POINTS = 10, 25, 100, 400
 P_HOW = "p is how often the shortcut agrees with the label. A flat line means that it is ignored."
@@ -87,7 +91,7 @@ def training_section(run: StoredRun) -> Section:
             s: score(key, s) for s in sorted(weakest)
         }
         how = {
-            "accuracy": "On each source's validation images. The mean's highest round is kept.",
+            "accuracy": "On each source's validation images. " + _KEPT[run.settings.select_by],
             "balanced_accuracy": "Each class counts once. Below accuracy, rare classes lose out.",
             "macro_f1": "It falls when a class is missed, and when it is claimed too often.",
         }[key] + charts.cut_note(_MOST_LINES, len(scored), "sites, the weakest,")

@@ -45,6 +45,11 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
     is_card = chosen.data in shipped("card")
     card = read_shipped("card", chosen.data) if is_card else {}
     is_like_folder = not is_card or card["protocol"]["kind"] != "colored"
+    if chosen.select_by == "minority" and (not is_card or card["protocol"]["kind"] == "domains"):
+        raise InputError(
+            "'select-by=minority' needs a benchmark that marks its shortcut, such as cmnist or "
+            "waterbirds. Leave it unset."
+        )
     given = {key: value for key, value in given.items() if key != "backbone" or value != "auto"}
     if chosen.method == "auto":
         given["method"] = card.get("method", "fedcausal")

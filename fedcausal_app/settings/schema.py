@@ -196,6 +196,9 @@ class Settings(Options):
     validate_every: int = Field(
         1, ge=1, description="Score only every Nth round and the last. No other can be kept."
     )
+    select_by: Literal["accuracy", "minority"] = Field(
+        "accuracy", description="`minority` also counts the images that a shortcut gets wrong."
+    )
     server_rule: str = Field(
         "auto",
         description="How updates are joined: one of `fedcausal list rules`. `auto`: by the method.",

@@ -41,7 +41,9 @@ class History:
                     return int(record["round"])
         return 0
 
-    def add_scores(self, scores: dict[str, Metrics], is_pooled: bool = False) -> None:
+    def add_scores(
+        self, scores: dict[str, Metrics], is_pooled: bool = False, by: str = "accuracy"
+    ) -> None:
         """Complete the unscored round with its validation, if any, and keep it if it is best.
 
         Pooled scores are copies of the mean, and no site's own.
@@ -54,7 +56,7 @@ class History:
             record["validation"]["count"] = round(record["validation"]["count"])
         for site, metrics in () if is_pooled else scores.items():
             record["sites"].setdefault(site, {})["validation"] = metrics
-        if scores and self._beats_kept(scores):
+        if scores and self._beats_kept(scores, by):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
         self.records.append(record)
 
@@ -62,13 +64,13 @@ class History:
         self.add_scores({})
         self.kept = KeptRound(self.rounds_done, None, self.state.weights)
 
-    def _beats_kept(self, scores: dict[str, Metrics]) -> bool:
+    def _beats_kept(self, scores: dict[str, Metrics], by: str) -> bool:
         """Judged on the sites that scored both, so a hard site's absence wins no round."""
         if not (self.kept and self.kept.validation):
             return True
         logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
         both = [site for site in scores if "validation" in logs.get(site, ())]
         if not both:
-            return is_better(mean_over_sites(scores.values()), self.kept.validation)
+            return is_better(mean_over_sites(scores.values()), self.kept.validation, by)
         best = mean_over_sites(logs[site]["validation"] for site in both)
-        return is_better(mean_over_sites(scores[site] for site in both), best)
+        return is_better(mean_over_sites(scores[site] for site in both), best, by)

@@ -319,7 +319,7 @@ class SiteStrategy(Strategy):
 
     def _add_scores(self, replies: Replies) -> dict[str, Metrics]:
         scores = {site: parcel.info["validation"] for site, parcel in replies.parcels.items()}
-        self.history.add_scores(scores, self.settings.secure_aggregation)
+        self.history.add_scores(scores, self.settings.secure_aggregation, self.settings.select_by)
         return scores
 
     def gather(

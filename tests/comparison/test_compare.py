@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from PIL import Image
-from support import FOLDER_RUN, call_main, final_hash, rounds_of
+from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of
 
 import fedcausal_app
 from fedcausal_app import InputError
@@ -130,6 +130,30 @@ def test_the_grid_is_picked_on_source_validation_alone(compare, domains, tune_on
         (swapped / "blue" / old).rename(swapped / "blue" / new)
     again = record(compare(**options | {"methods": "fedavg"}, grid=grid, data=swapped), "fedavg")
     assert (again["chosen"], again["accuracy"] < 0.2) == ("lr=0.01", True)
+
+
+@pytest.mark.parametrize(("by", "share"), [("accuracy", 0), ("minority", 0.5)])
+def test_select_by_picks_the_round_and_the_grids_point(by, share):
+    def score(validation):
+        return (1 - share) * validation["accuracy"] + share * validation["minority_accuracy"]
+
+    settings = QUICK | {"clients": 3, "rounds": 4, "select_by": by}
+    grid = {"fedcausal.weight": [0, 1]}
+    done = fedcausal_app.compare(**settings, methods="fedcausal", grid=grid, out="out")
+    by_weight = {}
+    for folder, result in zip(sorted(Path("out/runs").iterdir()), results(), strict=True):
+        scores = [score(one["validation"]) for one in rounds_of(folder)]
+        assert score(result["validation"]) == pytest.approx(max(scores))
+        by_weight[result["choices"]["weight"]] = max(scores)
+    best = max(by_weight, key=by_weight.get)
+    assert best == (by == "minority")  # without colour, accuracy falls and the minority's rises
+    assert record(done, "fedcausal")["chosen"] == f"fedcausal.weight={best:g}"
+
+
+@pytest.mark.parametrize("data", ["images", "pacs"])
+def test_selecting_by_the_minority_needs_a_marked_shortcut(data):
+    with pytest.raises(InputError, match="marks its shortcut"):
+        fedcausal_app.compare(methods="fedavg", data=data, select_by="minority", out="out")
 
 
 def test_a_sweep_gives_rows_and_pairs_are_held_out_together(compare):
