@@ -5,6 +5,7 @@ import sys
 
 import click
 import typer
+import typer.core
 
 from fedcausal_app.cli import (
     catalogue,
@@ -43,6 +44,7 @@ def main() -> None:
     """Exit with 0 when done, 2 for bad input, 1 for a failed run and 130 when interrupted."""
     # A scheduler's stop then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    typer.core.HAS_RICH = False  # or Typer 0.20 escapes plain help too: \[required]
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="fedcausal", standalone_mode=False)
     except click.ClickException as error:

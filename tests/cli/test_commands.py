@@ -181,6 +181,13 @@ def test_help_and_settings_errors_import_neither_torch_nor_ray(arguments):
     assert not imported & {"torch", "ray", "flwr"}
 
 
+def test_help_shows_brackets_as_they_are():
+    process = [sys.executable, "-m", "fedcausal_app", "predict", "--help"]
+    shown = subprocess.run(process, capture_output=True, text=True).stdout
+    assert " [required]" in shown
+    assert "\\" not in shown
+
+
 def test_predict_ranks_labels_and_flags_what_no_source_has(cli, trained, domains):
     Path("bad.png").write_text("not an image")
     arguments = "predict", trained.folder, domains / "grey" / "one", "bad.png", "--top-k", 9
