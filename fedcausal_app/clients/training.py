@@ -171,7 +171,8 @@ def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     method.start(local)
     logged: dict[str, list[Tensor]] = {}
     mode = None
-    has_statistics = not local.settings.dp  # running statistics would leave outside the budget
+    # Under differential privacy, running statistics would leave outside the budget.
+    has_statistics = local.settings.batch_norm == "batch" and not local.settings.dp
     for images, labels in local.training_batches() if method.takes_steps else ():
         count = math.ceil(len(labels) / (local.settings.micro_batch or len(labels)))
         pieces = zip(images.tensor_split(count), labels.tensor_split(count), strict=True)

@@ -224,6 +224,9 @@ class Settings(Options):
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
     adam_beta2: float = Field(0.999, ge=0, lt=1, description="Adam's second beta.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, added to the gradient.")
+    batch_norm: Literal["batch", "fixed"] = Field(
+        "batch", description="`fixed` trains with a pretrained backbone's own statistics."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
     secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")

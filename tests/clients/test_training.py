@@ -67,6 +67,19 @@ def test_batch_norm_trains_at_any_batch_size_and_keeps_its_counter(
     assert weights["head.weight"].any()
 
 
+@pytest.mark.parametrize("method", ["fedavg", "feduni", "fedcausal"])
+def test_fixed_batch_norm_keeps_its_statistics_and_still_learns_its_shift(domains, method):
+    settings = FOLDER_RUN | {"backbone": "timm:test_resnet", "rounds": 1, "method": method}
+    if method == "fedcausal":
+        settings |= {"fedcausal.closed-form": False}  # or the untrained round 0 may be kept
+    run = fedcausal_app.run(**settings, data=domains, pretrained=False, batch_norm="fixed")
+    weights = read_arrays(run.folder / "model/model.safetensors")
+    means = [value for name, value in weights.items() if name.endswith("running_mean")]
+    assert means
+    assert not np.concatenate(means).any()
+    assert weights["backbone.network.bn1.bias"].any()
+
+
 def test_a_round_can_be_repeated_from_the_private_state_before_it(tmp_path):
     store = PrivateStore(tmp_path, "run", "site")
     assert store.load(before=1) == {}
