@@ -4,5 +4,5 @@ seeds: [0]
 methods:
   - fedavg, feduni, fedcausal
 settings:
-  {preset: cpu, data: pacs, backbone: "timm:resnet18.a1_in1k", frozen: false, validate-every: 4}
+  {preset: cpu, data: pacs, backbone: "hf:microsoft/resnet-18", frozen: false, validate-every: 4}
 targets: [each]

@@ -17,6 +17,10 @@ rules:
     settings: {image-size: 96, rounds: 12, lr: 5e-4, feduni.beta: 0.2}
   - when: {frozen: [false], backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
     settings: {lr: 4e-3}
+  - when: {data: [folder], frozen: [false], backbone: ["hf:microsoft/resnet-18"]}
+    settings: {image-size: 128, rounds: 12, batch-size: 16, lr: 8e-4, feduni.beta: 0.2}
+  - when: {data: [folder], frozen: [false], backbone: ["hf:microsoft/resnet-18"], method: [fedcausal]}
+    settings: {lr: 1e-4, batch-norm: fixed}
   - when: {data: [digits], backbone: [alexnet]}
     settings: {backbone: cnn}
   - when: {frozen: [true]}
