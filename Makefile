@@ -47,5 +47,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[data,dev,dp,hf,onnx,tensorboard]'
+	$(BIN)/pip install --editable '.[data,dev,dp,onnx,tensorboard]'
 	touch $@ $(VENV)/.installed

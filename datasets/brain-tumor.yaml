@@ -10,4 +10,5 @@ sets:
     by-hand: Training and Testing (Kaggle's sartajbhuvaji/brain-tumor-classification-mri)
 protocol: {kind: domains}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {clients: 3}  # it names no hospitals, so its sites are random shares

@@ -28,6 +28,7 @@ sets:
     by-hand: the content of https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz
 protocol: {kind: domains}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {backbone: wrn-40-2, clients: 10, dirichlet: 0.1}
   - when: {frozen: [false]}
     settings: {augment: standard}

@@ -22,6 +22,7 @@ sets:
 classes: [0-4, 5-9]
 protocol: {kind: colored, kinds-per-class: 2}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {clients: 10, backbone: mlp, augment: none, feduni.texture: 0, fedcausal.texture: 0}
   - when: {frozen: [false]}
     settings:

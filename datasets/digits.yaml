@@ -92,4 +92,5 @@ sets:
 # on its test part, so no handwriting is on both sides.
 protocol: {kind: domains, any-domains: true, official-tests: true}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {backbone: alexnet, augment: none, images-per-domain: 1000}  # FedUni's D.2

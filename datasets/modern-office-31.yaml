@@ -9,5 +9,6 @@ sets:
     by-hand: amazon, dslr, synthetic and webcam (https://gitlab.com/tringwald/adaptiope)
 protocol: {kind: domains}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   # CauFed-CLIP's C.1 trains on 80% and tests on 20%. Validation comes out of the 80.
   - settings: {validation-share: 0.1, test-share: 0.2}

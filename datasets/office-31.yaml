@@ -8,4 +8,5 @@ sets:
         at: [office31, office, Original_images]
     by-hand: amazon, dslr and webcam (https://faculty.cc.gatech.edu/~judy/domainadapt/)
 protocol: {kind: domains}
-rules: []
+rules:
+  - settings: {select-by: accuracy}  # as the papers do

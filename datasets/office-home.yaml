@@ -10,4 +10,5 @@ sets:
     by-hand: the four <domain>/<class> folders (https://www.hemanthdv.org/officeHomeDataset.html)
 protocol: {kind: domains}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {validation-share: 0.2, test-share: 0.2}  # CauFed-CLIP's C.1

@@ -10,7 +10,8 @@ sets:
     by-hand: the four <domain>/<class> folders (flwrlabs/pacs on the Hugging Face hub)
 protocol: {kind: domains}
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - when: {preset: [paper], frozen: [true]}  # CauFed-CLIP's C.2, which gives no α
     settings: {clients-per-domain: 5, dirichlet: 0.5}
-  - when: {preset: [paper], backbone: ["open_clip:*"]}
+  - when: {preset: [paper], frozen: [false], text: [true]}
     settings: {clients-per-domain: 5, dirichlet: 0.5}

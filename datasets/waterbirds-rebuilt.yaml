@@ -21,4 +21,5 @@ protocol:
     kittiwake, mallard, merganser, pacific_loon, pelican, puffin, tern,
   ]
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {clients: 10}

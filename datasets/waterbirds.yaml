@@ -15,4 +15,5 @@ protocol:
   kind: waterbirds
   shared-species: [4, 6]  # of land and of water birds, at every site; the rest are dealt out
 rules:
+  - settings: {select-by: accuracy}  # as the papers do
   - settings: {clients: 10}

@@ -8,7 +8,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends nginx-light \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
-RUN pip install --no-cache-dir "/source[dp,hf]" \
+RUN pip install --no-cache-dir "/source[dp]" \
     && useradd --uid 1000 --no-create-home fedcausal \
     && install -d -o fedcausal /state
 

@@ -1,5 +1,6 @@
 """When two spellings are one name."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter
@@ -24,6 +25,14 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
         tidy[unicodedata.normalize("NFC", name).strip()] += count
     ranked = sorted(tidy, key=lambda name: (tidy[name], name))
     return dict(sorted({name_key(name): name for name in ranked}.items()))
+
+
+def folder_name(name: str) -> str:
+    """A name that is safe on any file system, and distinct for distinct names."""
+    if re.fullmatch(r"[a-z0-9_-]{1,64}", name):
+        return name
+    readable = re.sub(r"[^A-Za-z0-9_-]", "-", name)[:40]
+    return f"{readable}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def some_of(names: Iterable[str], most: int = 8) -> str:

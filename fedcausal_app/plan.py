@@ -45,7 +45,7 @@ def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, B
     """The plan, and the backbone that the run starts from: a stand-in, if it is frozen."""
     if settings.backbone == OWN:
         return Plan(run_id, settings, Preprocessing(settings.image_size or 1)), None
-    chosen = settings.backbone, settings.image_size, settings.pretrained
+    chosen = settings.backbone, settings.image_size, settings.pretrained, settings.compatibility
     encoder = describe_encoder(*chosen) if settings.frozen else None
     with seeded(derive_seed(settings.seed, "backbone")):
         backbone = CachedBackbone(encoder) if encoder else build_backbone(*chosen)

@@ -17,6 +17,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     squeeze: bool = False  # make the image square by resizing, instead of cutting off its ends
+    bgr: bool = False  # the network takes blue first; `mean` and `std` are in its order
 
     def __post_init__(self) -> None:
         # JSON brings lists, and caches need a hashable key.

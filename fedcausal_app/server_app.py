@@ -7,7 +7,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.superlink.grid import HttpGrid
 
+from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.events import listening
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resuming import stored_settings
@@ -31,5 +33,8 @@ def main(grid: Grid, context: Context) -> None:
             settings = Settings.from_flat(order["settings"])
         else:
             settings = resolve(config, is_deployed=isinstance(grid, HttpGrid))
+        if not order and not isinstance(grid, HttpGrid):  # `flwr run`, simulating on this machine
+            with listening(report):
+                announce_encoding([settings])
         grid = InlineGrid() if settings.engine == "inline" else grid
         conduct(settings, grid, report, bool(folder or order.get("resume")))

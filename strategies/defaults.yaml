@@ -11,7 +11,7 @@ rules:
   - when: {method: [fedcausal], predict-views: ["[1-9]*"]}
     settings: {fedcausal.consistency: 0}
   # As published, since CLIP's weights were not at hand to tune on.
-  - when: {method: [caufed-clip, fedclip, faa-clip], backbone: ["open_clip:*"]}
+  - when: {method: [caufed-clip, fedclip, faa-clip]}
     settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}
   - when: {method: [fedclip]}
     settings: {weight-decay: 0.2}

@@ -2,7 +2,7 @@
 format: 1
 description: FedUni's published settings, or CauFed-CLIP's on CLIP, a frozen backbone or a WideResNet.
 rules:
-  - when: {frozen: [false], backbone: ["[!o]*"]}  # FedUni, 5.1 and D.2; not open_clip:
+  - when: {frozen: [false], text: [false]}  # FedUni, 5.1 and D.2
     settings:
       clients: 10
       validation-share: 0.2
@@ -34,7 +34,7 @@ rules:
       lr-schedule: constant
       adam-beta2: 0.98
       weight-decay: 0.02
-  - when: {backbone: ["open_clip:*"]}  # its baselines, which train CLIP's image tower
+  - when: {frozen: [false], text: [true]}  # its baselines, which train CLIP's image tower
     settings: *on-clip
   - when: {method: [promptfl]}  # its own paper's optimiser
     settings: {optimizer: sgd, lr: 1e-3, lr-schedule: cosine, weight-decay: 5e-4}

@@ -1,12 +1,15 @@
 import os
 
+import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import FOLDER_RUN, QUICK, write_domains
-from tiny_clip import write_tiny_clip
+from tiny_clip import write_for_transformers, write_tiny_clip
 
 import fedcausal_app
+
+USERS_ENVIRONMENT = dict(os.environ)
 
 settings.register_profile(
     "quick",
@@ -33,7 +36,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
-    """No test reads the user's caches or reaches the network."""
+    """No test reads the user's caches or reaches the network, but those marked `hub`."""
     home = tmp_path_factory.mktemp("home")
     os.environ.update(
         FEDCAUSAL_CACHE=str(home / "cache"),
@@ -46,6 +49,9 @@ def _isolated(tmp_path_factory):
         FLWR_DISABLE_UPDATE_CHECK="1",
         RAY_ADDRESS="local",  # or Ray joins the cluster of this machine's last `ray start`
     )
+    # The hub's client read its variables when it was imported.
+    huggingface_hub.constants.HF_HUB_CACHE = str(home / "hf" / "hub")
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
     torch.set_num_threads(1)
 
 
@@ -71,6 +77,19 @@ def trained(domains, tmp_path_factory):
 def clip(tmp_path_factory):
     """A tiny CLIP that knows white digits by name. Tests that change it must take a copy."""
     return write_tiny_clip(tmp_path_factory.mktemp("clip") / "tiny clip")
+
+
+@pytest.fixture(scope="session")
+def hf_clip(clip, tmp_path_factory):
+    """The same tiny CLIP, saved for transformers."""
+    return write_for_transformers(clip, tmp_path_factory.mktemp("clip") / "for transformers")
+
+
+@pytest.fixture
+def hub_environment():
+    """For a process that may download a model, into the user's own Hugging Face cache."""
+    ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return USERS_ENVIRONMENT | ours
 
 
 @pytest.fixture

@@ -75,3 +75,13 @@ class Crash(FedAvg):
         if local.number == 2 and local.site == "client-1":
             raise OSError("the scanner caught fire")
         super().start(local)
+
+
+class CountSteps(FedAvg):
+    """Logs each step's number."""
+
+    steps = 0
+
+    def step(self, local, images, labels):
+        self.steps += 1
+        return super().step(local, images, labels) | {"step": torch.tensor(self.steps - 1)}

@@ -12,8 +12,10 @@ Rows = list[list[str]]
 
 def _methods() -> Rows:
     from fedcausal_app.methods.registry import METHODS
+    from fedcausal_app.settings.schema import REFERENCE_METHODS
 
-    return [[name, entry.summary] for name, entry in METHODS.items()]
+    summaries = {name: entry.summary for name, entry in METHODS.items()} | REFERENCE_METHODS
+    return [list(item) for item in summaries.items()]
 
 
 def _rules() -> Rows:
@@ -39,7 +41,7 @@ def _settings() -> Rows:
     from fedcausal_app.settings import Settings
 
     def spell(value: object) -> str:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | dict):
             return ",".join(map(str, value))
         return "" if value is None else str(value).lower()
 

@@ -132,6 +132,7 @@ def evaluate(
     backbone: Backbone = None,
 ) -> None:
     """Score a model on labelled images."""
+    from fedcausal_app.evaluation.headline import leading_metric
     from fedcausal_app.experiment.progress import plain_console
     from fedcausal_app.experiment.tables import metrics_table
 
@@ -146,7 +147,8 @@ def evaluate(
         print(json.dumps(metrics, indent=2))
     else:
         name = folder.resolve().name + (", adapted" if metrics["adapted"] else "")
-        plain_console().print(metrics_table([(name, metrics)]))
+        lead = leading_metric([metrics["class_counts"].values()])
+        plain_console().print(metrics_table([(name, metrics)], lead))
 
 
 def export(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from flwr.app import Error, RecordDict
 
 from fedcausal_app import wire
+from fedcausal_app.clients.encoding_time import EncodingForecast
 from fedcausal_app.clients.fingerprint import secret_in
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.site import Host
@@ -47,10 +48,12 @@ class DeployedSite:
             self._held = None  # frees the old run's memory first
             plan = localise(Plan.from_json(text), profile)
             data = open_site(profile, plan)
-            self._held = (
-                (text, profile),
-                _DeployedHost(plan, data, profile.state, secret_in(profile.state)),
-            )
+            host = _DeployedHost(plan, data, profile.state, secret_in(profile.state))
+            if plan.encoder and host.device.type == "cpu":
+                forecast = EncodingForecast()
+                forecast.add(plan, data)
+                forecast.announce()
+            self._held = (text, profile), host
         return self._held[1]
 
 

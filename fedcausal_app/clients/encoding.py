@@ -20,7 +20,8 @@ from fedcausal_app.models.views import Views, counterfactual_view
 
 # Raise this whenever the same encoder gives other features for the same pixels.
 _VERSION = 1
-_SHARD = 1024  # images; an interrupted run loses at most this many
+_SHARD = 1024  # images
+_BATCHES_IN_A_SHARD = 8  # an interrupted run loses at most so many
 
 
 class SiteEncoder:
@@ -44,16 +45,27 @@ class SiteEncoder:
 
     def encode(self, site: str, data: SiteData) -> SiteData:
         """The same splits, whose stores hold features as (image, view, feature)."""
-        (store,) = {id(split.store): split.store for split in data.splits.values()}.values()
-        rows = np.unique(np.concatenate([split.rows for split in data.splits.values()]))
-        # Validation images get the training views too, since another seed will train on them.
-        count = max(self._views.predict, self._views.train if "train" in data.splits else 0)
-        features = self._features(site, Split(store, rows, np.zeros_like(rows)), 1 + count)
+        images = _all_images(data)
+        features = self._features(site, images, self._count_views(data))
         splits = {
-            name: replace(split, store=features, rows=np.searchsorted(rows, split.rows))
+            name: replace(split, store=features, rows=np.searchsorted(images.rows, split.rows))
             for name, split in data.splits.items()
         }
         return replace(data, splits=splits)
+
+    def missing(self, data: SiteData) -> set[tuple[int, bytes]]:
+        """What `encode` would have to compute, as pairs of a view and an image's hash."""
+        images = _all_images(data)
+        digests = _digests(images.store, images.rows)
+        return {
+            (view, digest)
+            for view in range(self._count_views(data))
+            for digest in self._cache(view).lacking(digests)
+        }
+
+    def _count_views(self, data: SiteData) -> int:
+        # Validation images get the training views too, since another seed will train on them.
+        return 1 + max(self._views.predict, self._views.train if "train" in data.splits else 0)
 
     def _features(self, site: str, images: Split, views: int) -> Features:
         digests = _digests(images.store, images.rows)
@@ -64,8 +76,9 @@ class SiteEncoder:
                 missing = cache.read(digests, found)
                 which = f", view {view} of {views - 1}" if view else ""
                 job = Job(f"Encoding {site}{which}", len(missing))
-                for start in range(0, len(missing), _SHARD):
-                    shard = missing[start : start + _SHARD]
+                size = _BATCHES_IN_A_SHARD * self._batch
+                for start in range(0, len(missing), size):
+                    shard = missing[start : start + size]
                     for offset in range(0, len(shard), self._batch):
                         batch = np.array(shard[offset : offset + self._batch])
                         found[batch] = self._run(images.inputs(batch), view)
@@ -77,7 +90,8 @@ class SiteEncoder:
         if view not in self._caches:
             encoder, counterfactual = self._encoder, view and [view, self._views.texture]
             hardware = [self._device.type, self._precision, software_behind(encoder.name)]
-            recipe = [_VERSION, encoder.files_sha256, asdict(encoder.preprocessing), counterfactual]
+            network = [encoder.files_sha256, encoder.compatibility, asdict(encoder.preprocessing)]
+            recipe = [_VERSION, *network, counterfactual]
             self._caches[view] = FeatureCache([*recipe, *hardware])
         return self._caches[view]
 
@@ -104,6 +118,12 @@ def with_views(split: Split, views: Views, device: torch.device) -> Split:
         made = [counterfactual_view(images, number, views.texture) for number in views.predicted]
         parts.append(torch.stack([images, *made], dim=1).cpu().numpy())
     return replace(split, store=np.concatenate(parts), rows=np.arange(len(split)))
+
+
+def _all_images(data: SiteData) -> Split:
+    (store,) = {id(split.store): split.store for split in data.splits.values()}.values()
+    rows = np.unique(np.concatenate([split.rows for split in data.splits.values()]))
+    return Split(store, rows, np.zeros_like(rows))
 
 
 def _digests(store: Store, rows: Indices) -> list[bytes]:

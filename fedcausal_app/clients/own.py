@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from fedcausal_app.clients.routing import route
 from fedcausal_app.clients.site import Host
 from fedcausal_app.clients.training import SiteRound
-from fedcausal_app.datasets import SiteData
+from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.metrics import score
+from fedcausal_app.evaluation.metrics import score_split
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.seeding import seeded
@@ -113,6 +113,9 @@ class _OwnRound(SiteRound):
                 images = images.expand(-1, 3, -1, -1)
             yield images.to(self.device), shared[labels.cpu()].to(self.device)
 
+    def minority(self, split: str) -> None:
+        return None
+
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
         backbone, texture = self.model.backbone.eval(), self.views.texture
@@ -166,7 +169,9 @@ class _OwnHost(Host):
         with seeded(local.seed("predict"), self.device):
             pairs = [(x.cpu().numpy(), y.cpu().numpy()) for x, y in local.batches("validation")]
         found = local.model.log_probabilities((x for x, _ in pairs), self.views)
-        return score(found, np.concatenate([y for _, y in pairs]))
+        labels = np.concatenate([y for _, y in pairs])
+        split = Split(found, np.arange(len(labels)), labels)
+        return score_split(found, split, self.settings.select_by)
 
 
 def _count(loader: Any) -> int:

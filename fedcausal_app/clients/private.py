@@ -1,17 +1,16 @@
 """A site's private state, on its own disk."""
 
-import hashlib
-import re
 from pathlib import Path
 
 from fedcausal_app.arrays import Arrays, read_arrays, write_arrays
+from fedcausal_app.names import folder_name
 
 
 class PrivateStore:
     """One file for each round, so that a round can be repeated from the state before it."""
 
     def __init__(self, root: Path, run_id: str, site: str) -> None:
-        self.folder = root / _folder_name(run_id) / _folder_name(site)
+        self.folder = root / folder_name(run_id) / folder_name(site)
 
     def has(self, number: int) -> bool:
         return number in self._files()
@@ -40,11 +39,3 @@ class PrivateStore:
     def _files(self) -> dict[int, Path]:
         paths = self.folder.glob("round-*.safetensors")
         return {int(path.stem.removeprefix("round-")): path for path in paths}
-
-
-def _folder_name(name: str) -> str:
-    """A name that is safe on any file system, and distinct for distinct names."""
-    if re.fullmatch(r"[a-z0-9_-]{1,64}", name):
-        return name
-    readable = re.sub(r"[^A-Za-z0-9_-]", "-", name)[:40]
-    return f"{readable}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

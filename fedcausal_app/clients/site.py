@@ -18,8 +18,10 @@ from fedcausal_app.clients.noising import protect
 from fedcausal_app.clients.private import PrivateStore
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.datasets import FederatedData, SiteData, Split
+from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score_split
+from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.evaluation.sums import TEMPERATURES
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
@@ -185,6 +187,19 @@ class Host:
             sums = examined.sums(TEMPERATURES, Calibration())
         return Parcel({}, sums | join({"fit": examined.to_fit()}))
 
+    def predict(self, site: str, classes: list[str], weights: Arrays) -> dict[str, Answers]:
+        """How `weights` do on each image that the site scores. No request can ask for this."""
+        self._load(site)
+        info = {"site": site, "classes": classes, "round": 0}
+        info |= {"fingerprint": self._fingerprints[site]}
+        local, answers = self._begin(Parcel(info, join({"weights": weights}))), {}
+        adapt = self.settings.adapt and site in self.data.targets
+        for name in [name for name in local.splits if site in self.data.targets or name != "train"]:
+            with hardware.using_threads(self.settings.threads), seeded(local.seed("predict")):
+                found = local.model.log_probabilities(local.chunks(name), self.views, adapt)
+            answers[name] = Answers.of(local.splits[name], found)
+        return answers
+
     def _examine(self, local: SiteRound, split: Split, adapt: bool = False) -> Examination:
         batch = self.settings.micro_batch
         return Examination(local.model, self.views, split, adapt, self.least_images, batch)
@@ -260,8 +275,12 @@ class Host:
         model.set_weights(select(request.arrays, "weights"))
         model.zero_grad()
         model.eval()
+        settings = self.settings
+        if settings.local_steps and isinstance(self.data, PooledData):  # as many as all would take
+            steps = settings.local_steps * len(self.data.members)
+            settings = settings.model_copy(update={"local_steps": steps})
         return SiteRound(
-            self.settings,
+            settings,
             site,
             request.info["round"],
             classes,
@@ -289,12 +308,13 @@ class Host:
         if self.plan.encoder:
             return CachedBackbone(self.plan.encoder)
         # The server sends the weights, so a site downloads none.
-        return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
+        size, release = self.plan.preprocessing.size, self.settings.compatibility
+        return build_backbone(self.settings.backbone, size, compatibility=release)
 
     def _validate(self, local: SiteRound) -> dict[str, Any]:
         with seeded(local.seed("predict"), self.device), local.autocast():
             found = local.model.log_probabilities(local.chunks("validation"), self.views)
-        return score_split(found, local.splits["validation"])
+        return score_split(found, local.splits["validation"], self.settings.select_by)
 
     def _store(self, site: str) -> PrivateStore:
         return PrivateStore(self._state, self.plan.run_id, site)

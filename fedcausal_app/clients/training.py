@@ -89,6 +89,9 @@ class SiteRound:
             ]
         return torch.cat(parts).float(), to_device(self.splits[split].labels, self.device)
 
+    def minority(self, split: str) -> NDArray[np.bool_] | None:
+        return self.splits[split].minority
+
     def optimizer(
         self, parameters: Iterable[Tensor], lr: float | None = None
     ) -> torch.optim.Optimizer:

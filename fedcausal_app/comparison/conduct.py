@@ -8,17 +8,22 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.comparison.cost import Estimator
+from fedcausal_app.comparison.gains import add_intervals
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import Recipe, overridden
 from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
 from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.comparison.writing import grids, notes, write_tables
+from fedcausal_app.compatibility import FIRST, LATEST
 from fedcausal_app.engines.pool import Pool
 from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.events import Report, listening
 from fedcausal_app.experiment.tables import percent
+from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import locked, read_json
 
@@ -38,6 +43,12 @@ class Comparison:
         tables = read_json(self.folder / "comparison.json")["tables"]
         return [record for table in tables for record in table["records"]]
 
+    @property
+    def gains(self) -> list[dict[str, Any]]:
+        """With a row `local`: what each site gains by each method, with its interval."""
+        tables = read_json(self.folder / "comparison.json")["tables"]
+        return [{"table": one["title"], **gain} for one in tables for gain in one.get("gains", ())]
+
     def __fspath__(self) -> str:
         return str(self.folder)
 
@@ -52,10 +63,18 @@ class Comparer:
         found = [name for name in _WRITTEN if os.path.lexists(out / name)]
         if found and not (out / "comparison.json").exists():
             raise InputError(f"{out} holds a {found[0]} that is no comparison's. Change --out.")
-        self._tables = [plan_table(overridden(one, given), out, self._survey) for one in recipes]
+        self._compatibility = _compatibility_of(out)
+        first = Recipe(settings={"compatibility": self._compatibility})
+        self._tables = [
+            plan_table(overridden(overridden(first, one), given), out, self._survey)
+            for one in recipes
+        ]
         runs = list({run.out: run for table in self._tables for run in table.runs()}.values())
         for run in runs:
             self._survey.sites(run)
+        if not is_dry:  # it may download an encoder's configuration
+            for run in {(one.algorithm, one.backbone, one.frozen): one for one in runs}.values():
+                registry.create(run).check_backbone()
         papers = [*recipes, *shipped_recipes()]
         self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
         self._pool, self._has_report = Pool(runs, jobs), runs[0].report
@@ -77,7 +96,7 @@ class Comparer:
             total = max(sum(known) / workers, *known)
             text += f": roughly {_duration(total)} on {workers} worker(s)"
         if unknown := len(costs) - len(known):
-            text += f". The cost of {unknown} is not known until their data is here"
+            text += f". The cost of {unknown} is not known until what they need is here"
         report({"event": "note", "text": f"{text}."})
 
     def run(self, report: Report) -> Comparison:
@@ -90,6 +109,8 @@ class Comparer:
                 tried |= {run.out for run in runs}
                 started = time.monotonic()
                 report({"event": "note", "text": f"{len(runs)} run(s) to do"})
+                with listening(report):
+                    announce_encoding(runs)
                 for done, run in enumerate(self._pool.each(runs), 1):
                     self._write()
                     result, left = (
@@ -98,18 +119,20 @@ class Comparer:
                     )
                     how = "done" if result else f"failed ({outcomes.failure(run)})"
                     if result and result["validation"]:
-                        how = f"validation {percent(result['validation']['accuracy'])}"
+                        score = selection_score(result["validation"], run.select_by)
+                        how = f"validation {percent(score)}"
                     text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
                     report({"event": "note", "text": text})
-            tables = self._write()
+            with listening(report):
+                tables = self._write(is_final=True)
             if self._has_report:
                 from fedcausal_app.report.writing import report_on, report_quietly
 
                 with listening(report):
                     report_quietly(report_on, self._out)
         for table in tables:
-            for grid in grids(table):
-                report({"event": "table", "title": table.title, "lines": grid})
+            for title, grid in grids(table).items():
+                report({"event": "table", "title": title, "lines": grid})
             for note in notes(table):
                 report({"event": "note", "text": note})
         report({"event": "note", "text": f"Saved in {self._out}"})
@@ -126,13 +149,21 @@ class Comparer:
                     runs += next(iter(cell.candidates.values()))
         return sorted({run.out: run for run in runs}.values(), key=lambda run: run.seed)
 
-    def _write(self) -> list[TableSummary]:
+    def _write(self, is_final: bool = False) -> list[TableSummary]:
         tables = [summarise(table, self._outcomes) for table in self._tables]
         for table, published in zip(tables, self._published, strict=True):
             for row, figures in zip(table.rows, published, strict=True):
                 row.published = figures
-        write_tables(self._out, tables)
+            if is_final:
+                add_intervals(table)
+        write_tables(self._out, tables, self._compatibility)
         return tables
+
+
+def _compatibility_of(folder: Path) -> str:
+    """A comparison goes on under the defaults that it began with, and so finds its runs."""
+    path = folder / "comparison.json"
+    return str(read_json(path).get("compatibility", FIRST)) if path.exists() else LATEST
 
 
 def _duration(seconds: float | None) -> str:

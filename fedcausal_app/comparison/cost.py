@@ -7,6 +7,7 @@ import torch
 
 from fedcausal_app.clients.hardware import autocast, choose_device, choose_precision, using_threads
 from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import inference_batch
@@ -21,7 +22,7 @@ class Estimator:
         self._survey, self._threads, self._encoded = survey, threads, set[object]()
 
     def seconds(self, settings: Settings) -> float | None:
-        """`None` if the data is missing. Encoding is charged to the first run that needs it."""
+        """`None` if something is missing. Encoding is charged to the first run that needs it."""
         if not (images := self._survey.images(settings)):
             return None
         method, (sources, tests) = registry.create(settings), images
@@ -30,7 +31,7 @@ class Estimator:
         if settings.local_steps:
             trained = self._survey.sites(settings) * settings.local_steps * settings.batch_size
         trained *= rounds * settings.fraction_train
-        entry = registry.METHODS.get(settings.method)
+        entry = registry.METHODS.get(settings.algorithm)
         passes = entry.passes if entry else 1
         # The smallest network's step stands for a head's, and for the loop around any step.
         seconds = passes * trained / settings.batch_size * self._step_overhead()
@@ -42,9 +43,12 @@ class Estimator:
             validated = sources * settings.validation_share * rounds / settings.validate_every
             forwards = _FORWARDS_IN_A_STEP * passes * trained + views * (validated + tests)
         hardware = settings.device, settings.precision, self._threads
-        return seconds + forwards * _forward_seconds(
-            settings.backbone, settings.image_size, *hardware
-        )
+        try:
+            forward = _forward_seconds(settings.backbone, settings.image_size, *hardware)
+        except InputError as error:  # the configuration of a hub's model is not at hand
+            self._survey.missing[str(error)] = None
+            return None
+        return seconds + forwards * forward
 
     def _step_overhead(self) -> float:
         return 10 * _forward_seconds("cnn", 8, "cpu", "fp32", 1, count=1)
@@ -54,7 +58,7 @@ class Estimator:
 def _forward_seconds(
     name: str, size: int | None, device_name: str, precision: str, threads: int, count: int = 0
 ) -> float:
-    """For one image. The weights are random, so nothing is downloaded."""
+    """For one image. The weights are random, so none are downloaded."""
     device = choose_device(device_name)
     with seeded(0), using_threads(threads), torch.no_grad():
         backbone = build_backbone(name, size).to(device).eval()

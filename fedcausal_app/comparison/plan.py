@@ -9,6 +9,7 @@ from typing import Any
 
 from fedcausal_app.comparison.recipe import Recipe
 from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.names import name_key
@@ -20,7 +21,7 @@ from fedcausal_app.storage import json_sha256
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
 _NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates", "source-p"}
 _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "clients-per-domain"}
-_NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by"}
+_NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by", "alone"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
 _NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
 _HARDWARE = ("device", "precision", "threads", "profile")
@@ -82,16 +83,20 @@ def identity(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     for owner in (method, method.server_rule):
         values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
+    # Release 0.1 left out what were then the defaults, and its runs must keep their names.
+    values["compatibility"] = settings.compatibility
+    for key, old in (("compatibility", FIRST), ("select-by", "accuracy")):
+        if values.get(key) == old:
+            del values[key]
     values["dp."] = settings.dp.model_dump(mode="json") if settings.dp else {}
     values["target"] = sorted(map(name_key, settings.target))
     return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
 
 
 def protocol(settings: Settings) -> str:
-    """The same for runs that differ only in seed and hardware."""
-    return json_sha256(
-        {k: v for k, v in identity(settings).items() if k not in ("seed", *_HARDWARE)}
-    )
+    """The same for runs that differ only in seed, hardware and release."""
+    ignored = ("seed", "compatibility", *_HARDWARE)
+    return json_sha256({k: v for k, v in identity(settings).items() if k not in ignored})
 
 
 def with_holdout(given: Mapping[str, Any], holdout: str) -> Settings:

@@ -8,9 +8,10 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
+from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import is_in_distribution
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
-from fedcausal_app.experiment.folder import read_rounds
+from fedcausal_app.experiment.folder import read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import read_json
 
@@ -21,6 +22,14 @@ ALL = "all tests"
 
 Result = dict[str, Any]
 Key = tuple[str, str]  # a test or ALL, and a metric
+
+
+class Finished(NamedTuple):
+    """A run whose figures stand in a row."""
+
+    holdout: str
+    settings: Settings
+    result: Result
 
 
 class Figure(NamedTuple):
@@ -39,6 +48,7 @@ class RowSummary:
     runs: list[str] = field(default_factory=list)  # the folders behind the figures
     failures: dict[str, str] = field(default_factory=dict)  # folder: why
     waiting: int = 0
+    by_seed: list[list[Finished]] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -50,6 +60,10 @@ class TableSummary:
     title: str
     rows: list[RowSummary]
     warnings: list[str]
+    metric: str  # that it leads with
+    # These two wait until all runs have ended, and are filled in by `gains.add_intervals`.
+    intervals: list[dict[str, Any]] = field(default_factory=list)
+    gains: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def tests(self) -> list[str]:
@@ -104,19 +118,16 @@ class Outcomes:
 def _read_run(folder: Path) -> Result:
     result = read_json(folder / "result.json")
     records = read_rounds(folder)
-    (kept,) = (record for record in records if record["round"] == result["selected_round"])
-    by_site = [
-        log["validation"]["accuracy"] for log in kept["sites"].values() if "validation" in log
-    ]
+    by_site = [scores["accuracy"] for scores in validation_by_site(result, records).values()]
     traffic = sum(sum(record["bytes"].values()) for record in records)
     return result | {"worst_validation": min(by_site, default=None), "megabytes": traffic / 1e6}
 
 
 def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
     rows = [_summarise_row(table, row, outcomes) for row in table.rows]
-    results = filter(None, map(outcomes.result, table.runs()))
+    results = [run.result for row in rows for runs in row.by_seed for run in runs]
     warnings = dict.fromkeys(text for result in results for text in result["warnings"])
-    return TableSummary(table.title, rows, list(warnings))
+    return TableSummary(table.title, rows, list(warnings), leading_metric_of(results))
 
 
 def column(test: str, holdout: str, holdouts: Sequence[str]) -> str:
@@ -128,7 +139,7 @@ def column(test: str, holdout: str, holdouts: Sequence[str]) -> str:
 def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
     seeds = len(next(iter(row.cells[0].candidates.values())))
     summary, holdouts = RowSummary(row.label, seeds), [cell.holdout for cell in row.cells]
-    by_seed: list[list[tuple[str, Settings, Result]]] = [[] for _ in range(seeds)]
+    summary.by_seed = [[] for _ in range(seeds)]
     for cell in row.cells:
         for run in outcomes.wanted(table, cell):
             if why := outcomes.failure(run):
@@ -140,11 +151,11 @@ def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
             summary.chosen[cell.holdout] = point
         for seed, run in enumerate([] if point is None else cell.candidates[point]):
             if result := outcomes.result(run):
-                by_seed[seed].append((cell.holdout, run, result))
+                summary.by_seed[seed].append(Finished(cell.holdout, run, result))
                 summary.runs.append(Path(run.out).name)
 
     values = defaultdict(list)
-    for runs in by_seed:
+    for runs in summary.by_seed:
         for key, value in _figures_of_seed(runs, holdouts):
             if value is not None:
                 values[key].append(value)
@@ -154,7 +165,7 @@ def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
 
 
 def _figures_of_seed(
-    runs: Sequence[tuple[str, Settings, Result]], holdouts: Sequence[str]
+    runs: Sequence[Finished], holdouts: Sequence[str]
 ) -> Iterator[tuple[Key, float | None]]:
     shown: list[Result] = []
     spans: dict[str, list[Result]] = {"id": [], "ood": []}

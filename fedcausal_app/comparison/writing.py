@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedcausal_app.comparison.summary import (
     RowSummary,
     TableSummary,
 )
+from fedcausal_app.evaluation.headline import TITLES
 from fedcausal_app.experiment.tables import as_markdown
 from fedcausal_app.names import name_key, printable
 from fedcausal_app.storage import as_text, atomic, write_json
@@ -34,25 +35,70 @@ _HEADINGS = dict(
 _LATEX = {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "±": r"$\pm$", "α": r"$\alpha$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
-_LEGEND = "Percent, as mean ± standard deviation over seeds. Seconds and MB are one run's."
+_LEGEND = (
+    "Percent, as mean ± standard deviation over seeds. In brackets are 95% intervals, from "
+    "resampling the images or patients and the seeds. Seconds and MB are one run's."
+)
 
 
-def write_tables(folder: Path, tables: Sequence[TableSummary]) -> None:
+def write_tables(folder: Path, tables: Sequence[TableSummary], compatibility: str) -> None:
     # First, since it marks the tables as ours to replace.
-    write_json(folder / "comparison.json", {"tables": [_as_json(table) for table in tables]})
+    content = {"compatibility": compatibility, "tables": [_as_json(table) for table in tables]}
+    write_json(folder / "comparison.json", content)
     for name, write in (("table.md", _markdown), ("table.tex", _latex), ("table.csv", _csv)):
         with atomic(folder / name, durable=False) as scratch:
             scratch.write_text(write(tables), encoding="utf-8", errors="backslashreplace")
 
 
-def grids(table: TableSummary) -> list[Grid]:
-    """Accuracy on each test, and then the summary."""
-    overall = _grid(table, {(ALL, name): heading for name, heading in _HEADINGS.items()})
+def grids(table: TableSummary) -> dict[str, Grid]:
+    """By title: the scores on each test, the summary, the intervals and the sites' gains."""
+    found = {}
+    has_published = any(row.published for row in table.rows)  # they are plain accuracies
+    for metric in [table.metric, *(["accuracy"] if has_published else [])]:
+        if by_test := {(test, metric): test for test in table.tests}:
+            found[f"{TITLES[metric].lower()} by test"] = _grid(table, by_test)
+    overall = _grid(table, {(ALL, name): _HEADINGS[name] for name in [table.metric, *_HEADINGS]})
     if any(row.chosen for row in table.rows):
         for line, cell in zip(overall, ["Chosen", *map(_chosen, table.rows)], strict=True):
             line.append(cell)
-    by_test = {(test, "accuracy"): test for test in table.tests}
-    return [_grid(table, by_test), overall] if by_test else [overall]
+    found["summary"] = overall
+    if table.intervals:
+        found["95% intervals"] = _intervals(table)
+    if table.gains:
+        found["was federating worth it?"] = _gains(table)
+    return {f"{table.title}: {name}": grid for name, grid in found.items()}
+
+
+def _estimate(found: Mapping[str, float], sign: str = "") -> str:
+    value, low, high = (f"{100 * found[key]:{sign}.1f}" for key in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
+
+
+def _intervals(table: TableSummary) -> Grid:
+    grid = [["Method", TITLES[table.metric], "Against pooled"]]
+    for one in table.intervals:
+        gap = one["against_pooled"]
+        grid.append([one["method"], _estimate(one), _estimate(gap, "+") if gap else "-"])
+    has_pooled = any(one["against_pooled"] for one in table.intervals)
+    return grid if has_pooled else [line[:-1] for line in grid]
+
+
+def _gains(table: TableSummary) -> Grid:
+    headings = {"own": "Own images", "unseen": "Unseen sites"}
+    headings = {k: v for k, v in headings.items() if any(one["images"] == k for one in table.gains)}
+    grid = [["Method", "Site"]]
+    for heading in headings.values():
+        grid[0] += [f"{heading}: alone", "together", "gain"]
+    gains = {(one["method"], one["site"], one["images"]): one for one in table.gains}
+    for method, site in dict.fromkeys(key[:2] for key in gains):
+        grid.append([method, site])
+        for images in headings:
+            if one := gains.get((method, site, images)):
+                scores = [f"{100 * one[key]:.1f}" for key in ("alone", "together")]
+                grid[-1] += [*scores, _estimate(one["gain"], "+")]
+            else:
+                grid[-1] += ["-"] * 3
+    return grid
 
 
 def notes(table: TableSummary) -> Iterator[str]:
@@ -105,8 +151,8 @@ def _chosen(row: RowSummary) -> str:
 def _markdown(tables: Sequence[TableSummary]) -> str:
     blocks = [_LEGEND]
     for table in tables:
-        blocks.append(f"## {as_markdown(table.title)}")
-        for grid in grids(table):
+        for title, grid in grids(table).items():
+            blocks.append(f"## {as_markdown(title)}")
             lines = [f"| {' | '.join(map(as_markdown, line))} |" for line in grid]
             lines.insert(1, "|---" + "|--:" * (len(grid[0]) - 1) + "|")
             blocks.append("\n".join(lines))
@@ -121,9 +167,9 @@ def _latex(tables: Sequence[TableSummary]) -> str:
     lines = [f"% {_LEGEND}", r"% Needs \usepackage{booktabs}."]
     for table in tables:
         lines += ["", *(f"% {printable(note)}" for note in notes(table))]
-        for grid in grids(table):
+        for title, grid in grids(table).items():
             header, *rows = (" & ".join(map(text, line)) + r" \\" for line in grid)
-            lines += [r"\begin{table}", r"\centering", rf"\caption{{{text(table.title)}}}"]
+            lines += [r"\begin{table}", r"\centering", rf"\caption{{{text(title)}}}"]
             lines += [rf"\begin{{tabular}}{{l{'r' * (len(grid[0]) - 1)}}}", r"\toprule", header]
             lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines) + "\n"
@@ -160,7 +206,11 @@ def _as_json(table: TableSummary) -> dict[str, Any]:
     return {
         "title": table.title,
         "records": list(_records(table)),
-        "grids": grids(table),
+        "metric": table.metric,
+        "intervals": table.intervals,
+        "gains": table.gains,
+        "grids": list(grids(table).values()),
+        "grid_titles": list(grids(table)),
         "runs": {row.label: row.runs for row in table.rows},
         "notes": list(notes(table)),
     }

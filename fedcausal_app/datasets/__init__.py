@@ -7,6 +7,7 @@ from fedcausal_app.datasets.cards import read_card
 from fedcausal_app.datasets.domains import DomainData
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.datasets.python import export_dataset, import_dataset
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.types import FederatedData, SiteData, Split
@@ -21,6 +22,11 @@ __all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "re
 
 def open_data(settings: Settings) -> FederatedData:
     """Find the data and name its sites. No image is decoded yet."""
+    data = _open_sites(settings)
+    return PooledData(data) if settings.method == "pooled" else data
+
+
+def _open_sites(settings: Settings) -> FederatedData:
     card = read_shipped("card", settings.data) if settings.data in shipped("card") else {}
     protocol = card.get("protocol", {})
     match protocol.get("kind"):

@@ -59,7 +59,7 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 
 def _key(sources: Sequence[Source], preprocessing: Preprocessing) -> str:
-    geometry = asdict(replace(preprocessing, mean=(), std=()))  # the model normalises
+    geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
     return json_sha256([_READER_VERSION, PIL.__version__, geometry, *map(content_hash, sources)])
 
 

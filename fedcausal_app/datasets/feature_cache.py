@@ -42,6 +42,10 @@ class FeatureCache:
         finally:
             lock.release()
 
+    def lacking(self, digests: Sequence[bytes]) -> list[bytes]:
+        self._index_new_shards()
+        return [digest for digest in digests if digest not in self._places]
+
     def read(self, digests: Sequence[bytes], out: Features) -> list[int]:
         """Fill `out` with what the cache has, and return the positions that it lacks."""
         self._index_new_shards()

@@ -12,6 +12,7 @@ from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 
 
@@ -44,9 +45,15 @@ def shelve(domain: str, records: Sequence[Record], preprocessing: Preprocessing)
     classes = spellings(record.label for record in readable)
     number = {key: index for index, key in enumerate(classes)}
     labels = np.array([number[name_key(record.label)] for record in readable], np.int64)
+    units = [
+        derive_seed(0, name_key(group))
+        if (group := records[row].group)
+        else int(decoded.pictures[row][:15], 16)
+        for row in rows.tolist()
+    ]
     return Shelf(
         tuple(classes.values()),
-        Split(decoded.store, rows, labels),
+        Split(decoded.store, rows, labels, units=np.array(units, np.int64)),
         readable,
         np.array(decoded.pictures, dtype=np.bytes_)[rows],
         {describe(records[row], row): reason for row, reason in decoded.unreadable.items()},

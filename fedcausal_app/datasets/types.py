@@ -33,6 +33,8 @@ class Split:
     minority: NDArray[np.bool_] | None = None
     # Where some rows of a test also stand in a source, the others.
     novel: NDArray[np.bool_] | None = None
+    # For each row, a number for its patient or else its picture, which is the same in every run.
+    units: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,6 +53,7 @@ class Split:
             tuple(subset[positions] for subset in self.subsets),
             None if self.minority is None else self.minority[positions],
             None if self.novel is None else self.novel[positions],
+            None if self.units is None else self.units[positions],
         )
 
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":

@@ -58,6 +58,11 @@ def _run_here(settings: Settings, report: Report, resume: bool) -> None:
 
     with listening(report):  # a card may download
         sources = len(open_data(settings).sources)
+        from fedcausal_app.clients.encoding_time import announce_encoding  # imports torch
+        from fedcausal_app.methods import registry
+
+        registry.create(settings).check_backbone()
+        announce_encoding([settings])
     if settings.engine == "inline":
         from fedcausal_app.engines.inline import run_inline
 

@@ -14,13 +14,15 @@ from unittest.mock import patch
 import joblib
 
 from fedcausal_app.clients.hardware import choose_device
-from fedcausal_app.engines import launch
 from fedcausal_app.engines.bundle import check_importable
+from fedcausal_app.engines.inline import run_inline
 from fedcausal_app.engines.quiet_ray import quieten_ray
 from fedcausal_app.engines.resources import divide, visible_gpus
 from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.experiment.folder import record_failure
+from fedcausal_app.experiment.alone import model_folders
+from fedcausal_app.experiment.answers import read_answers
+from fedcausal_app.experiment.folder import Run, record_failure
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
 
@@ -36,7 +38,7 @@ class Pool:
             )
         self._is_inline, self._stack = first.engine == "inline", ExitStack()
         for run in [] if self._is_inline else runs:
-            check_importable(run.method)
+            check_importable(run.algorithm)
         self._gpus = visible_gpus(choose_device(first.device))
         most = 1 if self._is_inline else min(len(runs), jobs or len(runs))
         self.resources = divide(most, joblib.cpu_count(), len(self._gpus), first.threads)
@@ -97,11 +99,19 @@ def attempt(run: Settings, threads: int) -> None:
     folder = Path(run.out)
     own = {"engine": "inline", "threads": run.threads or threads, "report": False}
     try:
-        if (folder / "checkpoint" / "state.json").exists():
-            with suppress(InputError):  # a damaged checkpoint
-                launch(run.model_copy(update=own), lambda event: None, resume=True)
-                return
-        shutil.rmtree(folder, ignore_errors=True)  # what an earlier attempt left
-        launch(run.model_copy(update=own), lambda event: None)
+        _finish(run.model_copy(update=own), folder)
     except Exception as error:
-        record_failure(Path(run.out), error)
+        record_failure(folder, error)
+        return
+    with suppress(InputError, OSError):  # the comparison tries again, and then says what is wrong
+        for one in model_folders(folder, Run(folder).result):
+            read_answers(one)
+
+
+def _finish(run: Settings, folder: Path) -> None:
+    if (folder / "checkpoint" / "state.json").exists():
+        with suppress(InputError):  # a damaged checkpoint
+            run_inline(run, lambda event: None, resume=True)
+            return
+    shutil.rmtree(folder, ignore_errors=True)  # what an earlier attempt left
+    run_inline(run, lambda event: None)

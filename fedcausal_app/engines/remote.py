@@ -28,7 +28,7 @@ def run_remotely(connection: Connection, settings: Settings, report: Report, res
                     raise unknown("site", name, names)
             settings = settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
         order = json.dumps({"settings": settings.to_flat(), "resume": resume})
-        _follow(control, settings.method, {"order": order}, report)
+        _follow(control, settings.algorithm, {"order": order}, report)
 
 
 def resume_remotely(

@@ -15,7 +15,6 @@ from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, div
 from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.events import EVENTS_VARIABLE, Report, pass_on
-from fedcausal_app.methods import registry
 from fedcausal_app.plan import make_plan
 from fedcausal_app.settings import Settings
 
@@ -27,7 +26,6 @@ def run_simulation(settings: Settings, sources: int, report: Report, resume: boo
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
-    registry.create(settings)
     device = None if settings.cluster else choose_device(settings.device)
     make_plan("", settings, False)
     report({"event": "note", "text": "Starting Flower and Ray"})
@@ -44,7 +42,7 @@ def run_simulation(settings: Settings, sources: int, report: Report, resume: boo
 
     with scratch_folder() as scratch:
         order, events = {"settings": settings.to_flat(), "resume": resume}, scratch / "events.jsonl"
-        write_app(scratch / "app", settings.method, {"order": json.dumps(order)})
+        write_app(scratch / "app", settings.algorithm, {"order": json.dumps(order)})
         events.touch()
         environment = child_environment(scratch, gpus) | {EVENTS_VARIABLE: str(events)}
         if settings.cluster:

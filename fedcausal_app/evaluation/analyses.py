@@ -11,12 +11,20 @@ from fedcausal_app.evaluation.sums import DISTANCE_EDGES, TEMPERATURES, Floats
 _FAMILIAR_SHARE = 0.99
 _AXES = 16
 _Z = 1.959964  # for 95%
+_Z_ONE_SIDED = 1.644854
 
 
-def wilson_interval(accuracy: float, count: int) -> tuple[float, float]:
+def wilson_interval(accuracy: float, count: float) -> tuple[float, float]:
     centre = accuracy + _Z**2 / (2 * count)
     reach = _Z * math.sqrt(accuracy * (1 - accuracy) / count + _Z**2 / (4 * count**2))
     return (centre - reach) / (1 + _Z**2 / count), (centre + reach) / (1 + _Z**2 / count)
+
+
+def is_guessing(counts: Floats, hits: Floats) -> bool:
+    """Whether guessing would reach this balanced accuracy on so many images, one time in twenty."""
+    chance, present = 1 / len(counts), counts > 0
+    deviation = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[present])) / present.sum()
+    return bool(np.mean(hits[present] / counts[present]) <= chance + _Z_ONE_SIDED * deviation)
 
 
 def best_temperature(sums: Arrays) -> int:
@@ -87,7 +95,7 @@ def summarise(sums: Arrays, raw: int, calibrated: int) -> dict[str, Any]:
     """One group of images. `raw` and `calibrated` are positions among its temperatures."""
     found: dict[str, Any] = {
         key: sums[key].round().astype(int).tolist()
-        for key in ("counts", "hits", "confusion")
+        for key in ("counts", "hits", "claimed", "confusion")
         if key in sums
     }
     found["raw"], found["calibrated"] = (

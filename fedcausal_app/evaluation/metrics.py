@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logsumexp
 
 from fedcausal_app.datasets.types import Indices, Split
 
 Metrics = dict[str, Any]
 LogProbabilities = NDArray[np.float32]
+_VALUES_AT_ONCE = 2**20
 
 
 def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
@@ -36,12 +38,23 @@ def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
     if len(present) < 2:
         return None
 
-    def log_odds(column: int) -> NDArray[Any]:
-        # Confident probabilities all round to 1 and would tie; their odds do not.
-        rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
-        return np.asarray(log_probabilities[:, column] - rest)
+    odds = _log_odds(log_probabilities)
+    return float(np.mean([_area(odds[:, c], labels == c) for c in present]))
 
-    return float(np.mean([_area(log_odds(c), labels == c) for c in present]))
+
+def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
+    """Of each class against the rest. Confident probabilities all round to 1; their odds do not."""
+    odds = np.empty(log_probabilities.shape, log_probabilities.dtype, order="F")
+    step = max(_VALUES_AT_ONCE // log_probabilities.shape[1], 1)
+    for start in range(0, len(odds), step):
+        logs = log_probabilities[start : start + step].astype(np.float64)
+        top = np.arange(len(logs)), logs.argmax(axis=1)
+        others = logs.copy()
+        others[top] = -np.inf
+        rest = np.log1p(-np.exp(others))  # exact enough, as only the top class can be near 1
+        rest[top] = logsumexp(others, axis=1)
+        odds[start : start + step] = logs - rest
+    return odds
 
 
 def _area(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
@@ -51,9 +64,11 @@ def _area(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
     return float(below.mean() / (2 * len(negatives)))
 
 
-def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:
-    """`score`, and the accuracy on the groups that a benchmark marks."""
+def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "") -> Metrics:
+    """`score`, the accuracy on the groups that a benchmark marks, and any AUC to select `by`."""
     metrics = score(log_probabilities, split.labels)
+    if by == "auc" and (area := auc(log_probabilities, split.labels)) is not None:
+        metrics["auc"] = area
     correct = log_probabilities.argmax(axis=1) == split.labels
     if by_subset := [float(correct[subset].mean()) for subset in split.subsets if subset.any()]:
         metrics["worst_accuracy"] = min(by_subset)
@@ -61,6 +76,13 @@ def score_split(log_probabilities: LogProbabilities, split: Split) -> Metrics:
         if mask is not None and mask.any():
             metrics[name] = float(correct[mask].mean())
     return metrics
+
+
+def unseen_tests(result: Mapping[str, Any], source_p: Sequence[float]) -> list[str]:
+    """The names of a run's tests whose images are unlike its sources'."""
+    return [
+        one for one in result["tests"] if not is_in_distribution(one, source_p, result["sites"])
+    ]
 
 
 def is_in_distribution(test: str, source_p: Sequence[float], sites: Mapping[str, Any]) -> bool:

@@ -3,7 +3,20 @@
 from collections.abc import Iterable
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcausal_app.datasets.types import Indices
 from fedcausal_app.evaluation.metrics import Metrics
+
+# For each value of `select-by`, its score in words.
+SCORE_NAMES = {
+    "auto": "balanced accuracy",
+    "balanced": "balanced accuracy",
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "minority": "mean of accuracy and the minority's",
+}
 
 
 def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
@@ -11,16 +24,39 @@ def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
     by_name: dict[str, list[float]] = {}
     for metrics in scores:
         for name, value in metrics.items():
-            by_name.setdefault(name, []).append(value)
+            if value is not None:  # a site with one class has no AUC
+                by_name.setdefault(name, []).append(value)
     return {name: (sum if name == "count" else fmean)(values) for name, values in by_name.items()}
+
+
+def selection_score(metrics: Metrics, by: str) -> float:
+    """The score that the setting `select-by` names."""
+    accuracy = float(metrics["accuracy"])
+    if by == "accuracy":
+        return accuracy
+    if by == "minority":  # sources whose shortcut always holds have none
+        return (accuracy + float(metrics.get("minority_accuracy", accuracy))) / 2
+    if by == "auc" and "auc" in metrics:
+        return float(metrics["auc"])
+    return float(metrics["balanced_accuracy"])
+
+
+def image_weights(
+    labels: Indices, minority: NDArray[np.bool_] | None, by: str
+) -> NDArray[np.float64]:
+    """Each image's share in the accuracy that `by` names; for `auc`, in the balanced one."""
+    even = np.full(len(labels), 1 / len(labels))
+    if by == "minority" and minority is not None and minority.any():
+        return np.asarray((even + minority / minority.sum()) / 2)
+    if by in ("accuracy", "minority"):
+        return even
+    counts = np.bincount(labels)
+    return np.asarray(1 / (counts[labels] * np.count_nonzero(counts)))
 
 
 def rank(metrics: Metrics, by: str = "accuracy") -> tuple[float, float]:
     """A higher score wins, then a lower loss. `by` is the setting `select-by`."""
-    score = metrics["accuracy"]
-    if by == "minority":  # sources whose shortcut always holds have none
-        score = (score + metrics.get("minority_accuracy", score)) / 2
-    return round(score, 12), -metrics["loss"]  # rounding error is no lead
+    return round(selection_score(metrics, by), 12), -metrics["loss"]  # rounding error is no lead
 
 
 def is_better(candidate: Metrics, best: Metrics, by: str = "accuracy") -> bool:

@@ -53,6 +53,7 @@ def prediction_sums(
     sums = {
         "counts": np.bincount(labels, minlength=classes),
         "hits": np.bincount(labels[is_right], minlength=classes),
+        "claimed": np.bincount(predicted, minlength=classes),
         "losses": np.array(losses, np.float64),  # of the true class, and of a class at random
         "reliability": np.array(reliability),
     }

@@ -19,6 +19,7 @@ from fedcausal_app.strategies.history import History, KeptRound
 
 class _Scores(BaseModel, strict=True):
     accuracy: FiniteFloat
+    balanced_accuracy: FiniteFloat
     loss: FiniteFloat
 
 

@@ -14,13 +14,14 @@ from flwr.serverapp import Grid
 import fedcausal_app
 from fedcausal_app.arrays import sha256
 from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.events import Report, listening, tell
 from fedcausal_app.experiment import board, checkpoint, notices
+from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.analysing import Analysis
 from fedcausal_app.experiment.folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.model_files import save_model
-from fedcausal_app.models import has_text, is_published
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
@@ -64,7 +65,8 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
             if strategy.budget:
                 strategy.budget.save()
             checkpoint.save_origin(stored, resolved, strategy.federation.origin)
-            result = _train_and_test(strategy, history, grid, folder, report)
+            result = _result_of(strategy, resolved, history, grid, folder, report)
+            write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
             _write_report(settings)
@@ -82,41 +84,37 @@ def _write_report(settings: Settings) -> None:
         report_quietly(report_during_run, Path(settings.out))
 
 
-def _train_and_test(
-    strategy: SiteStrategy, resumed: History | None, grid: Grid, folder: RunFolder, report: Report
+def _result_of(
+    strategy: SiteStrategy,
+    resolved: Settings,
+    resumed: History | None,
+    grid: Grid,
+    folder: RunFolder,
+    report: Report,
 ) -> dict[str, Any]:
-    settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
-    warnings = list(notices.warnings_at_start(settings, federation))
-    report({"event": "note", "text": notices.introduction(settings, federation)})
-    is_heavy = is_published(settings.backbone) and not settings.frozen and settings.rounds
-    if notices.is_on_cpu(federation) and is_heavy and not settings.preset:
-        report({"event": "note", "text": "This may take hours on a CPU. Try the preset 'cpu'."})
+    """Do what is left of the run, and return the content of its `result.json`."""
+    settings, federation = strategy.settings, strategy.federation
+    for note in notices.notes_at_start(strategy.method, federation):
+        tell("note", note)
+    warnings = list(notices.warnings_at_start(strategy.method, federation))
     for warning in warnings:
-        report({"event": "warning", "text": warning})
+        tell("warning", warning)
     report({"event": "status", "text": "Starting"})
 
-    if resumed:
-        report({"event": "note", "text": f"Going on after round {resumed.rounds_done}"})
-        started -= sum(r["seconds"] for r in (*resumed.records, resumed.unscored) if r)
-    kept = _train(strategy, resumed, grid, folder, report)
+    def run_one(one: Settings, own_report: Report, resume: bool) -> None:
+        conduct(one, grid, own_report, resume)
 
-    report({"event": "status", "text": f"Testing round {kept.number}"})
-    analysis, model = Analysis(strategy, grid, kept.weights), folder.path / "model"
-    analysis.of_sources()
-    save_model(
-        model,
-        strategy.method,
-        federation.plan,
-        federation.classes,
-        kept.weights,
-        analysis.calibration,
-    )
-    tests = analysis.of_targets()
-    write_json(folder.path / "analysis.json", analysis.found)
-    warnings += analysis.warnings
-    untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
-    warnings += notices.warnings_of_faults(strategy.history.records)
-    warnings += [f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested]
+    if settings.method == "local":
+        own = train_each_alone(resolved, federation.sources, run_one, report)
+    else:
+        own = _train_and_test(strategy, resumed, grid, folder, report)
+    try:
+        own |= _zero_shot(strategy, grid)
+    except (InputError, RunError) as error:  # which must not cost the run its own result
+        own["warnings"].append(f"Zero-shot was not scored. {error}")
+    later = [text for text in dict.fromkeys(own["warnings"]) if text not in warnings]
+    for warning in later:
+        tell("warning", warning)
     result = {
         "method": settings.method,
         "data": settings.data,
@@ -126,33 +124,67 @@ def _train_and_test(
         "adapted": settings.adapt,
         "seed": settings.seed,
         "rounds": settings.rounds,
+        **own,
+        "secure_aggregation": settings.secure_aggregation,
+        "privacy": strategy.budget.summary() if strategy.budget else None,
+        "classes": federation.classes,
+        "sites": {
+            name: {key: value for key, value in asdict(site).items() if key != "fingerprint"}
+            for name, site in federation.sites.items()
+            if name in {*federation.sources, *federation.targets}
+        },
+        "warnings": warnings + later,
+        "versions": {
+            "fedcausal": fedcausal_app.__version__,
+            **{name: version(name) for name in ("flwr", "torch")},
+        },
+    }
+    if settings.method != "local":
+        with atomic(folder.path / "model" / "README.md") as scratch:
+            scratch.write_text(model_card(result, federation.class_counts), encoding="utf-8")
+    return result
+
+
+def _train_and_test(
+    strategy: SiteStrategy, resumed: History | None, grid: Grid, folder: RunFolder, report: Report
+) -> dict[str, Any]:
+    settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
+    if resumed:
+        tell("note", f"Going on after round {resumed.rounds_done}")
+        started -= sum(r["seconds"] for r in (*resumed.records, resumed.unscored) if r)
+    kept = _train(strategy, resumed, grid, folder, report)
+
+    report({"event": "status", "text": f"Testing round {kept.number}"})
+    analysis = Analysis(strategy, grid, kept.weights)
+    analysis.of_sources()
+    save_model(
+        folder.path / "model",
+        strategy.method,
+        federation.plan,
+        federation.classes,
+        kept.weights,
+        analysis.calibration,
+    )
+    tests = analysis.of_targets()
+    write_json(folder.path / "analysis.json", analysis.found)
+    untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
+    return {
         "selected_round": kept.number,
         "selected_weights_sha256": sha256(kept.weights),
         "final_weights_sha256": sha256(strategy.history.state.weights),
         "validation": kept.validation,
         "tests": tests,
         "absent_targets": untested,
-        **_zero_shot(settings, grid),
-        "secure_aggregation": settings.secure_aggregation,
-        "privacy": strategy.budget.summary() if strategy.budget else None,
         "choices": strategy.method.choices(strategy.history.state),
-        "classes": federation.classes,
-        "sites": {
-            name: {key: value for key, value in asdict(site).items() if key != "fingerprint"}
-            for name, site in federation.sites.items()
-        },
-        "warnings": warnings,
+        "calibrated": analysis.found["temperature"] is not None,
+        "warnings": [
+            *notices.warnings_of_model(settings, federation, analysis.found),
+            *analysis.warnings,
+            *notices.warnings_of_faults(strategy.history.records),
+            *(f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested),
+        ],
         "seconds": round(time.monotonic() - started, 1),
-        "versions": {
-            "fedcausal": fedcausal_app.__version__,
-            **{name: version(name) for name in ("flwr", "torch")},
-        },
     }
-    card = model_card(result, federation.class_counts, analysis.found["temperature"] is not None)
-    with atomic(model / "README.md") as scratch:
-        scratch.write_text(card, encoding="utf-8")
-    write_json(folder.path / "result.json", result)
-    return result
 
 
 def _train(
@@ -165,7 +197,7 @@ def _train(
         folder.log_rounds(history.records)
         run_id = strategy.federation.plan.run_id
         checkpoint.save_checkpoint(folder.path / "checkpoint", run_id, history)
-        report(_round_event(history, settings.rounds))
+        report(_round_event(history, settings.rounds, settings.select_by))
         if scalars:
             scalars.log(history.records)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
@@ -187,20 +219,20 @@ def _train(
     return strategy.history.kept
 
 
-def _zero_shot(settings: Settings, grid: Grid) -> dict[str, Any]:
-    """What CLIP scores on the same images with no training, which is the figure to beat."""
-    if not (has_text(settings.backbone) and settings.pretrained) or settings.method == "zero-shot":
+def _zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
+    """What the backbone scores on the same images with no training: the figure to beat."""
+    settings = trained.settings
+    if settings.algorithm == "zero-shot" or settings.alone:
+        return {}
+    if not (settings.pretrained and trained.method.has_text):
         return {}
     if settings.is_private:  # it would be a second run, of which the sites' terms know nothing
         return {}
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto"}
-    strategy = SiteStrategy(settings.model_copy(update=plain | {"method": "zero-shot"}))
-    try:
-        strategy.start(grid, ArrayRecord())
-    except RunError as error:  # a site has left, which must not cost the run its own result
-        tell("warning", f"Zero-shot CLIP was not scored. {error}")
-        return {}
+    plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
+    strategy = SiteStrategy(settings.model_copy(update=plain))
+    strategy.start(grid, ArrayRecord())
     history = strategy.history
     tests = strategy.test(grid, history.state.weights)
     return {"zero_shot": {"validation": history.records[0]["validation"], "tests": tests}}
@@ -209,9 +241,10 @@ def _zero_shot(settings: Settings, grid: Grid) -> dict[str, Any]:
 def _fully_resolved(strategy: SiteStrategy) -> Settings:
     """The settings, with each automatic choice filled in where all sources made the same one."""
     settings, federation, method = strategy.settings, strategy.federation, strategy.method
-    sources = [federation.sites[name] for name in federation.sources]
+    sources = [site for site in federation.sites.values() if site.role == "source"]
+    is_dealt_otherwise = settings.clients_per_domain or settings.method == "pooled"
     update: dict[str, Any] = {
-        "clients": None if settings.clients_per_domain else len(sources),
+        "clients": settings.clients if is_dealt_otherwise else len(sources),
         "image_size": federation.plan.preprocessing.size,
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
@@ -226,13 +259,14 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
     return settings.model_copy(update=update)
 
 
-def _round_event(history: History, rounds: int) -> dict[str, Any]:
+def _round_event(history: History, rounds: int, select_by: str) -> dict[str, Any]:
     recent = [*history.records[-9:], *([history.unscored] if history.unscored else [])]
     scored = next((r["validation"] for r in reversed(history.records) if r["validation"]), None)
     return {
         "event": "round",
         "round": history.rounds_done,
         "rounds": rounds,
-        "accuracy": scored and scored["accuracy"],
+        "score": scored and selection_score(scored, select_by),
+        "score_name": SCORE_NAMES[select_by],
         "seconds_left": median(r["seconds"] for r in recent) * (rounds - history.rounds_done),
     }

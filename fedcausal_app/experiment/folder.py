@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
@@ -17,7 +18,7 @@ from fedcausal_app.settings.resolve import flatten
 from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, locked, read_json
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
-_CONTENT = (*_FILES, "checkpoint", "model", "sites")
+_CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
 
@@ -48,7 +49,12 @@ def record_failure(folder: Path, error: Exception) -> None:
 def read_config(folder: Path) -> dict[str, Any] | None:
     """The settings of the run in `folder`, even one that has only been requested."""
     path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
-    return flatten(read_yaml(path)) if path else None
+    return as_stored(read_yaml(path)) if path else None
+
+
+def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's flat settings, with what its release did in place of keys that it lacked."""
+    return {"compatibility": FIRST, "select-by": "accuracy"} | flatten(settings)
 
 
 def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
@@ -70,6 +76,17 @@ def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     return records
+
+
+def validation_by_site(
+    result: Mapping[str, Any], records: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Each source's own validation scores of the kept model, where the server knows them."""
+    if "alone" in result:
+        logs = result["alone"]
+    else:
+        logs = next(one["sites"] for one in records if one["round"] == result["selected_round"])
+    return {site: log["validation"] for site, log in logs.items() if "validation" in log}
 
 
 def _write_settings(path: Path, settings: Settings) -> None:

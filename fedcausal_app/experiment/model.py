@@ -167,8 +167,10 @@ class Model:
                 f"with one folder for each class: {', '.join(self.classes[:10])}."
             )
         scored = np.stack(outputs), np.array(truth)
+        counts = np.bincount(truth, minlength=len(self.classes))
         return score(*scored) | {
             "auc": auc(*scored),
+            "class_counts": dict(zip(self.classes, counts.tolist(), strict=True)),
             "adapted": self.adapt,
             "skipped": skipped,
             "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
 from fedcausal_app.experiment.tables import as_markdown, describe_privacy, percent, scores_of
 
 _MOST_CLASSES = 50
 
 
-def model_card(result: Mapping[str, Any], class_counts: list[int], is_calibrated: bool) -> str:
+def model_card(result: Mapping[str, Any], class_counts: list[int]) -> str:
     """It names no path, and gives no count that a privacy mode withholds."""
     sources = [site for site in result["sites"].values() if site["role"] == "source"]
     privacy, backbone = result["privacy"], result["backbone"].split("local-dir:")[0]
@@ -16,6 +17,7 @@ def model_card(result: Mapping[str, Any], class_counts: list[int], is_calibrated
     counts = [""] * len(class_counts) if privacy else [f" ({n:,})" for n in class_counts]
     classes = [as_markdown(name) + n for name, n in zip(result["classes"], counts, strict=True)]
     more = f", and {len(classes) - _MOST_CLASSES:,} more" * (len(classes) > _MOST_CLASSES)
+    metrics = list(dict.fromkeys([leading_metric_of([result]), *TITLES]))
     lines = [
         "# Image classifier",
         "",
@@ -32,11 +34,11 @@ def model_card(result: Mapping[str, Any], class_counts: list[int], is_calibrated
         "",
         "## Results",
         "",
-        "| | Accuracy | Balanced accuracy | Images |",
+        f"| | {' | '.join(TITLES[key] for key in metrics)} | Images |",
         "|---|--:|--:|--:|",
         *(
-            f"| {as_markdown(name)} | {percent(scores['accuracy'])} | "
-            f"{percent(scores.get('balanced_accuracy'))} | {scores['count']:,} |"
+            f"| {as_markdown(name)} | {' | '.join(percent(scores[key]) for key in metrics)} | "
+            f"{scores['count']:,} |"
             for name, scores in scores_of(result)
         ),
         "",
@@ -47,7 +49,7 @@ def model_card(result: Mapping[str, Any], class_counts: list[int], is_calibrated
         if result["tests"]
         else "- No site was held out, so nothing here says how it does at a new one.",
         "- Its confidence is calibrated on the sources, and is often too high elsewhere."
-        if is_calibrated
+        if result["calibrated"]
         else "- Its confidence is not calibrated.",
         f"- Differential privacy: {describe_privacy(privacy)}"
         if privacy

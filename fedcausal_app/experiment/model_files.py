@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
@@ -35,9 +36,10 @@ def save_model(
     write_json(
         folder / "model.json",
         {
-            "method": plan.settings.method,
+            "method": plan.settings.algorithm,
             "options": method.flat_options(),
             "backbone": plan.settings.backbone,
+            "compatibility": plan.settings.compatibility,
             "encoder": plan.encoder and asdict(plan.encoder),
             "predict_views": plan.settings.predict_views,
             "adapt": plan.settings.adapt,
@@ -52,12 +54,18 @@ def save_model(
 
 def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
     pinned = description["encoder"]
+    release = description.get("compatibility", FIRST)
     settings = {key: description[key] for key in ("method", "predict_views")}
+    settings |= {"compatibility": release}
     settings |= {"backbone": name, "frozen": bool(pinned), **description["options"]}
     method = registry.create(Settings.from_flat(settings))
     encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
     preprocessing = Preprocessing(**description["preprocessing"])
-    backbone = CachedBackbone(encoder) if encoder else build_backbone(name, preprocessing.size)
+    backbone: Backbone
+    if encoder:
+        backbone = CachedBackbone(encoder)
+    else:
+        backbone = build_backbone(name, preprocessing.size, compatibility=release)
     backbone.set_preprocessing(preprocessing)
     network = method.build_model(backbone, description["classes"])
     network.set_weights(weights)
@@ -82,4 +90,6 @@ def find_description(path: Path) -> Path:
     for candidate in (folder / "model" / "model.json", folder / "model.json"):
         if candidate.is_file():
             return candidate
+    if alone := sorted(folder.glob("alone/*/model")):
+        raise InputError(f"{path} has a model for each site. Give one, such as {alone[0].parent}.")
     raise InputError(f"There is no model in {path}. Give a finished run's folder, or its model/.")

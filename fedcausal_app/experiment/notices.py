@@ -1,11 +1,19 @@
 """What a run tells its user about its sites, at the start and in its result."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
 
 from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
+from fedcausal_app.evaluation.analyses import is_guessing
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
+from fedcausal_app.names import some_of
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.strategies.federation import Federation
@@ -14,7 +22,23 @@ from fedcausal_app.strategies.history import Record
 _FEW_SITES = 100
 
 
-def introduction(settings: Settings, federation: Federation) -> str:
+def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
+    settings = method.settings
+    yield _introduction(settings, federation)
+    is_heavy = is_published(settings.backbone) and not settings.frozen and settings.rounds
+    if is_on_cpu(federation) and is_heavy and not settings.preset:
+        yield "This may take hours on a CPU. Try the preset 'cpu'."
+    if method.wants_text and method.has_text:
+        first = described(settings, federation.classes)[0].replace("_", " ")
+        yield (
+            f"Prompts read like {settings.prompt.replace('{}', first)!r}. "
+            "The settings 'prompt' and 'descriptions' change them."
+        )
+    elif method.wants_text:
+        yield f"{settings.backbone} has no text tower, so {method.name} goes without prompts."
+
+
+def _introduction(settings: Settings, federation: Federation) -> str:
     devices = sorted({federation.sites[name].device for name in federation.sources})
     data = "the sites' own images" if federation.is_deployed else settings.data
     return (
@@ -30,8 +54,11 @@ def is_on_cpu(federation: Federation) -> bool:
     return all(federation.sites[name].device == "cpu" for name in federation.sources)
 
 
-def warnings_at_start(settings: Settings, federation: Federation) -> Iterator[str]:
-    sites = federation.sites
+def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
+    settings, sites = method.settings, federation.sites
+    has_words = settings.descriptions or settings.prompt != Settings.model_fields["prompt"].default
+    if has_words and not method.has_text:
+        yield f"{settings.backbone} has no text tower, so 'prompt' and 'descriptions' do nothing."
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
         if ignored := ["data"] * (settings.data != AT_SITES) + given:
@@ -48,7 +75,9 @@ def warnings_at_start(settings: Settings, federation: Federation) -> Iterator[st
     if not is_trained and (settings.frozen or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
     for name, count in zip(federation.classes, federation.class_counts, strict=True):
-        if not count:
+        if not count and settings.alone:
+            yield f"{settings.alone} has no training image of the class {name!r}."
+        elif not count:
             yield f"Class {name!r} has no training image: its few all validate. Add more."
     if settings.adapt and federation.targets:
         yield "The targets adapt to their own unlabelled images: they are no longer unseen."
@@ -59,6 +88,30 @@ def warnings_at_start(settings: Settings, federation: Federation) -> Iterator[st
     for name in federation.targets:
         if unseen := federation.unknown_classes(name):
             yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."
+
+
+def warnings_of_model(
+    settings: Settings, federation: Federation, analysis: Mapping[str, Any]
+) -> Iterator[str]:
+    """Whether the kept model ignores a class or only guesses, on validation or on a test."""
+    groups = {"source validation": analysis["validation"]}
+    for name in federation.targets:  # not a benchmark's tests at each p, which are made to fail
+        groups[f"test {name}"] = analysis["tests"].get(name)
+    ignored, guessing = defaultdict(list), []
+    for name, group in groups.items():
+        if not group or not sum(group["counts"]):
+            continue
+        counts, hits, claimed = (np.array(group[key]) for key in ("counts", "hits", "claimed"))
+        if missed := list(compress(federation.classes, (counts > 0) & (claimed == 0))):
+            ignored[some_of(map(repr, missed))].append(name)
+        if is_guessing(counts, hits):
+            guessing.append(name)
+    model = f"The kept model of {settings.method}"
+    model += f" at {settings.alone} alone" if settings.alone else ""
+    for missed_classes, names in ignored.items():
+        yield f"{model} never predicts {missed_classes} on {some_of(names, 4)}."
+    if guessing:
+        yield f"{model} is no better than guessing on {some_of(guessing, 4)}."
 
 
 def warnings_of_faults(records: Sequence[Record]) -> Iterator[str]:

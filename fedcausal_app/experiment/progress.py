@@ -62,7 +62,7 @@ def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
             case "round":
                 text = _describe_round(event)
                 bar.update(task, description=text, completed=event["round"], total=event["rounds"])
-                log(text, event["round"] <= 2 and event["accuracy"] is not None)
+                log(text, event["round"] <= 2 and event["score"] is not None)
             case "table":
                 header, *rows = event["lines"]
                 console.print(table(list(map(printable, header)), rows, event["title"]))
@@ -77,9 +77,11 @@ def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
 
 
 def _describe_round(event: Event) -> str:
-    accuracy = "" if event["accuracy"] is None else f"validation accuracy {event['accuracy']:.1%}, "
+    score = (
+        "" if event["score"] is None else "validation {score_name} {score:.1%}, ".format(**event)
+    )
     left = timedelta(seconds=round(event["seconds_left"]))
-    return f"Round {event['round']}/{event['rounds']}: {accuracy}{left} left"
+    return f"Round {event['round']}/{event['rounds']}: {score}{left} left"
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.experiment.folder import read_config
+from fedcausal_app.experiment.folder import as_stored, read_config
 from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.resolve import flatten, with_absolute_paths
+from fedcausal_app.settings.resolve import with_absolute_paths
 from fedcausal_app.storage import damaged, read_json
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
@@ -29,7 +29,7 @@ def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
 
     origin, state = folder / "checkpoint" / "run.json", folder / "checkpoint" / "state.json"
     try:
-        began = flatten(read_json(origin)["settings"]) if origin.exists() else stored
+        began = as_stored(read_json(origin)["settings"]) if origin.exists() else stored
         done = int(read_json(state)["round"]) if state.exists() else 0
     except InputError:
         raise

@@ -43,8 +43,12 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
-def metrics_table(scores: Sequence[tuple[str, Mapping[str, Any]]], title: str = "") -> Table:
-    shown = [key for key in _METRICS if any(metrics.get(key) is not None for _, metrics in scores)]
+def metrics_table(
+    scores: Sequence[tuple[str, Mapping[str, Any]]], lead: str, title: str = ""
+) -> Table:
+    """A row for each name and its scores. The metric `lead` comes first, then its zero-shot."""
+    keys = dict.fromkeys([lead, "zero_shot", *_METRICS])
+    shown = [key for key in keys if any(metrics.get(key) is not None for _, metrics in scores)]
     rows = [
         [name, *(percent(metrics.get(key)) for key in shown), f"{metrics['count']:,}"]
         for name, metrics in scores
@@ -58,13 +62,30 @@ def scores_of(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     return [("source validation", result["validation"]), *tests] if result["validation"] else tests
 
 
+def scores_alone(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """For the method `local`, each source's own rows."""
+    return [
+        (f"{site} alone: {name}", scores)
+        for site, own in result.get("alone", {}).items()
+        for name, scores in scores_of(own | {"adapted": result["adapted"]})
+    ]
+
+
+def describe_kept(result: Mapping[str, Any]) -> str:
+    if "alone" in result:
+        return f"the mean over {len(result['alone'])} sites alone"
+    return f"kept round {result['selected_round']} of {result['rounds']}"
+
+
 def results_table(result: Mapping[str, Any]) -> Table:
-    title = f"{result['method']}, kept round {result['selected_round']} of {result['rounds']}"
-    rows = scores_of(result)
+    from fedcausal_app.evaluation.headline import leading_metric_of
+
+    lead, rows = leading_metric_of([result]), scores_of(result)
     if "zero_shot" in result:
-        pairs = zip(rows, scores_of(result["zero_shot"]), strict=True)
-        rows = [(name, {**own, "zero_shot": base["accuracy"]}) for (name, own), (_, base) in pairs]
-    scores = metrics_table(rows, title)
+        base = dict(scores_of(result["zero_shot"] | {"adapted": result["adapted"]}))
+        rows = [(name, {**own, "zero_shot": base.get(name, {}).get(lead)}) for name, own in rows]
+    title = f"{result['method']}, {describe_kept(result)}"
+    scores = metrics_table(rows + scores_alone(result), lead, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
     if privacy := result.get("privacy"):

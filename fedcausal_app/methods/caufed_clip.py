@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedcausal_app.arrays import total
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
-from fedcausal_app.models import has_text
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.classifier import Classifier
@@ -35,7 +34,7 @@ class CauFedCLIPOptions(Options):
     learn_prompts: bool = Field(True, description="Off, both prompts stay as they start.")
     prompt_lr: float = Field(2e-3, gt=0, description="Learning rate of the context vectors.")
     hidden: int = Field(64, ge=1, description="Hidden units of each of the module's networks.")
-    scale: float = Field(20.0, gt=0, description="Of the cosines, where no CLIP gives one.")
+    scale: float = Field(20.0, gt=0, description="Of the cosines, where no text tower gives one.")
 
 
 class ConceptClassifier(Classifier):
@@ -58,11 +57,8 @@ class CauFedCLIP(FedAvg):
     options_type = CauFedCLIPOptions
     options: CauFedCLIPOptions
     starts_ready = True
+    wants_text = True
     budget_shares: ClassVar = {"class sums": 0.1}
-
-    @property
-    def has_text(self) -> bool:
-        return has_text(self.settings.backbone)
 
     def check_settings(self) -> None:
         if self.settings.frozen and not (self.options.causal or self.options.learn_prompts):
@@ -93,6 +89,10 @@ class CauFedCLIP(FedAvg):
     def start(self, local: LocalRound) -> None:
         options, head = self.options, local.model.head
         assert isinstance(head, CosineHead)
+        if "context" in local.broadcast and not self.has_text:
+            raise RefusalError(
+                f"Site {local.site!r} has the encoder without its tokenizer. Copy all of its files."
+            )
         parameters: list[Tensor] = list(local.model.parameters())
         self.random = local.random("latents")
         self.prompts: dict[str, SlowPrompt] = {}

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.evaluation.metrics import auc
+from fedcausal_app.evaluation.selection import image_weights
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.causal import standardise
@@ -31,30 +33,41 @@ _VALUES_IN_A_MESSAGE = 2**20
 class Choice:
     weight: float  # of counterfactuals, against the images themselves
     penalty: float
-    text: float = 0.0  # share of zero-shot CLIP's logits
+    text: float = 0.0  # share of zero-shot's logits
     scale: float = 1.0
-    accuracy: float = 0.0  # on the images that were left out
+    accuracy: float = 0.0  # or the score that `select-by` names, on the images that were left out
 
 
-def answer(local: LocalRound, question: str, views: Views) -> dict[str, Tensor]:
-    """A site's half."""
+def answer(local: LocalRound, question: str, views: Views, select_by: str) -> dict[str, Tensor]:
+    """A site's sums for the regression, or its scores of the server's candidate heads."""
     if question == "images":
         return _moments(local, [[0]])
     if question == "counterfactuals":
         singly = [[number] for number in range(1, views.train + 1)]
         return _moments(local, [views.predicted] if views.predict else singly)
-    inputs, labels = _inputs(local, question, views.predicted)  # the name of a split
+    return _score_heads(local, question, views, select_by)  # the name of a split
+
+
+def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[str, Tensor]:
+    inputs, labels = _inputs(local, split, views.predicted)
     is_known = local.broadcast["known"][labels]
     if not is_known.any():
         nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
         return {"accuracy": nothing[:, 0], "loss": nothing, "sites": torch.zeros(())}
-    inputs, labels, accuracies, losses = inputs[is_known], labels[is_known], [], []
+    inputs, labels, minority = inputs[is_known], labels[is_known].cpu(), local.minority(split)
+    minority = None if minority is None else minority[is_known.cpu().numpy()]
+    weights = torch.from_numpy(image_weights(labels.numpy(), minority, by))
+    scores, losses = [], []
     for head in local.broadcast["heads"]:
-        scores = inputs @ head.T
-        accuracies.append((scores.argmax(dim=1) == labels).float().mean())
-        losses.append(torch.stack([cross_entropy(scale * scores, labels) for scale in _SCALES]))
+        logits = (inputs @ head.T).cpu().double()
+        area = auc(logits.log_softmax(dim=1).numpy(), labels.numpy()) if by == "auc" else None
+        scores.append(
+            float(weights[logits.argmax(dim=1) == labels].sum()) if area is None else area
+        )
+        by_scale = [cross_entropy(scale * logits, labels, reduction="none") for scale in _SCALES]
+        losses.append((torch.stack(by_scale) @ weights).float())
     return {
-        "accuracy": torch.stack(accuracies),
+        "accuracy": torch.tensor(scores),
         "loss": torch.stack(losses),
         "sites": torch.ones(()),
     }
@@ -123,7 +136,7 @@ class ClosedForm:
             self._folds, self._known = [list(server.domains)], np.ones_like(self._known[:1])
 
     def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
-        """The head for all sources. `text` is zero-shot CLIP's, if it may be mixed in."""
+        """The head for all sources. `text` is zero-shot's, if it may be mixed in."""
         choices = [Choice(*pair) for pair in product(self._weights, penalties)]
         heads: list[list[Tensor]] = [[] for _ in self._folds]
         for left_out, weight in product(range(len(self._folds)), self._weights):
@@ -155,7 +168,7 @@ class ClosedForm:
         )
 
     def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
-        """Highest accuracy, then lowest loss, as means over the sites."""
+        """Highest score, then lowest loss, as means over the sites. Rounding error is no lead."""
         split, parts = "train" if self._leaves_out else "validation", []
         at_once = max(_VALUES_IN_A_MESSAGE // heads[0][0].numel(), 1)
         for start in range(0, len(choices), at_once):
@@ -166,7 +179,7 @@ class ClosedForm:
                 answers += self._ask(sites, split, {"heads": some, "known": known}, shapes)
             parts.append(total(answers))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
-        loss = np.concatenate([part["loss"] for part in parts])
+        loss = np.concatenate([part["loss"] / part["sites"] for part in parts]).round(7)
         index = int(np.lexsort((loss.min(axis=1), -accuracy))[0])
         scale = _SCALES[loss[index].argmin()]
         return index, replace(choices[index], scale=scale, accuracy=float(accuracy[index]))

@@ -1,6 +1,7 @@
 """FedAvg (McMahan et al., AISTATS 2017), the base class of every method."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.models import has_text
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
@@ -50,6 +52,19 @@ class FedAvg:
 
     def check_settings(self) -> None:
         """Raise `InputError` if the method cannot work with its settings."""
+
+    def check_backbone(self) -> None:
+        """Raise `InputError` if it cannot work with its backbone, whose files this may read."""
+
+    @cached_property
+    def has_text(self) -> bool:
+        """Whether the backbone has a text tower."""
+        return has_text(self.settings.backbone, self.settings.compatibility)
+
+    @property
+    def wants_text(self) -> bool:
+        """Whether the method makes prompts of the class names, given a text tower."""
+        return False
 
     def prepare_for_privacy(self) -> None:
         """Change the options that the run's privacy mode rules out."""

@@ -14,19 +14,21 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
+from fedcausal_app.events import tell
 from fedcausal_app.methods import closed_form
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import prompts_for
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
-from fedcausal_app.models import has_text
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.classifier import Classifier, to_arrays
 from fedcausal_app.models.compressor import Compressor
 from fedcausal_app.models.generator import PerImageGenerator
 from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.text import PromptError
 from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Options
 
@@ -38,7 +40,7 @@ class FedCausalOptions(Options):
     weight: float | None = Field(
         None, ge=0, le=1, description="Of counterfactuals, against the images. Unset: chosen."
     )
-    text: bool = Field(True, description="On CLIP, let the start mix in zero-shot's logits.")
+    text: bool = Field(True, description="Mix zero-shot's logits into the start, if they help.")
     views: int = Field(2, ge=1, le=64, description="Fixed counterfactuals of each source image.")
     texture: float = Field(0.5, ge=0, le=1, description="As `feduni.texture`.")
     train_generator: bool = Field(True, description="Update the generator, unless frozen.")
@@ -86,6 +88,10 @@ class FedCausal(FedAvg):
     def starts_ready(self) -> bool:
         return self.options.closed_form
 
+    @property
+    def wants_text(self) -> bool:
+        return self.options.text and self.options.closed_form
+
     def check_settings(self) -> None:
         if self.settings.predict_views and self.options.weight == 0:
             raise InputError("'predict-views' needs counterfactuals. Raise 'fedcausal.weight'.")
@@ -120,7 +126,9 @@ class FedCausal(FedAvg):
         return (0.0, 0.25, 0.5)
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
-        return closed_form.answer(local, question, self.views)
+        is_first_release = self.settings.compatibility == FIRST
+        by = "accuracy" if is_first_release else self.settings.select_by
+        return closed_form.answer(local, question, self.views, by)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         weights, chosen = self.weights_to_try(), {}
@@ -139,12 +147,20 @@ class FedCausal(FedAvg):
     def fit(
         self, solver: closed_form.ClosedForm, classes: Sequence[str]
     ) -> tuple[Tensor, closed_form.Choice]:
-        options, text = self.options, None
-        if options.text and has_text(self.settings.backbone):
+        penalties = [self.options.penalty] if self.options.penalty else closed_form.PENALTIES
+        return solver.fit(penalties, self.zero_shot_head(classes))
+
+    def zero_shot_head(self, classes: Sequence[str]) -> Tensor | None:
+        """The linear head that gives zero-shot's logits, if there is text to make it from."""
+        if not (self.wants_text and self.has_text):
+            return None
+        try:
             prompts = prompts_for(self.settings, classes)
-            anchors = prompts.anchors()
-            text = pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
-        return solver.fit([options.penalty] if options.penalty else closed_form.PENALTIES, text)
+            anchors = prompts.distinct_anchors()
+        except PromptError as error:  # the images alone still give a model
+            tell("warning", f"{self.name} goes without text. {error}")
+            return None
+        return pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
 
     def choices(self, state: ServerState) -> dict[str, float]:
         own = (field.name for field in fields(closed_form.Choice))

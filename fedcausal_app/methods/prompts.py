@@ -1,4 +1,4 @@
-"""Prompts that are learnt through CLIP's frozen text encoder.
+"""Prompts that are learnt through a frozen text tower.
 
 A model holds only the anchors that a prompt gives, so that predicting needs no text encoder. A
 shared prompt travels beside the weights, as `context`.
@@ -11,25 +11,45 @@ import torch
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.errors import unknown
 from fedcausal_app.methods.rounds import LocalRound, ServerState
 from fedcausal_app.models.classifier import to_arrays
-from fedcausal_app.models.text import PHOTO, Prompts, load_prompts
+from fedcausal_app.models.text import Prompts, load_prompts
+from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings
 
 _CPU = torch.device("cpu")
 
 
 def prompts_for(
-    settings: Settings, classes: Sequence[str], device: torch.device = _CPU, words: str = PHOTO
+    settings: Settings, classes: Sequence[str], device: torch.device = _CPU, words: str = ""
 ) -> Prompts:
-    return load_prompts(settings.backbone, settings.pretrained, device, words, classes)
+    """The run's prompts. `words` replace those that its template has before the class."""
+    template = f"{words} {{}}{settings.prompt.partition('{}')[2]}" if words else settings.prompt
+    names = described(settings, classes)
+    return load_prompts(settings.backbone, settings.pretrained, device, template, names)
+
+
+def described(settings: Settings, classes: Sequence[str]) -> list[str]:
+    """Each class's description, or else its name. A description of no class is an error."""
+
+    def key(name: str) -> str:
+        return name_key(name.replace("_", "-"))  # as a setting's key is spelt
+
+    texts, known = {}, set(map(key, classes))
+    for name, text in settings.descriptions.items():
+        if key(name) not in known:
+            raise unknown("class in 'descriptions':", name, classes)
+        texts[key(name)] = text
+    return [texts.get(key(name), name) for name in classes]
 
 
 @torch.no_grad()
 def anchor_weights(prompts: Prompts, context: Tensor | None = None) -> Arrays:
     """The weights of a `CosineHead` for these prompts."""
-    scale = torch.tensor(prompts.scale)
-    return to_arrays({"head.anchors": prompts.anchors(context), "head.scale": scale})
+    # SigLIP's bias is the same for every class, so no softmax over the classes depends on it.
+    anchors, scale = prompts.distinct_anchors(context), torch.tensor(prompts.scale)
+    return to_arrays({"head.anchors": anchors, "head.scale": scale})
 
 
 def with_context(state: ServerState, prompts: Prompts, context: Tensor) -> ServerState:

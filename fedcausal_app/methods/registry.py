@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # - trained: one that it trains
 # - frozen: a frozen one
 # - either: a frozen one, if it has pretrained weights
-# - clip: a frozen CLIP, on a card too
+# - clip: a frozen one with a text tower, on a card too
 Family = Literal["trained", "frozen", "either", "clip"]
 
 
@@ -77,7 +77,9 @@ RULES = {
 
 def family(name: str) -> Family:
     if name not in METHODS and ":" not in name:
-        raise unknown("method", name, METHODS)
+        from fedcausal_app.settings.schema import REFERENCE_METHODS
+
+        raise unknown("method", name, [*METHODS, *REFERENCE_METHODS])
     return METHODS[name].family if name in METHODS else "trained"
 
 
@@ -157,7 +159,7 @@ def describe_options() -> dict[str, tuple[Any, str]]:
 
 
 def create(settings: Settings) -> FedAvg:
-    chosen = load(settings.method)
+    chosen = load(settings.algorithm)
     check_options(settings, chosen)
     if not settings.is_private:
         return chosen(settings)

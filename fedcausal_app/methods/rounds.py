@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcausal_app.arrays import Arrays
@@ -41,6 +43,10 @@ class LocalRound(Protocol):
 
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
         """The backbone's features of a whole split, or of one view of it, and the labels."""
+        ...
+
+    def minority(self, split: str) -> NDArray[np.bool_] | None:
+        """Which of a split's images a benchmark's shortcut gets wrong, if it marks them."""
         ...
 
     def optimizer(

@@ -7,24 +7,29 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import anchor_weights, prompts_for
 from fedcausal_app.methods.rounds import ServerRound, ServerState
-from fedcausal_app.models import has_text
+from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import CosineHead
 
 
 class ZeroShot(FedAvg):
-    """Picks the class whose "a photo of a CLASS." is nearest to the image."""
+    """Picks the class whose prompt, such as "a photo of a dog.", is nearest to the image."""
 
     name = "zero-shot"
     trains = False
     starts_ready = True
+    wants_text = True
 
     def check_settings(self) -> None:
-        if not (has_text(self.settings.backbone) and self.settings.frozen):
+        if is_published(self.settings.backbone) and not self.settings.frozen:
+            raise InputError(f"{self.name} needs a frozen backbone. Leave 'frozen' unset.")
+
+    def check_backbone(self) -> None:
+        if not self.has_text:
             raise InputError(
-                f"{self.name} needs a frozen CLIP with its text encoder. "
-                "Name an open_clip: backbone, and leave 'frozen' unset."
+                f"{self.name} needs a text encoder, and {self.settings.backbone} has none. Name a "
+                "CLIP or SigLIP with its tokenizer, or leave 'backbone' unset."
             )
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:

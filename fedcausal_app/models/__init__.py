@@ -1,5 +1,7 @@
 """Networks, in plain PyTorch. This file imports none, so that listing them is quick."""
 
+from fedcausal_app.compatibility import LATEST, Release
+
 BACKBONES = {
     "mlp": "One hidden layer, from scratch.",
     "cnn": "Three convolutions, from scratch.",
@@ -8,7 +10,7 @@ BACKBONES = {
     "torchvision:NAME": "A pretrained torchvision classifier, such as torchvision:resnet18.",
     "timm:NAME": "A pretrained timm model, such as timm:resnet18.a1_in1k.",
     "open_clip:NAME/PRETRAINED": "A CLIP model, such as open_clip:ViT-B-32/openai.",
-    "hf:ID": "An image encoder of transformers, such as hf:facebook/dinov2-small.",
+    "hf:ID": "A model of transformers, such as hf:google/siglip-base-patch16-224.",
     "LIBRARY:local-dir:PATH": "A model in a folder, for open_clip, timm or hf.",
 }
 
@@ -18,5 +20,10 @@ def is_published(backbone: str) -> bool:
     return ":" in backbone
 
 
-def has_text(backbone: str) -> bool:
-    return backbone.startswith("open_clip:")
+def has_text(backbone: str, compatibility: Release = LATEST) -> bool:
+    """Whether the backbone has a text tower. Its library is asked, which imports torch."""
+    if not is_published(backbone):
+        return False
+    from fedcausal_app.models.libraries import find_network
+
+    return find_network(backbone, compatibility).has_text

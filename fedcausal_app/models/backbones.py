@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.models import small
 from fedcausal_app.models.libraries import find_network
@@ -28,6 +29,8 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.preprocessing.bgr:
+            images = images.flip(1)
         features: Tensor = self.network((images - self.mean) / self.std)
         return features.flatten(1)
 
@@ -41,12 +44,14 @@ class Backbone(nn.Module):
         return features
 
 
-def build_backbone(name: str, size: int | None = None, pretrained: bool = False) -> Backbone:
+def build_backbone(
+    name: str, size: int | None = None, pretrained: bool = False, compatibility: Release = LATEST
+) -> Backbone:
     """The backbone `name` for images of `size` pixels, or of its own size."""
     if name in small.NETWORKS:
         size = size or _SMALL_SIZE
         return Backbone(*small.NETWORKS[name](size), Preprocessing(size))
-    published = find_network(name)
+    published = find_network(name, compatibility)
     with published.building():
         network, preprocessing = published.build(size, pretrained)
     return Backbone(network, _measure_width(name, network, preprocessing.size), preprocessing)

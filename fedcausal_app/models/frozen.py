@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import sha256
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
@@ -30,6 +31,7 @@ class Encoder:
     probe: list[float]
     width: int
     preprocessing: Preprocessing
+    compatibility: Release = FIRST
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
@@ -37,7 +39,7 @@ class Encoder:
         return cls(**values)
 
     def load(self) -> Backbone:
-        backbone = _build(self.name, self.preprocessing.size, self.pretrained)
+        backbone = _build(self.name, self.preprocessing.size, self.pretrained, self.compatibility)
         backbone.set_preprocessing(self.preprocessing)
         if _identify(self.name, self.pretrained, backbone)[0] != self.weights_sha256:
             raise InputError(
@@ -73,17 +75,22 @@ def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
     return min(size, micro_batch or size)
 
 
-def describe_encoder(name: str, size: int | None, pretrained: bool) -> Encoder:
+def describe_encoder(
+    name: str, size: int | None, pretrained: bool, compatibility: Release = LATEST
+) -> Encoder:
     """Pin an encoder. A pretrained one is built for this only once on a machine."""
 
     def describe() -> Encoder:
-        backbone = _build(name, size, pretrained)
+        backbone = _build(name, size, pretrained, compatibility)
         pins = *_identify(name, pretrained, backbone), _probe(backbone)
-        return Encoder(name, pretrained, *pins, backbone.width, backbone.preprocessing)
+        return Encoder(
+            name, pretrained, *pins, backbone.width, backbone.preprocessing, compatibility
+        )
 
     if not (pretrained and is_published(name)):
         return describe()
-    key = json_sha256([name, size, find_network(name).identify(), software_behind(name)])
+    files = find_network(name).identify()
+    key = json_sha256([name, size, compatibility, files, software_behind(name)])
     path = cache_folder() / "encoders" / f"{key}.json"
     with suppress(InputError, KeyError, TypeError):  # absent or damaged
         stored = read_json(path)
@@ -95,9 +102,9 @@ def describe_encoder(name: str, size: int | None, pretrained: bool) -> Encoder:
     return encoder
 
 
-def _build(name: str, size: int | None, pretrained: bool) -> Backbone:
+def _build(name: str, size: int | None, pretrained: bool, compatibility: Release) -> Backbone:
     with seeded(0):  # untrained weights are then the same at every site and for every seed
-        return build_backbone(name, size, pretrained)
+        return build_backbone(name, size, pretrained, compatibility)
 
 
 def _identify(name: str, pretrained: bool, backbone: Backbone) -> tuple[str, str]:

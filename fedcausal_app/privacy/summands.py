@@ -9,7 +9,7 @@ from fedcausal_app.arrays import Arrays, join, select
 
 # Each is sent with a 1 where the site has it, and as zeros where it does not.
 _SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "loss", "count")
-_SCORES_OF_SOME = ("worst_accuracy", "minority_accuracy")
+_SCORES_OF_SOME = ("worst_accuracy", "minority_accuracy", "auc")
 
 
 def summands(

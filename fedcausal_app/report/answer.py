@@ -7,15 +7,17 @@ from statistics import fmean
 import numpy as np
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.headline import TITLES, counts_in_test, intervals_of
+from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
+from fedcausal_app.experiment.folder import validation_by_site
 from fedcausal_app.experiment.tables import describe_privacy, percent
-from fedcausal_app.names import name_key, some_of
+from fedcausal_app.names import some_of
 from fedcausal_app.report.page import Fact
 from fedcausal_app.report.stored import StoredRun
 
 
 def points(difference: float) -> str:
-    return f"{100 * difference:+.1f} points"
+    return f"{100 * abs(difference):.1f} points {'lower' if difference < 0 else 'higher'}"
 
 
 def facts_of(run: StoredRun, baseline: StoredRun | None) -> Iterator[Fact]:
@@ -23,17 +25,19 @@ def facts_of(run: StoredRun, baseline: StoredRun | None) -> Iterator[Fact]:
         yield from _progress(run)
         return
     names, validation = run.unseen or list(run.tests), run.result["validation"]
+    metric, intervals = run.metric, intervals_of(run.result, run.metric)
     if names:
-        tests = [run.tests[name] for name in names]
-        accuracy = fmean(test["accuracy"] for test in tests)
+        accuracy = fmean(run.tests[name][metric] for name in names)
         # The mean of the bounds holds also for tests that share their images.
-        low, high = np.mean([wilson_interval(t["accuracy"], t["count"]) for t in tests], axis=0)
-        label = "Accuracy at unseen sites" if run.unseen else "Accuracy on the sources' own tests"
+        low, high = np.mean([intervals[name] for name in names], axis=0)
+        label = TITLES[metric] + (
+            " at unseen sites" if run.unseen else " on the sources' own tests"
+        )
         detail = f"95% interval {percent(low)} to {percent(high)}, on {some_of(names, 3)}"
         yield Fact(label + ", adapted to them" * run.result["adapted"], percent(accuracy), detail)
         if validation:
-            gap = points(accuracy - validation["accuracy"])
-            yield Fact("Source validation", percent(validation["accuracy"]), f"the test is {gap}")
+            gap = points(accuracy - validation[metric])
+            yield Fact("Source validation", percent(validation[metric]), f"the test is {gap}")
         for name, other in _baseline(run, names, baseline):
             yield Fact(
                 f"Baseline: {name}", percent(other), f"this model is {points(accuracy - other)}"
@@ -41,10 +45,11 @@ def facts_of(run: StoredRun, baseline: StoredRun | None) -> Iterator[Fact]:
     elif baseline:
         raise InputError("This run has no test to set beside the baseline's. Leave out --baseline.")
     elif validation:
-        low, high = wilson_interval(validation["accuracy"], validation["count"])
-        detail = f"about {percent(low)} to {percent(high)}. No unseen site was tested"
-        yield Fact("Source validation", percent(validation["accuracy"]), detail)
-    yield from weakest([run])
+        low, high = intervals[None]
+        detail = f"{TITLES[metric]}, about {percent(low)} to {percent(high)}"
+        detail += ". No unseen site was tested"
+        yield Fact("Source validation", percent(validation[metric]), detail)
+    yield from weakest([run], metric)
     if privacy := run.result.get("privacy"):
         yield Fact(
             "Differential privacy", f"ε = {privacy['epsilon']:.3g}", describe_privacy(privacy)
@@ -56,9 +61,10 @@ def _progress(run: StoredRun) -> Iterator[Fact]:
     state = "This run failed" if run.error else "This run has not finished"
     yield Fact(state, f"Round {done} of {run.settings.rounds}", "No site has tested it yet")
     if scored := [record for record in run.records if record["validation"]]:
-        best = max(scored, key=lambda record: record["validation"]["accuracy"])
-        accuracy = percent(best["validation"]["accuracy"])
-        yield Fact("Best source validation", accuracy, f"in round {best['round']}")
+        by = run.settings.select_by
+        best = max(scored, key=lambda record: selection_score(record["validation"], by))
+        score = percent(selection_score(best["validation"], by))
+        yield Fact("Best source validation", score, f"{SCORE_NAMES[by]}, in round {best['round']}")
 
 
 def _baseline(
@@ -69,27 +75,23 @@ def _baseline(
             raise InputError(
                 f"{other.folder} has no test {min(missing)!r}. Give another --baseline."
             )
-        yield other.settings.method, fmean(other.tests[name]["accuracy"] for name in names)
+        yield other.settings.method, fmean(other.tests[name][run.metric] for name in names)
     elif set(names) <= (tests := run.result.get("zero_shot", {}).get("tests", {})).keys():
-        yield "zero-shot CLIP", fmean(tests[name]["accuracy"] for name in names)
+        yield "zero-shot", fmean(tests[name][run.metric] for name in names)
     else:
-        by_test = {k: v for site in run.sites.values() for k, v in site["counts"].items()}
-        known = set(map(name_key, run.result["classes"]))
-        tested = (
-            [n for label, n in by_test[name].items() if name_key(label) in known] for name in names
-        )
-        shares = (max(counts) / sum(counts) for counts in tested)
+        tested = [counts_in_test(run.result, name) for name in names]
+        if run.metric == "accuracy":
+            shares = [max(counts) / sum(counts) for counts in tested]
+        else:
+            shares = [1 / len(counts) for counts in tested]
         yield "the commonest class", fmean(shares)
 
 
-def weakest(runs: list[StoredRun]) -> Iterator[Fact]:
+def weakest(runs: list[StoredRun], metric: str) -> Iterator[Fact]:
     """The site and the class that these runs of one method serve worst."""
     accuracies, counts, hits = defaultdict(list), Counter[str](), Counter[str]()
     for run in runs:
-        kept = next(one for one in run.records if one["round"] == run.result["selected_round"])
-        scores = {
-            site: log["validation"] for site, log in kept["sites"].items() if "validation" in log
-        }
+        scores = validation_by_site(run.result, run.records)
         for name, one in (scores | run.tests).items():
             accuracies[f"test {name}" if name in run.tests else name].append(one)
         tested = run.analysis.get("tests", {})
@@ -98,9 +100,7 @@ def weakest(runs: list[StoredRun]) -> Iterator[Fact]:
             counts.update(dict(zip(run.result["classes"], group["counts"], strict=True)))
             hits.update(dict(zip(run.result["classes"], group["hits"], strict=True)))
     if accuracies:
-        means = {
-            name: fmean(one["accuracy"] for one in found) for name, found in accuracies.items()
-        }
+        means = {name: fmean(one[metric] for one in found) for name, found in accuracies.items()}
         site = min(means, key=means.__getitem__)
         yield Fact(
             "Weakest site",

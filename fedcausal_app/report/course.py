@@ -5,18 +5,15 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from fedcausal_app.evaluation.analyses import wilson_interval
-from fedcausal_app.experiment.tables import percent, scores_of
+from fedcausal_app.evaluation.headline import intervals_of
+from fedcausal_app.evaluation.selection import SCORE_NAMES
+from fedcausal_app.experiment.tables import percent, scores_alone, scores_of
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section, Table
 from fedcausal_app.report.stored import StoredRun
 
 Record = Mapping[str, Any]
-_KEPT = {
-    "accuracy": "The mean's highest round is kept.",
-    "minority": "The images that the shortcut gets wrong had an equal say in the kept round.",
-}
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_f1": "Macro-F1"}
 _MOST_LINES, _MOST_BARS, _MOST_CELLS, _MOST_POINTS = 10, 25, 100, 400
 P_HOW = "p is how often the shortcut agrees with the label. A flat line means that it is ignored."
@@ -39,15 +36,20 @@ def scores_section(run: StoredRun) -> Section:
     section = Section("Scores")
     if not (rows := scores_of(run.result) if run.result else []):
         return section
-    columns = METRICS | {
-        "auc": "AUC",
-        "worst_accuracy": "Worst",
-        "novel_accuracy": "Without copies",
-    }
+    lead = {run.metric: METRICS[run.metric]}
+    columns = (
+        lead
+        | METRICS
+        | {
+            "auc": "AUC",
+            "worst_accuracy": "Worst",
+            "novel_accuracy": "Without copies",
+        }
+    )
     columns = {key: text for key, text in columns.items() if any(key in one for _, one in rows)}
     lines = [
         [name, *(percent(one.get(key)) for key in columns), f"{one['count']:,}"]
-        for name, one in rows
+        for name, one in rows + scores_alone(run.result)
     ]
     section.tables.append(Table("Every test", [["", *columns.values(), "Images"], *lines]))
 
@@ -62,13 +64,12 @@ def scores_section(run: StoredRun) -> Section:
         section.charts.append(charts.lines("Accuracy against p", P_HOW, series, "p", "Accuracy"))
     elif run.tests:
         shown = dict(rows[:_MOST_BARS])
-        spans = {
-            name: wilson_interval(one["accuracy"], one["count"]) for name, one in shown.items()
-        }
+        spans = dict(zip(shown, intervals_of(run.result, run.metric).values(), strict=False))
         how = "Whiskers are 95% intervals. They cover the choice of images, and not the seed."
         how += charts.cut_note(_MOST_BARS, len(rows), "tests")
-        values = {name: {"Accuracy": one["accuracy"]} for name, one in shown.items()}
-        section.charts.append(charts.bars("Accuracy by test", how, values, "Accuracy", spans=spans))
+        title = METRICS[run.metric]
+        values = {name: {title: one[run.metric]} for name, one in shown.items()}
+        section.charts.append(charts.bars(f"{title} by test", how, values, title, spans=spans))
     return section
 
 
@@ -86,12 +87,13 @@ def training_section(run: StoredRun) -> Section:
 
     scored = [site for site in run.sites if score("accuracy", site)[0]]
     weakest = sorted(scored, key=lambda site: score("accuracy", site)[1][-1])[:_MOST_LINES]
-    for key, text in METRICS.items() if score("accuracy", None)[0] else ():
+    kept = f"The round with the highest {SCORE_NAMES[run.settings.select_by]} is kept."
+    for key, text in ({run.metric: ""} | METRICS).items() if score("accuracy", None)[0] else ():
         series = {"mean of the sites": score(key, None)} | {
             s: score(key, s) for s in sorted(weakest)
         }
         how = {
-            "accuracy": "On each source's validation images. " + _KEPT[run.settings.select_by],
+            "accuracy": f"On each source's validation images. {kept}",
             "balanced_accuracy": "Each class counts once. Below accuracy, rare classes lose out.",
             "macro_f1": "It falls when a class is missed, and when it is claimed too often.",
         }[key] + charts.cut_note(_MOST_LINES, len(scored), "sites, the weakest,")

@@ -22,7 +22,7 @@ from fedcausal_app.settings import Settings
 def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
     """Those of the weakest test, or else of the first source's validation."""
     data = open_data(run.settings)
-    name = min(run.tests, key=lambda name: run.tests[name]["accuracy"], default="validation")
+    name = min(run.tests, key=lambda name: run.tests[name][run.metric], default="validation")
     site = name if name in data.targets else (data.targets or data.sources)[0]
     loaded = data.load(site, model.preprocessing)
     origin = load_origin(run.folder / "checkpoint")

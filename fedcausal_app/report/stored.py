@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.metrics import Metrics, is_in_distribution
+from fedcausal_app.evaluation.headline import leading_metric_of
+from fedcausal_app.evaluation.metrics import Metrics, unseen_tests
 from fedcausal_app.experiment.folder import read_config, read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
@@ -51,10 +52,14 @@ class StoredRun:
         return dict(self.result.get("tests", {}))
 
     @property
+    def metric(self) -> str:
+        """The key of the score that its report leads with."""
+        return leading_metric_of([self.result] if self.result else [])
+
+    @property
     def unseen(self) -> list[str]:
         """The tests whose images are unlike the sources'."""
-        source_p = self.settings.source_p
-        return [name for name in self.tests if not is_in_distribution(name, source_p, self.sites)]
+        return unseen_tests(self.result, self.settings.source_p) if self.result else []
 
     @property
     def data_name(self) -> str:

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.headline import TITLES, leading_metric, score_interval
 from fedcausal_app.events import tell
 from fedcausal_app.experiment.model import Model
 from fedcausal_app.experiment.notices import warnings_of_faults
-from fedcausal_app.experiment.tables import percent
+from fedcausal_app.experiment.tables import describe_kept, percent
 from fedcausal_app.report import course, examining, findings
 from fedcausal_app.report.answer import facts_of
 from fedcausal_app.report.comparing import comparison_page
@@ -77,12 +78,14 @@ def _run_page(
     settings, result = run.settings, run.result
     sources = sum(site["role"] == "source" for site in run.sites.values())
     summary = f"{sources} training site(s), {'frozen ' * bool(settings.frozen)}{settings.backbone}"
-    summary += f", kept round {result['selected_round']} of {result['rounds']}" if result else ""
+    summary += f", {describe_kept(result)}" if result else ""
     summary += f", seed {settings.seed}" + ", secure aggregation" * settings.secure_aggregation
     warnings = result["warnings"] if result else [run.error, *warnings_of_faults(run.records)]
     facts, groups = list(facts_of(run, baseline)), dict(findings.groups_of(run.analysis))
     images = Section(_IMAGES)
-    if result and (settings.sites or settings.data == AT_SITES or settings.is_private):
+    if "alone" in result:
+        images.note = "Each site's run lies in alone/, and fedcausal report gives it its own page."
+    elif result and (settings.sites or settings.data == AT_SITES or settings.is_private):
         images.note = f"No image leaves a site. {_AT_A_SITE}"
     elif result and settings.frozen and not may_load_encoder:
         images.note = "The command fedcausal report adds these figures, and the shortcut score."
@@ -115,11 +118,14 @@ def _run_page(
 def _site_page(model: Model, folder: Path) -> Page:
     name, split = folder.resolve().name, examining.own_images(folder, model)
     found = examining.analyse(model, split)
-    accuracy = sum(found["hits"]) / len(split)
-    low, high = wilson_interval(accuracy, len(split))
+    hits, counts = found["hits"], found["counts"]
+    recalls = [right / count for right, count in zip(hits, counts, strict=True) if count]
+    scores = {"accuracy": sum(hits) / len(split), "balanced_accuracy": fmean(recalls)}
+    metric = leading_metric([counts])
+    low, high = score_interval(scores | {"count": len(split)}, metric, counts)
     fact = Fact(
-        "Accuracy here" + ", adapted" * model.adapt,
-        percent(accuracy),
+        f"{TITLES[metric]} here" + ", adapted" * model.adapt,
+        percent(scores[metric]),
         f"95% interval {percent(low)} to {percent(high)}",
     )
     sections = [

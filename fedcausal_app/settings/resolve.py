@@ -9,14 +9,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.methods import registry
-from fedcausal_app.models import is_published
+from fedcausal_app.models import has_text, is_published
 from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
-from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, OWN, Settings, unknown_key
+from fedcausal_app.settings.schema import (
+    AT_SITES,
+    LOCAL_ENGINES,
+    OWN,
+    REFERENCE_METHODS,
+    Settings,
+    unknown_key,
+)
 from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
+SIGLIP = "hf:google/siglip-base-patch16-224"
 CLIP = "open_clip:ViT-B-32/openai"
 RESNET = "timm:resnet18.a1_in1k"
 # Each pair is one choice: a user's epochs must displace a preset's steps.
@@ -26,6 +35,7 @@ _RIVALS = [
     ("dirichlet", "classes-per-client"),
 ]
 _DEEPEST_NESTING = 3
+NO_POOLING = "pooled needs all images on one machine. Simulate it, with the engine ray or inline."
 
 
 def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -> Settings:
@@ -42,6 +52,11 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
     if is_deployed or given.get("backbone") == OWN:
         given.setdefault("data", AT_SITES)
     chosen = Settings.from_flat(given)
+    given.pop("base-method", None)
+    if chosen.method == "pooled" and (is_deployed or chosen.backbone == OWN):
+        raise InputError(NO_POOLING)
+    if chosen.method in REFERENCE_METHODS:
+        return _resolve_reference(given, chosen)
     is_card = chosen.data in shipped("card")
     card = read_shipped("card", chosen.data) if is_card else {}
     is_like_folder = not is_card or card["protocol"]["kind"] != "colored"
@@ -50,16 +65,19 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
             "'select-by=minority' needs a benchmark that marks its shortcut, such as cmnist or "
             "waterbirds. Leave it unset."
         )
-    given = {key: value for key, value in given.items() if key != "backbone" or value != "auto"}
+    for key in ("backbone", "select-by"):  # `auto` leaves these to the card and the presets
+        if given.get(key) == "auto":
+            del given[key]
     if chosen.method == "auto":
         given["method"] = card.get("method", "fedcausal")
     family = registry.family(str(given["method"]))
     if family == "clip":
-        given.setdefault("backbone", CLIP)
+        given.setdefault("backbone", _default_encoder(chosen))
 
     layers: list[Layer] = []
-    settings = _with_backbone(given, family)
     names = [chosen.data] * is_card + ["folder"] * is_like_folder
+    layers.append({"select-by": "accuracy" if chosen.compatibility == FIRST else "balanced"})
+    settings = _with_backbone(merge([*layers, given]), family)
     files = [
         ("card", is_card and chosen.data),
         ("preset", "defaults"),
@@ -68,15 +86,27 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
     ]
     for kind, name in files:
         for rule in read_shipped(kind, name)["rules"] if name else []:
-            facts = settings.to_flat()
-            if any(_applies(rule, facts | {"data": name}) for name in names):
+            if any(_applies(rule, settings, data) for data in names):
                 layers.append(flatten(rule["settings"]))
                 settings = _with_backbone(merge([*layers, given]), family)
 
     if settings.method in registry.METHODS:  # a user's is checked once it is loaded
         registry.check_options(settings)
+    return with_absolute_paths(_with_out(settings))
+
+
+def _resolve_reference(given: Layer, chosen: Settings) -> Settings:
+    """`local` and `pooled` get all the settings that their base method would."""
+    if chosen.base_method.partition("+")[0] in REFERENCE_METHODS:
+        raise InputError(f"'base-method' cannot be {chosen.base_method}. Name one that trains.")
+    base = resolve(given | {"method": chosen.base_method})
+    own = {"method": chosen.method, "base_method": base.method, "out": chosen.out}
+    return with_absolute_paths(_with_out(base.model_copy(update=own)))
+
+
+def _with_out(settings: Settings) -> Settings:
     out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
-    return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
+    return settings.model_copy(update={"out": str(out)})
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
@@ -99,6 +129,9 @@ def gather(flags: Mapping[str, Any]) -> Layer:
     given = merge([parse_pairs(given.pop("set", [])), given])
     if "config" in given:
         given = merge([flatten(read_yaml(user_path(str(given.pop("config"))))), given])
+    if "descriptions" in given:
+        texts = read_yaml(user_path(str(given.pop("descriptions"))))
+        given = flatten({"descriptions": texts}) | given
     return given
 
 
@@ -127,11 +160,16 @@ def _with_backbone(values: Layer, family: registry.Family) -> Settings:
     settings = Settings.from_flat(values)
     backbone, frozen = settings.backbone, settings.frozen
     if backbone == "auto":
-        backbone = CLIP if frozen or (frozen is None and family != "trained") else RESNET
+        is_frozen = frozen or (frozen is None and family != "trained")
+        backbone = _default_encoder(settings) if is_frozen else RESNET
     if frozen is None:
         needs = {"trained": False, "either": settings.pretrained}.get(family, True)
         frozen = needs and is_published(backbone)
     return Settings.from_flat(values | {"backbone": backbone, "frozen": frozen})
+
+
+def _default_encoder(settings: Settings) -> str:
+    return CLIP if settings.compatibility == FIRST else SIGLIP
 
 
 def new_run_folder(label: str) -> Path:
@@ -180,11 +218,15 @@ def merge(layers: Iterable[Layer]) -> Layer:
     return merged
 
 
-def _applies(rule: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
-    return all(
-        any(fnmatchcase(str(facts[key]).lower(), pattern.lower()) for pattern in patterns)
-        for key, patterns in rule.get("when", {}).items()
-    )
+def _applies(rule: Mapping[str, Any], settings: Settings, data: str) -> bool:
+    """A rule's conditions are tried in order, so one on `text` goes last: it reads files."""
+    facts = settings.to_flat() | {"data": data}
+    for key, patterns in rule.get("when", {}).items():
+        if key == "text":
+            facts[key] = has_text(absolute_backbone(settings.backbone), settings.compatibility)
+        if not any(fnmatchcase(str(facts[key]).lower(), one.lower()) for one in patterns):
+            return False
+    return True
 
 
 def _check_keys(given: Layer) -> None:

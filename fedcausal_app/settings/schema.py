@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import InputError, unknown
 
 
@@ -88,6 +89,12 @@ def _known_device(name: str) -> str:
     return name
 
 
+def _one_place_for_the_class(template: str) -> str:
+    if template.count("{}") != 1:
+        raise ValueError("it needs one {} where the class goes, as in 'a photo of a {}.'")
+    return template
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
 Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(split_commas)]
 Chances = Annotated[
@@ -100,6 +107,11 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 LOCAL_ENGINES = ("ray", "inline")
 PER_IMAGE_METHODS = ("fedcausal", "fed3r", "fedavg")  # on a frozen encoder, they fit a linear head
+# Yardsticks for a federation: each runs `base-method` on other sites than the federation's.
+REFERENCE_METHODS = {
+    "local": "Each source trains alone: what no federation would give.",
+    "pooled": "All sources' images as one site: what sharing them would give.",
+}
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
 OWN = "own"  # stands for `backbone` where each site does
 
@@ -125,6 +137,8 @@ class Settings(Options):
         "auto",
         description="A name or `package.module:Class`. `auto`: a card's own, else `fedcausal`.",
     )
+    base_method: str = Field("auto", description="The method that `local` and `pooled` run.")
+    alone: str | None = Field(None, description="Train this source alone, as `local` does each.")
     data: str = Field(
         "colored-digits",
         description="A folder, a CSV manifest, a card's name or `package.module:dataset`.",
@@ -168,7 +182,7 @@ class Settings(Options):
     severity: int = Field(5, ge=0, le=5, description="Of CIFAR-C's corruptions. 0 takes all five.")
 
     backbone: str = Field(
-        "auto", description="`auto`: OpenAI's CLIP ViT-B/32 if frozen, else a ResNet-18."
+        "auto", description="`auto`: Google's SigLIP B/16 if frozen, else a ResNet-18."
     )
     frozen: bool | None = Field(
         None, description="Keep the backbone fixed, and cache its features. Unset: by the method."
@@ -179,6 +193,13 @@ class Settings(Options):
     )
     augment: Literal["auto", "none", "standard"] = Field(
         "auto", description="`standard` crops and mirrors at random; `auto` does so from 64 px up."
+    )
+
+    prompt: Annotated[str, AfterValidator(_one_place_for_the_class)] = Field(
+        "a photo of a {}.", description="The sentence for a text tower. The class goes in its {}."
+    )
+    descriptions: dict[str, Annotated[str, Field(pattern=r"\S")]] = Field(
+        {}, description="Words for classes in the prompt: a YAML file, or `descriptions.CLASS`."
     )
 
     predict_views: int = Field(
@@ -196,8 +217,8 @@ class Settings(Options):
     validate_every: int = Field(
         1, ge=1, description="Score only every Nth round and the last. No other can be kept."
     )
-    select_by: Literal["accuracy", "minority"] = Field(
-        "accuracy", description="`minority` also counts the images that a shortcut gets wrong."
+    select_by: Literal["auto", "balanced", "accuracy", "auc", "minority"] = Field(
+        "auto", description="The score that picks rounds and settings. `auto`: `balanced`."
     )
     server_rule: str = Field(
         "auto",
@@ -262,6 +283,9 @@ class Settings(Options):
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
+    compatibility: Annotated[Release, BeforeValidator(str)] = Field(
+        LATEST, description="The release whose behaviour holds. A stored run keeps its own."
+    )
 
     # The chosen method's own settings, which users write as `feduni.beta`.
     options: dict[str, Any] = Field({}, exclude=True)
@@ -282,7 +306,19 @@ class Settings(Options):
             raise ValueError("'quorum' must be a share up to 1, or a whole number of sites")
         if self.cluster and self.engine != "ray":
             raise ValueError("'cluster' is for the engine 'ray'. Unset one of the two")
+        if self.alone and self.method in REFERENCE_METHODS:
+            raise ValueError(f"{self.method} chooses its own sites. Unset 'alone'")
+        is_private = self.secure_aggregation or self.options_of("dp")
+        if is_private and self.method in REFERENCE_METHODS:
+            raise ValueError(
+                f"{self.method} has no federation to protect. Unset 'secure-aggregation' and 'dp.*'"
+            )
         return self
+
+    @property
+    def algorithm(self) -> str:
+        """The method that trains: `base-method` for `local` and `pooled`, and else `method`."""
+        return self.base_method if self.method in REFERENCE_METHODS else self.method
 
     @property
     def dp(self) -> Privacy | None:
@@ -306,13 +342,20 @@ class Settings(Options):
 
     def to_flat(self) -> dict[str, Any]:
         """The settings as users write them."""
-        return self.model_dump(mode="json", by_alias=True) | self.options
+        flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions"})
+        texts = {f"descriptions.{name}": text for name, text in self.descriptions.items()}
+        return flat | texts | self.options
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
-        options = {key: value for key, value in values.items() if "." in key}
-        common = {key: value for key, value in values.items() if key not in options}
-        settings = cls.parse({**common, "options": options})
+        common = {key: value for key, value in values.items() if "." not in key}
+        options, descriptions = {}, {}
+        for key in [key for key in values if key not in common]:
+            if key.startswith("descriptions."):
+                descriptions[key.removeprefix("descriptions.")] = values[key]
+            else:
+                options[key] = values[key]
+        settings = cls.parse({"descriptions": descriptions, **common, "options": options})
         _ = settings.dp  # checks its keys
         return settings
 

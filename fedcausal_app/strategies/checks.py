@@ -11,7 +11,7 @@ from fedcausal_app.arrays import Arrays
 
 Layout = frozenset[tuple[str, str, tuple[int, ...]]]
 NOT_FINITE = "is not finite"
-_SCORES = ("accuracy", "loss", "count")
+_SCORES = ("accuracy", "loss", "count", "balanced_accuracy")
 
 
 def layout_of(arrays: Arrays) -> Layout:

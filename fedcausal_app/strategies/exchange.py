@@ -102,7 +102,7 @@ class Exchange:
             return next(filter(None, faults), None)
 
         replies = self._federation.read(messages, kinds, find_fault)
-        if self._settings.method in registry.METHODS:  # a user's may differ from site to site
+        if self._settings.algorithm in registry.METHODS:  # a user's may differ from site to site
             is_round = wire.TRAIN in kinds.values()
             replies.reject_odd(layouts, self._usual_extras if is_round else None)
             for site in replies.parcels.keys() & layouts.keys() if is_round else ():

@@ -15,6 +15,7 @@ from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, one_line, unknown
 from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
+from fedcausal_app.settings.resolve import NO_POOLING
 from fedcausal_app.strategies.courier import Reminder
 from fedcausal_app.strategies.replies import FindFault, Replies
 from fedcausal_app.strategies.roster import Roster, SiteInfo
@@ -53,11 +54,13 @@ class Federation:
         self.sources = [name for name, site in self.sites.items() if site.role == "source"]
         self.targets = [name for name, site in self.sites.items() if site.role == "target"]
         self._check_roles()
-        trained = {name: self.sites[name].counts.get("train", {}) for name in self.sources}
-        self.examples = {name: sum(counts.values()) for name, counts in trained.items()}
         # Sources alone fix the classes: nothing of a target may shape the model.
         named = spellings(name for site in self.sources for name in self.sites[site].classes)
         self.classes = list(named.values())
+        if alone := plan.settings.alone:  # it keeps the classes of all, so that tests compare
+            self.sources = [self._find_source(alone)]
+        trained = {name: self.sites[name].counts.get("train", {}) for name in self.sources}
+        self.examples = {name: sum(counts.values()) for name, counts in trained.items()}
         counts: Counter[str] = Counter()
         for site in self.sources:
             counts.update({name_key(k): n for k, n in trained[site].items()})
@@ -81,6 +84,12 @@ class Federation:
         known = set(map(name_key, self.classes))
         return sorted(name for name in self.sites[site].classes if name_key(name) not in known)
 
+    def _find_source(self, wanted: str) -> str:
+        for name in self.sources:
+            if name_key(name) == name_key(wanted):
+                return name
+        raise unknown("source", wanted, self.sources)
+
     def _check_unchanged(self, known: Mapping[str, SiteInfo]) -> None:
         found = self._roster.sites
         changed = {
@@ -96,6 +105,8 @@ class Federation:
             )
 
     def _check_roles(self) -> None:
+        if self.is_deployed and self.plan.settings.method == "pooled":
+            raise InputError(NO_POOLING)
         for name in self.plan.settings.target if self.is_deployed else ():
             if name_key(name) not in map(name_key, self.sites):
                 raise unknown("target", name, self.sites)

@@ -20,6 +20,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Shapes, Update
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import make_plan
@@ -63,11 +64,13 @@ class SiteStrategy(Strategy):
         `origin` is that of a run that is resumed.
         """
         origin, settings = origin or Origin(), self.settings
+        self.method.check_backbone()
         run_id = origin.run_id or uuid.uuid4().hex
         plan, backbone = make_plan(run_id, settings, isinstance(grid, HttpGrid))
         if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
             raise InputError(f"The weights of {plan.encoder.name} have changed. Restore them.")
         self.federation = Federation(grid, plan, origin.sites)
+        described(settings, self.federation.classes)  # refuses a description of no class
         self.budget = Budget(settings.dp) if settings.dp else None
         self.exchange, self.history = self._new_exchange(None), History(ServerState({}))
         if settings.secure_aggregation and not settings.dp:
@@ -99,6 +102,8 @@ class SiteStrategy(Strategy):
 
         With empty `initial_arrays`, the weights are those that `connect` gives.
         """
+        if self.settings.method == "local":
+            raise InputError("local is a run for each source. Start each with the setting 'alone'.")
         if num_rounds is not None:
             self._adopt(self.settings.model_copy(update={"rounds": num_rounds}))
         if not hasattr(self, "federation") or self.history.records or self.history.unscored:
@@ -247,7 +252,7 @@ class SiteStrategy(Strategy):
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
 
     def _adopt(self, settings: Settings) -> None:
-        if not registry.load(settings.method).trains:
+        if not registry.load(settings.algorithm).trains:
             settings = settings.model_copy(update={"rounds": 0})
         self.settings, self.method = settings, registry.create(settings)
         if self._aggregator:

@@ -137,7 +137,7 @@ def test_select_by_picks_the_round_and_the_grids_point(by, share):
     def score(validation):
         return (1 - share) * validation["accuracy"] + share * validation["minority_accuracy"]
 
-    settings = QUICK | {"clients": 3, "rounds": 4, "select_by": by}
+    settings = QUICK | {"clients": 3, "rounds": 4, "select_by": by, "fedcausal": {"penalty": 3}}
     grid = {"fedcausal.weight": [0, 1]}
     done = fedcausal_app.compare(**settings, methods="fedcausal", grid=grid, out="out")
     by_weight = {}

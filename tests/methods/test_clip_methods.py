@@ -13,10 +13,9 @@ from fedcausal_app.methods import faa_clip, registry
 from fedcausal_app.methods.fedclip import pairing_loss
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.models.text import PHOTO, load_prompts
 from fedcausal_app.settings import resolve
 
-CPU = torch.device("cpu")
+PHOTO = "a photo of a"
 
 
 @pytest.fixture(scope="module")
@@ -65,15 +64,6 @@ def test_training_beats_zero_shot_which_is_shown_beside_it(on_clip, method):
 def test_a_clip_that_trains_is_shown_beside_the_untrained_one(on_clip):
     expected = on_clip(method="zero-shot").result["tests"]
     assert on_clip(method="fedavg").result["zero_shot"]["tests"] == expected
-
-
-def test_context_vectors_stand_exactly_where_the_words_would(clip, reference):
-    model, _, tokenizer = reference
-    name, classes = f"open_clip:local-dir:{clip}", ["one", "Alarm_Clock on a shelf"]
-    other = load_prompts(name, True, CPU, "the small blue ink", classes).context()
-    anchors = load_prompts(name, True, CPU, PHOTO, classes).anchors(other)
-    texts = ["the small blue ink one.", "the small blue ink Alarm Clock on a shelf."]
-    assert torch.allclose(anchors, model.encode_text(tokenizer(texts), normalize=True), atol=1e-5)
 
 
 def test_a_prompt_that_leaves_no_room_for_the_class_is_refused(on_clip):

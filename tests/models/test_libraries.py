@@ -90,6 +90,79 @@ def test_dinov2_from_a_folder_and_from_the_hub(publish):
     expected = model(**processor(PICTURE, return_tensors="pt")).pooler_output
     for name in ("hf:local-dir:dino", "hf:lab/dino"):
         assert_close(features(name), expected)
+    transformers.BitImageProcessor(size={"shortest_edge": 256}).save_pretrained("dino")
+    assert build_backbone("hf:local-dir:dino", 16).preprocessing.crop == 224 / 256
+
+
+def tiny_vit(kind=transformers.ViTConfig):
+    return kind(**TINY | {"image_size": 32}, patch_size=8, intermediate_size=16)
+
+
+SQUARE = {"height": 32, "width": 32}
+PROCESSED = {
+    "mobilevit swaps red and blue": lambda: (
+        transformers.MobileViTConfig(hidden_sizes=[8] * 3, neck_hidden_sizes=[8] * 7),
+        transformers.MobileViTImageProcessor(size={"shortest_edge": 40}, crop_size=SQUARE),
+    ),
+    "efficientnet normalises twice": lambda: (
+        tiny_vit(),
+        transformers.EfficientNetImageProcessor(size=SQUARE),
+    ),
+    "levit enlarges before it crops": lambda: (
+        tiny_vit(),
+        transformers.LevitImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE),
+    ),
+    "convnext crops": lambda: (tiny_vit(), transformers.ConvNextImageProcessor(size=32)),
+    "convnext at 384 squeezes": lambda: (
+        transformers.ConvNextConfig(hidden_sizes=[8] * 4, depths=[1] * 4),
+        transformers.ConvNextImageProcessor(size=384),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PROCESSED)
+def test_the_network_gets_the_pixels_that_its_own_processor_would_give(case):
+    config, processor = PROCESSED[case]()
+    transformers.AutoModel.from_config(config).save_pretrained("model")
+    processor.save_pretrained("model")
+    backbone, given = build_backbone("hf:local-dir:model", pretrained=True), []
+    backbone.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    backbone(torch.tensor(prepare(PICTURE, backbone.preprocessing))[None] / 255)
+    expected = processor(PICTURE, return_tensors="pt")["pixel_values"]
+    assert (given[0] - expected).abs().mean() < 0.03 * expected.std()
+
+
+def test_a_masked_autoencoder_sees_every_patch():
+    model = transformers.ViTMAEModel(tiny_vit(transformers.ViTMAEConfig)).eval()
+    processor = transformers.ViTImageProcessor(size=SQUARE)
+    model.save_pretrained("mae")
+    processor.save_pretrained("mae")
+    model.config.mask_ratio = 0.0
+    expected = model(**processor(PICTURE, return_tensors="pt")).last_hidden_state[:, 0]
+    assert_close(features("hf:local-dir:mae"), expected)
+    assert torch.equal(features("hf:local-dir:mae"), features("hf:local-dir:mae"))
+
+
+@pytest.mark.parametrize(
+    ("processor", "why"),
+    [
+        (transformers.Siglip2ImageProcessor, "Siglip2ImageProcessor does not make one square"),
+        (lambda: transformers.DonutImageProcessor(size=SQUARE), "DonutImageProcessor does more"),
+    ],
+)
+def test_a_processor_that_cannot_be_matched_is_refused_by_name(processor, why):
+    transformers.ViTModel(tiny_vit()).save_pretrained("model")
+    processor().save_pretrained("model")
+    with pytest.raises(InputError, match=f"model is not supported: its {why}"):
+        features("hf:local-dir:model")
+
+
+def test_open_clip_points_a_model_of_transformers_to_hf(hf_clip, publish):
+    publish(hf_clip, "lab/clip")
+    for name, right in (("hf-hub:lab/clip", "lab/clip"), (f"local-dir:{hf_clip}",) * 2):
+        with pytest.raises(InputError, match=f"Name it as hf:{right}"):
+            features(f"open_clip:{name}")
+    assert find_network("hf:lab/clip").build_text(pretrained=True).scale > 1
 
 
 def test_a_classifiers_missing_pooler_is_not_left_random_and_other_gaps_are_refused():

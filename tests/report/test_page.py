@@ -75,7 +75,7 @@ def test_a_frozen_encoders_figures_wait_for_the_command(on_clip, capsys, monkeyp
     run = on_clip(method="caufed-clip", report=True)
     figures = numbers(run)["figures"]
     assert ("What s, z and c reveal" in figures, "Shortcut score" in figures) == (True, False)
-    assert "Baseline: zero-shot CLIP" in facts(run)
+    assert "Baseline: zero-shot" in facts(run)
     other = on_clip(method="fed3r")
     assert call_main(capsys, monkeypatch, "report", run.folder, "--baseline", other.folder)[0] == 0
     assert {"Shortcut score", "Counterfactuals, test blue"} <= numbers(run)["figures"].keys()

@@ -9,7 +9,7 @@ from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings, resolve
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.settings.resolve import CLIP, RESNET
+from fedcausal_app.settings.resolve import CLIP, RESNET, SIGLIP
 
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
 CLEAN = "lr: 0.0001\ntarget: [no, 007, café]\nfeduni:\n  beta: 2\n"
@@ -52,16 +52,17 @@ def test_presets_give_every_method_the_same_budget(preset, data):
     [
         ({}, ("feduni", "mlp", False)),
         ({"method": "fedcausal"}, ("fedcausal", "mlp", False)),
-        ({"method": "caufed-clip"}, ("caufed-clip", CLIP, True)),
+        ({"method": "caufed-clip"}, ("caufed-clip", SIGLIP, True)),
         ({"method": "caufed-clip", "backbone": "wrn-40-2"}, ("caufed-clip", "wrn-40-2", False)),
-        ({"data": "images"}, ("fedcausal", CLIP, True)),
-        ({"data": "images", "preset": "paper"}, ("fedcausal", CLIP, True)),
+        ({"data": "images"}, ("fedcausal", SIGLIP, True)),
+        ({"data": "images", "preset": "paper"}, ("fedcausal", SIGLIP, True)),
+        ({"data": "images", "compatibility": 0.1}, ("fedcausal", CLIP, True)),
         ({"data": "images", "frozen": False}, ("fedcausal", RESNET, False)),
         ({"data": "images", "backbone": RESNET}, ("fedcausal", RESNET, True)),
         ({"data": "x", "backbone": RESNET, "pretrained": False}, ("fedcausal", RESNET, False)),
-        ({"data": "images", "method": "fed3r"}, ("fed3r", CLIP, True)),
+        ({"data": "images", "method": "fed3r"}, ("fed3r", SIGLIP, True)),
         ({"data": "images", "method": "fedavg"}, ("fedavg", RESNET, False)),
-        ({"data": "images", "method": "fedavg", "frozen": "true"}, ("fedavg", CLIP, True)),
+        ({"data": "images", "method": "fedavg", "frozen": "true"}, ("fedavg", SIGLIP, True)),
     ],
 )
 def test_the_method_and_its_backbone_by_default(flags, expected):

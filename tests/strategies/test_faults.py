@@ -90,6 +90,7 @@ def test_a_silent_site_is_named_and_the_run_goes_on(without_client_0):
     assert told == [
         "Site 'client-0' is left out: no reply came in time.",
         "Site 'client-0' takes part again.",
+        run.result["warnings"][0],
     ]
     assert final_hash(run) != final_hash(quick_run(method="scaffold"))
 

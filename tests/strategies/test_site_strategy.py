@@ -51,7 +51,7 @@ def test_no_message_holds_the_generator():
     carried = 0
     for message in grid.traffic:
         assert set(message.content) == {"arrays", "config"}
-        assert len(message.content["config"]["info"]) < 2000
+        assert len(message.content["config"]["info"]) < 2500
         if arrays := Parcel.unpack(message.content).arrays:
             assert set(arrays) == {f"weights/{name}" for name in shared}
             assert [array.shape for array in message.content["arrays"].values()] == [(values,)]

@@ -3,6 +3,7 @@
 import pkgutil
 from importlib.metadata import version
 
+from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import unknown
 from fedcausal_app.models import BACKBONES, small
 from fedcausal_app.models.libraries.base import Network
@@ -23,7 +24,7 @@ def software_behind(name: str) -> list[str]:
     return [version(package) for package in packages + ["timm"] * (prefix == "open_clip")]
 
 
-def find_network(name: str) -> Network:
+def find_network(name: str, compatibility: Release = LATEST) -> Network:
     """The network called `library:model`. Nothing is downloaded or built yet."""
     library, _, model = name.partition(":")
     if library not in _LIBRARIES or not model:
@@ -31,5 +32,5 @@ def find_network(name: str) -> Network:
 
         known = [*small.NETWORKS, *(f"timm:{known}" for known in timm.list_models())]
         raise unknown("backbone", name, known, f"Choose from: {', '.join(BACKBONES)}.")
-    network: Network = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library][1]}")(name)
-    return network
+    kind: type[Network] = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library][1]}")
+    return kind(name, compatibility)

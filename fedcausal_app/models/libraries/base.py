@@ -9,7 +9,9 @@ from typing import ClassVar
 
 from torch import nn
 
+from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.storage import file_sha256, json_sha256
 
@@ -17,8 +19,8 @@ from fedcausal_app.storage import file_sha256, json_sha256
 class Network(ABC):
     offline_options: ClassVar[str]
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, compatibility: Release) -> None:
+        self.name, self.compatibility = name, compatibility
         self.model = name.partition(":")[2]
         self.repository = after("hf-hub:", self.model)
         path = after("local-dir:", self.model)
@@ -32,17 +34,19 @@ class Network(ABC):
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
         """The network without its classifier, for images of `size` px or of its own size."""
 
+    @property
+    def has_text(self) -> bool:
+        """Whether it has a text tower. Finding out may download its configuration."""
+        return False
+
+    def build_text(self, pretrained: bool) -> TextTower:
+        """The text tower, if `has_text`."""
+        raise InputError(f"{self.name} has no text tower. Name a CLIP or SigLIP backbone.")
+
     def files(self) -> list[Path]:
         if self.folder is None:
-            try:
+            with self.downloading():
                 return self.published_files()
-            except InputError:
-                raise
-            except Exception as error:  # hubs and proxies raise unrelated types
-                raise InputError(
-                    f"Cannot get the pretrained weights of {self.name} ({_reason(error)}). Check "
-                    f"the name and the network, {self.offline_options}, or name another backbone."
-                ) from error
         if not self.folder.is_dir():
             raise InputError(
                 f"There is no folder {self.folder}. Give the encoder's place with --backbone."
@@ -60,6 +64,18 @@ class Network(ABC):
         weights = [value for path, value in hashes.items() if path.suffix != ".json"]
         whole = ["" if self.folder else self.name, *hashes.values()]
         return json_sha256(weights), json_sha256(whole)
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # hubs and proxies raise unrelated types
+            raise InputError(
+                f"Cannot get the pretrained weights of {self.name} ({_reason(error)}). Check "
+                f"the name and the network, {self.offline_options}, or name another backbone."
+            ) from error
 
     @contextmanager
     def building(self) -> Iterator[None]:

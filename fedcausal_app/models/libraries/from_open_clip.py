@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import open_clip
 from torch import Tensor, nn
 
+from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
@@ -21,8 +23,8 @@ _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "
 class OpenClipNetwork(Network):
     offline_options = "give a folder as open_clip:local-dir:PATH"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, compatibility: Release) -> None:
+        super().__init__(name, compatibility)
         self.published: dict[str, Any] = {}
         if not (self.folder or self.repository):
             self.architecture, _, tag = self.model.partition("/")
@@ -36,12 +38,29 @@ class OpenClipNetwork(Network):
 
     def published_files(self) -> list[Path]:
         if self.repository:
-            wanted = (_WEIGHTS, ["open_clip_config.json"])
-            return [from_hub(self.repository, names) for names in wanted]
+            try:
+                config = from_hub(self.repository, ["open_clip_config.json"])
+            except OSError:
+                with suppress(OSError):
+                    from_hub(self.repository, ["preprocessor_config.json"])
+                    raise _made_for_transformers(self.repository) from None
+                raise
+            return [from_hub(self.repository, _WEIGHTS), config]
         if location := self.published.get("hf_hub"):
             repository, _, name = location.rpartition("/")
             return [from_hub(repository, [name] if name else _WEIGHTS)]
         return [Path(open_clip.download_pretrained(self.published))]
+
+    def files(self) -> list[Path]:
+        files = super().files()
+        names = {path.name for path in files}
+        if "preprocessor_config.json" in names and "open_clip_config.json" not in names:
+            raise _made_for_transformers(self.model)
+        return files
+
+    @property
+    def has_text(self) -> bool:
+        return True
 
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
         clip = self._create(force_image_size=size)
@@ -53,15 +72,30 @@ class OpenClipNetwork(Network):
         preprocessing = Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
         return _ImageTower(clip.visual), preprocessing
 
-    def build_text(self, pretrained: bool) -> tuple[nn.Module, Any]:
-        """The model without its image tower, and its tokenizer."""
+    def build_text(self, pretrained: bool) -> TextTower:
         clip = self._create(vision_cfg=_TINY_VISION)
         clip.visual = nn.Identity()
         if pretrained:
             report = open_clip.load_checkpoint(clip, str(self._weights()), strict=False)
             if missing := getattr(report, "missing_keys", None):
                 raise InputError(f"{self.name} has no weights for {missing[0]}. Restore its files.")
-        return clip, open_clip.get_tokenizer(self.model if self.repository else self._config())
+        tokenizer = open_clip.get_tokenizer(self.model if self.repository else self._config())
+
+        def tokenize(texts: list[str]) -> Tensor:
+            tokens: Tensor = tokenizer(texts)
+            if _ignores_what_follows_the_end(clip):
+                return tokens[:, : tokens.argmax(dim=1).max() + 1]
+            return tokens
+
+        embeddings = [layer for layer in clip.modules() if isinstance(layer, nn.Embedding)]
+        return TextTower(
+            clip,
+            tokenize,
+            clip.encode_text,
+            max(embeddings, key=lambda layer: layer.num_embeddings),
+            scale=clip.logit_scale.exp().item(),
+            bias=0.0 if clip.logit_bias is None else clip.logit_bias.item(),
+        )
 
     def _weights(self) -> Path:
         files = self.files()
@@ -92,6 +126,17 @@ class _ImageTower(nn.Module):
         output = self.visual(images)
         pooled: Tensor = output[0] if isinstance(output, tuple) else output
         return pooled
+
+
+def _made_for_transformers(model: str) -> InputError:
+    return InputError(f"{model} is saved for transformers, not open_clip. Name it as hf:{model}")
+
+
+def _ignores_what_follows_the_end(clip: Any) -> bool:
+    """Under a causal mask, cutting off the padding is exact, and saves most of the work."""
+    text: Any = getattr(clip, "text", None)
+    is_causal = getattr(text, "attn_mask", None) is not None
+    return is_causal and text.pool_type == "argmax" and text.cls_emb is None
 
 
 @contextmanager

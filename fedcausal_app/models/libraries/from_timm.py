@@ -8,6 +8,7 @@ from timm.data.config import resolve_model_data_config
 from timm.models._hub import download_cached_file, load_model_config_from_path
 from torch import nn
 
+from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models.libraries.base import Network, from_hub
 from fedcausal_app.preprocessing import Preprocessing
@@ -18,8 +19,8 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 class TimmNetwork(Network):
     offline_options = "give a folder as timm:local-dir:PATH"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, compatibility: Release) -> None:
+        super().__init__(name, compatibility)
         tagged, plain = timm.list_pretrained(), timm.list_models()
         if not (self.folder or self.repository or self.model in tagged or self.model in plain):
             hint = "`timm.list_pretrained()` has every name."

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torchvision import models
 
+from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import unknown
 from fedcausal_app.models.libraries.base import Network
 from fedcausal_app.preprocessing import Preprocessing
@@ -14,8 +15,8 @@ from fedcausal_app.preprocessing import Preprocessing
 class TorchvisionNetwork(Network):
     offline_options = "copy them into $TORCH_HOME"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, compatibility: Release) -> None:
+        super().__init__(name, compatibility)
         if self.model not in (names := models.list_models(models)):
             hint = "`torchvision.models` has every name."
             raise unknown("torchvision model", self.model, names, hint)

@@ -1,86 +1,177 @@
-"""`hf:ID` and `hf:local-dir:PATH`: an image encoder in the format of Hugging Face transformers."""
+"""`hf:ID` and `hf:local-dir:PATH`: a model in the format of Hugging Face transformers."""
 
 import inspect
-from importlib.util import find_spec
+import json
+import string
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import torch
 from torch import Tensor, nn
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
+from fedcausal_app.models.libraries import image_processors
 from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 
 _FILES = (["model.safetensors", "pytorch_model.bin"], ["config.json"], ["preprocessor_config.json"])
+_TEXT_FAMILIES = ("clip", "siglip")  # by `model_type`; SigLIP 2 at a fixed size is a siglip
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
+_OWN_CODE_ONLY: dict[str, Any] = {"trust_remote_code": False}
 
 
 class TransformersNetwork(Network):
     offline_options = "give a folder as hf:local-dir:PATH"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        if not find_spec("transformers"):
-            raise InputError(f"{name} needs another package. Run: pip install 'transformers>=5'")
-
     def published_files(self) -> list[Path]:
         return [from_hub(self.model, names) for names in _FILES]
 
+    @property
+    def has_text(self) -> bool:
+        if self.compatibility == FIRST:
+            return False
+        if self._family() not in _TEXT_FAMILIES:
+            return False
+        return not self.folder or any((self.folder / name).exists() for name in _VOCABULARIES)
+
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+        model, preprocessing = self._load(pretrained), self._preprocessing()
+        preprocessing = replace(preprocessing, size=size or preprocessing.size)
+        # CLIP's image features meet its text features only after this layer.
+        is_projected = self.compatibility != FIRST and self._family() == "clip"
+        projection = model.visual_projection if is_projected else nn.Identity()
+        encoder = _Pooled(getattr(model, "vision_model", model), projection)
+        return encoder, preprocessing
+
+    def build_text(self, pretrained: bool) -> TextTower:
+        model, tokenizer = self._load(pretrained), self._tokenizer()
+        text, is_clip = model.text_model, self._family() == "clip"
+        projection = model.text_projection if is_clip else nn.Identity()
+
+        def tokenize(texts: list[str]) -> Tensor:
+            tokens: Tensor = tokenizer(
+                texts if is_clip else list(map(_as_siglip_reads, texts)),
+                # CLIP ignores what follows a text's end. SigLIP reads its last position.
+                padding="longest" if is_clip else "max_length",
+                padding_side="right",
+                truncation=True,
+                max_length=text.config.max_position_embeddings,
+                return_tensors="pt",
+            )["input_ids"]
+            return tokens
+
+        return TextTower(
+            nn.ModuleList([text, projection]),
+            tokenize,
+            lambda tokens: projection(text(input_ids=tokens).pooler_output),
+            text.embeddings.token_embedding,
+            scale=model.logit_scale.exp().item(),
+            bias=0.0 if is_clip else model.logit_bias.item(),
+        )
+
+    def _configuration(self) -> Path:
+        """The folder with the model's configuration. Its weights are not downloaded for this."""
+        if self.folder:
+            return self.files()[0].parent
+        with self.downloading():
+            from_hub(self.model, ["preprocessor_config.json"])
+            return from_hub(self.model, ["config.json"]).parent
+
+    def _family(self) -> str:
+        with self.building():
+            config = json.loads((self._configuration() / "config.json").read_bytes())
+            return str(config.get("model_type"))
+
+    def _load(self, pretrained: bool) -> Any:
         import transformers
 
         transformers.logging.set_verbosity_error()  # it reports the classifier that we leave out
         transformers.logging.disable_progress_bar()
-        folder = self.files()[0].parent
-        own_code_only: dict[str, Any] = {"trust_remote_code": False}
-        if pretrained:
-            model, report = transformers.AutoModel.from_pretrained(
-                folder, dtype="float32", output_loading_info=True, **own_code_only
+        if not pretrained:
+            config = transformers.AutoConfig.from_pretrained(
+                self._configuration(), **_OWN_CODE_ONLY
             )
-            missing = [key for key in report["missing_keys"] if not key.startswith("pooler.dense")]
-            if missing:
-                raise InputError(f"{self.name} has no weights for {missing[0]}. Restore its files.")
-        else:
-            config = transformers.AutoConfig.from_pretrained(folder, **own_code_only)
-            model = transformers.AutoModel.from_config(config, dtype="float32", **own_code_only)
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, **own_code_only)
-        encoder = _Pooled(getattr(model, "vision_model", model))
-        return encoder, _preprocessing(processor.to_dict(), size)
+            return transformers.AutoModel.from_config(config, dtype="float32", **_OWN_CODE_ONLY)
+        model, report = transformers.AutoModel.from_pretrained(
+            self.files()[0].parent, dtype="float32", output_loading_info=True, **_OWN_CODE_ONLY
+        )
+        missing = [key for key in report["missing_keys"] if not key.startswith("pooler.dense")]
+        if missing:
+            raise InputError(f"{self.name} has no weights for {missing[0]}. Restore its files.")
+        return model
+
+    def _preprocessing(self) -> Preprocessing:
+        import transformers
+
+        folder = self._configuration()
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **_OWN_CODE_ONLY)
+        if self.compatibility == FIRST:
+            return image_processors.configured_preprocessing(processor.to_dict())
+        try:
+            return image_processors.measured_preprocessing(processor)
+        except image_processors.UnmatchedProcessorError as error:
+            raise InputError(
+                f"{self.name} is not supported: its {type(processor).__name__} {error}. "
+                "Name a model that takes images of one fixed size."
+            ) from None
+
+    def _tokenizer(self) -> Any:
+        import transformers
+
+        folder = self._configuration()
+        if not self.folder:
+            with self.downloading():
+                config = json.loads(from_hub(self.model, ["tokenizer_config.json"]).read_bytes())
+                kind = getattr(transformers, config["tokenizer_class"])
+                _fetch_vocabulary(self.model, list(kind.vocab_files_names.values()))
+        return transformers.AutoTokenizer.from_pretrained(folder, **_OWN_CODE_ONLY)
+
+
+def _fetch_vocabulary(repository: str, names: list[str]) -> None:
+    """A tokenizer needs either its one `tokenizer.json`, or all of its other files."""
+    if "tokenizer.json" in names:
+        with suppress(OSError):
+            from_hub(repository, ["tokenizer.json"])
+            return
+    for name in names:
+        if name != "tokenizer.json" or len(names) == 1:
+            from_hub(repository, [name])
+
+
+def _as_siglip_reads(text: str) -> str:
+    """SigLIP was trained on lower case without punctuation. SigLIP 2's tokenizer leaves both."""
+    return text.translate(str.maketrans("", "", string.punctuation)).lower()
 
 
 class _Pooled(nn.Module):
-    def __init__(self, model: Any) -> None:
+    """The model's pooled output, or else its class token."""
+
+    def __init__(self, model: Any, projection: nn.Module) -> None:
         super().__init__()
         # ViT's dense pooler is absent from most checkpoints, and would be left random.
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None
-        self.model = model
-        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.arguments = {"interpolate_pos_encoding": True} if resizes else {}
+        self.model, self.projection = model, projection
+        self._parameter_names = set(inspect.signature(model.forward).parameters)
+        if hasattr(model.config, "mask_ratio"):  # a masked autoencoder must see every patch
+            model.config.mask_ratio = 0.0
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self.arguments)
-        pooled: Tensor | None = getattr(output, "pooler_output", None)
-        if pooled is not None:
-            return pooled
-        states: Tensor = output.last_hidden_state
-        return states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))
-
-
-def _preprocessing(config: dict[str, Any], size: int | None) -> Preprocessing:
-    def side(sizes: dict[str, int]) -> int:
-        return sizes.get("shortest_edge") or sizes["height"]
-
-    resized = side(config["size"])
-    kept = side(config["crop_size"]) if config.get("do_center_crop") else resized
-    plain = (0, 0, 0), (1, 1, 1)
-    normalised = config.get("do_normalize", True)
-    mean, std = (config["image_mean"], config["image_std"]) if normalised else plain
-    return Preprocessing(
-        size or kept,
-        config.get("crop_pct") or min(kept / resized, 1.0),
-        Image.Resampling(config["resample"]).name.lower(),
-        mean,
-        std,
-        squeeze=not config["size"].get("shortest_edge"),
-    )
+        arguments: dict[str, Any] = {"pixel_values": images}
+        if "interpolate_pos_encoding" in self._parameter_names:
+            arguments["interpolate_pos_encoding"] = True
+        if "noise" in self._parameter_names:  # the autoencoder sorts its patches by this
+            patches = (images.shape[-1] // self.model.config.patch_size) ** 2
+            order = torch.arange(patches, device=images.device)
+            arguments["noise"] = order.expand(images.shape[0], -1)
+        output = self.model(**arguments)
+        pooled = getattr(output, "pooler_output", None)
+        if pooled is None:
+            states = output.last_hidden_state
+            pooled = states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))
+        features: Tensor = self.projection(pooled)
+        return features

@@ -1,0 +1,108 @@
+"""Say how long a frozen encoder will take on this CPU, before it starts, and what is quicker."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+import joblib
+import torch
+
+from fedcausal_app.clients import hardware
+from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.datasets import FederatedData, open_data
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import tell
+from fedcausal_app.methods import registry
+from fedcausal_app.models import is_published
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.plan import Plan, make_plan
+from fedcausal_app.settings import Settings
+
+_SAMPLE = 4  # images that are timed
+_LONG = 60  # seconds, from which quicker ways are worth a mention
+_SMALL_ENCODER = 30e6  # parameters
+# Settings that decide which images are encoded, and how.
+_DECISIVE = {"data", "domains", "target", "images_per_domain", "severity", "compatibility"}
+_DECISIVE |= {"backbone", "pretrained", "image_size", "precision"}
+
+
+def announce_encoding(runs: Iterable[Settings]) -> None:
+    """For simulated runs that share this machine's cores and its cache."""
+    forecast, seen = EncodingForecast(), set()
+    for settings in runs:
+        if not (settings.frozen and is_published(settings.backbone)) or settings.cluster:
+            continue
+        with suppress(InputError):  # the run itself says what is wrong
+            key = settings.model_dump_json(include=_DECISIVE), registry.create(settings).views
+            if key not in seen and hardware.choose_device(settings.device).type == "cpu":
+                seen.add(key)
+                forecast.add(make_plan("", settings, False)[0], open_data(settings))
+    forecast.announce()
+
+
+class EncodingForecast:
+    """Counts the images that the feature cache lacks, and times the encoder on a few."""
+
+    def __init__(self) -> None:
+        self._missing: defaultdict[str, set[tuple[int, bytes]]] = defaultdict(set)
+        self._plans: dict[str, Plan] = {}
+        self._has_views = False
+
+    def add(self, plan: Plan, data: FederatedData) -> None:
+        assert plan.encoder
+        views, precision = registry.create(plan.settings).views, _precision(plan)
+        encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision)
+        key = repr((plan.encoder, precision))
+        for site in [*data.sources, *data.targets]:
+            if missing := encoder.missing(data.load(site, plan.preprocessing)):
+                self._missing[key] |= missing
+                self._plans[key] = plan
+                self._has_views |= bool(views.train and not views.predict)
+
+    def announce(self) -> None:
+        for key, plan in self._plans.items():
+            assert plan.encoder
+            network, count = plan.encoder.load(), len(self._missing[key])
+            seconds = count * _seconds_an_image(network, plan)
+            text = f"Encoding {count:,} images{' and views of them' * self._has_views} with "
+            text += f"{plan.encoder.name} will take about {_duration(seconds)} on this CPU. "
+            text += "Later runs find them in the cache."
+            if seconds >= _LONG:
+                text += f" Quicker: {', or '.join(self._quicker_ways(network))}."
+            tell("note", text)
+
+    def _quicker_ways(self, network: Backbone) -> list[str]:
+        ways = ["a GPU"]
+        if sum(one.numel() for one in network.parameters()) > _SMALL_ENCODER:
+            ways.append("the smaller --backbone hf:facebook/dinov2-small with --preset cpu")
+        else:
+            ways.append("a lower --image-size")
+        if self._has_views:
+            ways.append("--set fedcausal.weight=0, which skips the views")
+        return ways
+
+
+def _precision(plan: Plan) -> str:
+    return hardware.choose_precision(plan.settings.precision, torch.device("cpu"), plan.is_heavy)
+
+
+@torch.no_grad()
+def _seconds_an_image(network: Backbone, plan: Plan) -> float:
+    """With all the cores that the run will use, however it divides them among its sites."""
+    settings, size = plan.settings, plan.preprocessing.size
+    is_one_process = settings.engine == "inline" and settings.threads
+    with (
+        hardware.using_threads(settings.threads if is_one_process else joblib.cpu_count()),
+        hardware.autocast(torch.device("cpu"), _precision(plan)),
+    ):
+        network(torch.zeros(1, 3, size, size))  # the first pass is slower
+        started = time.perf_counter()
+        network(torch.zeros(_SAMPLE, 3, size, size))
+    return (time.perf_counter() - started) / _SAMPLE
+
+
+def _duration(seconds: float) -> str:
+    if seconds < _LONG:
+        return f"{max(round(seconds), 1)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} hours"

@@ -1,0 +1,7 @@
+"""The releases whose behaviour a run can keep, through its setting `compatibility`."""
+
+from typing import Final, Literal
+
+Release = Literal["0.1", "0.2"]
+LATEST: Final = "0.2"
+FIRST: Final = "0.1"  # what a stored file means if it names no release

@@ -1,0 +1,71 @@
+"""All sources' images as one site, for the method `pooled`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcausal_app.datasets.types import FederatedData, Indices, SiteData, Split
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import spellings
+from fedcausal_app.preprocessing import Preprocessing
+
+POOLED = "pooled"
+
+
+class PooledData:
+    """It trains and validates on the very images on which its `members` would."""
+
+    def __init__(self, data: FederatedData) -> None:
+        if POOLED in data.targets:
+            raise InputError(f"A target is called {POOLED!r}, like the pooled site. Rename it.")
+        self._data, self.members = data, data.sources
+        self.sources, self.targets = [POOLED], data.targets
+
+    def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        members = [self._data.load(name, preprocessing) for name in self.members]
+        if site != POOLED:
+            target = self._data.load(site, preprocessing)
+            is_a_members = target.domain and target.domain in {one.domain for one in members}
+            return replace(target, domain=POOLED) if is_a_members else target
+
+        classes = tuple(spellings(name for one in members for name in one.classes).values())
+        parts = [
+            one.splits[name].relabel(one.classes, classes)
+            for name in ("train", "validation")
+            for one in members
+        ]
+        has_minority = all(part.minority is not None for part in parts)
+        whole = Split(
+            _Chained(parts),
+            np.arange(sum(map(len, parts))),
+            np.concatenate([part.labels for part in parts]),
+            minority=np.concatenate([part.minority for part in parts]) if has_minority else None,
+        )
+        train, validation = np.split(whole.rows, [sum(map(len, parts[: len(members)]))])
+        return SiteData(
+            classes,
+            {"train": whole.take(train), "validation": whole.take(validation)},
+            {path: why for one in members for path, why in one.skipped.items()},
+            POOLED,
+            [warning for one in members for warning in one.warnings],
+        )
+
+
+class _Chained:
+    """Several splits' images as one store, without a copy of them."""
+
+    def __init__(self, splits: Sequence[Split]) -> None:
+        self._splits = splits
+        self._starts = np.cumsum([0, *map(len, splits)])
+
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        first = self._splits[0].inputs(slice(1))
+        images = np.empty((len(rows), *first.shape[1:]), first.dtype)
+        for owner in np.unique(owners):
+            own = owners == owner
+            images[own] = self._splits[owner].inputs(rows[own] - self._starts[owner])
+        return images

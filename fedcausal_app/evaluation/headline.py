@@ -1,0 +1,66 @@
+"""The score that tables and reports lead with: accuracy, or balanced where classes are uneven."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.names import name_key
+
+TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+_UNEVEN = 1.5  # the largest class over the smallest
+
+Result = Mapping[str, Any]  # the content of a result.json
+
+
+def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
+    """The key of the score to lead with, given the images of each class in some sets."""
+    for counts in class_counts:
+        present = [count for count in counts if count]
+        if present and max(present) >= _UNEVEN * min(present):
+            return "balanced_accuracy"
+    return "accuracy"
+
+
+def leading_metric_of(results: Iterable[Result]) -> str:
+    """For runs, by the classes of their tests and of their sources together."""
+    sets = []
+    for result in results:
+        sets += [source_counts(result), *(counts_in_test(result, name) for name in result["tests"])]
+    return leading_metric(sets)
+
+
+def source_counts(result: Result, splits: Iterable[str] = ("train", "validation")) -> list[int]:
+    """The images of each class at all sources together. A privacy mode gives only zeros."""
+    counts: Counter[str] = Counter()
+    for site in result["sites"].values():
+        for split in splits if site["role"] == "source" else ():
+            counts.update({name_key(k): n for k, n in site["counts"].get(split, {}).items()})
+    return list(counts.values())
+
+
+def counts_in_test(result: Result, test: str) -> list[int]:
+    """The test's images of each class that the model knows."""
+    known = set(map(name_key, result["classes"]))
+    targets = (site for site in result["sites"].values() if site["role"] == "target")
+    counts = next(site["counts"][test] for site in targets if test in site["counts"])
+    return [count for name, count in counts.items() if name_key(name) in known]
+
+
+def score_interval(scores: Metrics, metric: str, class_counts: list[int]) -> tuple[float, float]:
+    """Wilson's 95% interval. A balanced accuracy is as uncertain as its rare classes make it."""
+    images, present = scores["count"], [count for count in class_counts if count]
+    if metric == "balanced_accuracy" and present:
+        images = len(present) ** 2 / sum(1 / count for count in present)
+    return wilson_interval(scores[metric], images)
+
+
+def intervals_of(result: Result, metric: str) -> dict[str | None, tuple[float, float]]:
+    """`score_interval` for each of a run's tests, and under `None` for its source validation."""
+    found: dict[str | None, tuple[float, float]] = {}
+    if validation := result["validation"]:
+        found[None] = score_interval(validation, metric, source_counts(result, ["validation"]))
+    for name, scores in result["tests"].items():
+        found[name] = score_interval(scores, metric, counts_in_test(result, name))
+    return found

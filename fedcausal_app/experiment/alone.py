@@ -1,0 +1,67 @@
+"""The method `local`: an ordinary run for each source alone, and the mean of their results."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.selection import mean_over_sites
+from fedcausal_app.events import Event, Report
+from fedcausal_app.experiment.resuming import finished_result
+from fedcausal_app.names import folder_name
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import json_sha256, read_json
+
+RunOne = Callable[[Settings, Report, bool], None]  # the last is whether it resumes
+
+
+def folder_of(run: Path, site: str) -> Path:
+    return run / "alone" / folder_name(site)
+
+
+def model_folders(run: Path, result: Mapping[str, Any]) -> list[Path]:
+    """The run folders that hold a finished run's models: its own, or one for each source."""
+    return [folder_of(run, site) for site in result.get("alone", ())] or [run]
+
+
+def train_each_alone(
+    settings: Settings, sources: Iterable[str], run_one: RunOne, report: Report
+) -> dict[str, Any]:
+    """Do the runs that are missing, and return their part of `result.json`."""
+
+    def progress_only(event: Event) -> None:
+        if event["event"] in ("status", "round", "job"):  # their warnings are gathered below
+            report(event)
+
+    results = {}
+    for site in sources:
+        folder = folder_of(Path(settings.out), site)
+        own = {"method": settings.algorithm, "base_method": "auto", "alone": site, "report": False}
+        run = settings.model_copy(update=own | {"out": str(folder)})
+        if not finished_result(run):
+            report({"event": "note", "text": f"Training {site} alone"})
+            run_one(run, progress_only, (folder / "config.yaml").exists())
+        results[site] = read_json(folder / "result.json")
+
+    found = list(results.values())
+    names = [name for name in found[0]["tests"] if all(name in one["tests"] for one in found)]
+    kept = ("selected_round", "validation", "tests", "choices")
+    return {
+        "selected_round": None,
+        **{
+            key: json_sha256([one[key] for one in found])
+            for key in ("selected_weights_sha256", "final_weights_sha256")
+        },
+        "validation": mean_over_sites(one["validation"] for one in found),
+        "tests": {name: _mean_test([one["tests"][name] for one in found]) for name in names},
+        "absent_targets": sorted({name for one in found for name in one["absent_targets"]}),
+        "alone": {site: {key: one[key] for key in kept} for site, one in results.items()},
+        "choices": {},
+        "warnings": [text for one in found for text in one["warnings"]],
+        "seconds": round(sum(one["seconds"] for one in found), 1),
+    }
+
+
+def _mean_test(scores: list[Metrics]) -> Metrics:
+    """Every model was tested on the same images, so their count is not summed."""
+    return {"auc": None} | mean_over_sites(scores) | {"count": scores[0]["count"]}

@@ -1,0 +1,76 @@
+"""Release 0.1 itself, taken from git, stores runs. Today's code goes on with them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from support import ROOT, weights_of
+
+import fedcausal_app
+from fedcausal_app.report.charts import Chart
+
+COMMIT = "d60c215e3b33a95f013b3b419f64a2498cc0588b"
+
+
+@pytest.fixture(scope="module")
+def stored(domains, hf_clip, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    (folder / "source").mkdir()
+    subprocess.run(["tar", "-x"], cwd=folder / "source", input=archive.stdout, check=True)
+    config = transformers.ViTConfig(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
+    )
+    transformers.ViTModel(config).save_pretrained(folder / "swapping")
+    processor = transformers.MobileViTImageProcessor(size=16, crop_size=16)
+    processor.save_pretrained(folder / "swapping")
+    script = Path(__file__).with_name("store_with_0_1.py")
+    done = subprocess.run(
+        [sys.executable, script, domains, hf_clip, folder / "swapping"],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(folder / "source")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("name", ["clip without text", "clip that trains", "unswapped colours"])
+def test_a_run_predicts_and_resumes_as_it_would_have(stored, domains, name):
+    run = Path(shutil.copytree(stored / name, "run"))
+    expected = json.loads((run / "predictions.json").read_text())
+    found = [one.probabilities for one in fedcausal_app.load(run).predict(domains / "blue")]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+    extended = fedcausal_app.resume(run, rounds=2, progress=False)
+    longer = json.loads((stored / f"{name}, longer" / "result.json").read_text())
+    for key in ("final_weights_sha256", "selected_round", "backbone"):
+        assert extended.result[key] == longer[key]
+    assert "select-by: accuracy" in (run / "config.yaml").read_text()
+    network = fedcausal_app.load(run).network
+    assert network.get_weights().keys() >= weights_of(stored / name).keys()
+
+
+def test_a_comparison_gets_a_report_and_goes_on_without_repeating_a_run(
+    stored, domains, monkeypatch
+):
+    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
+    folder = Path(shutil.copytree(stored / "comparison", "comparison"))
+    assert "95% interval" in fedcausal_app.write_report(folder).read_text()
+    (result,) = folder.glob("runs/*/result.json")
+    before = result.stat().st_mtime_ns
+    settings = {"data": domains, "target": "blue", "engine": "inline", "profile": "cpu"}
+    settings |= {"local_steps": 2, "lr_schedule": "constant", "backbone": "mlp", "rounds": 1}
+    for methods in ("fedavg", "fedavg,local"):
+        done = fedcausal_app.compare(**settings, methods=methods, out=folder, progress=False)
+    assert (list(folder.glob("runs/fedavg*/result.json")), len(done.gains)) == ([result], 4)
+    assert result.stat().st_mtime_ns == before
