@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-PACS_IMAGES = 40  # of each domain and class
+PACS_IMAGES = 10  # of each domain and class
 
 
 def write_manifest(path: Path, images: Iterable[Path]) -> None:
@@ -33,4 +33,4 @@ if __name__ == "__main__":
     data = Path(sys.argv[1])
     write_manifest(data / "breast-ultrasound.csv", sorted(data.glob("breast-ultrasound/*/*/*")))
     classes = sorted(data.glob("PACS/*/*/"))
-    write_manifest(data / "pacs-1120.csv", (one for name in classes for one in evenly_spaced(name)))
+    write_manifest(data / "pacs-280.csv", (one for name in classes for one in evenly_spaced(name)))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedcausal_app.settings import Settings
 
 
-def run(*, progress: bool = True, **settings: Any) -> Run:
+def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> Run:
     """Train, select and test, as `fedcausal run` does.
 
     Each keyword is a setting, with `_` for `-`. A method's own go in a dict:
@@ -23,6 +23,7 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
     resolved = _resolve(settings)  # first, so that a typo is told at once
+    _check_config(settings, trust_code)
 
     from fedcausal_app.engines import launch
     from fedcausal_app.experiment.folder import Run
@@ -33,7 +34,9 @@ def run(*, progress: bool = True, **settings: Any) -> Run:
     return Run(Path(resolved.out))
 
 
-def resume(run: str | os.PathLike[str], *, progress: bool = True, **changes: Any) -> Run:
+def resume(
+    run: str | os.PathLike[str], *, progress: bool = True, trust_code: bool = False, **changes: Any
+) -> Run:
     """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
     from fedcausal_app.engines import go_on
     from fedcausal_app.experiment.folder import Run
@@ -43,7 +46,7 @@ def resume(run: str | os.PathLike[str], *, progress: bool = True, **changes: Any
 
     folder = Path(os.path.abspath(user_path(run)))
     with showing() if progress else nullcontext(lambda event: None) as report:
-        go_on(folder, gather(changes), report)
+        go_on(folder, gather(changes), report, trust_code)
     return Run(folder)
 
 
@@ -60,6 +63,7 @@ def compare(
     jobs: int | None = None,
     dry_run: bool = False,
     progress: bool = True,
+    trust_code: bool = False,
     **settings: Any,
 ) -> Comparison:
     """Compare methods, as `fedcausal compare` does. Other keywords are settings of every run.
@@ -75,6 +79,7 @@ def compare(
     from fedcausal_app.storage import user_path
 
     common = gather(_with_exported_data(settings))
+    _check_config(settings | {"method": methods or recipe}, trust_code)
     # One run's config.yaml can then serve as the base of a comparison.
     own = {key: common.pop(key, None) for key in ("method", "target", "seed", "out")}
     values = {"methods": methods or own["method"], "targets": target or own["target"]}
@@ -108,6 +113,13 @@ def _resolve(settings: dict[str, Any]) -> Settings:
     return resolve(_with_exported_data(settings))
 
 
+def _check_config(flags: dict[str, Any], trust_code: bool) -> None:
+    from fedcausal_app.trust import check_config
+
+    if config := flags.get("config"):
+        check_config(config, flags, trust_code)
+
+
 def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(data := settings.get("data"), str | os.PathLike | None):
         return settings
@@ -121,15 +133,17 @@ def load(
     device: str = "auto",
     adapt: bool | None = None,
     backbone: str | None = None,
+    trust_code: bool = False,
 ) -> Model:
     """The model of a finished run, from the run's folder or from its `model/`.
 
     With `adapt`, each call of `predict` adapts to the images that it is given; unset, the run's
-    setting holds. `backbone` names the same encoder in another place.
+    setting holds. `backbone` names the same encoder in another place. `trust_code` lets it
+    import a method from its own folder.
     """
     from fedcausal_app.experiment.model import Model
 
-    return Model(path, device, adapt, backbone)
+    return Model(path, device, adapt, backbone, trust_code)
 
 
 def export(
@@ -137,6 +151,7 @@ def export(
     out: str | os.PathLike[str],
     overwrite: bool = False,
     backbone: str | None = None,
+    trust_code: bool = False,
 ) -> Path:
     """Write a model as ONNX, as `fedcausal export` does."""
     from fedcausal_app.storage import free_path
@@ -144,7 +159,7 @@ def export(
     path = free_path(out, overwrite)
     from fedcausal_app.experiment.exporting import export_onnx
 
-    export_onnx(model, path, backbone)
+    export_onnx(model, path, backbone, trust_code)
     return path
 
 
@@ -154,10 +169,11 @@ def write_report(
     images: str | os.PathLike[str] | None = None,
     baseline: str | os.PathLike[str] | None = None,
     backbone: str | None = None,
+    trust_code: bool = False,
 ) -> Path:
     """Write the report of a run or a comparison, as `fedcausal report` does."""
     from fedcausal_app.report.writing import report_on
     from fedcausal_app.storage import user_path
 
     page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
-    return report_on(user_path(folder), page, own, other, backbone)
+    return report_on(user_path(folder), page, own, other, backbone, trust_code)

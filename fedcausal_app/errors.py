@@ -1,17 +1,27 @@
 """The two ways in which a command fails, and help with wording them."""
 
 import difflib
+import errno
 import os
 import pkgutil
 import re
 import sys
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
 class InputError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the fix."""
+
+
+class DamagedFileError(InputError):
+    """A stored file is not as it was written."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class RefusalError(InputError):
@@ -48,9 +58,19 @@ def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
+def describe_os_error(error: OSError) -> str:
+    """What the operating system refused, and what to do about it."""
+    subject = f"Cannot use {error.filename}" if error.filename else "Cannot go on"
+    fix = "Check the path." if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        fix = "Free some space on that disk. `fedcausal cache` shows what the cache takes."
+    return f"{subject}: {error.strerror or error}. {fix}".rstrip()
+
+
 def import_named(kind: str, name: str, path: str | None = None) -> Any:
     """The object at `package.module:name`. `path` says where it is, if its name does not."""
-    if path is None and os.getcwd() not in sys.path:
+    is_loaded = name.partition(":")[0] in sys.modules
+    if path is None and not is_loaded and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that no file there can hide an installed package
     try:
         return pkgutil.resolve_name(path or name)
@@ -64,4 +84,7 @@ def import_named(kind: str, name: str, path: str | None = None) -> Any:
 def as_run_error(error: Exception) -> RunError:
     if isinstance(error, RunError):
         return error
-    return RunError(one_line(error), "".join(traceback.format_exception(error)))
+    summary = one_line(error)
+    if isinstance(error, OSError) and error.errno:
+        summary = describe_os_error(error)
+    return RunError(summary, "".join(traceback.format_exception(error)))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from fedcausal_app.errors import InputError, RunError
@@ -39,6 +40,12 @@ def tell(kind: str, text: str) -> None:
         report({"event": kind, "text": text})
     else:
         logging.getLogger("flwr").log(logging.INFO if kind == "note" else logging.WARNING, text)
+
+
+@cache
+def warn_once(text: str) -> None:
+    """A warning that would otherwise come again for each site, round or run."""
+    tell("warning", text)
 
 
 def append_event(path: str, event: Event) -> None:

@@ -26,9 +26,9 @@ def main(grid: Grid, context: Context) -> None:
     order = json.loads(str(config.pop("order", "{}")))
     with server_reporting(to_log=bool(order)) as report:
         if folder := config.pop("resume", ""):
-            settings = stored_settings(
-                Path(str(folder)).absolute(), order.get("changes") or gather(config)
-            )
+            changes = order.get("changes") or gather(config)
+            trusts = bool(order.get("trust-code"))
+            settings = stored_settings(Path(str(folder)).absolute(), changes, trusts)
         elif order:
             settings = Settings.from_flat(order["settings"])
         else:

@@ -1,17 +1,19 @@
 """Files that are whole or absent, and that carry a format version."""
 
 import codecs
+import errno
 import hashlib
 import json
 import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.errors import DamagedFileError, InputError, one_line
 
 FORMAT = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -30,7 +32,7 @@ def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
 
 
 def cache_folder() -> Path:
-    """Where decoded images and features are kept. Anything in it can be deleted between runs."""
+    """Where decoded images and features are kept."""
     if configured := os.environ.get("FEDCAUSAL_CACHE"):
         return user_path(configured)
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcausal"
@@ -50,8 +52,19 @@ def atomic(path: Path, sole_writer: bool = False, durable: bool = True) -> Itera
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(scratch)):  # a failed write names no file
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # absent, or on a disk that cannot be written
+            scratch.unlink()
+
+
+def set_aside(path: Path) -> Path:
+    """Move a damaged file or folder to a new name beside it, and return that."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 @contextmanager
@@ -94,6 +107,8 @@ def json_sha256(content: object) -> str:
 
 
 def check_format(version: object, path: Path) -> None:
+    if version is None:
+        raise damaged(path, ValueError("it has no format number"))
     if str(version) != str(FORMAT):
         raise InputError(
             f"{path} has format {version}, but this fedcausal reads format {FORMAT}. "
@@ -117,4 +132,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path} ({one_line(error)[:200]}). Restore it from a good copy.")
+    """The error for a stored file that is missing or wrong, or that the system would not read."""
+    if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+        return InputError(f"Cannot read {path} ({one_line(error)[:200]}). Check its disk.")
+    text = f"Cannot read {path} ({one_line(error)[:200]}). Restore it from a good copy."
+    return DamagedFileError(text, path)

@@ -10,8 +10,8 @@ rules:
   # The prediction then never sees the image, so agreeing with it only slows training.
   - when: {method: [fedcausal], predict-views: ["[1-9]*"]}
     settings: {fedcausal.consistency: 0}
-  # As published, since CLIP's weights were not at hand to tune on.
-  - when: {method: [caufed-clip, fedclip, faa-clip]}
+  # The published values.
+  - when: {compatibility: ["0.1"], method: [caufed-clip, fedclip, faa-clip], text: [true]}
     settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}
   - when: {method: [fedclip]}
     settings: {weight-decay: 0.2}

@@ -85,3 +85,13 @@ class CountSteps(FedAvg):
     def step(self, local, images, labels):
         self.steps += 1
         return super().step(local, images, labels) | {"step": torch.tensor(self.steps - 1)}
+
+
+class SendsDoubles(FedAvg):
+    """NumPy's numbers are float64 unless one says otherwise."""
+
+    def begin(self, state, server):
+        return replace(state, broadcast={"scale": np.asarray(2.0)})
+
+    def loss(self, local, images, labels):
+        return local.broadcast["scale"] * super().loss(local, images, labels)

@@ -8,6 +8,7 @@ import typer
 import typer.core
 
 from fedcausal_app.cli import (
+    cache,
     catalogue,
     comparison,
     deployment,
@@ -16,11 +17,12 @@ from fedcausal_app.cli import (
     reporting,
     training,
 )
-from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.errors import InputError, RunError, describe_os_error
 
 app = typer.Typer(
     help="Train one image classifier across sites, for a site that took no part.",
     add_completion=False,
+    suggest_commands=False,  # click makes its own suggestion
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -37,6 +39,7 @@ app.command()(reporting.report)
 app.command()(inspection.inspect)
 app.add_typer(deployment.app, name="deploy")
 app.command()(deployment.doctor)
+app.command()(cache.cache)
 app.command("list")(catalogue.list_names)
 
 
@@ -52,7 +55,7 @@ def main() -> None:
     except InputError as error:
         status = _fail(str(error), 2)
     except OSError as error:  # from a path that the user gave: a run's own become RunError
-        status = _fail(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 2)
+        status = _fail(describe_os_error(error), 2)
     except RunError as error:
         if error.details:
             print(error.details.rstrip(), file=sys.stderr)

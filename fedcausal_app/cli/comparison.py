@@ -40,6 +40,7 @@ def compare(
         bool, typer.Option("--dry-run", help="List the runs, missing data and the cost.")
     ] = False,
     out: Annotated[str | None, flag("FOLDER", "Give the same one again to go on.")] = None,
+    trust_code: flags.TrustCode = False,
 ) -> None:
     """Run methods over targets, seeds and settings, and write the tables."""
     comparison = api.compare(
@@ -62,6 +63,7 @@ def compare(
         jobs=jobs,
         dry_run=dry_run,
         out=out,
+        trust_code=trust_code,
     )
     if comparison.failed:
         raise RunError(f"{comparison.failed} run(s) failed. The same command tries them again.")

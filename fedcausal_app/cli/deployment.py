@@ -9,7 +9,11 @@ from fedcausal_app.cli.flags import flag
 from fedcausal_app.errors import RunError
 from fedcausal_app.storage import user_path
 
-app = typer.Typer(help="Set up and run a federation on real machines.", rich_markup_mode=None)
+app = typer.Typer(
+    help="Set up and run a federation on real machines.",
+    rich_markup_mode=None,
+    suggest_commands=False,
+)
 
 Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
 Name = Annotated[str, typer.Argument(help="The site's name.")]

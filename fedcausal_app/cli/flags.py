@@ -25,6 +25,9 @@ ImageSize = Annotated[str | None, flag("PX", "Side of the images.")]
 Preset = Annotated[str | None, flag("NAME", "cpu or paper.")]
 Engine = Annotated[str | None, flag("NAME", "ray (default), inline, or a deployment's connection.")]
 Config = Annotated[str | None, flag("FILE", "A YAML file of settings.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Import code from a model's or run's own folder.")
+]
 Pairs = Annotated[
     list[str] | None, flag("KEY=VALUE", "Any of `fedcausal list settings`; repeatable.", "--set")
 ]

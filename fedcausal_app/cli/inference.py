@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from fedcausal_app import api
+from fedcausal_app.cli.flags import TrustCode
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.events import Job
+from fedcausal_app.events import Event, Job, listening
 from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, free_path, user_path
 
 if TYPE_CHECKING:
@@ -43,15 +44,18 @@ def predict(
     device: Device = "auto",
     adapt: Adapt = None,
     backbone: Backbone = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Label images, as CSV with the columns path, label, confidence, error and unfamiliar."""
     from fedcausal_app.datasets.walk import expand_folders
-    from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import showing
 
     out = free_path(out, overwrite) if out else None
     paths = expand_folders(images)
-    loaded = api.load(model, device, adapt, backbone)
+    with listening(_tell_event):
+        loaded = api.load(model, device, adapt, backbone, trust_code)
+    for text in loaded.skipped:
+        _tell(f"Warning: {text}")
     if loaded.adapt:
         few = len(paths) < len(loaded.classes)
         effect = "too few to change any label" if few else "each label depends on the others"
@@ -130,6 +134,7 @@ def evaluate(
     device: Device = "auto",
     adapt: Adapt = None,
     backbone: Backbone = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a model on labelled images."""
     from fedcausal_app.evaluation.headline import leading_metric
@@ -138,7 +143,8 @@ def evaluate(
 
     if not user_path(folder).is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
-    metrics = api.load(model, device, adapt, backbone).evaluate(folder)
+    with listening(_tell_event):
+        metrics = api.load(model, device, adapt, backbone, trust_code).evaluate(folder)
     if others := metrics["unknown_classes"]:
         _tell(f"Warning: left out classes that the model does not know: {', '.join(others)}.")
     if skipped := list(metrics["skipped"]):
@@ -157,12 +163,19 @@ def export(
     format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx.")] = "onnx",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
     backbone: Backbone = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write the whole path from pixels to probabilities as one ONNX file."""
     if format_.lower() != "onnx":
         raise unknown("format", format_, ["onnx"])
-    api.export(model, out, overwrite, backbone)
+    with listening(_tell_event):
+        api.export(model, out, overwrite, backbone, trust_code)
     _tell(f"Wrote {out}")
+
+
+def _tell_event(event: Event) -> None:
+    if event["event"] in ("note", "warning"):
+        _tell(f"Warning: {event['text']}" if event["event"] == "warning" else event["text"])
 
 
 def _tell(text: str) -> None:

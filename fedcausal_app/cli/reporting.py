@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedcausal_app import api
-from fedcausal_app.cli.flags import flag
+from fedcausal_app.cli.flags import TrustCode, flag
 from fedcausal_app.cli.inference import Backbone
 
 
@@ -18,6 +18,7 @@ def report(
     ] = None,
     baseline: Annotated[str | None, flag("RUN", "Another run, to set beside this one.")] = None,
     backbone: Backbone = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write report.html again, with the figures that need a frozen encoder."""
     from fedcausal_app.events import listening
@@ -25,5 +26,5 @@ def report(
     from fedcausal_app.names import printable
 
     with showing(stderr=True) as show, listening(show):
-        path = api.write_report(folder, out, images, baseline, backbone)
+        path = api.write_report(folder, out, images, baseline, backbone, trust_code)
     print(f"Wrote {printable(str(path))}")

@@ -27,6 +27,7 @@ def run(
     config: flags.Config = None,
     pairs: flags.Pairs = None,
     out: Annotated[str | None, flag("FOLDER", "The run's folder (a new one in runs/).")] = None,
+    trust_code: flags.TrustCode = False,
 ) -> None:
     """Train, keep the best round on source validation data, and test it."""
     api.run(
@@ -43,6 +44,7 @@ def run(
         config=config,
         set=pairs,
         out=out,
+        trust_code=trust_code,
     )
 
 
@@ -51,9 +53,10 @@ def resume(
     rounds: Annotated[str | None, flag("N", "Rounds in all, to extend the run.")] = None,
     engine: flags.Engine = None,
     pairs: flags.Pairs = None,
+    trust_code: flags.TrustCode = False,
 ) -> None:
     """Go on with a run that stopped, or extend a finished one."""
-    api.resume(run, rounds=rounds, engine=engine, set=pairs)
+    api.resume(run, rounds=rounds, engine=engine, set=pairs, trust_code=trust_code)
 
 
 def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:

@@ -37,7 +37,7 @@ def counterfactuals(pixels: NDArray[Any], device: torch.device) -> NDArray[np.ui
 
 
 class Examination:
-    """Classes with fewer than `least` images enter no sum, which would be nearly one image's."""
+    """Classes with fewer than `least` images enter no sum by class, nor one of features."""
 
     def __init__(
         self,
@@ -70,10 +70,7 @@ class Examination:
         self, temperatures: NDArray[Any], calibration: Calibration, of_features: bool = True
     ) -> Arrays:
         labels = self._split.labels
-        rows = self._common(labels)
-        found = sums.prediction_sums(
-            self.log_probabilities[rows], labels[rows], temperatures, self._least
-        )
+        found = sums.prediction_sums(self.log_probabilities, labels, temperatures, self._least)
         if not of_features:
             return found
         parts, labels = self._rows(slice(None))

@@ -72,8 +72,10 @@ class SiteEncoder:
         features = np.empty((len(images), views, self._encoder.width), np.float32)
         for view in range(views):
             cache, found = self._cache(view), features[:, view]
+            if not cache.read(digests, found):  # without a lock, so the cache may be read-only
+                continue
             with cache.locked(digests):
-                missing = cache.read(digests, found)
+                missing = cache.read(digests, found)  # another process may have added some
                 which = f", view {view} of {views - 1}" if view else ""
                 job = Job(f"Encoding {site}{which}", len(missing))
                 size = _BATCHES_IN_A_SHARD * self._batch

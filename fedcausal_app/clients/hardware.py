@@ -1,6 +1,8 @@
 """Choose a site's device and precision, and its threads."""
 
 import os
+import subprocess
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -9,7 +11,8 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.events import warn_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GPU_FLAG = '--federation-config "client-resources-num-gpus=0.5"'
@@ -22,6 +25,9 @@ def choose_device(name: str = "auto") -> torch.device:
         "cpu": 1,
     }
     if name == "auto":
+        if fault := gpu_fault():
+            warn_once(f"{fault} The CPU does the work instead.")
+            available["cuda"] = 0
         return torch.device(next(kind for kind, count in available.items() if count))
     kind, _, index = name.partition(":")
     if not (index or "0").isdigit() or int(index or 0) >= available.get(kind, 0):
@@ -29,8 +35,58 @@ def choose_device(name: str = "auto") -> torch.device:
         fix = "Set 'device' to 'auto'."
         if kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray hid them
             fix += f" With `flwr run`, give the sites a GPU by adding {GPU_FLAG}"
+        if kind == "cuda" and not available["cuda"] and (fault := gpu_fault()):
+            fix = fault
         raise InputError(f"Device {name!r} is not available (found: {found}). {fix}")
+    if kind == "cuda" and (fault := gpu_fault(name)):
+        raise InputError(fault)
     return torch.device(name)
+
+
+def gpu_fault(device: str = "cuda") -> str | None:
+    """Why PyTorch cannot use this machine's NVIDIA GPU. `None` if it can, or if there is none."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not torch.cuda.is_available() and (is_hidden or not _has_nvidia_gpu()):
+        return None
+    try:
+        _try_gpu(device)
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA asserts
+        reason = one_line(error)[:200]
+        return (
+            f"PyTorch {torch.__version__} cannot compute on this machine's GPU ({reason}). Install "
+            "a build for its driver and its generation, from https://pytorch.org/get-started."
+        )
+    return None
+
+
+@cache
+def _has_nvidia_gpu() -> bool:
+    """By the driver's own program, which knows it also where PyTorch does not."""
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return b"GPU " in listed.stdout
+
+
+def _try_gpu(device: str) -> None:
+    """A card that is too old for this build is found, and fails only at its first operation."""
+    with warnings.catch_warnings(action="ignore"):
+        (torch.ones(2, device=device) + 1).sum().item()
+
+
+@contextmanager
+def repeatable(is_wanted: bool) -> Iterator[None]:
+    """Allow only algorithms that give the same result each time. A CPU's always do."""
+    if not is_wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS requires for this
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def choose_precision(name: str, device: torch.device, is_heavy: bool = False) -> str:

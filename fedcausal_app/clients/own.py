@@ -1,7 +1,7 @@
 """A site in someone else's Flower app, which brings its own network and DataLoaders."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -29,7 +29,10 @@ from fedcausal_app.settings.schema import OWN
 from fedcausal_app.storage import cache_folder
 from fedcausal_app.wire import Parcel, from_record
 
-Loader = Iterable[Any]  # of (images, labels), with labels as positions in `classes`
+# Of (images, labels), or of dicts that hold them. Labels are positions in `classes`.
+Loader = Iterable[Any]
+_IMAGE_KEYS = ("image", "img", "images", "pixel_values", "x")
+_LABEL_KEYS = ("label", "labels", "target", "y")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class _OwnBackbone(Backbone):
     """A network with nothing to train is neither sent nor put into training mode."""
 
     def __init__(self, site: OwnSite) -> None:
-        network, sample = site.network, next(iter(site.validation))[0][:1]
+        network, sample = site.network, _as_pair(next(iter(site.validation)))[0][:1]
         device = next(network.parameters(), sample).device
         with torch.no_grad():
             width = network.eval()(sample.to(device)).numel()
@@ -108,7 +111,7 @@ class _OwnRound(SiteRound):
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         keys = list(map(name_key, self.classes))
         shared = torch.tensor([keys.index(name_key(str(name))) for name in self.own_classes])
-        for images, labels, *_ in self.loaders[split]:
+        for images, labels in map(_as_pair, self.loaders[split]):
             if images.ndim == 4 and images.shape[1] == 1:  # counterfactuals need colours
                 images = images.expand(-1, 3, -1, -1)
             yield images.to(self.device), shared[labels.cpu()].to(self.device)
@@ -148,7 +151,7 @@ class _OwnHost(Host):
     def _counts(self, site: str) -> dict[str, dict[str, int]]:
         classes, counts = self._load(site).classes, {}
         for split, loader in self._loaders.items():
-            found = Counter(label for batch in loader for label in batch[1].tolist())
+            found = Counter(label for batch in loader for label in _as_pair(batch)[1].tolist())
             if not found or not found.keys() <= set(range(len(classes))):
                 raise InputError(
                     f"The {split} loader of site {site!r} must give (images, labels), with labels "
@@ -174,8 +177,27 @@ class _OwnHost(Host):
         return score_split(found, split, self.settings.select_by)
 
 
+def _as_pair(batch: Any) -> tuple[Tensor, Tensor]:
+    """A batch's images and labels. A dict's are found by their usual keys, or else by shape."""
+    if not isinstance(batch, Mapping):
+        return batch[0], batch[1]
+
+    def find(what: str, keys: Sequence[str], is_flat: bool) -> Tensor:
+        tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+        found = [key for key in keys if key in tensors]
+        found = found or [key for key, value in tensors.items() if (value.ndim == 1) == is_flat]
+        if len(found) != 1:
+            raise InputError(
+                f"Cannot tell which of a batch's {', '.join(map(repr, batch))} is a tensor of the "
+                f"{what}. Call it {keys[0]!r}, or give (images, labels)."
+            )
+        return tensors[found[0]]
+
+    return find("images", _IMAGE_KEYS, is_flat=False), find("labels", _LABEL_KEYS, is_flat=True)
+
+
 def _count(loader: Any) -> int:
     try:
         return len(loader.dataset)
     except (AttributeError, TypeError):
-        return sum(len(batch[1]) for batch in loader)
+        return sum(len(_as_pair(batch)[1]) for batch in loader)

@@ -19,8 +19,11 @@ from fedcausal_app.wire import Parcel
 
 @lru_cache(maxsize=1)
 def host_for(text: str) -> Host:
-    """The simulated sites of the plan in `text`, which share one data folder."""
-    plan = Plan.from_json(text)
+    return simulated_host(Plan.from_json(text))
+
+
+def simulated_host(plan: Plan) -> Host:
+    """The simulated sites of a run, which share one data folder."""
     data, state = open_data(plan.settings), Path(plan.settings.out) / "sites"
     return Host(plan, data, state, secret_in(state) if plan.settings.dp else b"")
 

@@ -63,7 +63,8 @@ class Host:
         self._models: dict[tuple[str, ...], Classifier] = {}
 
     def handle(self, kind: str, request: Parcel) -> Parcel:
-        with hardware.using_threads(self.settings.threads):
+        settings = self.settings
+        with hardware.using_threads(settings.threads), hardware.repeatable(settings.deterministic):
             if kind == wire.SECURE:
                 from fedcausal_app.clients.masking import take_part
 
@@ -187,11 +188,16 @@ class Host:
             sums = examined.sums(TEMPERATURES, Calibration())
         return Parcel({}, sums | join({"fit": examined.to_fit()}))
 
-    def predict(self, site: str, classes: list[str], weights: Arrays) -> dict[str, Answers]:
-        """How `weights` do on each image that the site scores. No request can ask for this."""
+    def predict(
+        self, site: str, classes: list[str], weights: Arrays, fingerprint: str | None
+    ) -> dict[str, Answers]:
+        """How `weights` do on each image that the site scores. No request can ask for this.
+
+        The images must have the `fingerprint`, if one is given.
+        """
         self._load(site)
         info = {"site": site, "classes": classes, "round": 0}
-        info |= {"fingerprint": self._fingerprints[site]}
+        info |= {"fingerprint": fingerprint or self._fingerprints[site]}
         local, answers = self._begin(Parcel(info, join({"weights": weights}))), {}
         adapt = self.settings.adapt and site in self.data.targets
         for name in [name for name in local.splits if site in self.data.targets or name != "train"]:
@@ -320,7 +326,10 @@ class Host:
         return PrivateStore(self._state, self.plan.run_id, site)
 
     def _to_device(self, arrays: Arrays) -> dict[str, torch.Tensor]:
-        return {name: tensor.to(self.device) for name, tensor in to_tensors(arrays).items()}
+        tensors = to_tensors(arrays)
+        if self.device.type == "mps":  # it has no float64
+            tensors = {n: t.float() if t.dtype == torch.float64 else t for n, t in tensors.items()}
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
 
 def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:

@@ -92,6 +92,9 @@ class SiteRound:
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         return self.splits[split].minority
 
+    def train(self, method: FedAvg) -> dict[str, float]:
+        return train(method, self)
+
     def optimizer(
         self, parameters: Iterable[Tensor], lr: float | None = None
     ) -> torch.optim.Optimizer:
@@ -151,7 +154,8 @@ def schedule(settings: Settings, number: int) -> float:
     """The share of the learning rate that a round uses."""
     if settings.lr_schedule == "constant":
         return 1.0
-    return (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
+    done = max(number - 1, 0)  # a trial before the first round has that round's rate
+    return (1 + math.cos(math.pi * done / settings.rounds)) / 2
 
 
 def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> Iterator[Indices]:

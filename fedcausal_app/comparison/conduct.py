@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.comparison.writing import grids, notes, write_tables
 from fedcausal_app.compatibility import FIRST, LATEST
 from fedcausal_app.engines.pool import Pool
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.events import Report, listening
 from fedcausal_app.experiment.tables import percent
@@ -111,7 +112,7 @@ class Comparer:
                 report({"event": "note", "text": f"{len(runs)} run(s) to do"})
                 with listening(report):
                     announce_encoding(runs)
-                for done, run in enumerate(self._pool.each(runs), 1):
+                for done, run in enumerate(self._pool.each(runs, self._survey.snapshot), 1):
                     self._write()
                     result, left = (
                         outcomes.result(run),
@@ -162,8 +163,9 @@ class Comparer:
 
 def _compatibility_of(folder: Path) -> str:
     """A comparison goes on under the defaults that it began with, and so finds its runs."""
-    path = folder / "comparison.json"
-    return str(read_json(path).get("compatibility", FIRST)) if path.exists() else LATEST
+    with suppress(DamagedFileError):  # absent too; it is written again from the runs
+        return str(read_json(folder / "comparison.json").get("compatibility", FIRST))
+    return LATEST
 
 
 def _duration(seconds: float | None) -> str:

@@ -24,7 +24,7 @@ _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "client
 _NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by", "alone"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
 _NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
-_HARDWARE = ("device", "precision", "threads", "profile")
+_HARDWARE = ("device", "precision", "threads", "deterministic", "profile")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Options
 from fedcausal_app.settings.files import read_shipped, read_yaml
 from fedcausal_app.settings.resolve import flatten, merge, parse_pairs
-from fedcausal_app.settings.schema import Names, split_commas
+from fedcausal_app.settings.schema import Names, is_list, split_commas
 from fedcausal_app.storage import user_path
 
 
@@ -29,7 +29,18 @@ def _axes(value: object) -> object:
     return flatten(value) if isinstance(value, Mapping) else value
 
 
-Axes = Annotated[dict[str, Names], BeforeValidator(_axes)]
+def _values(values: object) -> tuple[str, ...]:
+    """An axis's values. One that is a list itself stays one value, joined by commas."""
+    found: list[str] = []
+    for value in values if is_list(values) else [values]:
+        parts = split_commas(value)
+        found += [",".join(parts)] if is_list(value) else parts
+    return tuple(dict.fromkeys(found))
+
+
+Axes = Annotated[
+    dict[str, Annotated[tuple[str, ...], BeforeValidator(_values)]], BeforeValidator(_axes)
+]
 
 
 class Published(Options):

@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
+from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import is_in_distribution
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
-from fedcausal_app.experiment.folder import read_rounds, validation_by_site
+from fedcausal_app.experiment.folder import read_result, read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import read_json
+from fedcausal_app.storage import damaged
 
 METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
 SPANS = ("id_average", "id_worst", "ood_average", "ood_worst")
@@ -78,8 +80,10 @@ class Outcomes:
         self._results: dict[str, Result] = {}
 
     def result(self, run: Settings) -> Result | None:
-        if run.out not in self._results and Path(run.out, "result.json").exists():
-            self._results[run.out] = _read_run(Path(run.out))
+        """`None` also for a damaged run, which an attempt then mends or sets aside."""
+        if run.out not in self._results:
+            with suppress(DamagedFileError):
+                self._results[run.out] = _with_costs(read_result(Path(run.out)), Path(run.out))
         return self._results.get(run.out)
 
     def failure(self, run: Settings) -> str | None:
@@ -115,11 +119,13 @@ class Outcomes:
         ]
 
 
-def _read_run(folder: Path) -> Result:
-    result = read_json(folder / "result.json")
+def _with_costs(result: Result, folder: Path) -> Result:
     records = read_rounds(folder)
-    by_site = [scores["accuracy"] for scores in validation_by_site(result, records).values()]
-    traffic = sum(sum(record["bytes"].values()) for record in records)
+    try:
+        by_site = [scores["accuracy"] for scores in validation_by_site(result, records).values()]
+        traffic = sum(sum(record["bytes"].values()) for record in records)
+    except (KeyError, StopIteration) as error:
+        raise damaged(folder / "rounds.jsonl", ValueError("it lacks the kept round")) from error
     return result | {"worst_validation": min(by_site, default=None), "megabytes": traffic / 1e6}
 
 
@@ -127,6 +133,10 @@ def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
     rows = [_summarise_row(table, row, outcomes) for row in table.rows]
     results = [run.result for row in rows for runs in row.by_seed for run in runs]
     warnings = dict.fromkeys(text for result in results for text in result["warnings"])
+    for run in map(Path, dict.fromkeys(one.out for one in table.runs())):
+        for aside in sorted([*run.parent.glob(f"{run.name}.damaged-*"), *run.glob("*.damaged-*")]):
+            place = aside.relative_to(run.parent.parent)
+            warnings[f"{place} was damaged. It is set aside, and made again."] = None
     return TableSummary(table.title, rows, list(warnings), leading_metric_of(results))
 
 

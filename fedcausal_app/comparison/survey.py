@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 
 from fedcausal_app.datasets import has_domains, open_data, read_collection
-from fedcausal_app.datasets.cache import content_hash
 from fedcausal_app.datasets.cards import MissingDataError, without_downloads
 from fedcausal_app.datasets.records import part_of
+from fedcausal_app.datasets.snapshot import Snapshot
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import json_sha256
 
 
 @dataclass(frozen=True)
 class _Found:
-    fingerprint: str
+    snapshot: Snapshot
     images: dict[str, tuple[int, int]]  # for each domain: to train on or validate, and to test
 
 
@@ -28,8 +27,12 @@ class Survey:
         self._sites: dict[str, int] = {}
 
     def fingerprint(self, settings: Settings) -> str | None:
+        snapshot = self.snapshot(settings)
+        return snapshot.fingerprint if snapshot else None
+
+    def snapshot(self, settings: Settings) -> Snapshot | None:
         found = self._find(settings)
-        return found.fingerprint if found else None
+        return found.snapshot if found else None
 
     def domains(self, settings: Settings) -> list[str]:
         """Those that can be held out in turn."""
@@ -76,10 +79,9 @@ class Survey:
 
 
 def _read(settings: Settings) -> _Found:
-    wanted, images, contents = set(map(name_key, settings.domains)), {}, []
-    for name, records in read_collection(settings).by_domain().items():
+    wanted, images, collection = set(map(name_key, settings.domains)), {}, read_collection(settings)
+    for name, records in collection.by_domain().items():
         if not wanted or name_key(name) in wanted:
             tests = sum(part_of(record.part) == "test" for record in records)
             images[name] = len(records) - tests, tests
-            contents += [(content_hash(record.image), *record[1:]) for record in records]
-    return _Found(json_sha256(contents), images)
+    return _Found(Snapshot.of(collection, settings.domains), images)

@@ -10,6 +10,7 @@ from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.datasets.python import export_dataset, import_dataset
 from fedcausal_app.datasets.records import Collection
+from fedcausal_app.datasets.snapshot import check_listing, is_held
 from fedcausal_app.datasets.types import FederatedData, SiteData, Split
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.settings import Settings
@@ -29,12 +30,16 @@ def open_data(settings: Settings) -> FederatedData:
 def _open_sites(settings: Settings) -> FederatedData:
     card = read_shipped("card", settings.data) if settings.data in shipped("card") else {}
     protocol = card.get("protocol", {})
+    if is_held() and not has_domains(settings):  # these benchmarks read their files themselves
+        check_listing(read_collection(settings))
     match protocol.get("kind"):
         case "colored":
             return colored.ColoredData(card, settings)
         case "waterbirds":
             return waterbirds.WaterbirdsData(card, settings)
-    return DomainData(read_collection(settings), settings, bool(protocol.get("official-tests")))
+    collection = read_collection(settings)
+    check_listing(collection)
+    return DomainData(collection, settings, bool(protocol.get("official-tests")))
 
 
 def has_domains(settings: Settings) -> bool:

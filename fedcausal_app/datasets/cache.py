@@ -1,8 +1,9 @@
 """Decode a list of images once, into a uint8 file that all runs and processes share."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 import PIL
 from filelock import FileLock
 
-from fedcausal_app.datasets.images import UnreadableImageError, open_image, to_pixels
+from fedcausal_app.datasets.images import UnreadableImageError, open_image, read_file, to_pixels
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
@@ -27,23 +28,27 @@ from fedcausal_app.storage import (
 )
 
 # Raise this whenever `read_image` gives other pixels for the same file.
-_READER_VERSION = 3
+_READER_VERSION = 4
 
 
 class Decoded(NamedTuple):
     store: Pixels  # mapped from disk
     pictures: list[str]  # a hash of each row's pixels at full size: equal for duplicates
     unreadable: dict[int, str]  # row: reason
+    contents: list[str]  # the `content_hash` of the very bytes that each row was made from
 
 
 def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: str) -> Decoded:
-    store = cache_folder() / "images" / f"{_key(sources, preprocessing)}.npy"
+    """From the cache, which needs no right to write, or else decoded into it."""
+    contents = [content_hash(source) for source in sources]
+    store = _store_of(contents, preprocessing)
+    if decoded := _open_if_whole(store, contents):
+        return decoded
     with writing_cache(store.parent), FileLock(store.with_suffix(".lock")):
-        try:
-            return _open(store)
-        except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
-            _build(store, sources, preprocessing, Job(f"Reading {name}", len(sources)))
-            return _open(store)
+        if decoded := _open_if_whole(store, contents):  # another process has just made it
+            return decoded
+        contents = _build(store, sources, preprocessing, Job(f"Reading {name}", len(sources)))
+        return _open(_store_of(contents, preprocessing), contents)
 
 
 @contextmanager
@@ -53,27 +58,35 @@ def writing_cache(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write the cache in {folder}: {error.strerror}. "
-            "Set FEDCAUSAL_CACHE to a writable folder with free space."
+            f"Cannot write the cache in {folder}: {error.strerror}. Set FEDCAUSAL_CACHE to a "
+            "writable folder with free space, or trim it with `fedcausal cache`."
         ) from error
 
 
-def _key(sources: Sequence[Source], preprocessing: Preprocessing) -> str:
-    geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
-    return json_sha256([_READER_VERSION, PIL.__version__, geometry, *map(content_hash, sources)])
+def mark_used(path: Path) -> None:
+    """Trimming the cache goes by this time."""
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(path)
 
 
-def content_hash(source: Source) -> str:
+def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> str:
+    """For a file that cannot be read it is the reason, so it changes once the file can be."""
     if isinstance(source, Collage):
-        return "".join(map(content_hash, source))
+        return "".join(content_hash(path, read) for path in source)
     if isinstance(source, Corrupted):
-        return f"{content_hash(source.picture)} {source.corruption} {source.severity}"
+        return f"{content_hash(source.picture, read)} {source.corruption} {source.severity}"
     if not isinstance(source, Path):
         return _hash_pixels(source.shape, source.tobytes())
     try:
-        return file_sha256(source) if source.is_file() else "absent"
-    except OSError:
-        return "unreadable"
+        return hashlib.sha256(read(source)).hexdigest()
+    except UnreadableImageError as error:
+        return "absent" if error.reason == "no such file" else error.reason
+
+
+def _store_of(contents: list[str], preprocessing: Preprocessing) -> Path:
+    geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
+    key = json_sha256([_READER_VERSION, PIL.__version__, geometry, *contents])
+    return cache_folder() / "images" / f"{key}.npy"
 
 
 def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
@@ -82,24 +95,59 @@ def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
     return digest.hexdigest()[:32]
 
 
-def _open(store: Path) -> Decoded:
+def _open_if_whole(store: Path, contents: list[str]) -> Decoded | None:
+    try:
+        return _open(store, contents)
+    except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
+        return None
+
+
+def _open(store: Path, contents: list[str]) -> Decoded:
     index = read_json(store.with_suffix(".json"))
     pictures, unreadable = index["pictures"], index["unreadable"]
     if index["sha256"] != json_sha256([file_sha256(store), pictures, unreadable]):
         raise ValueError("damaged cache")
-    return Decoded(np.load(store, mmap_mode="r", allow_pickle=False), pictures, dict(unreadable))
+    mark_used(store)
+    pixels = np.load(store, mmap_mode="r", allow_pickle=False)
+    return Decoded(pixels, pictures, dict(unreadable), contents)
 
 
-def _build(store: Path, sources: Sequence[Source], preprocessing: Preprocessing, job: Job) -> None:
+class _ReadOnce:
+    """Reads each file once, so that hashing and decoding see the same bytes, or the same error."""
+
+    def __init__(self) -> None:
+        self._found: dict[Path, bytes | UnreadableImageError] = {}
+
+    def __call__(self, path: Path) -> bytes:
+        if path not in self._found:
+            try:
+                self._found[path] = read_file(path)
+            except UnreadableImageError as error:
+                self._found[path] = error
+        if isinstance(found := self._found[path], UnreadableImageError):
+            raise found
+        return found
+
+
+def _build(
+    planned: Path, sources: Sequence[Source], preprocessing: Preprocessing, job: Job
+) -> list[str]:
+    """Decode into the cache, and return the hashes of what was read.
+
+    They name the entry. It is not the `planned` one if a file changed since they were first taken.
+    """
     shape = (3, preprocessing.size, preprocessing.size)
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(sources), *shape)}
-    pictures, unreadable = [], []
+    contents, pictures, unreadable = [], [], []
+    draft = planned.with_suffix(".draft")
     # Streamed, not mapped: a full disk then raises an error instead of killing the process.
-    with atomic(store, sole_writer=True) as scratch, scratch.open("wb") as file:
+    with atomic(draft, sole_writer=True) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for row, source in enumerate(sources):
+            read = _ReadOnce()
+            contents.append(content_hash(source, read))
             try:
-                picture = open_image(source)
+                picture = open_image(source, read)
                 pictures.append(_hash_pixels(picture.size, picture.tobytes()))
                 file.write(to_pixels(picture, preprocessing).tobytes())
             except UnreadableImageError as error:
@@ -107,6 +155,8 @@ def _build(store: Path, sources: Sequence[Source], preprocessing: Preprocessing,
                 unreadable.append((row, error.reason))
                 file.write(np.zeros(shape, np.uint8).tobytes())
             job.advance(1)
-    check = json_sha256([file_sha256(store), pictures, unreadable])
+    check = json_sha256([file_sha256(draft), pictures, unreadable])
+    store = draft.replace(_store_of(contents, preprocessing))
     index = {"sha256": check, "pictures": pictures, "unreadable": unreadable}
     write_json(store.with_suffix(".json"), index)
+    return contents

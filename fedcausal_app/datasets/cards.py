@@ -35,6 +35,11 @@ def data_folder() -> Path:
     return user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
 
 
+def is_at_hand(card: Spec) -> bool:
+    """Whether any of the card's data is on this machine. One without sets brings its own."""
+    return "sets" not in card or any(find_layout(data_folder(), one) for one in card["sets"])
+
+
 def obtain(dataset: Spec) -> tuple[Spec, Path]:
     """The layout and the folder in which a set lies."""
     root, failure = data_folder(), ""

@@ -6,7 +6,7 @@ A shard is written once and named by its hash, so a damaged one is noticed and m
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
-from fedcausal_app.datasets.cache import writing_cache
+from fedcausal_app.datasets.cache import mark_used, writing_cache
 from fedcausal_app.errors import InputError
 from fedcausal_app.storage import cache_folder, json_sha256
 
@@ -85,6 +85,7 @@ class FeatureCache:
         except InputError:
             shard = {}
         if sha256(shard) == path.stem:
+            mark_used(path)
             return shard["features"]
         self._discard(path)
         return None
@@ -92,5 +93,5 @@ class FeatureCache:
     def _discard(self, path: Path) -> None:
         self._indexed.discard(path)
         self._places = {key: place for key, place in self._places.items() if place[0] != path}
-        with writing_cache(self._folder):
-            path.unlink(missing_ok=True)
+        with suppress(OSError):  # in a read-only cache, another shard may hold these images
+            path.unlink()

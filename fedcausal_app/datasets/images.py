@@ -1,6 +1,8 @@
 """The one image reader, shared by training and prediction."""
 
+import io
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
 
 MOST_PIXELS = 175_000_000
+MOST_BYTES = 2**31  # of a file
 # The formats are named because Pillow hands some others, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}
@@ -29,28 +32,38 @@ class UnreadableImageError(InputError):
         self.reason = reason
 
 
-def open_image(source: Source) -> Image.Image:
-    """The whole picture, in RGB."""
+def read_file(path: Path) -> bytes:
+    """An image file's bytes, or an `UnreadableImageError` with what the system said."""
+    try:
+        if not path.is_file():  # a pipe would never end
+            raise UnreadableImageError(path, "no such file")
+        if path.stat().st_size > MOST_BYTES:
+            raise UnreadableImageError(path, f"over {MOST_BYTES:,} bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise UnreadableImageError(path, error.strerror or one_line(error)) from error
+
+
+def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Image.Image:
+    """The whole picture, in RGB. `read` gives the bytes of each file that it is made from."""
     if isinstance(source, Collage):
-        picture, mask, background = map(open_image, source)
+        picture, mask, background = (open_image(path, read) for path in source)
         background = ImageOps.fit(background, picture.size, Image.Resampling.LANCZOS)
         return Image.composite(picture, background, mask.convert("L").resize(picture.size))
     if isinstance(source, Corrupted):
-        return corrupt(open_image(source.picture), source.corruption, source.severity)
+        return corrupt(open_image(source.picture, read), source.corruption, source.severity)
     if not isinstance(source, Path):
         return Image.fromarray(source).convert("RGB")
     too_large = UnreadableImageError(source, f"over {MOST_PIXELS:,} pixels")
     try:
-        if not source.is_file():  # a pipe would never end
-            raise UnreadableImageError(source, "no such file")
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(source, formats=_FORMATS) as image,
+            Image.open(io.BytesIO(read(source)), formats=_FORMATS) as image,
         ):
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
             return as_seen(image)
-    except UnreadableImageError:
+    except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
         raise
     except Image.DecompressionBombError:
         raise too_large from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import formats
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.records import Collection, Record
@@ -51,6 +52,8 @@ def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: Settings) -
         collection = read_folder(folder, has_domains=not domain)
         if domain:
             collection.records = [record._replace(domain=domain) for record in collection.records]
+        if "classes" in dataset and settings.compatibility != FIRST:
+            collection.records = _with_class_names(collection.records, dataset["classes"])
         return collection
     if layout["reader"] in _LISTS:
         with formats.reading(folder):
@@ -67,6 +70,12 @@ def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: Settings) -
             Record(image, label, *where) for image, label in zip(images, names, strict=True)
         ]
     return Collection(records)
+
+
+def _with_class_names(records: list[Record], classes: list[str]) -> list[Record]:
+    """Folders may be named by their classes' numbers, as Dassl's 000 to 009 are."""
+    names = {str(number): name for number, name in enumerate(classes)}
+    return [one._replace(label=names.get(name_key(one.label), one.label)) for one in records]
 
 
 def read_arrays(

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedcausal_app.datasets.cache import decode_all
 from fedcausal_app.datasets.records import Record, describe
+from fedcausal_app.datasets.snapshot import check_contents
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key, spellings
@@ -40,6 +41,7 @@ def check_readable(name: str, readable: int, skipped: dict[str, str], settings: 
 
 def shelve(domain: str, records: Sequence[Record], preprocessing: Preprocessing) -> Shelf:
     decoded = decode_all([record.image for record in records], preprocessing, domain)
+    check_contents(records, decoded.contents)
     rows = np.delete(np.arange(len(records)), list(decoded.unreadable))
     readable = [records[row] for row in rows.tolist()]
     classes = spellings(record.label for record in readable)

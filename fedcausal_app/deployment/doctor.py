@@ -18,7 +18,7 @@ from flwr.supercore.constant import MAX_TIMESTAMP_DIFF_SECONDS, MIN_TIMESTAMP_DI
 from packaging.requirements import Requirement
 
 import fedcausal_app
-from fedcausal_app.clients.hardware import choose_device, choose_precision
+from fedcausal_app.clients.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.datasets.inspection import inspect_collection
 from fedcausal_app.datasets.one_site import read_site
@@ -28,7 +28,7 @@ from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.deployment.services import profile_path
-from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.settings.resolve import absolute_backbone
@@ -69,7 +69,7 @@ def examine(
         except (InputError, RunError) as error:
             yield Finding(topic, False, str(error))
         except OSError as error:
-            yield Finding(topic, False, f"Cannot use {error.filename}: {error.strerror}.")
+            yield Finding(topic, False, describe_os_error(error))
 
 
 def _site_checks(profile: SiteProfile) -> Iterator[Check]:
@@ -106,11 +106,8 @@ def _versions() -> str:
 
 def _device(name: str) -> str:
     device = choose_device(name)
-    if device.type == "cpu" and name == "auto" and shutil.which("nvidia-smi"):
-        raise InputError(
-            "An NVIDIA driver is installed, but PyTorch finds no GPU. Install the PyTorch build "
-            "for its CUDA version, or set 'device' to 'cpu'."
-        )
+    if name == "auto" and (fault := gpu_fault()):
+        raise InputError(f"{fault} Or set 'device' to 'cpu'.")
     return f"{device}, in {choose_precision('auto', device)}"
 
 

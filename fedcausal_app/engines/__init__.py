@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from platform import python_version
 from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.errors import InputError, RunError, as_run_error
@@ -20,6 +22,8 @@ def launch(settings: Settings, report: Report, resume: bool = False) -> None:
     from fedcausal_app.experiment.folder import RunFolder
     from fedcausal_app.settings.schema import LOCAL_ENGINES
 
+    if settings.engine == "ray":
+        check_ray()
     if settings.engine in LOCAL_ENGINES:
         with nullcontext() if resume else RunFolder(settings).requested(settings), _as_run_error():
             _run_here(settings, report, resume)
@@ -31,10 +35,19 @@ def launch(settings: Settings, report: Report, resume: bool = False) -> None:
         run_remotely(connection, settings, report, resume)
 
 
-def go_on(folder: Path, changes: dict[str, Any], report: Report) -> None:
+def check_ray() -> None:
+    if not find_spec("ray"):
+        raise InputError(
+            f"The engine 'ray' needs Ray, which is not installed for Python {python_version()}: "
+            "Flower brings it for Python 3.11 to 3.14. Use one of those, or --engine inline."
+        )
+
+
+def go_on(folder: Path, changes: dict[str, Any], report: Report, trust_code: bool = False) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
     from fedcausal_app.deployment.connection import find_connection
-    from fedcausal_app.experiment.resuming import finished_result, stored_settings
+    from fedcausal_app.events import listening
+    from fedcausal_app.experiment.resuming import check_resumable, finished_result, stored_settings
     from fedcausal_app.settings.schema import LOCAL_ENGINES
 
     if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
@@ -42,14 +55,27 @@ def go_on(folder: Path, changes: dict[str, Any], report: Report) -> None:
         from fedcausal_app.engines.remote import resume_remotely
 
         with _as_run_error():
-            resume_remotely(connection, folder, changes, report)
+            resume_remotely(connection, folder, changes, report, trust_code)
         return
-    settings = stored_settings(folder, changes)
-    if result := finished_result(settings):
-        report({"event": "note", "text": "The run has finished. --rounds extends it."})
-        report({"event": "finished", "folder": str(folder), "result": result})
-    else:
-        launch(settings, report, resume=True)
+    with listening(report):
+        settings = stored_settings(folder, changes, trust_code)
+        if result := finished_result(settings):
+            _write_missing_report(settings)
+            report({"event": "note", "text": "The run has finished. --rounds extends it."})
+            report({"event": "finished", "folder": str(folder), "result": result})
+            return
+        check_resumable(settings)
+    launch(settings, report, resume=True)
+
+
+def _write_missing_report(settings: Settings) -> None:
+    """For a run that was stopped between its result and its report."""
+    page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
+    is_current = page.exists() and page.stat().st_mtime >= result.stat().st_mtime
+    if settings.report and not is_current:
+        from fedcausal_app.experiment.conduct import write_report
+
+        write_report(settings)
 
 
 def _run_here(settings: Settings, report: Report, resume: bool) -> None:

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterable
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -13,7 +13,7 @@ from fedcausal_app.clients.simulated import host_for
 from fedcausal_app.events import Report
 from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.settings import Settings
-from fedcausal_app.wire import ensure_identity
+from fedcausal_app.wire import ROLL_CALL, SITE_FAILED, ensure_identity
 
 _FIRST_NODE_ID = 2  # 1 is the SuperLink's
 
@@ -56,12 +56,18 @@ class InlineGrid(Grid):
         return list(self._contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {
-            uuid.uuid4().hex: self._app(message, self._contexts[message.metadata.dst_node_id])
-            for message in messages
-        }
+        replies = {uuid.uuid4().hex: self._reply_to(message) for message in messages}
         self._replies |= replies
         return list(replies)
+
+    def _reply_to(self, message: Message) -> Message:
+        try:
+            return self._app(message, self._contexts[message.metadata.dst_node_id])
+        except ValueError as error:
+            if message.metadata.message_type != ROLL_CALL:
+                raise
+            # A ClientApp that is not ours has no roll call. A real node would answer so too.
+            return Message(Error(SITE_FAILED, str(error)), reply_to=message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(key) for key in message_ids if key in self._replies]

@@ -1,11 +1,10 @@
 """Do many runs on workers that start once. Each run is inline within its worker."""
 
 import os
-import shutil
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -14,15 +13,15 @@ from unittest.mock import patch
 import joblib
 
 from fedcausal_app.clients.hardware import choose_device
+from fedcausal_app.datasets.snapshot import Snapshot
+from fedcausal_app.engines import check_ray
+from fedcausal_app.engines.attempt import attempt
 from fedcausal_app.engines.bundle import check_importable
-from fedcausal_app.engines.inline import run_inline
 from fedcausal_app.engines.quiet_ray import quieten_ray
 from fedcausal_app.engines.resources import divide, visible_gpus
 from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.experiment.alone import model_folders
-from fedcausal_app.experiment.answers import read_answers
-from fedcausal_app.experiment.folder import Run, record_failure
+from fedcausal_app.experiment.folder import record_failure
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
 
@@ -37,8 +36,10 @@ class Pool:
                 "A comparison runs on this machine. Set 'engine' to 'ray' or 'inline'."
             )
         self._is_inline, self._stack = first.engine == "inline", ExitStack()
-        for run in [] if self._is_inline else runs:
-            check_importable(run.algorithm)
+        if not self._is_inline:
+            check_ray()
+            for run in runs:
+                check_importable(run.algorithm)
         self._gpus = visible_gpus(choose_device(first.device))
         most = 1 if self._is_inline else min(len(runs), jobs or len(runs))
         self.resources = divide(most, joblib.cpu_count(), len(self._gpus), first.threads)
@@ -49,12 +50,14 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def each(self, runs: Sequence[Settings]) -> Iterator[Settings]:
+    def each(
+        self, runs: Sequence[Settings], snapshot_of: Callable[[Settings], Snapshot | None]
+    ) -> Iterator[Settings]:
         """Yield each run when it has ended. Its folder then has a result or an error."""
         threads = self.resources.threads
         if self._is_inline:
             for run in runs:
-                attempt(run, threads)
+                attempt(run, threads, snapshot_of(run))
                 yield run
             return
         task = self._task
@@ -66,7 +69,8 @@ class Pool:
             while waiting and len(running) < self.resources.workers:  # so they start in order
                 run = waiting.pop()
                 device = run.device.partition(":")[0]  # Ray shows a worker its GPU as the first
-                running[task.remote(run.model_copy(update={"device": device}), threads)] = run
+                placed = run.model_copy(update={"device": device})
+                running[task.remote(placed, threads, snapshot_of(run))] = run
             (ended,), _ = ray.wait(list(running))
             run = running.pop(ended)
             try:
@@ -93,25 +97,3 @@ class Pool:
             ray.init("local", num_cpus=self.resources.workers, **quiet)  # type: ignore[arg-type]
         # Without `max_calls`, Ray would start a new process for each task that has a GPU.
         return ray.remote(num_gpus=self.resources.gpu_share, max_calls=0, max_retries=0)(attempt)
-
-
-def attempt(run: Settings, threads: int) -> None:
-    folder = Path(run.out)
-    own = {"engine": "inline", "threads": run.threads or threads, "report": False}
-    try:
-        _finish(run.model_copy(update=own), folder)
-    except Exception as error:
-        record_failure(folder, error)
-        return
-    with suppress(InputError, OSError):  # the comparison tries again, and then says what is wrong
-        for one in model_folders(folder, Run(folder).result):
-            read_answers(one)
-
-
-def _finish(run: Settings, folder: Path) -> None:
-    if (folder / "checkpoint" / "state.json").exists():
-        with suppress(InputError):  # a damaged checkpoint
-            run_inline(run, lambda event: None, resume=True)
-            return
-    shutil.rmtree(folder, ignore_errors=True)  # what an earlier attempt left
-    run_inline(run, lambda event: None)

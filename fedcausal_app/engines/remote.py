@@ -32,11 +32,12 @@ def run_remotely(connection: Connection, settings: Settings, report: Report, res
 
 
 def resume_remotely(
-    connection: Connection, folder: Path, changes: dict[str, Any], report: Report
+    connection: Connection, folder: Path, changes: dict[str, Any], report: Report, trust_code: bool
 ) -> None:
     """The folder lies on the server alone, where a user's own method must then be installed."""
     with controlling(connection) as control:
-        config = {"resume": str(folder), "order": json.dumps({"changes": changes})}
+        order = json.dumps({"changes": changes, "trust-code": trust_code})
+        config = {"resume": str(folder), "order": order}
         _follow(control, "fedavg", config, report)
 
 

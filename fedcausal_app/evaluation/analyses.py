@@ -27,10 +27,15 @@ def is_guessing(counts: Floats, hits: Floats) -> bool:
     return bool(np.mean(hits[present] / counts[present]) <= chance + _Z_ONE_SIDED * deviation)
 
 
+def calibrated_images(sums: Arrays) -> int:
+    """How many images are in the sums that a temperature is fitted to."""
+    return round(float(sums["reliability"][0, :, 0].sum()))
+
+
 def best_temperature(sums: Arrays) -> int:
     """A position in `TEMPERATURES`. As Platt did, it doubts labels a little, so that a perfect
     score on few images does not make the model certain."""
-    doubt = 2 / (sums["counts"].sum() + 2)
+    doubt = 2 / (calibrated_images(sums) + 2)
     losses = sums["losses"] @ [1 - doubt, doubt]
     return int(np.lexsort((np.abs(np.log(TEMPERATURES)), losses.round(9)))[0])
 
@@ -95,7 +100,7 @@ def summarise(sums: Arrays, raw: int, calibrated: int) -> dict[str, Any]:
     """One group of images. `raw` and `calibrated` are positions among its temperatures."""
     found: dict[str, Any] = {
         key: sums[key].round().astype(int).tolist()
-        for key in ("counts", "hits", "claimed", "confusion")
+        for key in ("scored", "counts", "hits", "claimed", "confusion")
         if key in sums
     }
     found["raw"], found["calibrated"] = (

@@ -37,7 +37,13 @@ def histogram(values: Floats, edges: Floats, least: int = 1) -> Floats:
 def prediction_sums(
     found: LogProbabilities, labels: Indices, temperatures: Floats, least: int = 1
 ) -> Arrays:
-    """No bin holds fewer than `least` images."""
+    """No bin holds fewer than `least` images, and a class with fewer is in no sum by class.
+
+    `scored` counts all the images and their errors, so that the server knows what is left out.
+    """
+    scored = np.array([len(labels), np.sum(found.argmax(axis=1) != labels)])
+    if len(labels) < least:
+        found, labels = found[:0], labels[:0]
     classes, rows, predicted = found.shape[1], np.arange(len(labels)), found.argmax(axis=1)
     is_right, losses, reliability = predicted == labels, [], []
     for temperature in temperatures:
@@ -48,9 +54,13 @@ def prediction_sums(
         confidence = np.exp(softened[rows, predicted])
         bins = np.minimum((confidence * CONFIDENCE_BINS).astype(np.int64), CONFIDENCE_BINS - 1)
         columns = np.stack([np.ones(len(rows)), confidence, is_right], axis=1)
-        binned = by_class(columns, bins, CONFIDENCE_BINS)
-        reliability.append(binned * (binned[:, :1] >= least))
+        reliability.append(_join_small_bins(by_class(columns, bins, CONFIDENCE_BINS), least))
+    common = np.bincount(labels, minlength=1)[labels] >= least
+    if not common.all():
+        found, labels = found[common], labels[common]
+        predicted, is_right = predicted[common], is_right[common]
     sums = {
+        "scored": scored,
         "counts": np.bincount(labels, minlength=classes),
         "hits": np.bincount(labels[is_right], minlength=classes),
         "claimed": np.bincount(predicted, minlength=classes),
@@ -61,6 +71,17 @@ def prediction_sums(
         pairs = np.bincount(labels * classes + predicted, minlength=classes**2)
         sums |= {"confusion": pairs.reshape(classes, classes), "odds": _odds(found, labels, least)}
     return sums
+
+
+def _join_small_bins(bins: Floats, least: int) -> Floats:
+    """Each bin of under `least` images joins its nearest. Dropping it would hide errors."""
+    filled = np.flatnonzero(bins[:, 0])
+    while len(filled) > 1 and bins[filled, 0].min() < least:
+        small = filled[bins[filled, 0].argmin()]
+        filled = filled[filled != small]
+        bins[filled[np.abs(filled - small).argmin()]] += bins[small]
+        bins[small] = 0
+    return bins
 
 
 def _odds(found: LogProbabilities, labels: Indices, least: int) -> Floats:

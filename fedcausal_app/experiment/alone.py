@@ -7,10 +7,11 @@ from typing import Any
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.events import Event, Report
+from fedcausal_app.experiment.folder import has_begun, read_result
 from fedcausal_app.experiment.resuming import finished_result
 from fedcausal_app.names import folder_name
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import json_sha256, read_json
+from fedcausal_app.storage import json_sha256
 
 RunOne = Callable[[Settings, Report, bool], None]  # the last is whether it resumes
 
@@ -40,8 +41,8 @@ def train_each_alone(
         run = settings.model_copy(update=own | {"out": str(folder)})
         if not finished_result(run):
             report({"event": "note", "text": f"Training {site} alone"})
-            run_one(run, progress_only, (folder / "config.yaml").exists())
-        results[site] = read_json(folder / "result.json")
+            run_one(run, progress_only, has_begun(folder))
+        results[site] = read_result(folder)
 
     found = list(results.values())
     names = [name for name in found[0]["tests"] if all(name in one["tests"] for one in found)]
@@ -57,6 +58,7 @@ def train_each_alone(
         "absent_targets": sorted({name for one in found for name in one["absent_targets"]}),
         "alone": {site: {key: one[key] for key in kept} for site, one in results.items()},
         "choices": {},
+        "skipped": list(dict.fromkeys(text for one in found for text in one["skipped"])),
         "warnings": [text for one in found for text in one["warnings"]],
         "seconds": round(sum(one["seconds"] for one in found), 1),
     }

@@ -16,6 +16,7 @@ from fedcausal_app.errors import one_line
 from fedcausal_app.evaluation import analyses
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.sums import TEMPERATURES
+from fedcausal_app.experiment.model_files import NO_UNFAMILIAR_FLAG
 from fedcausal_app.methods.closed_form import solve
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.methods.symmetric import unfold
@@ -25,6 +26,10 @@ from fedcausal_app.strategies import SiteStrategy
 _MOST_SOURCES = 64
 _LEAST_TO_FIT = 10  # images
 _PROBE_PENALTY = 0.1
+_TOO_FEW = (
+    "the sources have too few validation images, and deployed sites use only classes with five. "
+    "Add images, or raise 'validation-share'"
+)
 
 
 class Analysis:
@@ -36,15 +41,26 @@ class Analysis:
         self.calibration = Calibration()
         self.found: dict[str, Any] = {"temperature": None, "validation": None, "tests": {}}
         self.warnings: list[str] = []
+        self.skipped: list[str] = []  # what the model goes without, and why
 
     def of_sources(self) -> None:
-        if self._strategy.settings.dp:
-            return
+        """Calibrate the model, and fit its flag for unfamiliar images."""
+        why = "under differential privacy the sources send nothing to fit that to"
+        if not self._strategy.settings.dp:
+            why = self._fit_to_sources()
+        if self.found["temperature"] is None:
+            self.skipped.append(f"The model's confidence is not calibrated: {why}.")
+        if not self.calibration.familiar:
+            self.skipped.append(f"{NO_UNFAMILIAR_FLAG}: {why}.")
+
+    def _fit_to_sources(self) -> str:
+        """Returns the reason for whatever it could not fit."""
         sources = self._strategy.federation.sources
         by_site = self._ask(sources[:: -(-len(sources) // _MOST_SOURCES)], {})
         with self._optional("The model is not calibrated"):
-            if (sums := total(by_site.values()))["counts"].sum() < _LEAST_TO_FIT:
-                return
+            sums = total(by_site.values())
+            if analyses.calibrated_images(sums) < _LEAST_TO_FIT:
+                return _TOO_FEW
             best, raw = analyses.best_temperature(sums), int(np.argmin(abs(TEMPERATURES - 1)))
             self.found["validation"] = analyses.summarise(sums, raw, best)
             self.found["temperature"] = float(TEMPERATURES[best])
@@ -54,6 +70,9 @@ class Analysis:
         fits = {site: select(one, "fit") for site, one in by_site.items()}
         if sum(one["unit/counts"].sum() for one in fits.values() if one) >= _LEAST_TO_FIT:
             self._fit_and_judge(fits)
+        if self.warnings or not fits:
+            return "the sources' sums were missing or unusable"
+        return _TOO_FEW if any(fits.values()) else "it has too many classes and features"
 
     def of_targets(self) -> dict[str, Metrics]:
         state = ServerState(self._weights, self.calibration.familiar)
@@ -83,7 +102,7 @@ class Analysis:
                 fitted = join({"familiar": familiar}) | self._probes(fits, pooled, groups)
         judged = total(self._ask(list(fits), fitted, groups=groups).values()) if fitted else {}
         if judged and judged["distances"].sum():
-            limit = np.asarray(analyses.familiar_limit(judged["distances"]))
+            limit = np.asarray(analyses.familiar_limit(judged["distances"]), np.float32)
             self.calibration = Calibration(
                 self.calibration.temperature, familiar | {"limit": limit}
             )

@@ -1,14 +1,16 @@
 """Which images a simulated run's model got right. A comparison's intervals are made from this."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from fedcausal_app.arrays import join, read_arrays, select, write_arrays
-from fedcausal_app.clients.site import Host
-from fedcausal_app.datasets import open_data
+from fedcausal_app.arrays import Arrays, join, read_arrays, select, write_arrays
+from fedcausal_app.clients.simulated import simulated_host
+from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.resampling import Answers
+from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.experiment.folder import read_result
 from fedcausal_app.experiment.resuming import stored_settings
 from fedcausal_app.plan import make_plan
-from fedcausal_app.storage import read_json
 
 FILE = "answers.safetensors"
 Scored = tuple[str, str]  # ("test", its name) or ("validation", a source)
@@ -16,9 +18,11 @@ Scored = tuple[str, str]  # ("test", its name) or ("validation", a source)
 
 def read_answers(folder: Path) -> dict[Scored, Answers]:
     """Of the finished run in `folder`. They are worked out the first time, and then kept there."""
-    result, path = read_json(folder / "result.json"), folder / FILE
+    result, path, stored = read_result(folder), folder / FILE, Arrays()
     prefix = result["selected_weights_sha256"]  # so that an extended run gets new ones
-    if not (stored := select(read_arrays(path), prefix) if path.exists() else {}):
+    with suppress(DamagedFileError):  # absent too
+        stored = select(read_arrays(path), prefix)
+    if not stored:
         answers = _predict(folder, result["classes"])
         stored = join({"/".join(key): one._asdict() for key, one in answers.items()})
         write_arrays(path, join({prefix: stored}), checked=True)
@@ -32,13 +36,19 @@ def read_answers(folder: Path) -> dict[Scored, Answers]:
 def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
     settings = stored_settings(folder, {})
     settings = settings.model_copy(update={"method": settings.algorithm})  # unpools the sources
-    data, weights = open_data(settings), read_arrays(folder / "model" / "model.safetensors")
-    host = Host(make_plan("", settings, False)[0], data, folder / "sites")
+    origin = load_origin(folder / "checkpoint")
+    host = simulated_host(make_plan(origin.run_id or "", settings, False)[0])
+    weights = read_arrays(folder / "model" / "model.safetensors")
+
+    def predict(site: str) -> dict[str, Answers]:
+        known = (origin.sites or {}).get(site)
+        return host.predict(site, classes, weights, known.fingerprint if known else None)
+
     answers: dict[Scored, Answers] = {}
-    for site in data.targets:
-        answers |= {("test", k): one for k, one in host.predict(site, classes, weights).items()}
+    for site in host.data.targets:
+        answers |= {("test", name): one for name, one in predict(site).items()}
     if not settings.is_private:
-        for site in data.sources:
+        for site in host.data.sources:
             if settings.alone in (None, site):
-                answers["validation", site] = host.predict(site, classes, weights)["validation"]
+                answers["validation", site] = predict(site)["validation"]
     return answers

@@ -22,11 +22,13 @@ from fedcausal_app.experiment.analysing import Analysis
 from fedcausal_app.experiment.folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.model_files import save_model
+from fedcausal_app.experiment.resuming import check_resumable
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.storage import atomic, write_json
 from fedcausal_app.strategies import SiteStrategy
+from fedcausal_app.strategies.federation import Origin
 from fedcausal_app.strategies.history import History, KeptRound
 
 _SECONDS_BETWEEN_REPORTS = 600
@@ -43,6 +45,7 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
     with listening(report), ExitStack() as held:
         if resume:
             held.enter_context(folder.locked(wait=True))
+            check_resumable(settings)
         else:
             folder.check_free()
         report({"event": "status", "text": "Reading the images"})
@@ -51,7 +54,7 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
         except RunError as error:
             if (folder.path / REQUESTED).exists():
                 record_failure(folder.path, error)
-                _write_report(settings)
+                write_report(settings)
             raise
         if not resume:  # only now, so that bad input leaves no folder in the way of a second try
             held.enter_context(folder.locked())
@@ -61,23 +64,23 @@ def conduct(settings: Settings, grid: Grid, report: Report, resume: bool = False
             strategy.budget.keep_in(stored / LEDGER, must_exist=history is not None)
         try:
             resolved = _fully_resolved(strategy)
-            folder.claim(resolved, history.records if history else ())
-            if strategy.budget:
+            if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
+            folder.claim(resolved, history.records if history else ())
             checkpoint.save_origin(stored, resolved, strategy.federation.origin)
             result = _result_of(strategy, resolved, history, grid, folder, report)
             write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
-            _write_report(settings)
+            write_report(settings)
             report({"event": "note", "text": f"To go on: fedcausal resume {folder.path}"})
             raise
         report({"event": "status", "text": "Writing the report"})
-        _write_report(settings)
+        write_report(settings)
     report({"event": "finished", "folder": str(folder.path), "result": result})
 
 
-def _write_report(settings: Settings) -> None:
+def write_report(settings: Settings) -> None:
     if settings.report:
         from fedcausal_app.report.writing import report_during_run, report_quietly
 
@@ -157,15 +160,18 @@ def _train_and_test(
     report({"event": "status", "text": f"Testing round {kept.number}"})
     analysis = Analysis(strategy, grid, kept.weights)
     analysis.of_sources()
-    save_model(
-        folder.path / "model",
-        strategy.method,
-        federation.plan,
-        federation.classes,
-        kept.weights,
-        analysis.calibration,
-    )
-    tests = analysis.of_targets()
+
+    def save() -> None:
+        folder.retire_result()
+        model = strategy.method, federation.plan, federation.classes, kept.weights
+        save_model(folder.path / "model", *model, analysis.calibration, analysis.skipped)
+
+    if (folder.path / "result.json").exists():  # the old model serves until the new is tested
+        tests = analysis.of_targets()
+        save()
+    else:  # a test that fails then still leaves a model
+        save()
+        tests = analysis.of_targets()
     write_json(folder.path / "analysis.json", analysis.found)
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
     return {
@@ -177,10 +183,12 @@ def _train_and_test(
         "absent_targets": untested,
         "choices": strategy.method.choices(strategy.history.state),
         "calibrated": analysis.found["temperature"] is not None,
+        "skipped": analysis.skipped,
         "warnings": [
             *notices.warnings_of_model(settings, federation, analysis.found),
-            *analysis.warnings,
             *notices.warnings_of_faults(strategy.history.records),
+            *analysis.skipped,
+            *analysis.warnings,
             *(f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested),
         ],
         "seconds": round(time.monotonic() - started, 1),
@@ -201,7 +209,7 @@ def _train(
         if scalars:
             scalars.log(history.records)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            _write_report(settings)
+            write_report(settings)
             reported = time.monotonic()
 
     strategy.after_round = after_round
@@ -227,12 +235,14 @@ def _zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     if not (settings.pretrained and trained.method.has_text):
         return {}
     if settings.is_private:  # it would be a second run, of which the sites' terms know nothing
+        tell("note", "In a privacy mode, zero-shot is not scored beside the run.")
         return {}
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto"}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
     strategy = SiteStrategy(settings.model_copy(update=plain))
-    strategy.start(grid, ArrayRecord())
+    origin = trained.federation.origin  # so that the sites must still have the same images
+    strategy.start(grid, strategy.connect(grid, Origin(origin.run_id, origin.sites)))
     history = strategy.history
     tests = strategy.test(grid, history.state.weights)
     return {"zero_shot": {"validation": history.records[0]["validation"], "tests": tests}}

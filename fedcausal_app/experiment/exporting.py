@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.events import tell
 from fedcausal_app.experiment.model import Model
 from fedcausal_app.models.resizing import FILTERS, crop_and_resize
 from fedcausal_app.storage import FORMAT, atomic
@@ -38,10 +39,14 @@ class _Whole(nn.Module):
         return calibration.soften(logits).exp(), *flags
 
 
-def export_onnx(path: str | os.PathLike[str], out: Path, backbone: str | None) -> None:
+def export_onnx(
+    path: str | os.PathLike[str], out: Path, backbone: str | None, trust_code: bool
+) -> None:
     if not all(map(find_spec, _PACKAGES)):
         raise InputError(f"Exporting needs more packages. Run: pip install {' '.join(_PACKAGES)}")
-    model = Model(path, "cpu", adapt=False, backbone=backbone)
+    model = Model(path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code)
+    for text in model.skipped:
+        tell("warning", text)
     if (kind := model.preprocessing.interpolation) not in FILTERS:
         raise InputError(
             f"This model resizes by {kind}. Only {', '.join(FILTERS)} can be exported."
@@ -53,7 +58,7 @@ def export_onnx(path: str | os.PathLike[str], out: Path, backbone: str | None) -
     for node in proto.graph.node:  # the exporter's notes name files of this machine
         del node.metadata_props[:]
     proto.doc_string = _INPUT
-    described = {"format": FORMAT, "classes": model.classes}
+    described = {"format": FORMAT, "classes": model.classes, "skipped": model.skipped}
     for key, value in (described | {"preprocessing": asdict(model.preprocessing)}).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     content = proto.SerializeToString()

@@ -11,14 +11,24 @@ from typing import Any
 import yaml
 
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.errors import InputError, as_run_error
+from fedcausal_app.errors import DamagedFileError, InputError, as_run_error
+from fedcausal_app.events import tell
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.resolve import flatten
-from fedcausal_app.storage import FORMAT, atomic, check_format, damaged, locked, read_json
+from fedcausal_app.storage import (
+    FORMAT,
+    atomic,
+    check_format,
+    damaged,
+    locked,
+    read_json,
+    set_aside,
+)
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone")
+_RESULT_KEYS = ("rounds", "selected_round", "validation", "tests", "classes", "sites", "warnings")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
 
@@ -32,10 +42,34 @@ class Run:
     @property
     def result(self) -> dict[str, Any]:
         """The content of `result.json`."""
-        return read_json(self.folder / "result.json")
+        return read_result(self.folder)
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether the folder holds any part of a run."""
+    return any(os.path.lexists(folder / name) for name in _CONTENT)
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    result = read_json(folder / "result.json")
+    if missing := [key for key in _RESULT_KEYS if key not in result]:
+        raise damaged(folder / "result.json", ValueError(f"it lacks {missing[0]!r}"))
+    return result
+
+
+def result_if_whole(folder: Path) -> dict[str, Any] | None:
+    """The run's result, if it has one. A damaged one is set aside, so that it is made again."""
+    if not (folder / "result.json").exists():
+        return None
+    try:
+        return read_result(folder)
+    except DamagedFileError:
+        aside = set_aside(folder / "result.json")
+        tell("warning", f"The run's result.json was damaged, and is set aside as {aside}.")
+        return None
 
 
 def record_failure(folder: Path, error: Exception) -> None:
@@ -142,6 +176,11 @@ class RunFolder:
             scratch.write_text(_lines(records), encoding="utf-8")
         self._records_written = len(records)
         for name in (REQUESTED, "error.txt"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def retire_result(self) -> None:
+        """Before the model is replaced: a result that is there always describes the model."""
+        for name in ("result.json", "analysis.json", "model/README.md"):
             (self.path / name).unlink(missing_ok=True)
 
     def log_rounds(self, records: Sequence[dict[str, Any]]) -> None:

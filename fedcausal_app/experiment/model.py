@@ -18,15 +18,22 @@ from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.datasets.walk import expand_folders
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.metrics import Metrics, auc, score
-from fedcausal_app.experiment.model_files import find_description, read_calibration, rebuild
+from fedcausal_app.experiment.model_files import (
+    find_description,
+    read_calibration,
+    read_description,
+    rebuild,
+    skipped_in,
+)
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.resolve import absolute_backbone
-from fedcausal_app.storage import damaged, read_json, user_path
+from fedcausal_app.storage import damaged, user_path
+from fedcausal_app.trust import import_stored
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | Image.Image | NDArray[np.uint8]
@@ -50,6 +57,7 @@ class Model:
     """A trained classifier. It needs no training data, but a frozen encoder's files if it has one.
 
     `adapt` overrides the run's setting. `backbone` says where those files lie on this machine.
+    `trust_code` lets it import a method from its own folder.
     """
 
     def __init__(
@@ -58,9 +66,11 @@ class Model:
         device: str = "auto",
         adapt: bool | None = None,
         backbone: str | None = None,
+        trust_code: bool = False,
     ) -> None:
         description_path = find_description(user_path(path))
-        description = read_json(description_path)
+        description = read_description(description_path)
+        import_stored("method", description["method"], description_path.parent, trust_code)
         weights_path = description_path.with_name("model.safetensors")
         weights = read_arrays(weights_path)
         try:
@@ -75,6 +85,8 @@ class Model:
             with seeded(0):  # the weights are replaced; this spares the caller's random stream
                 self.network, self.views = rebuild(description, weights, name)
             self.calibration = read_calibration(description_path.parent, description)
+            # What its run could not fit, in sentences for the user.
+            self.skipped: list[str] = skipped_in(description)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -118,6 +130,8 @@ class Model:
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
         found = self.network.infer(batches, self.views, self.adapt, stride=1)
+        if np.isnan(found.log_probabilities).any():
+            raise RunError("The model gave scores that are not numbers. Restore its files.")
         labelled = self._labelled(found)
         return [
             blank if blank.error else replace(next(labelled), path=blank.path) for blank in blanks

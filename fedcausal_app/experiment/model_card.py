@@ -48,13 +48,13 @@ def model_card(result: Mapping[str, Any], class_counts: list[int]) -> str:
         "- A new site can differ more than those tested. Check it there with `fedcausal evaluate`."
         if result["tests"]
         else "- No site was held out, so nothing here says how it does at a new one.",
-        "- Its confidence is calibrated on the sources, and is often too high elsewhere."
-        if result["calibrated"]
-        else "- Its confidence is not calibrated.",
+        *(f"- {text}" for text in result["skipped"]),
         f"- Differential privacy: {describe_privacy(privacy)}"
         if privacy
         else "- Its files can reveal something of the training images.",
     ]
+    if result["calibrated"]:
+        lines.append("- Its confidence is calibrated on the sources, and often too high elsewhere.")
     if warnings := len(result["warnings"]):
         lines.append(f"- Its run gave {warnings} warning(s). See the run's report.")
     return "\n".join(lines) + "\n"

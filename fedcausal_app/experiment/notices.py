@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.clients.hardware import GPU_FLAG, choose_device
+from fedcausal_app.clients.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
 from fedcausal_app.evaluation.analyses import is_guessing
 from fedcausal_app.methods.fedavg import FedAvg
@@ -65,6 +65,8 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."
     elif is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
+    elif is_on_cpu(federation) and settings.device == "auto" and (fault := gpu_fault()):
+        yield f"The sites trained on the CPU. {fault}"
     if settings.dp and settings.dp.unit == "site" and len(federation.sources) < _FEW_SITES:
         yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."
     if settings.secure_aggregation and len(federation.sources) == 2:

@@ -6,31 +6,36 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.errors import InputError
-from fedcausal_app.experiment.folder import as_stored, read_config
+from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.experiment.folder import as_stored, read_config, result_if_whole
+from fedcausal_app.names import folder_name
 from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.resolve import with_absolute_paths
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.storage import damaged, read_json
+from fedcausal_app.trust import check_code_of
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
 CHANGEABLE = ("rounds", "engine", "cluster", "quorum", "round-timeout", "connect-timeout", "data")
 CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard")
-CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch")
+CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch", "deterministic")
 
 
-def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
+def stored_settings(folder: Path, changes: Mapping[str, Any], trust_code: bool = False) -> Settings:
     """The run's settings with `changes`. Any that would alter its course is refused by name."""
     if (stored := read_config(folder)) is None:
         raise InputError(f"There is no run in {folder}. Start one with `fedcausal run`.")
     settings = with_absolute_paths(
         Settings.from_flat(stored | dict(changes) | {"out": str(folder)})
     )
+    check_code_of(settings, folder, trust_code)
 
     origin, state = folder / "checkpoint" / "run.json", folder / "checkpoint" / "state.json"
     try:
         began = as_stored(read_json(origin)["settings"]) if origin.exists() else stored
-        done = int(read_json(state)["round"]) if state.exists() else 0
+        states = [*folder.glob("checkpoint/state.json"), *folder.glob("alone/*/*/state.json")]
+        done = max((int(read_json(path)["round"]) for path in states), default=0)
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -56,10 +61,35 @@ def stored_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
 
 def finished_result(settings: Settings) -> dict[str, Any] | None:
     """The run's result, unless there is more to do."""
-    path = Path(settings.out) / "result.json"
-    if not path.exists() or (result := read_json(path)).get("absent_targets"):
-        return None
-    return result if result.get("rounds") == settings.rounds else None
+    result = result_if_whole(Path(settings.out))
+    is_finished = result and result["rounds"] == settings.rounds
+    return result if result and is_finished and not result.get("absent_targets") else None
+
+
+def check_resumable(settings: Settings) -> None:
+    """Refuse a run that has lost what it needs to go on. It would start anew, over its own work."""
+    folder = Path(settings.out)
+    checkpoint, rounds = folder / "checkpoint", folder / "rounds.jsonl"
+    needed = {}
+    if settings.method == "local":
+        for site in (result_if_whole(folder) or {}).get("alone", ()):
+            needed[folder / "alone" / folder_name(site) / "config.yaml"] = f"the run of {site!r}"
+    elif (rounds.exists() and rounds.stat().st_size) or any(
+        (folder / name).exists() for name in ("result.json", "model")
+    ):
+        needed[checkpoint / "state.json"] = "its checkpoint"
+    if settings.dp and (folder / "config.yaml").exists():
+        needed = {checkpoint / LEDGER: "the record of the privacy budget that it spent"} | needed
+        is_simulated = settings.data != AT_SITES and settings.engine in LOCAL_ENGINES
+        if is_simulated and (checkpoint / "run.json").exists():
+            needed[folder / "sites" / "secret"] = "its sites' private state"
+    for path, what in needed.items():
+        if not path.exists():
+            raise DamagedFileError(
+                f"The run cannot go on without {what}, {path}. Restore it, or start a new run in "
+                "another folder.",
+                path,
+            )
 
 
 def _spelling(value: object) -> object:

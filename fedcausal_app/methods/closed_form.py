@@ -54,18 +54,18 @@ def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[s
     if not is_known.any():
         nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
         return {"accuracy": nothing[:, 0], "loss": nothing, "sites": torch.zeros(())}
-    inputs, labels, minority = inputs[is_known], labels[is_known].cpu(), local.minority(split)
+    inputs, labels, minority = inputs[is_known], labels[is_known], local.minority(split)
     minority = None if minority is None else minority[is_known.cpu().numpy()]
-    weights = torch.from_numpy(image_weights(labels.numpy(), minority, by))
-    scores, losses = [], []
+    truth = labels.cpu().numpy()
+    weights = image_weights(truth, minority, by)
+    loss_weights, scores, losses = torch.from_numpy(weights).float().to(local.device), [], []
     for head in local.broadcast["heads"]:
-        logits = (inputs @ head.T).cpu().double()
-        area = auc(logits.log_softmax(dim=1).numpy(), labels.numpy()) if by == "auc" else None
-        scores.append(
-            float(weights[logits.argmax(dim=1) == labels].sum()) if area is None else area
-        )
+        logits = inputs @ head.T
+        area = auc(logits.log_softmax(dim=1).cpu().numpy(), truth) if by == "auc" else None
+        is_right = logits.argmax(dim=1).cpu().numpy() == truth
+        scores.append(float(weights[is_right].sum()) if area is None else area)
         by_scale = [cross_entropy(scale * logits, labels, reduction="none") for scale in _SCALES]
-        losses.append((torch.stack(by_scale) @ weights).float())
+        losses.append(torch.stack(by_scale) @ loss_weights)
     return {
         "accuracy": torch.tensor(scores),
         "loss": torch.stack(losses),

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, pad
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import tell
-from fedcausal_app.methods import closed_form
+from fedcausal_app.methods import closed_form, trial_round
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import prompts_for
@@ -36,6 +36,7 @@ from fedcausal_app.settings import Options
 class FedCausalOptions(Options):
     closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
     leave_out: bool = Field(True, description="Choose on left-out domains, not validation splits.")
+    trial_round: bool = Field(True, description="Lower `lr` if a trial round destroys that start.")
     penalty: float | None = Field(None, ge=1e-3, description="Of the ridge. Unset: chosen.")
     weight: float | None = Field(
         None, ge=0, le=1, description="Of counterfactuals, against the images. Unset: chosen."
@@ -126,6 +127,8 @@ class FedCausal(FedAvg):
         return (0.0, 0.25, 0.5)
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
+        if question == trial_round.QUESTION:
+            return trial_round.answer(self, local)
         is_first_release = self.settings.compatibility == FIRST
         by = "accuracy" if is_first_release else self.settings.select_by
         return closed_form.answer(local, question, self.views, by)
@@ -142,7 +145,22 @@ class FedCausal(FedAvg):
                 state, chosen = replace(state, weights=state.weights | start), asdict(choice)
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}
-        return replace(state, broadcast=weight, memory=weight | memory)
+        return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)
+
+    def with_safe_rate(self, state: ServerState, server: ServerRound) -> ServerState:
+        """The state with a lower rate for the sites, if the run's would destroy the closed form."""
+        settings, options = self.settings, self.options
+        trains_backbone = settings.rounds and not settings.frozen
+        if not (trains_backbone and options.closed_form and options.trial_round):
+            return state
+        if settings.compatibility == FIRST:
+            return state
+        if (share := trial_round.find_rate_share(state, server)) == 1:
+            return state
+        lr = share * settings.lr
+        tell("note", f"A trial round at lr={settings.lr:g} destroyed the start. Using lr={lr:.2g}.")
+        broadcast = state.broadcast | {"rate": np.asarray(share, np.float32)}
+        return replace(state, broadcast=broadcast, memory=state.memory | {"lr": np.asarray(lr)})
 
     def fit(
         self, solver: closed_form.ClosedForm, classes: Sequence[str]
@@ -163,11 +181,12 @@ class FedCausal(FedAvg):
         return pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
 
     def choices(self, state: ServerState) -> dict[str, float]:
-        own = (field.name for field in fields(closed_form.Choice))
+        own = [*(field.name for field in fields(closed_form.Choice)), "lr"]
         return {name: float(state.memory[name]) for name in own if name in state.memory}
 
     def start(self, local: LocalRound) -> None:
-        super().start(local)
+        lr = self.settings.lr * float(local.broadcast.get("rate", 1))
+        self.optimizer = local.optimizer(local.model.parameters(), lr)
         self.weight, self.random = float(local.broadcast["weight"]), local.random("latents")
         self.generator = None
         if self.weight and not self.settings.frozen:

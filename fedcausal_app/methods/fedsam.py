@@ -1,12 +1,17 @@
 """FedSAM (Qu et al., ICML 2022; Caldarola et al., ECCV 2022): each step follows the gradient at the
 worst weights nearby."""
 
+from collections.abc import Sequence
+
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound
+from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.seeding import borrowed_stream
 from fedcausal_app.settings import Options
 
@@ -19,6 +24,13 @@ class FedSAM(FedAvg):
     name = "fedsam"
     options_type = FedSAMOptions
     options: FedSAMOptions
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        if not self.options.rho or self.settings.compatibility == FIRST:
+            return super().build_model(backbone, classes)
+        # The worst head within ρ of a zero head is the good one negated. Its gradient would teach
+        # the backbone to hide the classes, so this head starts at random, well beyond ρ.
+        return Classifier(backbone, nn.Linear(backbone.width, len(classes)))
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         parameters = [one for one in local.model.parameters() if one.requires_grad]

@@ -87,9 +87,10 @@ class PerImage(FedAvg):
         mean = _shortened(sums.sum(dim=0, keepdim=True) / images)[0]
         # Around their mean the features are shorter, so the same noise hides less of them. A head
         # on raw features can have no bias, and so no centre.
-        centre = mean if self._is_standardised else torch.zeros_like(mean)
+        centre = (mean if self._is_standardised else torch.zeros_like(mean)).float()
         radius = math.sqrt(max(1 - float(centre @ centre), 0.01))
-        moments = unfold(ask("moments", {"centre": centre.numpy(), "radius": np.asarray(radius)}))
+        sent = {"centre": centre.numpy(), "radius": np.asarray(radius, np.float32)}
+        moments = unfold(ask("moments", sent))
 
         values, axes = torch.linalg.eigh(moments)
         values = values.clamp(min=0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.classifier import Classifier
+
+if TYPE_CHECKING:
+    from fedcausal_app.methods.fedavg import FedAvg
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,6 +50,10 @@ class LocalRound(Protocol):
 
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         """Which of a split's images a benchmark's shortcut gets wrong, if it marks them."""
+        ...
+
+    def train(self, method: "FedAvg") -> dict[str, float]:
+        """Take a round's steps with the method, and return the mean of each scalar it logged."""
         ...
 
     def optimizer(

@@ -12,6 +12,7 @@ from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.experiment.folder import validation_by_site
 from fedcausal_app.experiment.tables import describe_privacy, percent
 from fedcausal_app.names import some_of
+from fedcausal_app.report import omissions
 from fedcausal_app.report.page import Fact
 from fedcausal_app.report.stored import StoredRun
 
@@ -90,6 +91,7 @@ def _baseline(
 def weakest(runs: list[StoredRun], metric: str) -> Iterator[Fact]:
     """The site and the class that these runs of one method serve worst."""
     accuracies, counts, hits = defaultdict(list), Counter[str](), Counter[str]()
+    hidden = 0
     for run in runs:
         scores = validation_by_site(run.result, run.records)
         for name, one in (scores | run.tests).items():
@@ -97,6 +99,8 @@ def weakest(runs: list[StoredRun], metric: str) -> Iterator[Fact]:
         tested = run.analysis.get("tests", {})
         groups = [tested.get(name) for name in run.unseen or run.tests]
         for group in filter(None, groups or [run.analysis.get("validation")]):
+            omission = omissions.by_class(group)
+            hidden += omission.errors - omission.shown_errors
             counts.update(dict(zip(run.result["classes"], group["counts"], strict=True)))
             hits.update(dict(zip(run.result["classes"], group["hits"], strict=True)))
     if accuracies:
@@ -107,7 +111,11 @@ def weakest(runs: list[StoredRun], metric: str) -> Iterator[Fact]:
             percent(means[site]),
             f"{site}, on {accuracies[site][0]['count']:,} images",
         )
-    if shares := {name: hits[name] / count for name, count in counts.items() if count}:
+    if hidden:  # a class that a site hid may be the weakest
+        yield Fact(
+            "Weakest class", "Withheld", f"{hidden:,} error(s) are in classes too small to show"
+        )
+    elif shares := {name: hits[name] / count for name, count in counts.items() if count}:
         name = min(shares, key=shares.__getitem__)
         yield Fact(
             "Weakest class", percent(shares[name]), f"{name}, of {counts[name]:,} predictions"

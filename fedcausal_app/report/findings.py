@@ -1,12 +1,12 @@
 """The sections that the sites' analyses give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcausal_app.evaluation.sums import MOST_CLASSES
-from fedcausal_app.report import charts
+from fedcausal_app.report import charts, omissions
 from fedcausal_app.report.page import Section
 
 Groups = Mapping[str, Mapping[str, Any]]  # for source validation and each test, its analysis
@@ -17,58 +17,72 @@ _MOST_DETAILED, _MOST_CURVES, _MOST_BARS = 3, 10, 20
 def groups_of(analysis: Mapping[str, Any]) -> Groups:
     found = {VALIDATION: analysis.get("validation")}
     found |= {f"test {name}": one for name, one in analysis.get("tests", {}).items()}
-    return {name: one for name, one in found.items() if one and sum(one["counts"])}
+    return {name: one for name, one in found.items() if one}
 
 
 def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
     """Of the weakest few tests, or of source validation if there is none."""
     tests = [name for name in groups if name != VALIDATION] or list(groups)
-    tests.sort(key=lambda name: sum(groups[name]["hits"]) / sum(groups[name]["counts"]))
-    section = Section("Errors")
+    omitted = {name: omissions.by_class(group) for name, group in groups.items()}
+    tests.sort(key=lambda name: -omitted[name].errors / max(omitted[name].images, 1))
+    section, notes = Section("Errors"), []
     if len(tests) > _MOST_DETAILED:
-        section.note = f"The {_MOST_DETAILED} weakest tests. analysis.json has all of them."
+        notes.append(f"The {_MOST_DETAILED} weakest tests. analysis.json has all of them.")
     if groups and len(classes) > MOST_CLASSES:
-        section.note = (
-            f"There are no confusion matrices or ROC curves above {MOST_CLASSES} classes."
-        )
+        notes.append(f"There are no confusion matrices or ROC curves above {MOST_CLASSES} classes.")
     for name in (name for name in tests[:_MOST_DETAILED] if "confusion" in groups[name]):
-        how = "Rows are the true classes and columns the predicted. Off the diagonal are errors."
-        confusion = groups[name]["confusion"]
-        section.charts.append(
-            charts.heatmap(f"Confusion, {name}", how, classes, classes, confusion, True)
-        )
-        curves = zip(classes, groups[name]["roc"], strict=True)
-        series = {label: (one["false"], one["true"]) for label, one in curves if one}
-        if series:
-            how = "One class against the rest. The nearer the top left corner, the better it ranks."
-            how += charts.cut_note(_MOST_CURVES, len(series), "classes, the weakest,")
-            areas = {label: np.trapezoid(true, false) for label, (false, true) in series.items()}
-            series = {
-                label: series[label]
-                for label in sorted(areas, key=areas.__getitem__)[:_MOST_CURVES]
-            }
-            axes = "False positives", "True positives"
-            section.charts.append(
-                charts.lines(f"ROC curves, {name}", how, series, *axes, "xy", True)
-            )
+        if omitted[name].flatters:
+            notes.append(_withheld(f"The confusion matrix and ROC curves of {name}", omitted[name]))
+        else:
+            section.charts += _charts_by_class(name, groups[name], classes, omitted[name])
 
-    calibrations = {
-        f"{name} ({groups[name]['calibrated']['error']:.1%})": groups[name]["calibrated"]
-        for name in dict.fromkeys([VALIDATION, *tests[:_MOST_DETAILED]])
-        if name in groups
-    }
-    if series := {name: (one["confidence"], one["accuracy"]) for name, one in calibrations.items()}:
-        how = "Below the diagonal, the confidence is too high. In brackets is the mean gap."
+    series, how = {}, "Below the diagonal, the confidence is too high. In brackets is the mean gap."
+    for name in dict.fromkeys(
+        one for one in [VALIDATION, *tests[:_MOST_DETAILED]] if one in groups
+    ):
+        omission, bins = omissions.of_calibration(groups[name]), groups[name]["calibrated"]
+        if omission.flatters:
+            notes.append(_withheld(f"The calibration of {name}", omission))
+        else:
+            series[f"{name} ({bins['error']:.1%})"] = bins["confidence"], bins["accuracy"]
+            how += f" Of {name} it leaves out {omission.text}." if omission.text else ""
+    if series:
         section.charts.append(
             charts.lines("Calibration", how, series, "Confidence", "Accuracy", "xy", True)
         )
+    section.note = " ".join(notes)
     return section
 
 
+def _withheld(figure: str, omission: omissions.Omission) -> str:
+    return f"{figure}: withheld, since hiding small counts would leave out {omission.text}."
+
+
+def _charts_by_class(
+    name: str, group: Mapping[str, Any], classes: Sequence[str], omission: omissions.Omission
+) -> Iterator[charts.Chart]:
+    left_out = f" Hiding small counts leaves out {omission.text}." if omission.text else ""
+    how = "Rows are the true classes and columns the predicted. Off the diagonal are errors."
+    confusion = group["confusion"]
+    yield charts.heatmap(f"Confusion, {name}", how + left_out, classes, classes, confusion, True)
+    curves = zip(classes, group["roc"], strict=True)
+    if series := {label: (one["false"], one["true"]) for label, one in curves if one}:
+        how = "One class against the rest. The nearer the top left corner, the better it ranks."
+        how += charts.cut_note(_MOST_CURVES, len(series), "classes, the weakest,") + left_out
+        areas = {label: np.trapezoid(true, false) for label, (false, true) in series.items()}
+        weakest = sorted(areas, key=areas.__getitem__)[:_MOST_CURVES]
+        axes = "False positives", "True positives"
+        shown = {label: series[label] for label in weakest}
+        yield charts.lines(f"ROC curves, {name}", how, shown, *axes, "xy", True)
+
+
 def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
-    note = charts.cut_note(_MOST_BARS, len(groups), "groups of images").strip()
-    section = Section("What the model relies on", note=note)
+    note = charts.cut_note(_MOST_BARS, len(groups), "groups of images")
     groups = dict(list(groups.items())[:_MOST_BARS])
+    for name, group in groups.items():
+        if left_out := omissions.by_class(group).text:
+            note += f" The figures of the features of {name} leave out {left_out}."
+    section = Section("What the model relies on", note=note.strip())
 
     def add(title: str, how: str, values: Any, unit: str, percent: bool = True) -> None:
         known = {name: {k: v for k, v in one.items() if v is not None} for name, one in values}

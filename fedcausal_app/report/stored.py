@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import Metrics, unseen_tests
-from fedcausal_app.experiment.folder import read_config, read_rounds
+from fedcausal_app.experiment.folder import read_config, read_result, read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import read_json
@@ -33,7 +33,10 @@ class StoredRun:
                 f"There is no run in {folder}. Give a run's or a comparison's folder, "
                 "or a model's with --images."
             )
-        settings, result = Settings.from_flat(config), optional("result.json")
+        settings, result = (
+            Settings.from_flat(config),
+            read_result(folder) if (folder / "result.json").exists() else {},
+        )
         if result and result["rounds"] != settings.rounds:  # it is being extended
             result = {}
         error = folder / "error.txt"
@@ -42,7 +45,7 @@ class StoredRun:
             settings,
             read_rounds(folder) if (folder / "rounds.jsonl").exists() else [],
             result,
-            optional("analysis.json") if result else {},
+            _with_totals(optional("analysis.json"), result) if result else {},
             (result or optional("checkpoint/run.json")).get("sites", {}),
             error.read_text(errors="replace").partition("\n")[0] if error.exists() else "",
         )
@@ -68,3 +71,11 @@ class StoredRun:
             if self.settings.data == AT_SITES
             else Path(self.settings.data).name
         )
+
+
+def _with_totals(analysis: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """In release 0.1, only the result counts all of a test's images and errors."""
+    for name, group in analysis.get("tests", {}).items():
+        count, accuracy = (result["tests"][name][key] for key in ("count", "accuracy"))
+        group.setdefault("scored", [count, round(count * (1 - accuracy))])
+    return analysis

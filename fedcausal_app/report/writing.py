@@ -18,6 +18,7 @@ from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
 from fedcausal_app.report.stored import StoredRun
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import damaged
+from fedcausal_app.trust import UntrustedCodeError, check_code_of
 
 _IMAGES = "Images"
 _SHOWS_IMAGES = "These figures show real images. Share this page only with those who may see them."
@@ -27,7 +28,10 @@ _AT_A_SITE = "A site can draw these for itself with: fedcausal report MODEL --im
 def report_during_run(folder: Path) -> None:
     """Without the figures that need a frozen encoder, which the run has long released."""
     path = _checked(folder / "report.html")
-    write_page(_run_page(StoredRun.read(folder), None, None, may_load_encoder=False), path)
+    write_page(
+        _run_page(StoredRun.read(folder), None, None, may_load_encoder=False, trust_code=False),
+        path,
+    )
 
 
 def report_on(
@@ -36,6 +40,7 @@ def report_on(
     images: Path | None = None,
     baseline: Path | None = None,
     backbone: str | None = None,
+    trust_code: bool = False,
 ) -> Path:
     # A site's own page goes beside no run's files, so that it is not sent on with them.
     path = _checked(out or (Path("site-report.html") if images else folder / "report.html"))
@@ -43,12 +48,13 @@ def report_on(
         raise InputError("--baseline goes with one run's report. Leave it out.")
     try:
         if images:
-            page = _site_page(Model(folder, backbone=backbone), images)
+            page = _site_page(Model(folder, backbone=backbone, trust_code=trust_code), images)
         elif (folder / "comparison.json").exists():
             page = comparison_page(folder)
         else:
             other = StoredRun.read(baseline) if baseline else None
-            page = _run_page(StoredRun.read(folder), other, backbone, may_load_encoder=True)
+            run = StoredRun.read(folder)
+            page = _run_page(run, other, backbone, may_load_encoder=True, trust_code=trust_code)
     except (AttributeError, KeyError, StopIteration, TypeError) as error:
         raise damaged(folder, error) from error
     write_page(page, path)
@@ -73,7 +79,11 @@ def report_quietly(write: Callable[[Path], object], folder: Path) -> None:
 
 
 def _run_page(
-    run: StoredRun, baseline: StoredRun | None, backbone: str | None, may_load_encoder: bool
+    run: StoredRun,
+    baseline: StoredRun | None,
+    backbone: str | None,
+    may_load_encoder: bool,
+    trust_code: bool,
 ) -> Page:
     settings, result = run.settings, run.result
     sources = sum(site["role"] == "source" for site in run.sites.values())
@@ -91,7 +101,8 @@ def _run_page(
         images.note = "The command fedcausal report adds these figures, and the shortcut score."
     elif result and (settings.frozen or settings.report_images):
         try:
-            model = Model(run.folder, backbone=backbone)
+            check_code_of(settings, run.folder, trust_code)
+            model = Model(run.folder, backbone=backbone, trust_code=trust_code)
             name, split = examining.simulated_images(run, model)
             if settings.frozen and name in groups:
                 groups[name] = {
@@ -102,6 +113,8 @@ def _run_page(
                 images = Section(
                     _IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES
                 )
+        except UntrustedCodeError:
+            raise
         except InputError as error:
             images.note = f"The images or the encoder are not at hand. {error}"
     sections = [
@@ -134,4 +147,4 @@ def _site_page(model: Model, folder: Path) -> Page:
         Section(_IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES),
     ]
     summary = f"{len(split):,} images. Any that the model trained on flatter it."
-    return Page(f"The model on {name}", summary, [fact], [], sections)
+    return Page(f"The model on {name}", summary, [fact], model.skipped, sections)

@@ -11,6 +11,7 @@ from typing import Any
 
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, nearest
+from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
 from fedcausal_app.models import has_text, is_published
 from fedcausal_app.settings.files import read_shipped, read_yaml, shipped
@@ -51,6 +52,8 @@ def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -
     is_deployed |= given.get("engine", "ray") not in LOCAL_ENGINES
     if is_deployed or given.get("backbone") == OWN:
         given.setdefault("data", AT_SITES)
+    if isinstance(data := given.get("data"), str) and data in shipped("card"):
+        given["data"] = _card_or_folder(data) if os.path.isdir(data) else data
     chosen = Settings.from_flat(given)
     given.pop("base-method", None)
     if chosen.method == "pooled" and (is_deployed or chosen.backbone == OWN):
@@ -102,6 +105,21 @@ def _resolve_reference(given: Layer, chosen: Settings) -> Settings:
     base = resolve(given | {"method": chosen.base_method})
     own = {"method": chosen.method, "base_method": base.method, "out": chosen.out}
     return with_absolute_paths(_with_out(base.model_copy(update=own)))
+
+
+def _card_or_folder(name: str) -> str:
+    """For a card's name that is a folder too: the card if its data is here, and else the folder."""
+    from fedcausal_app.datasets.cards import is_at_hand
+    from fedcausal_app.datasets.walk import find_images
+
+    folder = Path(name).absolute()
+    if not any(find_images(folder)):
+        return name
+    if is_at_hand(read_shipped("card", name)):
+        warn_once(f"{name} means the benchmark, not the folder {folder}. For that, write ./{name}")
+        return name
+    warn_once(f"{name} means the folder {folder}, as your own data. The benchmark is not here.")
+    return str(folder)
 
 
 def _with_out(settings: Settings) -> Settings:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeGuard
 
 from pydantic import (
     AfterValidator,
@@ -72,9 +72,14 @@ def unknown_key(key: str, valid: Iterable[str]) -> InputError:
     return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
 
 
+def is_list(value: object) -> TypeGuard[Iterable[object]]:
+    """A list, a tuple, a range or a NumPy array."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
 def split_commas(value: object) -> tuple[str, ...]:
     """Flower's run config has no lists, so commas separate names everywhere."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items = value if is_list(value) else [value]
     names = [name.strip() for item in items for name in str(item).split(",")]
     return tuple(name for name in names if name)
 
@@ -277,6 +282,7 @@ class Settings(Options):
     micro_batch: int | None = Field(
         None, ge=1, description="Most images in memory at once. A batch's gradients are summed."
     )
+    deterministic: bool = Field(False, description="Make CUDA repeat exactly. It can be slower.")
     report: bool = Field(True, description="Write `report.html` when the run ends.")
     report_images: bool = Field(True, description="Let a simulation's report show some images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")

@@ -12,10 +12,12 @@ from flwr.serverapp import Grid
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, one_line, unknown
 from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
 from fedcausal_app.settings.resolve import NO_POOLING
+from fedcausal_app.settings.schema import REFERENCE_METHODS
 from fedcausal_app.strategies.courier import Reminder
 from fedcausal_app.strategies.replies import FindFault, Replies
 from fedcausal_app.strategies.roster import Roster, SiteInfo
@@ -68,6 +70,7 @@ class Federation:
         if plan.settings.is_private:  # no source has told its counts
             self.examples, self.class_counts = dict.fromkeys(self.sources, 1), [1] * len(named)
         self._check_classes()
+        self._check_quorum()
 
     def adopt_pooled(self, class_counts: list[int]) -> None:
         """Take the counts of a secure sum. Each source is then thought to have their mean."""
@@ -112,6 +115,16 @@ class Federation:
                 raise unknown("target", name, self.sites)
         if not self.sources:
             raise InputError("No site trains. Name fewer targets, or give a site the role 'train'.")
+
+    def _check_quorum(self) -> None:
+        settings = self.plan.settings
+        is_whole = not settings.alone and settings.method not in REFERENCE_METHODS
+        # Release 0.1 took too large a quorum for all sites, and its runs go on so.
+        if is_whole and settings.quorum > len(self.sources) and settings.compatibility != FIRST:
+            raise InputError(
+                f"'quorum' is {settings.quorum:g}, but only {len(self.sources)} site(s) train. "
+                "Lower it; quorum=1 asks for all of them."
+            )
 
     def _check_classes(self) -> None:
         if idle := [name for name, count in self.examples.items() if not count]:

@@ -19,6 +19,11 @@ from fedcausal_app.strategies.courier import Courier, Reminder
 from fedcausal_app.wire import Parcel
 
 DEPLOYED_TIMEOUT = 3600.0  # seconds
+_STOCK_CLIENT = (
+    "A node runs a ClientApp that is not fedcausal's, and this strategy changes how sites train. "
+    "Wrap your network with fedcausal_app.clients.own.client_app, or keep your ClientApp and "
+    "use the strategy RobustFedAvg or FedOMG."
+)
 Count = Annotated[int, Field(strict=True, ge=0, le=10**9)]
 
 
@@ -136,6 +141,8 @@ class Roster:
         registered = online[node]
         sender = f"Site {registered!r}" if registered else "The roll call"
         if reply.has_error():
+            if "No query function registered" in (reply.error.reason or ""):
+                raise InputError(_STOCK_CLIENT)
             fault = wire.unpack_error(reply.error, sender)
             is_unnamed = registered and isinstance(fault, InputError) and sender not in str(fault)
             raise InputError(f"{sender}: {fault}") if is_unnamed else fault

@@ -1,9 +1,11 @@
 """Keep a round's replies on disk once they are many, so that more sites take no more memory."""
 
 import math
+import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -25,9 +27,11 @@ class Spill:
         self._held += sum(array.nbytes for array in arrays.values())
         if self._held <= MOST_IN_MEMORY:
             return arrays
-        if self._file is None:  # not in /tmp, which is often memory
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        if self._file is None:  # /tmp is often memory, so it is the second choice
+            with suppress(OSError):
+                cache_folder().mkdir(parents=True, exist_ok=True)
+            folder = cache_folder() if os.access(cache_folder(), os.W_OK) else None
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         places = {}
         for name, array in arrays.items():

@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedcausal_app.arrays import Arrays, clip_change, sha256
 from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.strategies import checks
@@ -68,6 +69,10 @@ class RobustFedAvg(FedAvg):
         good, asked = self._sift(server_round, replies, True), self._sent or len(replies)
         if not asked:
             return None, None
+        if self._settings.quorum > asked:
+            warn_once(
+                f"quorum={self._settings.quorum:g} is more than the {asked} nodes that train."
+            )
         if len(good) < self._settings.quorum_of(asked):
             self._failed_rounds += 1
             text = f"Round {server_round} has {len(good)} good replies of {asked}"

@@ -1,7 +1,9 @@
 import csv
+import errno
 import inspect
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -98,7 +100,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, domains, trained, arguments, 
 
 def test_every_flag_of_run_is_a_setting():
     flags = {name.replace("_", "-") for name in inspect.signature(training.run).parameters}
-    assert flags - set(Settings.describe()) == {"config", "pairs"}
+    assert flags - set(Settings.describe()) == {"config", "pairs", "trust-code"}
 
 
 def test_a_run_shows_progress_and_results(cli):
@@ -198,3 +200,26 @@ def test_predict_ranks_labels_and_flags_what_no_source_has(cli, trained, domains
         assert {row[f"label{rank}"] for rank in ("", "_2", "_3")} == {"one", "two", "zero"}
     assert "false" in {row["unfamiliar"] for row in rows}
     assert (bad["label_3"], bad["unfamiliar"], bool(bad["error"])) == ("", "", True)
+
+
+@pytest.mark.parametrize("words", [["rnu"], ["deploy", "int"], ["run", "--mthod", "x"]])
+def test_a_typo_gets_one_suggestion(cli, words):
+    assert cli(*words)[2].count("Did you mean") == 1
+
+
+def test_a_full_disk_names_the_file_and_the_cause(cli, trained, domains, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    for words in (["run", "--engine", "inline"], ["compare", "--methods", "fedavg"]):
+        errors = cli(*words, "--out", "out")[2]
+        assert re.search(
+            r"Cannot use \S+/out/\w+\.\w+: No space left on device\. Free some", errors
+        )
+
+
+def test_a_quorum_above_the_number_of_sites_is_refused(cli):
+    status, _, errors = cli("run", "--clients", 3, "--engine", "inline", "--set", "quorum=1000")
+    assert (status, "'quorum' is 1000, but only 3 site(s) train" in errors) == (2, True)
+    assert not list(Path().iterdir())

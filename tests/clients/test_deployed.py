@@ -4,15 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
-from support import FOLDER_RUN, QUICK, conducted, final_hash, rounds_of
+from support import FOLDER_RUN, QUICK, call_main, conducted, final_hash, rounds_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.deployed import DeployedSite
 from fedcausal_app.clients.routing import route
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.report.charts import Chart
 from fedcausal_app.strategies import site_strategy
 from fedcausal_app.wire import Parcel
 
@@ -147,3 +149,34 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
     for bins in (sums["0/odds"], sums["0/reliability"][..., 0]):
         assert bins[bins > 0].min() >= 5
     assert run.result["tests"]["blue"]["count"] == 41
+
+
+def test_what_small_sites_cannot_fit_is_said_everywhere(domains, capsys, monkeypatch):
+    run, events = conducted(Profiled(domains), **FOLDER_RUN)
+    said = "The model cannot flag unfamiliar images: the sources have too few validation images"
+    errors = call_main(capsys, monkeypatch, "predict", run.folder, domains / "blue")[2]
+    card, console = (run.folder / "model/README.md").read_text(), json.dumps(events[:-1])
+    for text in (run.result["skipped"][0], run.result["warnings"][-1], card, console, errors):
+        assert said in text
+
+
+@pytest.mark.parametrize("is_hidden_class_wrong", [False, True])
+def test_hiding_small_counts_hides_no_error(domains, monkeypatch, is_hidden_class_wrong):
+    """The target has three images of one class, which it does not report by class."""
+    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
+    root = Path(shutil.copytree(domains, "images")).absolute()
+    shutil.rmtree(root / "blue/two")
+    (root / "blue/two").mkdir()
+    for number in range(3):
+        source = domains / ("grey/zero" if is_hidden_class_wrong else "grey/two")
+        shutil.copy(source / f"0{number}.png", root / "blue/two")
+    run, _ = conducted(Profiled(root), **FOLDER_RUN | {"rounds": 8, "report": True})
+    test, report = run.result["tests"]["blue"], json.loads((run.folder / "report.json").read_text())
+    bins = json.loads((run.folder / "analysis.json").read_text())["tests"]["blue"]["calibrated"]
+    assert (sum(bins["count"]), min(bins["count"]) >= 5) == (test["count"], True)
+    assert np.average(bins["accuracy"], weights=bins["count"]) == pytest.approx(test["accuracy"])
+
+    page, facts = (run.folder / "report.html").read_text(), [f["value"] for f in report["facts"]]
+    assert f"3 of the 43 images, with {3 * is_hidden_class_wrong} of the" in page
+    assert ("Confusion, test blue" in report["figures"]) != is_hidden_class_wrong
+    assert ("withheld, since" in page, "Withheld" in facts) == (is_hidden_class_wrong,) * 2

@@ -162,6 +162,22 @@ def test_a_sweep_gives_rows_and_pairs_are_held_out_together(compare):
     assert {"blue (blue+grey)", "blue (blue+yellow)"} < {one["test"] for one in done.records}
 
 
+def test_a_swept_value_may_be_a_list(compare):
+    sweep = {"clients_per_domain": [[1, 2], (2, 2)], "rounds": range(1, 2)}
+    done = compare(sweep=sweep, rounds=None, seeds=np.arange(1))
+    assert {one["method"] for one in done.records} == {
+        f"fedavg, clients-per-domain={counts} rounds=1" for counts in ("1,2", "2,2")
+    }
+    assert sorted(len(result["sites"]) for result in results()) == [4, 5]
+
+
+def test_omp_num_threads_limits_a_runs_threads(compare, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    compare(profile=None)
+    assert results()[0]["sites"]["grey"]["threads"] == 3
+
+
 def test_a_failed_run_ends_no_other_and_shows_as_failed(capsys, monkeypatch):
     status, _, errors = call_main(
         *(capsys, monkeypatch, "compare", "--methods", "user_methods:Crash,fedavg", "--rounds", 2),

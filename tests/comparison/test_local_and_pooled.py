@@ -75,6 +75,8 @@ def test_local_resumes_and_extends(run, monkeypatch):
         resumed = fedcausal_app.resume("stopped", rounds=rounds, progress=False)
         whole = run(method="local", base_method="feduni", rounds=rounds)
         assert final_hash(resumed) == final_hash(whole)
+    with pytest.raises(InputError, match="has done 3 rounds already"):
+        fedcausal_app.resume("stopped", rounds=2, progress=False)
 
 
 @pytest.mark.parametrize("data", ["uneven", "colored-digits"])

@@ -2,6 +2,7 @@
 
 import bz2
 import pickle
+import shutil
 import struct
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
+import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.datasets import open_data, read_collection
 from fedcausal_app.datasets.images import open_image
@@ -234,3 +236,26 @@ def test_folder_benchmarks(card, pattern, sizes):
 def test_offline_a_card_says_what_to_put_where(card, tmp_path):
     with pytest.raises(InputError, match=f"is not in {tmp_path}.* Put .* there"):
         open_data(resolve({"data": card}))
+
+
+def test_a_folder_with_a_cards_name_is_used_unless_the_benchmark_is_here(
+    domains, monkeypatch, caplog
+):
+    monkeypatch.setenv("FEDCAUSAL_DATA", str(Path("elsewhere").absolute()))
+    shutil.copytree(domains, "pacs")
+    assert list(fedcausal_app.inspect("pacs")["domains"]) == ["blue", "grey", "yellow"]
+    assert "as your own data" in caplog.text
+    shutil.copytree(domains, "elsewhere/PACS", ignore=shutil.ignore_patterns("blue"))
+    assert list(fedcausal_app.inspect("pacs")["domains"]) == ["grey", "yellow"]
+    assert "For that, write ./pacs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "names"), [("cifar10", ["airplane", "truck"]), ("cifar100", ["apple", "bottle"])]
+)
+def test_dassls_numbered_folders_get_their_class_names(domains, monkeypatch, card, names):
+    monkeypatch.setenv("FEDCAUSAL_DATA", str(Path.cwd() / "data"))
+    for part, domain in (("train", "grey"), ("test", "blue")):
+        for number, source in (("000", "one"), ("009", "two")):
+            shutil.copytree(domains / domain / source, Path("data", card, part, number))
+    assert fedcausal_app.inspect(card)["classes"] == names

@@ -49,10 +49,9 @@ def test_what_is_not_an_image_is_refused(trained, image):
         ("model.safetensors", lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "its hash"),
         ("model.json", lambda raw: raw[:-9], "model.json"),
         ("model.json", lambda raw: raw.replace(b'"format": 1', b'"format": 2'), "upgrade"),
-        ("model.json", lambda raw: json.dumps(json.loads(raw) | {"classes": []}).encode(), "size"),
+        ("model.json", lambda raw: raw.replace(b'"classes"', b'"labels"'), "classes"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_damaged_model_is_refused(trained, name, damage, message):
     path = Path(shutil.copytree(trained.folder / "model", "model")) / name
     path.write_bytes(damage(path.read_bytes()))

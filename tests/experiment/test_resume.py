@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support import FOLDER_RUN, call_main, final_hash, quick_run, rounds_of
+from support import FOLDER_RUN, call_main, final_hash, quick_run, rounds_of, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
+from fedcausal_app.arrays import sha256
 from fedcausal_app.experiment import folder
+from fedcausal_app.report.charts import Chart
+from fedcausal_app.strategies import SiteStrategy
 
 
 def resume(run, **changes):
@@ -98,6 +101,82 @@ def test_a_damaged_checkpoint_is_named(run, name):
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     with pytest.raises(InputError, match=f"Cannot read .*{Path(name).name}"):
         resume(run, rounds=3)
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lost", "message"),
+    [
+        ({}, "checkpoint", "without its checkpoint"),
+        ({"dp": {"epsilon": 8}}, "checkpoint", "privacy budget that it spent"),
+        ({"method": "local"}, "alone", "without the run of 'client-0'"),
+    ],
+)
+def test_a_run_that_lost_its_checkpoint_does_not_start_anew(settings, lost, message):
+    run = quick_run(**settings)
+    shutil.rmtree(run.folder / lost)
+    before = files_of(run)
+    for rounds in (1, 3):
+        with pytest.raises(InputError, match=message):
+            resume(run, rounds=rounds)
+    assert resume(run).result == run.result
+    assert files_of(run) == before
+
+
+def test_a_private_run_without_its_sites_state_says_so_and_goes_on_with_it():
+    run = quick_run(dp={"epsilon": 8})
+    (run.folder / "result.json").unlink()
+    shutil.move(run.folder / "sites", "elsewhere")
+    with pytest.raises(InputError, match=r"without its sites' private state, .*sites/secret"):
+        resume(run)
+    shutil.move("elsewhere", run.folder / "sites")
+    assert resume(run).result["privacy"]["epsilon"] == pytest.approx(8)
+
+
+def test_a_result_describes_the_model_beside_it_at_every_moment_of_an_extension(run, monkeypatch):
+    seen, replace = set(), Path.replace
+
+    def look():
+        if (run.folder / "result.json").exists():
+            weights = sha256(weights_of(run))
+            assert run.result["selected_weights_sha256"] == weights
+            seen.add(weights)
+
+    def watched(path, target):
+        look()
+        replace(path, target)
+        look()
+        return target
+
+    def failing(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", watched)
+    before = run.result
+    with monkeypatch.context() as patch:
+        patch.setattr(SiteStrategy, "examine", failing)
+        with pytest.raises(KeyboardInterrupt):
+            resume(run, rounds=8)
+    assert run.result == before
+    assert (resume(run).result["rounds"], len(seen)) == (8, 2)
+
+
+def test_resume_writes_a_missing_report_and_a_damaged_result_again(monkeypatch):
+    def failing(chart):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Chart, "render", failing)
+    with pytest.raises(KeyboardInterrupt):
+        quick_run(report=True, out="run")
+    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
+    expected = outcome(resume("run"))
+    assert "Accuracy at unseen sites" in Path("run/report.html").read_text()
+    Path("run/result.json").write_text("")
+    assert outcome(resume("run")) == expected
+    assert Path("run/result.json.damaged-1").exists()
 
 
 def test_a_run_that_is_going_on_cannot_be_resumed(run, monkeypatch):

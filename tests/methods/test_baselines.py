@@ -353,3 +353,9 @@ def test_a_method_runs_under_a_server_rule_and_its_config_repeats_it(method, rul
 def test_what_makes_no_sense_is_refused(settings, message):
     with pytest.raises(fedcausal_app.InputError, match=message):
         quick_run(**settings)
+
+
+def test_fedsam_does_not_collapse_to_one_answer(domains):
+    settings = {"method": "fedsam", "backbone": "cnn", "image_size": 32, "rounds": 8, "lr": None}
+    result = fedcausal_app.run(**FOLDER_RUN | settings, data=domains).result
+    assert result["validation"]["accuracy"] > 0.8

@@ -107,7 +107,8 @@ def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
 @pytest.mark.parametrize("width", [512, 768, 1024, 2048])
 def test_a_message_is_under_10_mb(width):
     backbone = CachedBackbone(Encoder("any", True, "", "", [], width, Preprocessing(224)))
-    model = registry.create(resolve({"method": "caufed-clip"})).build_model(backbone, ["c"] * 65)
+    method = registry.create(resolve({"method": "caufed-clip", "backbone": "cnn"}))
+    model = method.build_model(backbone, ["c"] * 65)
     assert sum(array.nbytes for array in model.get_weights().values()) < 10e6
 
 

@@ -143,8 +143,8 @@ def test_a_class_whose_only_image_validates_gets_a_warning(on_clip, domains):
     for name in CLASSES:
         Path("tiny/grey", name).mkdir(parents=True)
         Path("tiny/grey", name, "0.png").symlink_to(domains / "grey" / name / "00.png")
-    (warning,) = on_clip(method="fedcausal", data="tiny", target=None).result["warnings"]
-    assert warning.startswith("Class 'two' has no training image")
+    warnings = on_clip(method="fedcausal", data="tiny", target=None).result["warnings"]
+    assert warnings[0].startswith("Class 'two' has no training image")
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -187,6 +187,32 @@ def test_a_saved_model_predicts_from_the_same_views_in_any_batch(on_clip, domain
     alone, among = model.predict(paths[7])[0], model.predict(paths)[7]
     assert alone.log_probabilities == pytest.approx(among.log_probabilities, abs=1e-4)
     assert json.loads((run.folder / "model/model.json").read_text())["predict_views"] == 3
+
+
+def test_training_does_not_destroy_a_start_that_rests_on_faint_differences():
+    rng = np.random.default_rng(0)
+    for label, pattern in enumerate(rng.normal(128, 12, (100, 16, 16, 3))):
+        for site in "ab":
+            Path("faint", site, str(label)).mkdir(parents=True)
+            for index in range(5):
+                pixels = rng.normal(pattern, 5).astype(np.uint8)
+                Image.fromarray(pixels).save(f"faint/{site}/{label}/{index}.png")
+    settings = FOLDER_RUN | {"method": "fedcausal", "data": "faint", "target": None}
+    settings |= {"image_size": 16, "lr": 1e-2}
+
+    def accuracies(run):
+        return [record["validation"]["accuracy"] for record in rounds_of(run)]
+
+    start, *trained = accuracies(fedcausal_app.run(**settings, fedcausal={"trial_round": False}))
+    assert max(trained) < 0.3 < 0.95 < start
+    guarded = fedcausal_app.run(**settings)
+    assert min(accuracies(guarded)) > 0.9
+    assert guarded.result["choices"]["lr"] < 1e-2
+
+
+def test_a_trial_round_that_goes_well_leaves_no_trace():
+    runs = [quick_run(method="fedcausal", fedcausal={"trial_round": on}) for on in (False, True)]
+    assert final_hash(runs[0]) == final_hash(runs[1])
 
 
 def test_disagreement_is_the_symmetric_kl_divergence():

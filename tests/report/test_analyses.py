@@ -160,4 +160,5 @@ def test_malformed_sums_cost_the_analysis_and_not_the_run():
         return replies
 
     result = conducted(TappedGrid(alter=alter), **RUN)[0].result
-    assert (len(result["tests"]), len(result["warnings"])) == (1, 2)
+    assert (len(result["tests"]), len(result["warnings"])) == (1, 4)
+    assert ["sums were missing or unusable" in text for text in result["skipped"]] == [True, True]

@@ -161,3 +161,28 @@ def test_users_wrap_their_own_network_and_loaders(kind, is_frozen):
 def test_a_wrapped_site_says_what_the_strategy_needs():
     with pytest.raises(InputError, match="Give the strategy backbone='own'"):
         FedUni().start(InlineGrid(2, client_app(own_site)), ArrayRecord(), 1)
+
+
+def test_our_strategy_tells_a_stock_client_what_to_do():
+    with pytest.raises(InputError, match=r"own\.client_app, or .* RobustFedAvg"):
+        FedUni(backbone="own").start(stock_grid(), ArrayRecord(), 1)
+
+
+def test_batches_may_be_dicts():
+    digits = load_digits()
+    pairs = list(zip(torch.tensor(digits.data[:60] / 16).float(), digits.target[:60], strict=True))
+
+    def weights(make_item):
+        def load_site(context):
+            loader = DataLoader([make_item(*pair) for pair in pairs], 20)
+            return OwnSite("a", nn.Linear(64, 8), loader, loader, list("0123456789"))
+
+        strategy = SiteStrategy(method="fedavg", backbone="own")
+        result = strategy.start(InlineGrid(1, client_app(load_site)), ArrayRecord(), 1)
+        return result.arrays["head.weight"].numpy().tolist()
+
+    expected = weights(lambda x, y: (x, y))
+    assert weights(lambda x, y: {"img": x, "label": y, "index": 0}) == expected
+    assert weights(lambda x, y: {"scan": x, "fine_label": y, "path": "a.png"}) == expected
+    with pytest.raises(InputError, match=r"'fine', 'coarse' is a tensor of the labels"):
+        weights(lambda x, y: {"img": x, "fine": y, "coarse": y})

@@ -1,0 +1,89 @@
+"""Hold a run to the data that a comparison saw when it named the run's folder by that data."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fedcausal_app.datasets.cache import content_hash
+from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.datasets.types import Indices
+from fedcausal_app.errors import InputError
+from fedcausal_app.names import name_key
+from fedcausal_app.seeds import derive_seed
+from fedcausal_app.storage import json_sha256
+
+_CHANGED = (
+    "The images changed while the comparison ran, so this run would not belong with the others. "
+    "Repeat the command once they are as you want them."
+)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Some domains of a collection, as they were at one moment."""
+
+    domains: tuple[str, ...]  # empty for all
+    fingerprint: str  # of every image's content, label, domain, part and group
+    listing: str  # the same, with a file's path in place of its content
+    images: Indices  # a hash of those five for each image
+
+    @classmethod
+    def of(cls, collection: Collection, domains: tuple[str, ...]) -> Self:
+        records = _in_domains(collection, domains)
+        hashes = [content_hash(record.image) for record in records]
+        contents = [(one, *record[1:]) for one, record in zip(hashes, records, strict=True)]
+        return cls(domains, json_sha256(contents), _listing(records), _numbers(records, hashes))
+
+
+_held: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
+
+
+@contextmanager
+def holding_to(snapshot: Snapshot | None) -> Iterator[None]:
+    """Within this, reading other data than the snapshot's raises `InputError`."""
+    token = _held.set(snapshot)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def is_held() -> bool:
+    return _held.get() is not None
+
+
+def check_listing(collection: Collection) -> None:
+    """That the same files are there, under the same labels."""
+    snapshot = _held.get()
+    if snapshot and _listing(_in_domains(collection, snapshot.domains)) != snapshot.listing:
+        raise InputError(_CHANGED)
+
+
+def check_contents(records: Sequence[Record], hashes: Sequence[str]) -> None:
+    """That the bytes that were decoded, which have these `hashes`, are the same."""
+    snapshot = _held.get()
+    if snapshot and not np.isin(_numbers(records, hashes), snapshot.images).all():
+        raise InputError(_CHANGED)
+
+
+def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
+    wanted = set(map(name_key, domains))
+    chosen = (v for k, v in collection.by_domain().items() if not wanted or name_key(k) in wanted)
+    return [record for records in chosen for record in records]
+
+
+def _listing(records: Sequence[Record]) -> str:
+    def name(record: Record) -> str:
+        return str(record.image) if isinstance(record.image, Path) else content_hash(record.image)
+
+    return json_sha256([(name(record), *record[1:]) for record in records])
+
+
+def _numbers(records: Sequence[Record], hashes: Sequence[str]) -> Indices:
+    pairs = zip(hashes, records, strict=True)
+    return np.array([derive_seed(0, one, *record[1:]) for one, record in pairs], np.int64)

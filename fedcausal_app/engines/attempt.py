@@ -1,0 +1,42 @@
+"""One run of a comparison: go on with what its folder holds, and never delete any of it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fedcausal_app.datasets.snapshot import Snapshot, holding_to
+from fedcausal_app.engines.inline import run_inline
+from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.experiment.alone import model_folders
+from fedcausal_app.experiment.answers import read_answers
+from fedcausal_app.experiment.folder import has_begun, read_result, record_failure, result_if_whole
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import set_aside
+
+
+def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:
+    """Leave a result or an error in the run's folder. It may read only the data of `snapshot`."""
+    folder = Path(run.out)
+    own = {"engine": "inline", "threads": run.threads or threads, "report": False}
+    with holding_to(snapshot):
+        try:
+            _finish(run.model_copy(update=own), folder)
+        except Exception as error:
+            record_failure(folder, error)
+            return
+        with suppress(InputError, OSError):  # the comparison tries again, and says what is wrong
+            for one in model_folders(folder, read_result(folder)):
+                read_answers(one)
+
+
+def _finish(run: Settings, folder: Path) -> None:
+    result_if_whole(folder)  # a damaged result alone is made again from the checkpoint
+    try:
+        run_inline(run, lambda event: None, resume=has_begun(folder))
+    except DamagedFileError as error:
+        if not (error.path and error.path.is_relative_to(folder)):
+            raise
+        if run.dp:  # a fresh start would spend the budget a second time
+            raise InputError(f"{error} A private run is not done again by itself.") from error
+        record_failure(folder, error)
+        set_aside(folder)
+        run_inline(run, lambda event: None)

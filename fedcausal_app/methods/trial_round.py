@@ -1,0 +1,45 @@
+"""Find a learning rate at which training a backbone does not destroy a closed-form start.
+
+The closed form weighs most the features that vary least. Where classes differ only faintly, one
+round at an ordinary rate moves every image's features further than the classes lie apart.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcausal_app.arrays import total
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
+
+QUESTION = "trial round"
+_SHARES = tuple(4.0**-power for power in range(7))  # of the run's rate
+# Shares of the start's accuracy. A backbone that learns from scratch gains by a rough first round,
+# so only a collapse lowers the rate. It is then lowered until the start is safe.
+_COLLAPSED, _SAFE = 0.25, 0.95
+
+
+def answer(method: FedAvg, local: LocalRound) -> dict[str, Tensor]:
+    """The site's validation accuracy before and after a round of training, which is not kept."""
+    before = _accuracy(local)
+    local.train(method)
+    return {"before": before, "after": _accuracy(local)}
+
+
+def find_rate_share(state: ServerState, server: ServerRound) -> float:
+    """The share of the learning rate to train with. Each trial costs the sites one round."""
+    shapes: Shapes = {"before": (), "after": ()}
+    for share in _SHARES:
+        trial = replace(state, broadcast=state.broadcast | {"rate": np.asarray(share, np.float32)})
+        found = total(server.ask(server.examples, QUESTION, trial, shapes).values())
+        if found["after"] >= (_COLLAPSED if share == 1 else _SAFE) * found["before"]:
+            break
+    return share
+
+
+@torch.no_grad()
+def _accuracy(local: LocalRound) -> Tensor:
+    features, labels = local.features("validation")
+    return (local.model.eval().classify(features).argmax(dim=1) == labels).float().mean()

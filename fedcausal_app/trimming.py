@@ -1,0 +1,55 @@
+"""What the cache holds, and removing what was used longest ago."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcausal_app.storage import cache_folder
+
+# The cache's folders, and the files in each that a run can make again.
+_TRIMMED = {
+    "images": ("*.npy", "*.json", "*.draft", ".*.partial"),
+    "features": ("*/*.safetensors", "*/.*.partial"),
+    "encoders": ("*.json",),
+}
+# A stored run may need these, and nothing can make them again.
+KEPT = ("datasets", "sites")
+
+
+class Entry(NamedTuple):
+    """Files that are of use only together."""
+
+    used: float  # when a run last read them, in seconds since 1970
+    size: int  # bytes
+    kind: str
+    files: list[Path]
+
+
+def entries() -> Iterator[Entry]:
+    root = cache_folder()
+    for kind, patterns in (_TRIMMED | dict.fromkeys(KEPT, ("**/*",))).items():
+        by_stem = defaultdict(list)
+        for path in {path for pattern in patterns for path in (root / kind).glob(pattern)}:
+            with suppress(FileNotFoundError):  # a run may be at work
+                if path.is_file():
+                    by_stem[path.with_suffix("")].append((path, path.stat()))
+        for files in by_stem.values():
+            used, size = max(one.st_mtime for _, one in files), sum(one.st_size for _, one in files)
+            yield Entry(used, size, kind, [path for path, _ in files])
+
+
+def trim(most_bytes: int | None, unused_days: float | None) -> list[Entry]:
+    """Remove entries, the least recently used first, until both limits hold. Returns them."""
+    found = sorted(entry for entry in entries() if entry.kind not in KEPT)
+    size, removed = sum(entry.size for entry in found), []
+    for entry in found:
+        is_old = unused_days is not None and time.time() - entry.used > unused_days * 86_400
+        if is_old or (most_bytes is not None and size > most_bytes):
+            for path in entry.files:
+                path.unlink(missing_ok=True)
+            size -= entry.size
+            removed.append(entry)
+    return removed
