@@ -1,4 +1,4 @@
-"""List the images of the `results-real-sites` recipe, as two manifests beside its data.
+"""List the images of the recipe real_sites.yaml, as two manifests beside its data.
 
     python benchmarks/real_sites.py DATA
 

@@ -10,10 +10,12 @@ rules:
   # The prediction then never sees the image, so agreeing with it only slows training.
   - when: {method: [fedcausal], predict-views: ["[1-9]*"]}
     settings: {fedcausal.consistency: 0}
-  # The published values.
+  - when: {compatibility: ["0.2"], method: [promptfl]}
+    settings: {lr: 3e-2, promptfl.tokens: 0}
+  # Release 0.1 had the published values.
   - when: {compatibility: ["0.1"], method: [caufed-clip, fedclip, faa-clip], text: [true]}
     settings: {lr: 5e-5, lr-schedule: constant, adam-beta2: 0.98, weight-decay: 0.02}
-  - when: {method: [fedclip]}
+  - when: {compatibility: ["0.1"], method: [fedclip]}
     settings: {weight-decay: 0.2}
-  - when: {method: [promptfl]}
+  - when: {compatibility: ["0.1"], method: [promptfl]}
     settings: {optimizer: sgd, weight-decay: 5e-4}

@@ -36,7 +36,7 @@ rules:
       weight-decay: 0.02
   - when: {frozen: [false], text: [true]}  # its baselines, which train CLIP's image tower
     settings: *on-clip
-  - when: {method: [promptfl]}  # its own paper's optimiser
-    settings: {optimizer: sgd, lr: 1e-3, lr-schedule: cosine, weight-decay: 5e-4}
+  - when: {method: [promptfl]}  # as in its own paper
+    settings: {optimizer: sgd, lr: 1e-3, lr-schedule: cosine, weight-decay: 5e-4, promptfl.tokens: 16}
   - when: {backbone: [wrn-40-2]}  # CauFed-CLIP, D.1
     settings: {rounds: 50, local-epochs: 5, batch-size: 32, optimizer: sgd, lr: 1e-3}

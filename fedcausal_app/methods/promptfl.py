@@ -16,7 +16,9 @@ from fedcausal_app.settings import Options
 
 
 class PromptFLOptions(Options):
-    tokens: int = Field(16, ge=1, le=48, description="Context vectors, drawn at random.")
+    tokens: int = Field(
+        16, ge=0, le=48, description="Context vectors, drawn at random. 0: the words of `prompt`."
+    )
     words: str | None = Field(None, description="Start from these words instead.")
 
 
@@ -33,7 +35,7 @@ class PromptFL(ZeroShot):
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         prompts = self.prompts(server.classes)
         context = prompts.context()
-        if not self.options.words:
+        if self.options.tokens and not self.options.words:
             random = torch.Generator().manual_seed(derive_seed(self.settings.seed, "context"))
             context = 0.02 * torch.randn(context.shape, generator=random)
         return with_context(state, prompts, context)

@@ -32,7 +32,8 @@ def reference(clip):
         {"method": "caufed-clip"},
         {"method": "fedclip"},
         {"method": "faa-clip"},
-        {"method": "promptfl", "promptfl": {"words": PHOTO}},
+        {"method": "promptfl"},
+        {"method": "promptfl", "promptfl": {"words": PHOTO, "tokens": 3}},
     ],
     ids=lambda settings: settings["method"],
 )
@@ -71,6 +72,16 @@ def test_a_prompt_that_leaves_no_room_for_the_class_is_refused(on_clip):
         on_clip(method="promptfl", promptfl={"tokens": 40})
 
 
+@pytest.mark.parametrize("older", [{"compatibility": "0.1"}, {"preset": "paper"}], ids=str)
+def test_the_published_values_stay_for_the_paper_and_for_release_0_1(clip, older):
+    given = {"backbone": f"open_clip:local-dir:{clip}"} | older
+    for method in ("caufed-clip", "fedclip", "faa-clip"):
+        settings = resolve(given | {"method": method})
+        assert (settings.lr, settings.lr_schedule) == (5e-5, "constant")
+    promptfl = registry.create(resolve(given | {"method": "promptfl"}))
+    assert (promptfl.settings.optimizer, promptfl.options.tokens) == ("sgd", 16)
+
+
 def test_fedclips_loss_is_clips():
     images, texts = (torch.nn.functional.normalize(torch.randn(n, 5)) for n in (6, 3))
     labels = torch.tensor([0, 2, 2, 1, 0, 2])
@@ -82,7 +93,7 @@ def test_promptfl_averages_the_prompts_in_any_order(clip):
     method = registry.create(
         resolve({"method": "promptfl", "backbone": f"open_clip:local-dir:{clip}"})
     )
-    contexts = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)
+    contexts = np.random.default_rng(0).normal(size=(2, 4, 16)).astype(np.float32)
     updates = [Update(str(n), {}, 5, {"context": one}) for n, one in enumerate(contexts)]
     server = ServerRound(1, CLASSES, [], {}, {}, [], None)
     for order in (updates, updates[::-1]):

@@ -27,7 +27,7 @@ def run(request, domains, clip):
     if kind == "clip":
         settings |= {"backbone": f"open_clip:local-dir:{clip}", "image_size": None, "lr": 2e-3}
     if method == "promptfl":
-        settings |= {"optimizer": "adam", "lr": 0.01}
+        settings |= {"lr": 0.01}
     return lambda **changes: fedcausal_app.run(**settings | changes)
 
 
