@@ -12,7 +12,7 @@ from statistics import median
 from deployed import FEDCAUSAL, Separated, wait_for
 
 from fedcausal_app.environment import flower_environment
-from fedcausal_app.experiment.folder import read_rounds
+from fedcausal_app.run_folder import read_rounds
 
 SITES = ("art_painting", "cartoon", "photo")
 SETTINGS = "method=fedavg backbone=torchvision:resnet18 pretrained=false image-size=96 profile=cpu"

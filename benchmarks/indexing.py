@@ -19,7 +19,7 @@ from PIL import Image
 from fedcausal_app.datasets import open_data
 from fedcausal_app.events import Event, listening
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 _SIZE = 64  # at which 100,000 cached images take 1.2 GB
 

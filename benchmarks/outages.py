@@ -19,9 +19,9 @@ from deployed import FEDCAUSAL, Separated, one_site_a_domain, wait_for
 from flwr.app import Message
 
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.experiment.conduct import conduct
-from fedcausal_app.experiment.folder import Run, read_rounds
-from fedcausal_app.settings import resolve
+from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.resolution import resolve
+from fedcausal_app.run_folder import Run, read_rounds
 from fedcausal_app.storage import read_json
 
 PATIENCE = 1200
@@ -96,7 +96,7 @@ def main() -> None:
         suffer(deployment, out / "run", pairs)
     records, result = read_rounds(out / "run"), Run(out / "run").result
     own = {"data": data, "rounds": result["rounds"], "engine": "inline", "out": out / "replay"}
-    conduct(resolve({"set": pairs, **own}), Replay(records), lambda event: None)
+    run_experiment(resolve({"set": pairs, **own}), Replay(records), lambda event: None)
     replayed = Run(out / "replay").result
     is_same = all(result[key] == replayed[key] for key in ("final_weights_sha256", "tests"))
     print(f"{len(records)} rounds recorded; weights and tests equal the simulation's: {is_same}")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import log_softmax
 
+from fedcausal_app.diagnostics.sums import prediction_sums
 from fedcausal_app.evaluation.metrics import auc, score
-from fedcausal_app.evaluation.sums import prediction_sums
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 import fedcausal_app
 from fedcausal_app.arrays import read_arrays
-from fedcausal_app.experiment.folder import read_rounds
+from fedcausal_app.run_folder import read_rounds
 
 
 def main() -> None:

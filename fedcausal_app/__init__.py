@@ -4,9 +4,10 @@ Importing this package loads neither torch nor Ray.
 """
 
 from fedcausal_app.api import compare, export, inspect, load, resume, run, write_report
+from fedcausal_app.compatibility import VERSION
 from fedcausal_app.errors import InputError, RunError
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "InputError",
     "RunError",

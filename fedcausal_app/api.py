@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedcausal_app.comparison.conduct import Comparison
-    from fedcausal_app.experiment.folder import Run
-    from fedcausal_app.experiment.model import Model
+    from fedcausal_app.comparison.running import Comparison
+    from fedcausal_app.inference.model import Model
+    from fedcausal_app.run_folder import Run
     from fedcausal_app.settings import Settings
 
 
@@ -26,8 +26,8 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     _check_config(settings, trust_code)
 
     from fedcausal_app.engines import launch
-    from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import showing
+    from fedcausal_app.run_folder import Run
 
     with showing() if progress else nullcontext(lambda event: None) as report:
         launch(resolved, report)
@@ -38,15 +38,15 @@ def resume(
     run: str | os.PathLike[str], *, progress: bool = True, trust_code: bool = False, **changes: Any
 ) -> Run:
     """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
-    from fedcausal_app.engines import go_on
-    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.engines import resume_run
     from fedcausal_app.experiment.progress import showing
-    from fedcausal_app.settings.resolve import gather
+    from fedcausal_app.run_folder import Run
+    from fedcausal_app.settings.layers import gather
     from fedcausal_app.storage import user_path
 
     folder = Path(os.path.abspath(user_path(run)))
     with showing() if progress else nullcontext(lambda event: None) as report:
-        go_on(folder, gather(changes), report, trust_code)
+        resume_run(folder, gather(changes), report, trust_code)
     return Run(folder)
 
 
@@ -75,7 +75,7 @@ def compare(
     from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import showing
     from fedcausal_app.settings import new_run_folder
-    from fedcausal_app.settings.resolve import gather
+    from fedcausal_app.settings.layers import gather
     from fedcausal_app.storage import user_path
 
     common = gather(_with_exported_data(settings))
@@ -88,7 +88,7 @@ def compare(
     recipes = read_recipes(os.fspath(recipe)) if recipe else [Recipe()]
     folder = Path(os.path.abspath(user_path(out or own["out"] or new_run_folder("compare"))))
 
-    from fedcausal_app.comparison.conduct import Comparer, Comparison
+    from fedcausal_app.comparison.running import Comparer, Comparison
 
     with showing() if progress else nullcontext(lambda event: None) as report:
         with listening(report):
@@ -108,7 +108,7 @@ def inspect(data: Any, **settings: Any) -> dict[str, Any]:
 
 
 def _resolve(settings: dict[str, Any]) -> Settings:
-    from fedcausal_app.settings import resolve
+    from fedcausal_app.resolution import resolve
 
     return resolve(_with_exported_data(settings))
 
@@ -141,7 +141,7 @@ def load(
     setting holds. `backbone` names the same encoder in another place. `trust_code` lets it
     import a method from its own folder.
     """
-    from fedcausal_app.experiment.model import Model
+    from fedcausal_app.inference.model import Model
 
     return Model(path, device, adapt, backbone, trust_code)
 
@@ -157,7 +157,7 @@ def export(
     from fedcausal_app.storage import free_path
 
     path = free_path(out, overwrite)
-    from fedcausal_app.experiment.exporting import export_onnx
+    from fedcausal_app.inference.exporting import export_onnx
 
     export_onnx(model, path, backbone, trust_code)
     return path
@@ -172,7 +172,7 @@ def write_report(
     trust_code: bool = False,
 ) -> Path:
     """Write the report of a run or a comparison, as `fedcausal report` does."""
-    from fedcausal_app.report.writing import report_on
+    from fedcausal_app.experiment.reporting import report_on
     from fedcausal_app.storage import user_path
 
     page, own, other = (user_path(path) if path else None for path in (out, images, baseline))

@@ -2,8 +2,8 @@
 
 from flwr.app import Context, Error, Message, RecordDict
 
+from fedcausal_app._flower.quiet_ray import quieten_ray_in_simulation
 from fedcausal_app.clients.routing import route
-from fedcausal_app.engines.quiet_ray import quieten_ray_in_simulation
 
 # Flower's simulation imports this module just before it starts Ray, and offers no other hook.
 quieten_ray_in_simulation()

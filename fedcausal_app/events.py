@@ -13,7 +13,7 @@ from typing import Any
 from fedcausal_app.errors import InputError, RunError
 
 Event = dict[str, Any]
-Report = Callable[[Event], None]
+EventSink = Callable[[Event], None]
 
 # The `ray` engine sets this to a file, and shows the events that are appended there.
 EVENTS_VARIABLE = "FEDCAUSAL_EVENTS"
@@ -21,11 +21,11 @@ EVENT_MARK = "fedcausal-event "  # starts an event's line in a deployed ServerAp
 _SECONDS_BETWEEN_EVENTS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 15
 
-_listener: ContextVar[Report | None] = ContextVar("listener", default=None)
+_listener: ContextVar[EventSink | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(report: Report) -> Iterator[None]:
+def listening(report: EventSink) -> Iterator[None]:
     """Give `report` the events of the sites that run in this thread."""
     token = _listener.set(report)
     try:
@@ -57,7 +57,7 @@ def print_event(event: Event) -> None:
     print(f"{EVENT_MARK}{json.dumps(event)}", flush=True)
 
 
-def pass_on(event: Event, report: Report) -> bool:
+def pass_on(event: Event, report: EventSink) -> bool:
     """Report an event of another process, or raise it. Returns whether the run has ended."""
     if event["event"] == "bad-input":
         raise InputError(event["text"])

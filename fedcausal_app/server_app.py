@@ -7,14 +7,16 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.superlink.grid import HttpGrid
 
+from fedcausal_app import client_app
+from fedcausal_app._flower.grids import InProcessGrid
 from fedcausal_app.clients.encoding_time import announce_encoding
-from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.events import listening
-from fedcausal_app.experiment.conduct import conduct
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resuming import stored_settings
-from fedcausal_app.settings import Settings, resolve
-from fedcausal_app.settings.resolve import gather
+from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.layers import gather
 
 app = ServerApp()
 
@@ -36,5 +38,5 @@ def main(grid: Grid, context: Context) -> None:
         if not order and not isinstance(grid, HttpGrid):  # `flwr run`, simulating on this machine
             with listening(report):
                 announce_encoding([settings])
-        grid = InlineGrid() if settings.engine == "inline" else grid
-        conduct(settings, grid, report, bool(folder or order.get("resume")))
+        grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid
+        run_experiment(settings, grid, report, bool(folder or order.get("resume")))

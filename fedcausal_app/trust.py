@@ -13,7 +13,7 @@ from typing import Any
 from fedcausal_app.errors import InputError, import_named
 from fedcausal_app.events import tell
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.resolve import gather, names_python_object
+from fedcausal_app.settings.layers import gather, names_python_object
 from fedcausal_app.storage import user_path
 
 _MARKS = ("rounds.jsonl", "comparison.json")  # of a run's and of a comparison's folder

@@ -13,7 +13,6 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import SType
 from flwr.common.serde import recorddict_to_proto
-from flwr.supercore.task_identity import TaskIdentity
 from numpy.typing import NDArray
 
 from fedcausal_app.arrays import Arrays
@@ -138,12 +137,3 @@ def unpack_error(error: Error, sender: str) -> Exception:
     if error.code == BAD_INPUT:
         return InputError(summary)
     return RunError(f"{sender} failed: {summary}", details)
-
-
-def ensure_identity() -> int:
-    """Flower's id of this run. Outside a run there is none, and a `Message` needs one."""
-    try:
-        return TaskIdentity.run_id
-    except RuntimeError:
-        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-        return 1

@@ -16,10 +16,10 @@ from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.experiment.conduct import conduct
-from fedcausal_app.experiment.folder import Run
+from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.models.views import Views
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
+from fedcausal_app.run_folder import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -63,11 +63,11 @@ class TappedGrid(InlineGrid):
         return replies
 
 
-def conducted(grid, resume=False, **settings):
+def run_on_grid(grid, resume=False, **settings):
     """A whole run on this grid, and its events."""
     events = []
     resolved = resolve({key: value for key, value in settings.items() if key != "progress"})
-    conduct(resolved, grid, events.append, resume)
+    run_experiment(resolved, grid, events.append, resume)
     return Run(Path(resolved.out)), events
 
 

@@ -10,8 +10,8 @@ from support import ROOT, call_main
 
 from fedcausal_app.cli import app
 from fedcausal_app.cli.catalogue import TOPICS
-from fedcausal_app.report import writing
-from fedcausal_app.settings import resolve
+from fedcausal_app.experiment import reporting
+from fedcausal_app.resolution import resolve
 from fedcausal_app.settings.files import shipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +24,7 @@ EXAMPLES = [
 
 @pytest.fixture(autouse=True)
 def _without_drawing(monkeypatch):
-    monkeypatch.setattr(writing, "write_page", lambda page, path: path.touch())  # it is slow
+    monkeypatch.setattr(reporting, "write_page", lambda page, path: path.touch())  # it is slow
 
 
 @pytest.mark.parametrize("code", EXAMPLES)

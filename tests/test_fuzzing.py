@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import QUICK, TappedGrid, conducted
+from support import QUICK, TappedGrid, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError, wire
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.methods import registry
-from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings import Settings
 
 TINY = QUICK | {"clients": 3, "rounds": 1, "local_steps": 1, "image_size": 4, "test_p": 0}
 PIECES = [b"", b"\0", b"\n", b'"', b",", b";", b":", b"[", b"{", b"- ", b"\xff", b"\xef\xbb\xbf"]
@@ -118,4 +119,6 @@ def test_messages(data):
         return replies
 
     with suppress(InputError, RunError):  # nothing turns another error into these here
-        assert conducted(TappedGrid(alter=alter), **TINY, connect_timeout=0)[0].result["validation"]
+        assert run_on_grid(TappedGrid(alter=alter), **TINY, connect_timeout=0)[0].result[
+            "validation"
+        ]

@@ -1,11 +1,9 @@
-import ast
 import re
 import subprocess
 import sys
 import tomllib
 import zipfile
 
-import pytest
 from support import ROOT
 
 import fedcausal_app
@@ -30,28 +28,3 @@ def test_flower_has_no_dependency_to_download():
     extras = [name for names in project["optional-dependencies"].values() for name in names]
     names = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"] + extras}
     assert names == set(PROJECT["tool"]["uv"]["exclude-dependencies"])
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("models", "flwr methods clients strategies experiment engines cli"),
-        ("methods", "flwr clients strategies experiment engines cli"),
-        ("datasets", "flwr methods clients strategies experiment engines cli"),
-        ("evaluation", "flwr methods clients strategies experiment engines cli"),
-        ("privacy", "flwr methods clients strategies experiment engines cli"),
-        ("clients", "strategies experiment engines cli"),
-        ("strategies", "experiment engines cli"),
-        ("engines", "comparison cli"),
-    ],
-)
-def test_imports_point_one_way(package, forbidden):
-    imported = set()
-    for path in (ROOT / "fedcausal_app" / package).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None)
-                imported |= {f"{module}.{a.name}" if module else a.name for a in node.names}
-    tops = {name.removeprefix("fedcausal_app.").split(".")[0] for name in imported}
-    assert tops
-    assert not tops & set(forbidden.split())

@@ -31,8 +31,8 @@ def cache(
     from rich.filesize import decimal
 
     from fedcausal_app import trimming
+    from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console
-    from fedcausal_app.experiment.tables import table
     from fedcausal_app.storage import cache_folder
 
     removed = sum(one.size for one in trimming.trim(_bytes(trim) if trim else None, older_than))

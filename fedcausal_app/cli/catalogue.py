@@ -65,8 +65,8 @@ def list_names(
     topic: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(TOPICS)}.")] = None,
 ) -> None:
     """List the methods, data, backbones, presets and recipes, or the settings."""
+    from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console
-    from fedcausal_app.experiment.tables import table
 
     if topic and topic not in TOPICS:
         raise unknown("topic", topic, TOPICS)

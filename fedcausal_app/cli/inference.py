@@ -20,7 +20,7 @@ from fedcausal_app.events import Event, Job, listening
 from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, free_path, user_path
 
 if TYPE_CHECKING:
-    from fedcausal_app.experiment.model import Model, Prediction
+    from fedcausal_app.inference.model import Model, Prediction
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or its model/.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
@@ -138,8 +138,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled images."""
     from fedcausal_app.evaluation.headline import leading_metric
+    from fedcausal_app.evaluation.tables import metrics_table
     from fedcausal_app.experiment.progress import plain_console
-    from fedcausal_app.experiment.tables import metrics_table
 
     if not user_path(folder).is_dir():
         raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")

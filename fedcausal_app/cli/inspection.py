@@ -17,9 +17,9 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
 ) -> None:
     """Count the images, and find missing classes, unreadable files and duplicates."""
+    from fedcausal_app.evaluation.tables import table
     from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.experiment.tables import table
     from fedcausal_app.names import printable
 
     with showing(stderr=True) as report, listening(report):

@@ -71,10 +71,11 @@ def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:
 def demo() -> None:
     """Train FedAvg and FedUni on the bundled digits, and show them side by side."""
     from fedcausal_app.engines import launch
-    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.evaluation.tables import percent, scores_of, table
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.experiment.tables import percent, scores_of, table
-    from fedcausal_app.settings import new_run_folder, resolve
+    from fedcausal_app.resolution import resolve
+    from fedcausal_app.run_folder import Run
+    from fedcausal_app.settings import new_run_folder
 
     folder, methods, scores = new_run_folder("demo"), ["fedavg", "feduni"], []
     for method in methods:

@@ -9,7 +9,7 @@ from fedcausal_app import wire
 from fedcausal_app.clients.encoding_time import EncodingForecast
 from fedcausal_app.clients.fingerprint import secret_in
 from fedcausal_app.clients.profile import SiteProfile, read_profile
-from fedcausal_app.clients.site import Host
+from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets.one_site import OneSite
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.models import is_published
@@ -22,14 +22,14 @@ from fedcausal_app.wire import Parcel
 _LOG = logging.getLogger("flwr")
 
 
-class _DeployedHost(Host):
+class _DeployedRuntime(SiteRuntime):
     least_images = 5
 
 
 class DeployedSite:
     def __init__(self, profile_path: str) -> None:
         self._profile_path = profile_path
-        self._held: tuple[object, Host] | None = None
+        self._held: tuple[object, SiteRuntime] | None = None
 
     def respond(self, kind: str, content: RecordDict) -> RecordDict | Error:
         try:
@@ -42,13 +42,13 @@ class DeployedSite:
             self._held = None  # so that a mended folder or profile is read again
             return discreet(error)
 
-    def _host(self, text: str, is_fresh: bool) -> Host:
+    def _host(self, text: str, is_fresh: bool) -> SiteRuntime:
         profile = read_profile(self._profile_path)
         if is_fresh or not self._held or self._held[0] != (text, profile):
             self._held = None  # frees the old run's memory first
             plan = localise(Plan.from_json(text), profile)
             data = open_site(profile, plan)
-            host = _DeployedHost(plan, data, profile.state, secret_in(profile.state))
+            host = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
             if plan.encoder and host.device.type == "cpu":
                 forecast = EncodingForecast()
                 forecast.add(plan, data)

@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
-from fedcausal_app.clients.hardware import autocast
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.datasets.feature_cache import FeatureCache, Features
 from fedcausal_app.datasets.types import Indices, Pixels, Store
 from fedcausal_app.errors import RunError
 from fedcausal_app.events import Job
+from fedcausal_app.hardware import autocast
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import inference_batch, to_inputs
 from fedcausal_app.models.frozen import Encoder

@@ -8,7 +8,7 @@ from contextlib import suppress
 import joblib
 import torch
 
-from fedcausal_app.clients import hardware
+from fedcausal_app import hardware
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError

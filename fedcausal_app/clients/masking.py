@@ -12,7 +12,7 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 
-from fedcausal_app import wire
+from fedcausal_app._flower.grids import ensure_identity
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.privacy.fixed_point import FINE, WIDE, to_bytes
@@ -39,7 +39,7 @@ def take_part(request: Parcel, contribute: Callable[[], Contribution], folder: P
 
     kept = b"" if stage == Stage.SETUP else path.read_bytes()
     state, seat = recorddict_from_proto(RecordDictProto.FromString(kept)), request.info["seat"]
-    context = Context(wire.ensure_identity(), seat, {}, state, {})
+    context = Context(ensure_identity(), seat, {}, state, {})
     message = Message(
         RecordDict({RECORD_KEY_CONFIGS: ConfigRecord(dict(request.stage))}), seat, "train"
     )

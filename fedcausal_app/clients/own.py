@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
 from fedcausal_app.clients.routing import route
-from fedcausal_app.clients.site import Host
+from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.errors import InputError
@@ -64,7 +64,7 @@ def client_app(load: Callable[[Context], OwnSite]) -> ClientApp:
         if plan.settings.backbone != OWN:
             raise InputError(f"This site has its own network. Give the strategy backbone={OWN!r}.")
         with seeded(plan.settings.seed):
-            host = _OwnHost(plan, load(context))
+            host = _OwnRuntime(plan, load(context))
         if partitions := context.node_config.get("num-partitions"):
             host.partitions = int(partitions)
         return host.handle(message.metadata.message_type, request).pack()
@@ -138,7 +138,7 @@ class _OwnData:
         return SiteData(self._classes, {})
 
 
-class _OwnHost(Host):
+class _OwnRuntime(SiteRuntime):
     partitions: int | None = None
 
     def __init__(self, plan: Plan, site: OwnSite) -> None:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.files import read_yaml
-from fedcausal_app.settings.resolve import flatten
+from fedcausal_app.settings.layers import flatten
 from fedcausal_app.settings.schema import Device, Options, Precision, split_commas
 from fedcausal_app.storage import user_path
 

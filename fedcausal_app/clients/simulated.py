@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import RecordDict
 
 from fedcausal_app.clients.fingerprint import secret_in
-from fedcausal_app.clients.site import Host
+from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets import open_data
 from fedcausal_app.errors import InputError
 from fedcausal_app.plan import Plan
@@ -18,14 +18,14 @@ from fedcausal_app.wire import Parcel
 
 
 @lru_cache(maxsize=1)
-def host_for(text: str) -> Host:
-    return simulated_host(Plan.from_json(text))
+def runtime_for(text: str) -> SiteRuntime:
+    return simulated_runtime(Plan.from_json(text))
 
 
-def simulated_host(plan: Plan) -> Host:
+def simulated_runtime(plan: Plan) -> SiteRuntime:
     """The simulated sites of a run, which share one data folder."""
     data, state = open_data(plan.settings), Path(plan.settings.out) / "sites"
-    return Host(plan, data, state, secret_in(state) if plan.settings.dp else b"")
+    return SiteRuntime(plan, data, state, secret_in(state) if plan.settings.dp else b"")
 
 
 def serve_simulated(kind: str, content: RecordDict, node: Mapping[str, Any]) -> RecordDict:
@@ -36,4 +36,4 @@ def serve_simulated(kind: str, content: RecordDict, node: Mapping[str, Any]) -> 
             """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
         )
     request.info.update(partition=int(node["partition-id"]), partitions=int(node["num-partitions"]))
-    return host_for(request.info["plan"]).handle(kind, request).pack()
+    return runtime_for(request.info["plan"]).handle(kind, request).pack()

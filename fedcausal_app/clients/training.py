@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
-from fedcausal_app.clients.hardware import autocast
 from fedcausal_app.datasets.types import Indices, Split
+from fedcausal_app.hardware import autocast
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.classifier import Classifier, to_device, to_inputs
 from fedcausal_app.models.frozen import chunk_size

@@ -13,8 +13,9 @@ from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.names import name_key
-from fedcausal_app.settings import Settings, resolve
-from fedcausal_app.settings.resolve import flatten, merge
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.layers import flatten, merge
 from fedcausal_app.settings.schema import Privacy
 from fedcausal_app.storage import json_sha256
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from fedcausal_app.comparison.plan import Row, protocol, with_holdout
 from fedcausal_app.comparison.recipe import Recipe, read_recipes
-from fedcausal_app.comparison.summary import ALL, SPANS, Key, column
+from fedcausal_app.comparison.summary import SPANS, Key, column
 from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.settings.resolve import flatten, merge
+from fedcausal_app.settings.layers import flatten, merge
 
 
 def shipped_recipes() -> list[Recipe]:

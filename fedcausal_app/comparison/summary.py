@@ -13,14 +13,15 @@ from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import is_in_distribution
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
-from fedcausal_app.experiment.folder import read_result, read_rounds, validation_by_site
+from fedcausal_app.evaluation.tables import ALL
+from fedcausal_app.run_folder import read_result, read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged
 
 METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
 SPANS = ("id_average", "id_worst", "ood_average", "ood_worst")
 COSTS = ("seconds", "megabytes")
-ALL = "all tests"
+
 
 Result = dict[str, Any]
 Key = tuple[str, str]  # a test or ALL, and a metric

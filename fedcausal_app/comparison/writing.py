@@ -6,17 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.comparison.summary import (
-    ALL,
-    COSTS,
-    METRICS,
-    SPANS,
-    Key,
-    RowSummary,
-    TableSummary,
-)
+from fedcausal_app.comparison.summary import COSTS, METRICS, SPANS, Key, RowSummary, TableSummary
 from fedcausal_app.evaluation.headline import TITLES
-from fedcausal_app.experiment.tables import as_markdown
+from fedcausal_app.evaluation.tables import ALL, as_markdown
 from fedcausal_app.names import name_key, printable
 from fedcausal_app.storage import as_text, atomic, write_json
 

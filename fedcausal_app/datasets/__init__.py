@@ -15,7 +15,7 @@ from fedcausal_app.datasets.types import FederatedData, SiteData, Split
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_shipped, shipped
-from fedcausal_app.settings.resolve import names_python_object
+from fedcausal_app.settings.layers import names_python_object
 from fedcausal_app.settings.schema import AT_SITES
 
 __all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "read_collection"]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedcausal_app.datasets.dealer import Dealer, check_enough
+from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, shelve
+from fedcausal_app.datasets.partitioner import Partitioner, check_enough
 from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.shelves import Shelf, check_readable, shelve
 from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.names import name_key
@@ -71,8 +71,8 @@ class DomainData:
                 is_alone = is_whole and len(sources) == 1 and part not in domains
                 self._domain_of[part if is_alone else f"{name}/{part}"] = name
         self.targets = sorted(self._domain_of.keys() - set(self.sources))
-        self._shelves: dict[tuple[str, Preprocessing], Shelf] = {}
-        self._dealer: Dealer | None = None
+        self._shelves: dict[tuple[str, Preprocessing], DecodedDomain] = {}
+        self._dealer: Partitioner | None = None
 
     def _sample(self, domain: str, records: list[Record], without_test: bool) -> list[Record]:
         tests = [] if without_test else [record for record in records if _is_test(record)]
@@ -110,7 +110,7 @@ class DomainData:
         domain = self._domain_of[site]
         shelf = self._shelf(domain, preprocessing)  # first, so that processes decode side by side
         sources = {name: self._shelf(name, preprocessing) for name in self._seats}
-        dealer = self._dealer = self._dealer or Dealer(sources, self._seats, self._settings)
+        dealer = self._dealer = self._dealer or Partitioner(sources, self._seats, self._settings)
         if site in dealer.sites:
             splits = {name: shelf.images.take(rows) for name, rows in dealer.sites[site].items()}
             data = SiteData(shelf.classes, splits, domain=domain)
@@ -124,7 +124,7 @@ class DomainData:
             data = replace(data, skipped=skipped, warnings=self._collection.warnings)
         return data
 
-    def _shelf(self, domain: str, preprocessing: Preprocessing) -> Shelf:
+    def _shelf(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
         if (domain, preprocessing) not in self._shelves:
             shelf = shelve(domain, self._records[domain], preprocessing)
             check_readable(domain, len(shelf.records), shelf.skipped, self._settings)
@@ -132,7 +132,12 @@ class DomainData:
         return self._shelves[domain, preprocessing]
 
     def _test(
-        self, site: str, shelf: Shelf, tested: Indices, sources: dict[str, Shelf], dealer: Dealer
+        self,
+        site: str,
+        shelf: DecodedDomain,
+        tested: Indices,
+        sources: dict[str, DecodedDomain],
+        dealer: Partitioner,
     ) -> SiteData:
         pictures: set[bytes] = set()
         groups: set[str] = set()

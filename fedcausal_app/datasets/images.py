@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fedcausal_app.datasets.colorspace import as_seen
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
-from fedcausal_app.datasets.viewer import as_seen
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
 

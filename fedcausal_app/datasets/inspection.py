@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from fedcausal_app.datasets.decoded import shelve
 from fedcausal_app.datasets.records import Collection, describe
-from fedcausal_app.datasets.shelves import shelve
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.storage import FORMAT

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from fedcausal_app.datasets.cache import writing_cache
+from fedcausal_app.datasets.colorspace import as_seen
 from fedcausal_app.datasets.records import part_of
-from fedcausal_app.datasets.viewer import as_seen
 from fedcausal_app.errors import InputError, import_named, one_line
 from fedcausal_app.storage import atomic, cache_folder, user_path
 

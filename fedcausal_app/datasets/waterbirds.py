@@ -13,10 +13,10 @@ import numpy as np
 
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
+from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, firsts, shelve
 from fedcausal_app.datasets.formats import reading
 from fedcausal_app.datasets.layouts import Spec
 from fedcausal_app.datasets.records import Collage, Collection, Record, Source
-from fedcausal_app.datasets.shelves import Shelf, check_readable, firsts, shelve
 from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
 from fedcausal_app.datasets.tables import read_table
 from fedcausal_app.datasets.types import Indices, SiteData
@@ -92,7 +92,7 @@ class WaterbirdsData:
     def __init__(self, card: Spec, settings: Settings) -> None:
         check_no_target(settings)
         self._settings, self._birds = settings, read_birds(card)
-        self._shelves: dict[bool, Shelf] = {}
+        self._shelves: dict[bool, DecodedDomain] = {}
         self._photo = np.unique([bird.photo for bird in self._birds], return_inverse=True)[1]
         species = [bird.photo.partition("/")[0] for bird in self._birds]
         self._species = np.unique(species, return_inverse=True)[1]

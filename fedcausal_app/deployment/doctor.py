@@ -17,9 +17,8 @@ import httpx
 from flwr.supercore.constant import MAX_TIMESTAMP_DIFF_SECONDS, MIN_TIMESTAMP_DIFF_SECONDS
 from packaging.requirements import Requirement
 
-import fedcausal_app
-from fedcausal_app.clients.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.inspection import inspect_collection
 from fedcausal_app.datasets.one_site import read_site
 from fedcausal_app.deployment import keys
@@ -29,9 +28,11 @@ from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.deployment.services import profile_path
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
+from fedcausal_app.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.settings.resolve import absolute_backbone
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings.layers import absolute_backbone
 from fedcausal_app.storage import cache_folder, user_path
 
 Check = tuple[str, Callable[[], str]]
@@ -56,7 +57,9 @@ def examine(
         ("cache", partial(_room, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
     ]
     if data:
-        checks.append(("data", lambda: _summary(fedcausal_app.inspect(data))))
+        checks.append(
+            ("data", lambda: _summary(inspect_collection(read_collection(resolve({"data": data})))))
+        )
     if backbone:
         checks.append(("weights", partial(_weights, absolute_backbone(backbone))))
     if profile:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from fedcausal_app.errors import InputError, RunError, as_run_error
 
 if TYPE_CHECKING:
-    from fedcausal_app.events import Report
+    from fedcausal_app.events import EventSink
     from fedcausal_app.settings import Settings
 
 
-def launch(settings: Settings, report: Report, resume: bool = False) -> None:
+def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
     """Check the input, cheapest check first, and then run to the end."""
     from fedcausal_app.deployment.connection import find_connection
-    from fedcausal_app.experiment.folder import RunFolder
+    from fedcausal_app.run_folder import RunFolder
     from fedcausal_app.settings.schema import LOCAL_ENGINES
 
     if settings.engine == "ray":
@@ -43,7 +43,9 @@ def check_ray() -> None:
         )
 
 
-def go_on(folder: Path, changes: dict[str, Any], report: Report, trust_code: bool = False) -> None:
+def resume_run(
+    folder: Path, changes: dict[str, Any], report: EventSink, trust_code: bool = False
+) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
     from fedcausal_app.deployment.connection import find_connection
     from fedcausal_app.events import listening
@@ -73,12 +75,12 @@ def _write_missing_report(settings: Settings) -> None:
     page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
     is_current = page.exists() and page.stat().st_mtime >= result.stat().st_mtime
     if settings.report and not is_current:
-        from fedcausal_app.experiment.conduct import write_report
+        from fedcausal_app.experiment.running import write_report
 
         write_report(settings)
 
 
-def _run_here(settings: Settings, report: Report, resume: bool) -> None:
+def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets import open_data
     from fedcausal_app.events import listening
 

@@ -1,85 +1,24 @@
 """The `inline` engine: the server calls the ClientApp directly, in this process."""
 
-import uuid
-from collections.abc import Iterable
-
-from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
 from fedcausal_app import client_app
-from fedcausal_app.clients.simulated import host_for
-from fedcausal_app.events import Report
-from fedcausal_app.experiment.conduct import conduct
+from fedcausal_app._flower.grids import InProcessGrid
+from fedcausal_app.clients.simulated import runtime_for
+from fedcausal_app.events import EventSink
+from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.settings import Settings
-from fedcausal_app.wire import ROLL_CALL, SITE_FAILED, ensure_identity
-
-_FIRST_NODE_ID = 2  # 1 is the SuperLink's
 
 
-class InlineGrid(Grid):
-    """A Flower `Grid` whose nodes answer a message as it is pushed."""
-
-    is_sequential = True
+class InlineGrid(InProcessGrid):
+    """A Flower `Grid` of `nodes` nodes that run `app` in this process, one after another."""
 
     def __init__(self, nodes: int = 1, app: ClientApp = client_app.app) -> None:
-        self._app = app
-        run_id = ensure_identity()
-        self._run = Run.create_empty(run_id)
-        self._replies: dict[str, Message] = {}
-        self._contexts = {
-            node: Context(
-                run_id, node, {"partition-id": index, "num-partitions": nodes}, RecordDict(), {}
-            )
-            for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
-        }
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
-
-    def get_node_ids(self) -> Iterable[int]:
-        return list(self._contexts)
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {uuid.uuid4().hex: self._reply_to(message) for message in messages}
-        self._replies |= replies
-        return list(replies)
-
-    def _reply_to(self, message: Message) -> Message:
-        try:
-            return self._app(message, self._contexts[message.metadata.dst_node_id])
-        except ValueError as error:
-            if message.metadata.message_type != ROLL_CALL:
-                raise
-            # A ClientApp that is not ours has no roll call. A real node would answer so too.
-            return Message(Error(SITE_FAILED, str(error)), reply_to=message)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._replies.pop(key) for key in message_ids if key in self._replies]
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        super().__init__(nodes, app)
 
 
-def run_inline(settings: Settings, report: Report, resume: bool = False) -> None:
+def run_inline(settings: Settings, report: EventSink, resume: bool = False) -> None:
     try:
-        conduct(settings, InlineGrid(), report, resume)
+        run_experiment(settings, InlineGrid(), report, resume)
     finally:
-        host_for.cache_clear()  # frees the images and the GPU memory
+        runtime_for.cache_clear()  # frees the images and the GPU memory

@@ -13,12 +13,14 @@ from fedcausal_app.deployment.control import Control, controlling
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.environment import scratch_folder
 from fedcausal_app.errors import RunError, unknown
-from fedcausal_app.events import EVENT_MARK, Report, pass_on
+from fedcausal_app.events import EVENT_MARK, EventSink, pass_on
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 
 
-def run_remotely(connection: Connection, settings: Settings, report: Report, resume: bool) -> None:
+def run_remotely(
+    connection: Connection, settings: Settings, report: EventSink, resume: bool
+) -> None:
     registry.create(settings)  # the server would find a fault too, but later
     with controlling(connection) as control:
         names = [node.name for node in control.nodes()]
@@ -32,7 +34,11 @@ def run_remotely(connection: Connection, settings: Settings, report: Report, res
 
 
 def resume_remotely(
-    connection: Connection, folder: Path, changes: dict[str, Any], report: Report, trust_code: bool
+    connection: Connection,
+    folder: Path,
+    changes: dict[str, Any],
+    report: EventSink,
+    trust_code: bool,
 ) -> None:
     """The folder lies on the server alone, where a user's own method must then be installed."""
     with controlling(connection) as control:
@@ -41,7 +47,7 @@ def resume_remotely(
         _follow(control, "fedavg", config, report)
 
 
-def _follow(control: Control, method: str, config: dict[str, str], report: Report) -> None:
+def _follow(control: Control, method: str, config: dict[str, str], report: EventSink) -> None:
     with scratch_folder() as scratch:
         write_app(scratch / "app", method, config)
         run = control.start(scratch / "app")

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import joblib
 
-from fedcausal_app.clients.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
 from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.events import EVENTS_VARIABLE, Report, pass_on
+from fedcausal_app.events import EVENTS_VARIABLE, EventSink, pass_on
+from fedcausal_app.hardware import choose_device
 from fedcausal_app.plan import make_plan
 from fedcausal_app.settings import Settings
 
@@ -22,7 +22,7 @@ from fedcausal_app.settings import Settings
 _MOST_NODES = 64
 
 
-def run_simulation(settings: Settings, sources: int, report: Report, resume: bool) -> None:
+def run_simulation(settings: Settings, sources: int, report: EventSink, resume: bool) -> None:
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
@@ -68,7 +68,7 @@ def federation_config(nodes: int, resources: Resources) -> str:
     )
 
 
-def _follow(scratch: Path, federation: str, environment: dict[str, str], report: Report) -> None:
+def _follow(scratch: Path, federation: str, environment: dict[str, str], report: EventSink) -> None:
     """Start the supervisor, and relay the server's events until the run ends."""
     log = scratch / "flower.log"
     with (

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.names import name_key
 

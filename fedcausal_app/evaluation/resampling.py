@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from fedcausal_app.datasets.types import Indices, Split
-from fedcausal_app.evaluation.analyses import wilson_interval
+from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.evaluation.metrics import LogProbabilities
 
 _DRAWS, _DRAWS_AT_ONCE = 2000, 100

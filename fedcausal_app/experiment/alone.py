@@ -6,14 +6,14 @@ from typing import Any
 
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
-from fedcausal_app.events import Event, Report
-from fedcausal_app.experiment.folder import has_begun, read_result
+from fedcausal_app.events import Event, EventSink
 from fedcausal_app.experiment.resuming import finished_result
 from fedcausal_app.names import folder_name
+from fedcausal_app.run_folder import has_begun, read_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import json_sha256
 
-RunOne = Callable[[Settings, Report, bool], None]  # the last is whether it resumes
+RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it resumes
 
 
 def folder_of(run: Path, site: str) -> Path:
@@ -26,7 +26,7 @@ def model_folders(run: Path, result: Mapping[str, Any]) -> list[Path]:
 
 
 def train_each_alone(
-    settings: Settings, sources: Iterable[str], run_one: RunOne, report: Report
+    settings: Settings, sources: Iterable[str], run_one: RunOne, report: EventSink
 ) -> dict[str, Any]:
     """Do the runs that are missing, and return their part of `result.json`."""
 

@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedcausal_app.arrays import Arrays, join, read_arrays, select, write_arrays
-from fedcausal_app.clients.simulated import simulated_host
+from fedcausal_app.clients.simulated import simulated_runtime
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.experiment.checkpoint import load_origin
-from fedcausal_app.experiment.folder import read_result
 from fedcausal_app.experiment.resuming import stored_settings
 from fedcausal_app.plan import make_plan
+from fedcausal_app.run_folder import read_result
 
 FILE = "answers.safetensors"
 Scored = tuple[str, str]  # ("test", its name) or ("validation", a source)
@@ -37,7 +37,7 @@ def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
     settings = stored_settings(folder, {})
     settings = settings.model_copy(update={"method": settings.algorithm})  # unpools the sources
     origin = load_origin(folder / "checkpoint")
-    host = simulated_host(make_plan(origin.run_id or "", settings, False)[0])
+    host = simulated_runtime(make_plan(origin.run_id or "", settings, False)[0])
     weights = read_arrays(folder / "model" / "model.safetensors")
 
     def predict(site: str) -> dict[str, Answers]:

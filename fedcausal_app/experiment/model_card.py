@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
-from fedcausal_app.experiment.tables import as_markdown, describe_privacy, percent, scores_of
+from fedcausal_app.evaluation.tables import as_markdown, describe_privacy, percent, scores_of
 
 _MOST_CLASSES = 50
 

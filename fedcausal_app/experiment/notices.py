@@ -1,23 +1,22 @@
 """What a run tells its user about its sites, at the start and in its result."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from fedcausal_app.clients.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
-from fedcausal_app.evaluation.analyses import is_guessing
+from fedcausal_app.diagnostics.reductions import is_guessing
+from fedcausal_app.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
 from fedcausal_app.names import some_of
+from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.strategies.federation import Federation
-from fedcausal_app.strategies.history import Record
 
 _FEW_SITES = 100
 
@@ -114,14 +113,3 @@ def warnings_of_model(
         yield f"{model} never predicts {missed_classes} on {some_of(names, 4)}."
     if guessing:
         yield f"{model} is no better than guessing on {some_of(guessing, 4)}."
-
-
-def warnings_of_faults(records: Sequence[Record]) -> Iterator[str]:
-    for key in ("absent", "rejected"):
-        faults = defaultdict(list)
-        for record in records:
-            for site, why in record.get(key, {}).items():
-                faults[site].append((record["round"], why))
-        for site, found in sorted(faults.items()):
-            (number, why), count = found[0], len(found)
-            yield f"Site {site!r} was {key} in {count} round(s), first in {number} ({why})."

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
-from fedcausal_app.events import EVENTS_VARIABLE, Event, Report, append_event, print_event
-from fedcausal_app.experiment.tables import results_table, table
+from fedcausal_app.evaluation.tables import results_table, table
+from fedcausal_app.events import EVENTS_VARIABLE, Event, EventSink, append_event, print_event
 from fedcausal_app.names import printable
 
 _SECONDS_BETWEEN_LINES = 5
@@ -27,7 +27,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def showing(results: bool = True, stderr: bool = False) -> Iterator[Report]:
+def showing(results: bool = True, stderr: bool = False) -> Iterator[EventSink]:
     """A live bar on a terminal. In a log, a line every few seconds."""
     console = plain_console(stderr)
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
@@ -85,7 +85,7 @@ def _describe_round(event: Event) -> str:
 
 
 @contextmanager
-def server_reporting(to_log: bool = False) -> Iterator[Report]:
+def server_reporting(to_log: bool = False) -> Iterator[EventSink]:
     """How the ServerApp reports: to the process that started it, or else to Flower's log.
 
     With `to_log`, a process on another machine reads the events from that log.

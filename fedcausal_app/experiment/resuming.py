@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import DamagedFileError, InputError
-from fedcausal_app.experiment.folder import as_stored, read_config, result_if_whole
 from fedcausal_app.names import folder_name
 from fedcausal_app.privacy.budget import LEDGER, Budget
+from fedcausal_app.run_folder import as_stored, read_config, result_if_whole
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.resolve import with_absolute_paths
+from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.storage import damaged, read_json
 from fedcausal_app.trust import check_code_of

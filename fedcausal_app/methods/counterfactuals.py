@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fedcausal_app.methods.private import restore, stash
+from fedcausal_app.methods.local_state import restore, stash
 from fedcausal_app.methods.rounds import LocalRound
 
 

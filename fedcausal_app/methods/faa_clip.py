@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from fedcausal_app.arrays import total
 from fedcausal_app.methods.fedclip import AdaptedClassifier, FedCLIP, pairing_loss
-from fedcausal_app.methods.private import restore, stash
+from fedcausal_app.methods.local_state import restore, stash
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.backbones import Backbone

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy, softplus
 
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.methods.private import restore, stash
+from fedcausal_app.methods.local_state import restore, stash
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from fedcausal_app.arrays import Arrays
 
+NO_UNFAMILIAR_FLAG = "The model cannot flag unfamiliar images"
 _MOST_SKETCHED = 512
 
 

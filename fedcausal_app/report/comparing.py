@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcausal_app.comparison.summary import ALL
 from fedcausal_app.evaluation.headline import TITLES, intervals_of, leading_metric_of
 from fedcausal_app.evaluation.resampling import Estimate
-from fedcausal_app.experiment.tables import percent
+from fedcausal_app.evaluation.tables import ALL, percent
 from fedcausal_app.report import charts
-from fedcausal_app.report.answer import points, weakest
-from fedcausal_app.report.course import P_HOW, against_p, by_round
+from fedcausal_app.report.headline import points, weakest
 from fedcausal_app.report.page import Fact, Page, Section, Table
 from fedcausal_app.report.stored import StoredRun
+from fedcausal_app.report.training_curves import P_HOW, against_p, by_round
 from fedcausal_app.settings.schema import REFERENCE_METHODS
 from fedcausal_app.storage import read_json
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.evaluation.sums import MOST_CLASSES
+from fedcausal_app.diagnostics.sums import MOST_CLASSES
 from fedcausal_app.report import charts, omissions
 from fedcausal_app.report.page import Section
 

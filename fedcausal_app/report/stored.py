@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import Metrics, unseen_tests
-from fedcausal_app.experiment.folder import read_config, read_result, read_rounds
+from fedcausal_app.run_folder import read_config, read_result, read_rounds
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import read_json

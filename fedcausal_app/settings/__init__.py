@@ -1,6 +1,15 @@
-"""One typed schema for YAML files, `--set`, `--run-config` and Python."""
+"""One typed schema for YAML files, `--set`, `--run-config` and Python. It knows no method."""
 
-from fedcausal_app.settings.resolve import new_run_folder, resolve
+import pkgutil
+from typing import Any
+
+from fedcausal_app.settings.layers import new_run_folder
 from fedcausal_app.settings.schema import Options, Settings
 
-__all__ = ["Options", "Settings", "new_run_folder", "resolve"]
+__all__ = ["Options", "Settings", "new_run_folder"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "resolve":  # programs written for release 0.1 import it from here
+        return pkgutil.resolve_name("fedcausal_app.resolution:resolve")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -135,8 +135,8 @@ class Privacy(Options):
     classes: Names = Field((), description="The class names. Unset: sites reveal theirs.")
 
 
-class Settings(Options):
-    """The settings of one run. Build them with `resolve`."""
+class CommonSettings(Options):
+    """What every part of a run may depend on."""
 
     method: str = Field(
         "auto",
@@ -144,6 +144,20 @@ class Settings(Options):
     )
     base_method: str = Field("auto", description="The method that `local` and `pooled` run.")
     alone: str | None = Field(None, description="Train this source alone, as `local` does each.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
+    compatibility: Annotated[Release, BeforeValidator(str)] = Field(
+        LATEST, description="The release whose behaviour holds. A stored run keeps its own."
+    )
+
+    @property
+    def algorithm(self) -> str:
+        """The method that trains: `base-method` for `local` and `pooled`, and else `method`."""
+        return self.base_method if self.method in REFERENCE_METHODS else self.method
+
+
+class DataSettings(CommonSettings):
+    """Which images there are, and how they are dealt to sites."""
+
     data: str = Field(
         "colored-digits",
         description="A folder, a CSV manifest, a card's name or `package.module:dataset`.",
@@ -186,6 +200,10 @@ class Settings(Options):
     )
     severity: int = Field(5, ge=0, le=5, description="Of CIFAR-C's corruptions. 0 takes all five.")
 
+
+class ModelSettings(CommonSettings):
+    """The backbone, and how it predicts."""
+
     backbone: str = Field(
         "auto", description="`auto`: Google's SigLIP B/16 if frozen, else a ResNet-18."
     )
@@ -214,6 +232,10 @@ class Settings(Options):
         description="`fedcausal` only. Appearance means nothing: predict from N counterfactuals.",
     )
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
+
+
+class TrainingSettings(ModelSettings):
+    """The rounds, and a site's steps within them."""
 
     rounds: int = Field(50, ge=0, description="Rounds of training. 0 tests the method's start.")
     fraction_train: float = Field(
@@ -253,9 +275,10 @@ class Settings(Options):
     batch_norm: Literal["batch", "fixed"] = Field(
         "batch", description="`fixed` trains with a pretrained backbone's own statistics."
     )
-    seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
 
-    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
+
+class EngineSettings(Options):
+    """Where the sites run, and how long the server waits for them."""
 
     engine: str = Field(
         "ray",
@@ -272,6 +295,16 @@ class Settings(Options):
     connect_timeout: float = Field(
         300, ge=0, description="Seconds to wait for sites that are not connected."
     )
+
+    def quorum_of(self, asked: int) -> int:
+        """How many of the sites that were asked must answer."""
+        wanted = int(self.quorum) if self.quorum > 1 else math.ceil(self.quorum * asked - 1e-9)
+        return min(max(wanted, 1), asked)
+
+
+class HardwareSettings(Options):
+    """What a site computes on."""
+
     device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
     precision: Precision = Field(
         "auto", description="Of the backbone. `auto`: half where that is quicker, else `fp32`."
@@ -283,15 +316,22 @@ class Settings(Options):
         None, ge=1, description="Most images in memory at once. A batch's gradients are summed."
     )
     deterministic: bool = Field(False, description="Make CUDA repeat exactly. It can be slower.")
+
+
+class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings):
+    """All settings of one run, as `resolution.resolve` gives them.
+
+    A function that needs only one group of them names that group's class in its signature.
+    """
+
+    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
+
     report: bool = Field(True, description="Write `report.html` when the run ends.")
     report_images: bool = Field(True, description="Let a simulation's report show some images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
-    compatibility: Annotated[Release, BeforeValidator(str)] = Field(
-        LATEST, description="The release whose behaviour holds. A stored run keeps its own."
-    )
 
     # The chosen method's own settings, which users write as `feduni.beta`.
     options: dict[str, Any] = Field({}, exclude=True)
@@ -322,11 +362,6 @@ class Settings(Options):
         return self
 
     @property
-    def algorithm(self) -> str:
-        """The method that trains: `base-method` for `local` and `pooled`, and else `method`."""
-        return self.base_method if self.method in REFERENCE_METHODS else self.method
-
-    @property
     def dp(self) -> Privacy | None:
         if not (given := self.options_of("dp")):
             return None
@@ -340,11 +375,6 @@ class Settings(Options):
     @property
     def is_private(self) -> bool:
         return self.secure_aggregation or self.dp is not None
-
-    def quorum_of(self, asked: int) -> int:
-        """How many of the sites that were asked must answer."""
-        wanted = int(self.quorum) if self.quorum > 1 else math.ceil(self.quorum * asked - 1e-9)
-        return min(max(wanted, 1), asked)
 
     def to_flat(self) -> dict[str, Any]:
         """The settings as users write them."""

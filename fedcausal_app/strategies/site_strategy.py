@@ -14,24 +14,25 @@ from flwr.superlink.grid import HttpGrid
 
 from fedcausal_app import wire
 from fedcausal_app.arrays import Arrays, clip_change, select, total
-from fedcausal_app.clients.hardware import using_threads
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.events import tell
+from fedcausal_app.hardware import using_threads
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Shapes, Update
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import make_plan
 from fedcausal_app.privacy.budget import Budget
+from fedcausal_app.resolution import resolve
 from fedcausal_app.seeds import derive_rng, derive_seed
-from fedcausal_app.settings import Settings, resolve
-from fedcausal_app.strategies.exchange import Exchange
-from fedcausal_app.strategies.federation import Federation, Origin
-from fedcausal_app.strategies.foreign import ForeignRule
-from fedcausal_app.strategies.history import History
-from fedcausal_app.strategies.replies import Replies
+from fedcausal_app.server.exchange import Exchange
+from fedcausal_app.server.federation import Federation, Origin
+from fedcausal_app.server.history import History
+from fedcausal_app.server.replies import Replies
+from fedcausal_app.server.strategy_adapter import StrategyAdapter
+from fedcausal_app.settings import Settings
 from fedcausal_app.wire import from_record, to_record
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -116,9 +117,9 @@ class SiteStrategy(Strategy):
                 "ArrayRecord(site.classifier(strategy).state_dict()), after `connect`."
             )
         self._begin(grid, ServerState(weights))
-        return self.go_on(grid, evaluate_fn)
+        return self.run_rounds(grid, evaluate_fn)
 
-    def go_on(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
+    def run_rounds(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
         """Do the rounds that `history` lacks."""
         result, done = (
             Result(arrays=to_record(self.history.state.weights)),
@@ -258,12 +259,12 @@ class SiteStrategy(Strategy):
         if self._aggregator:
             if settings.is_private:
                 raise InputError("The privacy modes hide the updates that 'aggregator' needs.")
-            self.method.server_rule = ForeignRule(self.method, self._aggregator)
+            self.method.server_rule = StrategyAdapter(self.method, self._aggregator)
 
     def _new_exchange(self, timeout: float | None) -> Exchange:
         if not self.settings.is_private:
             return Exchange(self.federation, timeout)
-        from fedcausal_app.strategies.privacy_exchange import PrivacyExchange
+        from fedcausal_app.server.privacy_exchange import PrivacyExchange
 
         return PrivacyExchange(self.federation, timeout, self.method, self.budget)
 

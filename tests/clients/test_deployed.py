@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support import FOLDER_RUN, QUICK, call_main, conducted, final_hash, rounds_of
+from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
@@ -42,7 +42,7 @@ class Profiled(InlineGrid):
 
 
 def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
-    run, _ = conducted(Profiled(domains), **FOLDER_RUN, data="/elsewhere", clients=7, out="out")
+    run, _ = run_on_grid(Profiled(domains), **FOLDER_RUN, data="/elsewhere", clients=7, out="out")
     assert final_hash(run) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
     assert "ignore: data, clients" in run.result["warnings"][0]
     assert not Path("out/sites").exists()
@@ -53,7 +53,7 @@ def test_sites_differ_in_role_classes_and_limits(domains):
     root = Path(shutil.copytree(domains, "images")).absolute()
     shutil.rmtree(root / "grey" / "one")
     grid = Profiled(root, blue={"role": "evaluate"}, grey={"micro-batch": 3, "precision": "bf16"})
-    result = conducted(grid, **FOLDER_RUN | {"target": None, "rounds": 6})[0].result
+    result = run_on_grid(grid, **FOLDER_RUN | {"target": None, "rounds": 6})[0].result
     assert [(s["role"], s["precision"]) for s in result["sites"].values()] == [
         ("target", "fp32"),
         ("source", "bf16"),
@@ -67,12 +67,12 @@ def test_no_file_name_leaves_a_site(domains):
     root = Path(shutil.copytree(domains, "patient-data")).absolute()
     (root / "grey" / "one" / "patient-smith.png").write_text("not an image")
     grid = Profiled(root)
-    run, _ = conducted(grid, **FOLDER_RUN)
+    run, _ = run_on_grid(grid, **FOLDER_RUN)
     assert any("'grey' skipped 1 file(s)" in warning for warning in run.result["warnings"])
     assert "patient" not in json.dumps([reply["config"]["info"] for reply in grid.replies])
     shutil.rmtree(root / "grey")
     with pytest.raises(InputError, match="see its log") as caught:
-        conducted(Profiled(root), **FOLDER_RUN)
+        run_on_grid(Profiled(root), **FOLDER_RUN)
     assert "patient" not in str(caught.value)
 
 
@@ -84,9 +84,9 @@ def test_local_weights_are_found_through_the_profile_by_hash(domains, clip, on_c
         "data": domains,
     }
     with pytest.raises(InputError, match="'blue' has no folder with the weights"):
-        conducted(Profiled(domains), **settings)  # although the server's path is readable here
+        run_on_grid(Profiled(domains), **settings)  # although the server's path is readable here
     own = {"encoders": str(shutil.copytree(clip, Path("own").absolute()))}
-    run, _ = conducted(Profiled(domains, **dict.fromkeys(SITES, own)), **settings)
+    run, _ = run_on_grid(Profiled(domains, **dict.fromkeys(SITES, own)), **settings)
     assert final_hash(run) == final_hash(on_clip())
 
 
@@ -100,7 +100,7 @@ def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):
         return push(grid, messages)
 
     grid.push_messages = leave_and_return
-    run, _ = conducted(grid, **FOLDER_RUN | {"rounds": 3})
+    run, _ = run_on_grid(grid, **FOLDER_RUN | {"rounds": 3})
     assert [r["absent"] for r in rounds_of(run)] == [{}, {"grey": "it is not connected"}, {}]
     kept = sorted(path.name for path in Path("state-grey").rglob("round-*"))
     assert kept == ["round-000001.safetensors", "round-000003.safetensors"]
@@ -108,16 +108,16 @@ def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):
 
 def test_it_gives_up_on_a_named_site_that_never_comes(domains):
     with pytest.raises(RunError, match="Gave up waiting for green to connect"):
-        conducted(Profiled(domains), **FOLDER_RUN, sites="blue,grey,green", connect_timeout=0)
+        run_on_grid(Profiled(domains), **FOLDER_RUN, sites="blue,grey,green", connect_timeout=0)
 
 
 def test_a_target_that_was_absent_is_tested_on_resume(domains):
     grid, push = Profiled(domains), Profiled.push_messages
     grid.push_messages = lambda messages: (grid.offline.add("blue"), push(grid, messages))[1]
     settings = FOLDER_RUN | {"connect_timeout": 0, "out": "out"}
-    result = conducted(grid, **settings)[0].result
+    result = run_on_grid(grid, **settings)[0].result
     assert (result["tests"], result["absent_targets"]) == ({}, ["blue"])
-    assert list(conducted(Profiled(domains), True, **settings)[0].result["tests"]) == ["blue"]
+    assert list(run_on_grid(Profiled(domains), True, **settings)[0].result["tests"]) == ["blue"]
 
 
 @pytest.mark.parametrize(
@@ -130,10 +130,10 @@ def test_a_target_that_was_absent_is_tested_on_resume(domains):
 )
 def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
     with pytest.raises(InputError, match=f"Site 'grey' requires {message}"):
-        conducted(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
+        run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
     with pytest.raises(InputError, match="which a target's scores do not have"):
-        conducted(Profiled(domains, blue=terms), **FOLDER_RUN | taken)
-    run, _ = conducted(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
+        run_on_grid(Profiled(domains, blue=terms), **FOLDER_RUN | taken)
+    run, _ = run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
     assert list(rounds_of(run)[0]["sites"]) == ["grey", "yellow"]
 
 
@@ -142,7 +142,7 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
     for path in sorted((root / "blue" / "one").iterdir())[1:]:
         path.unlink()
     grid = Profiled(root)
-    run, _ = conducted(grid, **FOLDER_RUN)
+    run, _ = run_on_grid(grid, **FOLDER_RUN)
     sums = Parcel.unpack(grid.replies[-1]).arrays
     assert sums["0/counts"].tolist() == sums["0/features/counts"].tolist() == [0, 20, 20]
     assert not any(41 in array.shape or 40 in array.shape for array in sums.values())
@@ -152,7 +152,7 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
 
 
 def test_what_small_sites_cannot_fit_is_said_everywhere(domains, capsys, monkeypatch):
-    run, events = conducted(Profiled(domains), **FOLDER_RUN)
+    run, events = run_on_grid(Profiled(domains), **FOLDER_RUN)
     said = "The model cannot flag unfamiliar images: the sources have too few validation images"
     errors = call_main(capsys, monkeypatch, "predict", run.folder, domains / "blue")[2]
     card, console = (run.folder / "model/README.md").read_text(), json.dumps(events[:-1])
@@ -170,7 +170,7 @@ def test_hiding_small_counts_hides_no_error(domains, monkeypatch, is_hidden_clas
     for number in range(3):
         source = domains / ("grey/zero" if is_hidden_class_wrong else "grey/two")
         shutil.copy(source / f"0{number}.png", root / "blue/two")
-    run, _ = conducted(Profiled(root), **FOLDER_RUN | {"rounds": 8, "report": True})
+    run, _ = run_on_grid(Profiled(root), **FOLDER_RUN | {"rounds": 8, "report": True})
     test, report = run.result["tests"]["blue"], json.loads((run.folder / "report.json").read_text())
     bins = json.loads((run.folder / "analysis.json").read_text())["tests"]["blue"]["calibrated"]
     assert (sum(bins["count"]), min(bins["count"]) >= 5) == (test["count"], True)

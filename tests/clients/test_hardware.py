@@ -7,8 +7,7 @@ import pytest
 import torch
 from support import call_main, quick_run
 
-from fedcausal_app import InputError
-from fedcausal_app.clients import hardware
+from fedcausal_app import InputError, hardware
 from fedcausal_app.methods.fedavg import FedAvg
 
 

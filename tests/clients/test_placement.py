@@ -9,8 +9,9 @@ import torch
 from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
-from fedcausal_app import wire
-from fedcausal_app.clients import hardware, simulated, site
+from fedcausal_app import hardware, wire
+from fedcausal_app.clients import runtime as site
+from fedcausal_app.clients import simulated
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.methods import registry
 
@@ -58,7 +59,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(method, domains, on_c
     run = on_clip if method in ("fedclip", "faa-clip") else None
     with pytest.raises(DoneError):
         run(method=method) if run else fedcausal_app.run(**settings)
-    simulated.host_for.cache_clear()
+    simulated.runtime_for.cache_clear()
 
 
 def test_data_that_stays_on_the_device_gives_the_same_weights(domains, monkeypatch):

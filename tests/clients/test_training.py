@@ -8,7 +8,7 @@ from support import FOLDER_RUN, final_hash, quick_run, weights_of
 import fedcausal_app
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.clients.augment import crop_and_mirror
-from fedcausal_app.clients.private import PrivateStore
+from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import plan_batches, schedule
 from fedcausal_app.settings import Settings
 
@@ -81,7 +81,7 @@ def test_fixed_batch_norm_keeps_its_statistics_and_still_learns_its_shift(domain
 
 
 def test_a_round_can_be_repeated_from_the_private_state_before_it(tmp_path):
-    store = PrivateStore(tmp_path, "run", "site")
+    store = StateStore(tmp_path, "run", "site")
     assert store.load(before=1) == {}
     for number in (1, 2, 5):
         store.save(number, {"round": np.array(number)})
@@ -91,7 +91,7 @@ def test_a_round_can_be_repeated_from_the_private_state_before_it(tmp_path):
 
 def test_site_names_neither_collide_nor_leave_the_folder(tmp_path):
     names = ["a/0", "a-0", "A-0", "..", "../..", "/etc", "é", "è", "x" * 300]
-    folders = [PrivateStore(tmp_path, "run", name).folder.resolve() for name in names]
+    folders = [StateStore(tmp_path, "run", name).folder.resolve() for name in names]
     assert {folder.parent for folder in folders} == {tmp_path / "run"}
     assert len({folder.name.lower() for folder in folders}) == len(names)
 

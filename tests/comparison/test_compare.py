@@ -15,8 +15,8 @@ from fedcausal_app import InputError
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import overridden, parse_recipe, read_recipes
-from fedcausal_app.comparison.summary import ALL
 from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.settings.files import shipped
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key not in ("method", "target")}

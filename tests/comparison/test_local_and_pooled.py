@@ -16,7 +16,7 @@ from fedcausal_app.datasets import open_data
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.report.charts import Chart
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key != "method"}
 

@@ -10,7 +10,7 @@ from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from fedcausal_app.methods import feddg_ga, fediir, fedln, fedomg, fedsdr, foogd
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import to_arrays, to_tensors
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 # AlexNet has dropout and the WideResNet batch norm, which a second pass must leave alone.
 TINY = {"clients": 3, "image_size": 8, "local_steps": 2, "batch_size": 8, "test_p": 0.5}

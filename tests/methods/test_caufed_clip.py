@@ -15,7 +15,8 @@ from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.text import Prompts
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings import Settings
 
 
 def test_the_elbo_is_equation_7_averaged_over_dimensions():

@@ -13,7 +13,7 @@ from fedcausal_app.methods import faa_clip, registry
 from fedcausal_app.methods.fedclip import pairing_loss
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 PHOTO = "a photo of a"
 

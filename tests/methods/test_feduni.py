@@ -7,7 +7,7 @@ from support import final_hash, quick_run, rounds_of, site_round
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.settings import resolve
+from fedcausal_app.resolution import resolve
 
 LABELS = np.array([0, 2, 1, 2, 0])
 

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 from support import command
 
-from fedcausal_app.comparison.conduct import Comparison
+from fedcausal_app.comparison.running import Comparison
 
 METHODS = ["zero-shot", "fedclip", "promptfl", "faa-clip", "caufed-clip", "fedcausal"]
 

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 from scipy.optimize import brentq
 from scipy.stats import kstest, norm
-from support import FOLDER_RUN, QUICK, TappedGrid, conducted, final_hash, quick_run, weights_of
+from support import FOLDER_RUN, QUICK, TappedGrid, final_hash, quick_run, run_on_grid, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, wire
-from fedcausal_app.clients.simulated import host_for
+from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.privacy import noise
 from fedcausal_app.wire import Parcel
@@ -52,7 +52,7 @@ def test_the_noise_has_the_variance_that_it_claims(is_secure, lost):
         return replies[lost:] if is_update and len(replies) == 4 else replies
 
     grid, settings = TappedGrid(alter=alter), RUN | {"rounds": 1, "lr": 1e-12}
-    run, _ = conducted(
+    run, _ = run_on_grid(
         grid, **settings, dp={"epsilon": 1, "clip": 0.5}, secure_aggregation=is_secure
     )
     name = "backbone.network.1.weight"
@@ -83,7 +83,7 @@ def test_a_site_sends_a_bounded_change_and_nothing_else(method, noiseless, domai
     settings = (
         FOLDER_RUN | settings | {"method": method, "rounds": 1, "local_steps": 2, "frozen": False}
     )
-    run, _ = conducted(grid, **settings, data=domains, dp={"epsilon": 1, "clip": 0.25})
+    run, _ = run_on_grid(grid, **settings, data=domains, dp={"epsilon": 1, "clip": 0.25})
     asked = next(m for m in grid.traffic if m.metadata.message_type == wire.TRAIN)
     before, reply = Parcel.unpack(asked.content).arrays, sent_by(grid, "grey")[-1]
     changes = {name: array - before.get(name, 0) for name, array in reply.arrays.items()}
@@ -102,7 +102,7 @@ def test_one_more_image_moves_each_release_by_at_most_one(method, noiseless, per
     pixels = np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8)
     Image.fromarray(pixels).save(more / "grey" / "one" / "000.png")
     grid = TappedGrid()
-    conducted(grid, **per_image, method=method, frozen=True, dp={"epsilon": 8})
+    run_on_grid(grid, **per_image, method=method, frozen=True, dp={"epsilon": 8})
     distances = []
     for asked in (
         m for m in grid.traffic if m.metadata.group_id == "grey" and m.metadata.dst_node_id > 1
@@ -110,7 +110,7 @@ def test_one_more_image_moves_each_release_by_at_most_one(method, noiseless, per
         request, answers = Parcel.unpack(asked.content), []
         for data in (domains, more):  # the same question, of the two neighbouring datasets
             plan = request.info["plan"].replace(str(domains), str(data))
-            host = host_for(plan)
+            host = runtime_for(plan)
             sites = host.handle(wire.ROLL_CALL, Parcel({})).info["sites"]
             info = request.info | {"fingerprint": sites[0]["fingerprint"]}
             answers.append(host.handle(asked.metadata.message_type, Parcel(info, request.arrays)))

@@ -5,11 +5,11 @@ import pytest
 from flwr.app import Message
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FOLDER_RUN, QUICK, TappedGrid, conducted, quick_run, rounds_of, weights_of
+from support import FOLDER_RUN, QUICK, TappedGrid, quick_run, rounds_of, run_on_grid, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError, wire
-from fedcausal_app.clients.site import Host
+from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
 from fedcausal_app.wire import Parcel
 
@@ -63,33 +63,33 @@ def dropping(sites, stage):
 def uneven(monkeypatch):
     """The sites count as 300,000, 10 and 10 images."""
 
-    def counts(host, site, real=Host._counts):
+    def counts(host, site, real=SiteRuntime._counts):
         half = 150_000 if site == "client-0" else 5
         return {split: dict.fromkeys(own, half) for split, own in real(host, site).items()}
 
-    monkeypatch.setattr(Host, "_counts", counts)
+    monkeypatch.setattr(SiteRuntime, "_counts", counts)
 
 
 @pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])
 def test_it_survives_a_drop_out_at_any_stage_whatever_the_sizes(stage, uneven):
-    secure, _ = conducted(dropping(["client-0"], stage), **RUN | SECURE, weighting="examples")
+    secure, _ = run_on_grid(dropping(["client-0"], stage), **RUN | SECURE, weighting="examples")
     lost = [] if stage == "unmask" else ["client-0"]  # by then its update is in the sum
     assert list(rounds_of(secure)[0]["absent"]) == lost
-    assert_alike(secure, conducted(dropping(lost, None), **RUN, weighting="examples")[0], 1e-7)
+    assert_alike(secure, run_on_grid(dropping(lost, None), **RUN, weighting="examples")[0], 1e-7)
 
 
 def test_two_drop_out_of_five_but_not_three():
     settings, lost = RUN | {"clients": 5}, ["client-1", "client-3"]
-    secure, _ = conducted(dropping(lost, "collect_masked_vectors"), **settings | SECURE)
-    assert_alike(secure, conducted(dropping(lost, None), **settings)[0])
+    secure, _ = run_on_grid(dropping(lost, "collect_masked_vectors"), **settings | SECURE)
+    assert_alike(secure, run_on_grid(dropping(lost, None), **settings)[0])
     with pytest.raises(RunError, match="too few were left for a secure sum, which needs 3"):
-        conducted(dropping([*lost, "client-4"], "collect_masked_vectors"), **settings | SECURE)
+        run_on_grid(dropping([*lost, "client-4"], "collect_masked_vectors"), **settings | SECURE)
 
 
 def test_the_server_receives_no_sites_update_counts_or_scores():
     plain, secure = TappedGrid(), TappedGrid()
-    conducted(plain, **RUN)
-    run, _ = conducted(secure, **RUN | SECURE)
+    run_on_grid(plain, **RUN)
+    run, _ = run_on_grid(secure, **RUN | SECURE)
     replies = [m for m in plain.traffic if m.metadata.message_type == wire.TRAIN][3:]
     start = Parcel.unpack(plain.traffic[2].content).arrays
     updates = {
@@ -126,7 +126,7 @@ def test_a_site_answers_only_in_a_sum_that_hides_it():
     grid = TappedGrid()
     grid.send_and_receive = unmasked
     with pytest.raises(InputError, match="more than half"):
-        conducted(grid, **RUN | SECURE)
+        run_on_grid(grid, **RUN | SECURE)
     plain = Message(grid.traffic[2].content, 2, wire.COUNT)
     assert "only in a secure sum" in TappedGrid().send_and_receive([plain])[0].error.reason
 
@@ -189,7 +189,7 @@ def spoiling(stage, change, kind=wire.TRAIN):
 def test_a_start_that_loses_a_site_unmasks_nothing():
     grid = spoiling("collect_masked_vectors", lambda replies: replies.pop(0), wire.COUNT)
     with pytest.raises(RunError, match="a secure sum, which needs 3"):
-        conducted(grid, **RUN | SECURE)
+        run_on_grid(grid, **RUN | SECURE)
     assert not any(one.content.get("stage", {}).get("stage") == "unmask" for one in grid.traffic)
 
 
@@ -203,7 +203,7 @@ def test_bad_shares_never_reach_the_model():
             share[:5] + bytes([share[5] ^ 1]) + share[6:] for share in stage["shares"]
         ]
 
-    run, _ = conducted(spoiling("share_keys", misaddress), **RUN | SECURE)
-    assert_alike(run, conducted(dropping(["client-0"], None), **RUN)[0])
+    run, _ = run_on_grid(spoiling("share_keys", misaddress), **RUN | SECURE)
+    assert_alike(run, run_on_grid(dropping(["client-0"], None), **RUN)[0])
     with pytest.raises(RunError, match="some site spoilt the secure sum"):
-        conducted(spoiling("unmask", garble), **RUN | SECURE)
+        run_on_grid(spoiling("unmask", garble), **RUN | SECURE)

@@ -13,17 +13,17 @@ from sklearn.feature_selection import f_classif
 from sklearn.linear_model import Ridge
 from sklearn.metrics import confusion_matrix, roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
-from support import FOLDER_RUN, TappedGrid, conducted
+from support import FOLDER_RUN, TappedGrid, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import wire
-from fedcausal_app.clients.analysis import counterfactuals
 from fedcausal_app.datasets import open_data
-from fedcausal_app.evaluation.analyses import wilson_interval
-from fedcausal_app.evaluation.sums import ODDS_EDGES
+from fedcausal_app.diagnostics.examination import counterfactuals
+from fedcausal_app.diagnostics.sums import ODDS_EDGES
+from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.models.classifier import to_inputs
-from fedcausal_app.report.local import grad_cam
-from fedcausal_app.settings import resolve
+from fedcausal_app.report.image_figures import grad_cam
+from fedcausal_app.resolution import resolve
 from fedcausal_app.wire import Parcel
 
 CPU = torch.device("cpu")
@@ -159,6 +159,6 @@ def test_malformed_sums_cost_the_analysis_and_not_the_run():
                 ).pack()
         return replies
 
-    result = conducted(TappedGrid(alter=alter), **RUN)[0].result
+    result = run_on_grid(TappedGrid(alter=alter), **RUN)[0].result
     assert (len(result["tests"]), len(result["warnings"])) == (1, 4)
     assert ["sums were missing or unusable" in text for text in result["skipped"]] == [True, True]

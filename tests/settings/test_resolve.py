@@ -7,9 +7,9 @@ from support import ROOT
 
 from fedcausal_app import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.settings import Settings, resolve
+from fedcausal_app.resolution import CLIP, RESNET, SIGLIP, resolve
+from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.settings.resolve import CLIP, RESNET, SIGLIP
 
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
 CLEAN = "lr: 0.0001\ntarget: [no, 007, café]\nfeduni:\n  beta: 2\n"

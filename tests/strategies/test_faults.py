@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord, Message, RecordDict
 from scipy.stats import trim_mean
-from support import QUICK, TappedGrid, conducted, final_hash, quick_run, rounds_of, weights_of
+from support import QUICK, TappedGrid, final_hash, quick_run, rounds_of, run_on_grid, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError, wire
 from fedcausal_app.arrays import clip_change, read_arrays
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
-from fedcausal_app.strategies.history import History
 from fedcausal_app.wire import Parcel
 
 RUN = QUICK | {"clients": 3, "method": "scaffold"}
@@ -79,7 +79,7 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def without_client_0(tmp_path_factory):
     out = tmp_path_factory.mktemp("silent") / "run"
-    return conducted(spoiling(lambda reply: None), **RUN, out=out)
+    return run_on_grid(spoiling(lambda reply: None), **RUN, out=out)
 
 
 def test_a_silent_site_is_named_and_the_run_goes_on(without_client_0):
@@ -97,7 +97,7 @@ def test_a_silent_site_is_named_and_the_run_goes_on(without_client_0):
 
 @pytest.mark.parametrize("reason", FAULTS)
 def test_a_bad_reply_is_named_and_never_touches_the_model(reason, without_client_0):
-    run, _ = conducted(spoiling(FAULTS[reason]), **RUN)
+    run, _ = run_on_grid(spoiling(FAULTS[reason]), **RUN)
     assert all(reason in record["rejected"]["client-0"] for record in rounds_of(run))
     assert final_hash(run) == final_hash(without_client_0[0])
 
@@ -106,7 +106,7 @@ def test_a_bad_reply_is_named_and_never_touches_the_model(reason, without_client
     "scores", [SCORES | {"accuracy": 7}, SCORES | {"loss": -1}, SCORES | {"auc": None}, {}, 3]
 )
 def test_impossible_scores_pick_no_round(scores):
-    run, _ = conducted(spoiling(editing(validation=scores), kind=wire.VALIDATE), **RUN)
+    run, _ = run_on_grid(spoiling(editing(validation=scores), kind=wire.VALIDATE), **RUN)
     last = rounds_of(run)[-1]
     assert list(last["rejected"]) == ["client-0"]
     assert "validation" not in last["sites"]["client-0"]
@@ -121,7 +121,7 @@ def test_a_site_cannot_claim_an_absurd_size(count):
         return replies
 
     with pytest.raises(RunError, match="an answer that cannot be read"):
-        conducted(TappedGrid(alter=alter), **RUN)
+        run_on_grid(TappedGrid(alter=alter), **RUN)
 
 
 def test_two_nodes_cannot_claim_one_name():
@@ -130,14 +130,14 @@ def test_two_nodes_cannot_claim_one_name():
         return replies
 
     with pytest.raises(InputError, match="Two nodes claim the name 'client-0'"):
-        conducted(TappedGrid(2, alter), **RUN)
+        run_on_grid(TappedGrid(2, alter), **RUN)
 
 
 def test_the_server_says_whom_it_waits_for_and_gives_up():
     grid = TappedGrid(3)
     grid.get_node_ids = lambda: [2]
     with pytest.raises(RunError, match=r"Gave up waiting for 2 of 3 nodes to connect after 0\.3 s"):
-        conducted(grid, **RUN, connect_timeout=0.3)
+        run_on_grid(grid, **RUN, connect_timeout=0.3)
 
 
 @pytest.mark.parametrize(("quorum", "lost"), [(0.5, 2), (3, 1), (1, 1)])
@@ -145,7 +145,7 @@ def test_below_the_quorum_it_stops_with_a_checkpoint_and_loses_nothing(quorum, l
     sites = ["client-0", "client-1"][:lost]
     grid = spoiling(lambda reply: None, sites, when=lambda count: count == 2)
     with pytest.raises(RunError, match=f"Round 2 needs . of 3 sites, and has {3 - lost}. Site 'c"):
-        conducted(grid, **RUN | {"rounds": 3}, quorum=quorum, out="out")
+        run_on_grid(grid, **RUN | {"rounds": 3}, quorum=quorum, out="out")
     resumed = fedcausal_app.resume("out", progress=False)
     assert final_hash(resumed) == final_hash(quick_run(method="scaffold", rounds=3))
     assert not (resumed.folder / "error.txt").exists()
@@ -153,7 +153,7 @@ def test_below_the_quorum_it_stops_with_a_checkpoint_and_loses_nothing(quorum, l
 
 def test_a_rejected_round_leaves_no_trace_in_the_sites_private_state():
     grid = spoiling(lambda reply: None, when=lambda count: count == 2)
-    run, _ = conducted(grid, **RUN | {"method": "user_methods:Tally", "rounds": 3})
+    run, _ = run_on_grid(grid, **RUN | {"method": "user_methods:Tally", "rounds": 3})
     memory = read_arrays(run.folder / "checkpoint" / "round-000003.safetensors")
     assert [memory[f"memory/client-{site}.visits"] for site in range(3)] == [2, 3, 3]
 
@@ -164,7 +164,7 @@ def test_a_rejected_round_leaves_no_trace_in_the_sites_private_state():
 def test_a_start_that_loses_a_site_begins_again_with_the_rest(change, key, domains):
     settings = QUICK | {"method": "fedcausal", "backbone": "mlp", "image_size": 8, "rounds": 0}
     grid = spoiling(change, ["blue"], wire.ASK, lambda count: count == 2)
-    run, _ = conducted(grid, **settings, data=domains)
+    run, _ = run_on_grid(grid, **settings, data=domains)
     assert list(rounds_of(run)[0][key]) == ["blue"]
     assert run.result["validation"]["accuracy"] > 0.7
 
@@ -175,18 +175,18 @@ def test_a_simulations_own_fault_is_no_absent_site():
         return Message(wire.pack_error(OSError(28, "No space left on device")), reply_to=asked)
 
     with pytest.raises(RunError, match=r"'client-0' failed: OSError.*No space left"):
-        conducted(spoiling(full), **RUN)
+        run_on_grid(spoiling(full), **RUN)
 
 
 def test_of_two_sites_only_the_one_that_changes_its_extras_is_left_out():
     grid = spoiling(editing({"extras/more": np.ones(1)}), when=lambda count: count == 2)
-    run, _ = conducted(grid, **RUN | {"clients": 2})
+    run, _ = run_on_grid(grid, **RUN | {"clients": 2})
     assert list(rounds_of(run)[1]["rejected"]) == ["client-0"]
 
 
 def test_the_median_covers_what_a_method_sends_beside_its_weights():
     wild = editing({"extras/change/head.bias": np.full(2, 1e6, np.float32)})
-    run, _ = conducted(spoiling(wild), **RUN, server_rule="median", optimizer="sgd")
+    run, _ = run_on_grid(spoiling(wild), **RUN, server_rule="median", optimizer="sgd")
     stored = read_arrays(run.folder / "checkpoint" / "round-000002.safetensors")
     assert np.abs(stored["broadcast/head.bias"]).max() < 10
 
@@ -204,7 +204,7 @@ def test_a_hard_sites_absence_wins_no_round():
 )
 def test_a_defence_bounds_a_finite_but_wild_update(defence):
     wild = editing({BIAS: np.array([1e6, -1e6], np.float32)})
-    run, _ = conducted(spoiling(wild), **RUN | {"method": "fedavg"}, **defence)
+    run, _ = run_on_grid(spoiling(wild), **RUN | {"method": "fedavg"}, **defence)
     assert (np.abs(weights_of(run)["head.bias"]).max() < 1) == bool(defence)
 
 

@@ -8,7 +8,9 @@ from support import TappedGrid, quick_run, rounds_of
 from fedcausal_app.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.strategies import FedUni, SiteStrategy, courier, spill
+from fedcausal_app.server import reply_store as spill
+from fedcausal_app.server import transport as courier
+from fedcausal_app.strategies import FedUni, SiteStrategy
 from fedcausal_app.wire import Parcel
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}

@@ -1,0 +1,85 @@
+"""What differs between Flower's kinds of `Grid`, and one that runs its nodes in this process."""
+
+import uuid
+from collections.abc import Iterable
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+NO_HANDLER = "No query function registered"  # in the error of a ClientApp that lacks one
+_FIRST_NODE_ID = 2  # 1 is the SuperLink's
+
+
+class InProcessGrid(Grid):
+    """A Flower `Grid` whose nodes answer a message as it is pushed."""
+
+    is_sequential = True
+
+    def __init__(self, nodes: int, app: ClientApp) -> None:
+        self._app = app
+        run_id = ensure_identity()
+        self._run = Run.create_empty(run_id)
+        self._replies: dict[str, Message] = {}
+        self._contexts = {
+            node: Context(
+                run_id, node, {"partition-id": index, "num-partitions": nodes}, RecordDict(), {}
+            )
+            for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
+        }
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        replies = {uuid.uuid4().hex: self._reply_to(message) for message in messages}
+        self._replies |= replies
+        return list(replies)
+
+    def _reply_to(self, message: Message) -> Message:
+        try:
+            return self._app(message, self._contexts[message.metadata.dst_node_id])
+        except ValueError as error:
+            if NO_HANDLER not in str(error):
+                raise
+            # A ClientApp that is not ours has no roll call. A real node would answer so too.
+            return Message(
+                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message
+            )
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+
+def ensure_identity() -> int:
+    """Flower's id of this run. Outside a run there is none, and a `Message` needs one."""
+    try:
+        return TaskIdentity.run_id
+    except RuntimeError:
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        return 1

@@ -1,0 +1,172 @@
+"""A whole comparison: plan it, do the runs that are missing, and keep its tables up to date."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.clients.encoding_time import announce_encoding
+from fedcausal_app.comparison.cost import Estimator
+from fedcausal_app.comparison.gains import add_intervals
+from fedcausal_app.comparison.plan import plan_table
+from fedcausal_app.comparison.published import published_figures, shipped_recipes
+from fedcausal_app.comparison.recipe import Recipe, overridden
+from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
+from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.comparison.writing import grids, notes, write_tables
+from fedcausal_app.compatibility import FIRST, LATEST
+from fedcausal_app.engines.pool import Pool
+from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.evaluation.selection import selection_score
+from fedcausal_app.evaluation.tables import percent
+from fedcausal_app.events import EventSink, listening
+from fedcausal_app.methods import registry
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import locked, read_json
+
+_WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A comparison's folder. It can stand wherever the path can."""
+
+    folder: Path
+    failed: int = 0  # runs
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of `table.csv`."""
+        tables = read_json(self.folder / "comparison.json")["tables"]
+        return [record for table in tables for record in table["records"]]
+
+    @property
+    def gains(self) -> list[dict[str, Any]]:
+        """With a row `local`: what each site gains by each method, with its interval."""
+        tables = read_json(self.folder / "comparison.json")["tables"]
+        return [{"table": one["title"], **gain} for one in tables for gain in one.get("gains", ())]
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+class Comparer:
+    """`given` overrides each of the `recipes`."""
+
+    def __init__(
+        self, recipes: Sequence[Recipe], given: Recipe, out: Path, jobs: int | None, is_dry: bool
+    ) -> None:
+        self._out, self._survey, self._outcomes = out, Survey(is_dry), Outcomes()
+        found = [name for name in _WRITTEN if os.path.lexists(out / name)]
+        if found and not (out / "comparison.json").exists():
+            raise InputError(f"{out} holds a {found[0]} that is no comparison's. Change --out.")
+        self._compatibility = _compatibility_of(out)
+        first = Recipe(settings={"compatibility": self._compatibility})
+        self._tables = [
+            plan_table(overridden(overridden(first, one), given), out, self._survey)
+            for one in recipes
+        ]
+        runs = list({run.out: run for table in self._tables for run in table.runs()}.values())
+        for run in runs:
+            self._survey.sites(run)
+        if not is_dry:  # it may download an encoder's configuration
+            for run in {(one.algorithm, one.backbone, one.frozen): one for one in runs}.values():
+                registry.create(run).check_backbone()
+        papers = [*recipes, *shipped_recipes()]
+        self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
+        self._pool, self._has_report = Pool(runs, jobs), runs[0].report
+
+    def preview(self, report: EventSink) -> None:
+        """Say what would run, what is missing and what it would cost."""
+        estimator = Estimator(self._survey, self._pool.resources.threads)
+        lines, costs = [["Run", "Expected time"]], []
+        for run in self._wanted(guess=True):
+            if not (is_done := self._outcomes.result(run)):
+                costs.append(estimator.seconds(run))
+            lines.append([Path(run.out).name, "done" if is_done else _duration(costs[-1])])
+        report({"event": "table", "title": "", "lines": lines})
+        for text in self._survey.missing:
+            report({"event": "warning", "text": text})
+        workers, known = self._pool.resources.workers, [cost for cost in costs if cost is not None]
+        text = f"{len(costs)} of {len(lines) - 1} runs to do"
+        if known:
+            total = max(sum(known) / workers, *known)
+            text += f": roughly {_duration(total)} on {workers} worker(s)"
+        if unknown := len(costs) - len(known):
+            text += f". The cost of {unknown} is not known until what they need is here"
+        report({"event": "note", "text": f"{text}."})
+
+    def run(self, report: EventSink) -> Comparison:
+        outcomes, tried = self._outcomes, set[str]()
+        busy = f"Another comparison is writing {self._out}. Wait for it."
+        with locked(self._out, busy), self._pool:
+            self._write()
+            # A second wave has the seeds that waited for the grid's choice.
+            while runs := [r for r in self._wanted() if not (r.out in tried or outcomes.result(r))]:
+                tried |= {run.out for run in runs}
+                started = time.monotonic()
+                report({"event": "note", "text": f"{len(runs)} run(s) to do"})
+                with listening(report):
+                    announce_encoding(runs)
+                for done, run in enumerate(self._pool.each(runs, self._survey.snapshot), 1):
+                    self._write()
+                    result, left = (
+                        outcomes.result(run),
+                        (time.monotonic() - started) * (len(runs) / done - 1),
+                    )
+                    how = "done" if result else f"failed ({outcomes.failure(run)})"
+                    if result and result["validation"]:
+                        score = selection_score(result["validation"], run.select_by)
+                        how = f"validation {percent(score)}"
+                    text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
+                    report({"event": "note", "text": text})
+            with listening(report):
+                tables = self._write(is_final=True)
+            if self._has_report:
+                from fedcausal_app.experiment.reporting import report_on, report_quietly
+
+                with listening(report):
+                    report_quietly(report_on, self._out)
+        for table in tables:
+            for title, grid in grids(table).items():
+                report({"event": "table", "title": title, "lines": grid})
+            for note in notes(table):
+                report({"event": "note", "text": note})
+        report({"event": "note", "text": f"Saved in {self._out}"})
+        failed = {folder for table in tables for row in table.rows for folder in row.failures}
+        return Comparison(self._out, len(failed))
+
+    def _wanted(self, guess: bool = False) -> list[Settings]:
+        """Seed by seed, so that a table fills evenly. A guess takes an open grid's first point."""
+        runs: list[Settings] = []
+        for table in self._tables:
+            for cell in (cell for row in table.rows for cell in row.cells):
+                runs += self._outcomes.wanted(table, cell)
+                if guess and self._outcomes.choose(cell, first_seed_only=True) is None:
+                    runs += next(iter(cell.candidates.values()))
+        return sorted({run.out: run for run in runs}.values(), key=lambda run: run.seed)
+
+    def _write(self, is_final: bool = False) -> list[TableSummary]:
+        tables = [summarise(table, self._outcomes) for table in self._tables]
+        for table, published in zip(tables, self._published, strict=True):
+            for row, figures in zip(table.rows, published, strict=True):
+                row.published = figures
+            if is_final:
+                add_intervals(table)
+        write_tables(self._out, tables, self._compatibility)
+        return tables
+
+
+def _compatibility_of(folder: Path) -> str:
+    """A comparison goes on under the defaults that it began with, and so finds its runs."""
+    with suppress(DamagedFileError):  # absent too; it is written again from the runs
+        return str(read_json(folder / "comparison.json").get("compatibility", FIRST))
+    return LATEST
+
+
+def _duration(seconds: float | None) -> str:
+    return "unknown" if seconds is None else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,58 @@
+"""Examine a model on images of this machine: a simulation's, or a site's own."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcausal_app.clients.fingerprint import fingerprint
+from fedcausal_app.datasets import Split, open_data
+from fedcausal_app.datasets.one_site import OneSite
+from fedcausal_app.diagnostics.examination import Examination, spaced
+from fedcausal_app.diagnostics.reductions import summarise
+from fedcausal_app.errors import InputError
+from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.inference.model import Model
+from fedcausal_app.report.charts import Chart
+from fedcausal_app.report.image_figures import MOST_EXAMINED, image_charts
+from fedcausal_app.report.stored import StoredRun
+from fedcausal_app.settings import Settings
+
+
+def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
+    """Those of the weakest test, or else of the first source's validation."""
+    data = open_data(run.settings)
+    name = min(run.tests, key=lambda name: run.tests[name][run.metric], default="validation")
+    site = name if name in data.targets else (data.targets or data.sources)[0]
+    loaded = data.load(site, model.preprocessing)
+    origin = load_origin(run.folder / "checkpoint")
+    known = (origin.sites or {}).get(site)
+    is_changed = known and known.fingerprint != fingerprint(loaded, str(origin.run_id).encode())
+    if is_changed or name not in loaded.splits:
+        raise InputError(f"The images of {site!r} have changed since the run.")
+    split = spaced(loaded.splits[name].relabel(loaded.classes, model.classes), MOST_EXAMINED)
+    return (f"test {name}" if run.tests else f"validation at {site}"), split
+
+
+def own_images(folder: Path, model: Model) -> Split:
+    loaded = OneSite("here", folder.absolute(), False, None, Settings.from_flat({})).load(
+        "here", model.preprocessing
+    )
+    if not len(split := loaded.splits["here"].relabel(loaded.classes, model.classes)):
+        raise InputError(
+            f"{folder} has no image of a class that the model knows. Give a folder with one "
+            f"folder for each class: {', '.join(model.classes[:10])}."
+        )
+    return split
+
+
+def analyse(model: Model, split: Split) -> dict[str, Any]:
+    temperatures = np.array([1, model.calibration.temperature])
+    examined = Examination(model.network, model.views, split, model.adapt)
+    sums = examined.prediction_sums(temperatures) | examined.feature_sums(model.calibration)
+    return summarise(sums, 0, 1)
+
+
+def pictures(model: Model, split: Split, name: str) -> list[Chart]:
+    split = spaced(split, MOST_EXAMINED)
+    return list(image_charts(model, split, name, Examination(model.network, model.views, split)))

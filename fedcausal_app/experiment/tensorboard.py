@@ -1,0 +1,37 @@
+"""Each round's scalars, for TensorBoard."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.selection import mean_over_sites
+from fedcausal_app.server.history import Record
+
+
+def check_installed() -> None:
+    if not find_spec("tensorboard"):
+        raise InputError("'tensorboard' needs its package. Run: pip install tensorboard")
+
+
+class TensorBoardLog:
+    def __init__(self, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for path in folder.glob("events.out.tfevents.*"):  # a resumed run logs its rounds again
+            path.unlink()
+        self._writer, self._logged = SummaryWriter(str(folder)), 0
+
+    def log(self, records: Sequence[Record]) -> None:
+        for record in records[self._logged :]:
+            losses = mean_over_sites(log.get("train", {}) for log in record["sites"].values())
+            groups = {"validation": record["validation"] or {}, "train": losses}
+            groups |= {"bytes": record["bytes"], "time": {"seconds": record["seconds"]}}
+            for group, values in groups.items():
+                for name, value in values.items():
+                    self._writer.add_scalar(f"{group}/{name}", value, record["round"])
+        self._logged = len(records)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""A saved model: its files, predictions from it, and its export."""

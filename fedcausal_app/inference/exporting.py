@@ -1,0 +1,113 @@
+"""A model as one ONNX file, which needs neither torch nor this package."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.events import tell
+from fedcausal_app.inference.model import Model
+from fedcausal_app.models.resizing import FILTERS, crop_and_resize
+from fedcausal_app.storage import FORMAT, atomic
+
+_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+_TOLERANCE = 1e-3  # on noise, which is harder than real images
+_INPUT = "Bytes of RGB images as (batch, height, width, 3), upright and of any size."
+
+
+class _Whole(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.network, self._model = model.network, model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        model, calibration = self._model, self._model.calibration
+        pixels = crop_and_resize(images, model.preprocessing).contiguous() / 255
+        logits, features = self.network.predict(pixels, model.views)
+        flags = [calibration.is_unfamiliar(features)] if calibration.familiar else []
+        return calibration.soften(logits).exp(), *flags
+
+
+def export_onnx(
+    path: str | os.PathLike[str], out: Path, backbone: str | None, trust_code: bool
+) -> None:
+    if not all(map(find_spec, _PACKAGES)):
+        raise InputError(f"Exporting needs more packages. Run: pip install {' '.join(_PACKAGES)}")
+    model = Model(path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code)
+    for text in model.skipped:
+        tell("warning", text)
+    if (kind := model.preprocessing.interpolation) not in FILTERS:
+        raise InputError(
+            f"This model resizes by {kind}. Only {', '.join(FILTERS)} can be exported."
+        )
+    try:
+        proto = _convert(model)
+    except Exception as error:  # the exporter raises many kinds
+        raise RunError(f"This model cannot be exported ({one_line(error)[:300]}).") from error
+    for node in proto.graph.node:  # the exporter's notes name files of this machine
+        del node.metadata_props[:]
+    proto.doc_string = _INPUT
+    described = {"format": FORMAT, "classes": model.classes, "skipped": model.skipped}
+    for key, value in (described | {"preprocessing": asdict(model.preprocessing)}).items():
+        proto.metadata_props.add(key=key, value=json.dumps(value))
+    content = proto.SerializeToString()
+    _check(content, model)
+    with atomic(out) as scratch:
+        scratch.write_bytes(content)
+
+
+def _noise(count: int, height: int, width: int) -> Any:
+    return np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def _convert(model: Model) -> Any:
+    whole, sample = _Whole(model).eval(), torch.from_numpy(_noise(2, 37, 41))
+    with torch.no_grad(), _quiet():
+        outputs = whole(sample)  # also fills the caches of constants, which tracing must not
+        program = torch.onnx.export(
+            whole,
+            (sample,),
+            input_names=["images"],
+            output_names=["probabilities", "unfamiliar"][: len(outputs)],
+            dynamic_shapes=({0: "batch", 1: "height", 2: "width"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    return program.model_proto
+
+
+def _check(content: bytes, model: Model) -> None:
+    """On another batch size and other sides than those that were traced."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    images, options = _noise(3, 50, 45), onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    expected = np.array([one.probabilities for one in model.predict(images)])
+    if not (gap := np.abs(session.run(None, {"images": images})[0] - expected).max()) < _TOLERANCE:
+        raise RunError(
+            f"The exported model differs from the original by {gap:.2g}. Nothing was written."
+        )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

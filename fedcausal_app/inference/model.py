@@ -1,0 +1,223 @@
+"""A trained model, and predictions from it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedcausal_app.arrays import read_arrays, sha256
+from fedcausal_app.datasets.folders import read_folder
+from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
+from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.datasets.walk import expand_folders
+from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.evaluation.metrics import Metrics, auc, score
+from fedcausal_app.hardware import choose_device
+from fedcausal_app.inference.model_files import (
+    find_description,
+    read_calibration,
+    read_description,
+    rebuild,
+    skipped_in,
+)
+from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
+from fedcausal_app.models.seeding import seeded
+from fedcausal_app.names import name_key
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings.layers import absolute_backbone
+from fedcausal_app.storage import damaged, user_path
+from fedcausal_app.trust import import_stored
+
+PathLike = str | os.PathLike[str]
+ImageLike = PathLike | Image.Image | NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One image's result. For a file that cannot be read, only `path` and `error` are set."""
+
+    path: Path | None
+    label: str | None = None
+    confidence: float | None = None
+    log_probabilities: NDArray[np.float32] | None = None  # uncalibrated, as `Model.classes`
+    error: str | None = None
+    outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
+    unfamiliar: bool | None = None  # unlike any source's images; None if the model cannot tell
+    probabilities: NDArray[np.float32] | None = None  # calibrated; `confidence` is the highest
+
+
+class Model:
+    """A trained classifier. It needs no training data, but a frozen encoder's files if it has one.
+
+    `adapt` overrides the run's setting. `backbone` says where those files lie on this machine.
+    `trust_code` lets it import a method from its own folder.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        device: str = "auto",
+        adapt: bool | None = None,
+        backbone: str | None = None,
+        trust_code: bool = False,
+    ) -> None:
+        description_path = find_description(user_path(path))
+        description = read_description(description_path)
+        import_stored("method", description["method"], description_path.parent, trust_code)
+        weights_path = description_path.with_name("model.safetensors")
+        weights = read_arrays(weights_path)
+        try:
+            if sha256(weights) != description["weights_sha256"]:
+                raise damaged(weights_path, ValueError("its hash is not the one in model.json"))
+            self.classes: list[str] = list(description["classes"])
+            self.preprocessing = Preprocessing(**description["preprocessing"])
+            self.adapt = bool(description["adapt"] if adapt is None else adapt)
+            if backbone and not description["encoder"]:
+                raise InputError("This model holds its own backbone. Leave out --backbone.")
+            name = absolute_backbone(backbone) if backbone else description["backbone"]
+            with seeded(0):  # the weights are replaced; this spares the caller's random stream
+                self.network, self.views = rebuild(description, weights, name)
+            self.calibration = read_calibration(description_path.parent, description)
+            # What its run could not fit, in sentences for the user.
+            self.skipped: list[str] = skipped_in(description)
+        except InputError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise damaged(description_path, error) from error
+        self.network.to(choose_device(device)).eval()
+
+    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
+        """Label files, folders, PIL images or uint8 arrays (height, width[, channels])."""
+        return list(self.stream(images))
+
+    def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
+        """`predict`, with only one batch in memory at a time."""
+        sources = _each_image(images)
+        if self.adapt:  # it needs all of the images at once, though only their features
+            yield from self._predict_together(sources)
+        else:
+            while predictions := self._predict_together(islice(sources, self._batch)):
+                yield from predictions
+
+    def top(self, prediction: Prediction, count: int) -> list[tuple[str, float]]:
+        """The likeliest labels, each with its probability."""
+        if (row := prediction.probabilities) is None:
+            return []
+        order = np.argsort(-row, kind="stable")[:count]
+        return [(self.classes[index], float(row[index])) for index in order]
+
+    @property
+    def _batch(self) -> int:
+        return inference_batch(self.preprocessing.size)
+
+    def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
+        blanks: list[Prediction] = []
+
+        def readable() -> Iterator[Pixels]:
+            for source in sources:
+                item, path = self._read(source), source if isinstance(source, Path) else None
+                blanks.append(Prediction(path, error=item if isinstance(item, str) else None))
+                if not isinstance(item, str):
+                    yield item
+
+        pixels = readable()
+        batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
+        found = self.network.infer(batches, self.views, self.adapt, stride=1)
+        if np.isnan(found.log_probabilities).any():
+            raise RunError("The model gave scores that are not numbers. Restore its files.")
+        labelled = self._labelled(found)
+        return [
+            blank if blank.error else replace(next(labelled), path=blank.path) for blank in blanks
+        ]
+
+    def _labelled(self, found: Inference) -> Iterator[Prediction]:
+        assert found.features is not None
+        rows, outliers, calibration = (
+            found.log_probabilities,
+            found.outlier_scores,
+            self.calibration,
+        )
+        calibrated = calibration.soften(torch.from_numpy(rows)).exp().numpy()
+        flags = calibration.is_unfamiliar(found.features).tolist() if calibration.familiar else None
+        for index, row in enumerate(rows):
+            yield Prediction(
+                None,
+                self.classes[row.argmax()],
+                float(calibrated[index].max()),
+                row,
+                outlier_score=None if outliers is None else float(outliers[index]),
+                unfamiliar=flags[index] if flags else None,
+                probabilities=calibrated[index],
+            )
+
+    @property
+    def scores_outliers(self) -> bool:
+        return type(self.network).outlier_scores is not Classifier.outlier_scores
+
+    def evaluate(self, folder: PathLike) -> Metrics:
+        """Score a `<class>/<image>` folder as a run scores a target."""
+        found = read_folder(user_path(folder), has_domains=False)
+        number = {name_key(name): index for index, name in enumerate(self.classes)}
+        known = [record for record in found.records if name_key(record.label) in number]
+        labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
+        skipped: dict[str, str | None] = dict(found.skipped)
+        outputs, truth = [], []
+        for path, prediction in zip(labels, self.stream(labels), strict=True):
+            if prediction.log_probabilities is None:
+                skipped[str(path)] = prediction.error
+            else:
+                outputs.append(prediction.log_probabilities)
+                truth.append(labels[path])
+        if not outputs:
+            raise InputError(
+                f"{folder} has no readable image of a class that the model knows. Give a folder "
+                f"with one folder for each class: {', '.join(self.classes[:10])}."
+            )
+        scored = np.stack(outputs), np.array(truth)
+        counts = np.bincount(truth, minlength=len(self.classes))
+        return score(*scored) | {
+            "auc": auc(*scored),
+            "class_counts": dict(zip(self.classes, counts.tolist(), strict=True)),
+            "adapted": self.adapt,
+            "skipped": skipped,
+            "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),
+        }
+
+    def _read(self, source: Path | Image.Image) -> Pixels | str:
+        """An image's pixels, or the reason why there are none."""
+        if not isinstance(source, Path):
+            return prepare(source, self.preprocessing)
+        try:
+            return read_image(source, self.preprocessing)
+        except UnreadableImageError as error:
+            return error.reason
+
+
+def _each_image(images: Any) -> Iterator[Path | Image.Image]:
+    if isinstance(images, str | os.PathLike):
+        yield from expand_folders([Path(images)])
+    elif isinstance(images, Image.Image):
+        yield images
+    elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind not in "OU":
+        is_shaped = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
+        if images.dtype != np.uint8 or not is_shaped:
+            raise InputError(
+                f"Cannot read a {images.dtype} array of shape {images.shape} as an image. "
+                "Give uint8 values shaped (height, width) or (height, width, channels)."
+            )
+        yield Image.fromarray(images[..., 0] if images.shape[2:] == (1,) else images)
+    elif isinstance(images, Iterable) and not hasattr(images, "detach"):
+        for item in images:
+            yield from _each_image(item)
+    else:
+        raise InputError(
+            f"Cannot read a {type(images).__name__} as an image. "
+            "Give paths, PIL images or uint8 NumPy arrays."
+        )

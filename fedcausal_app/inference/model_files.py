@@ -1,0 +1,161 @@
+"""A model's folder: how it is written, found and checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+
+from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.errors import InputError
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models.backbones import Backbone, build_backbone
+from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, Calibration
+from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.frozen import CachedBackbone, Encoder
+from fedcausal_app.models.views import Views
+from fedcausal_app.names import spellings
+from fedcausal_app.plan import Plan
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings import Settings
+from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
+
+# What gives the weights their meaning. The names of code and of the encoder's place may change.
+_CHECKED = ("classes", "preprocessing", "options", "predict_views", "compatibility", "temperature")
+_CHECKED_PINS = ("weights_sha256", "familiar_sha256")
+
+_Channels = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
+
+
+class _Preprocessing(BaseModel, strict=True):
+    size: int = Field(ge=1, le=4096)
+    crop: float = Field(gt=0, le=1)
+    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+    mean: _Channels
+    std: Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=3, max_length=3)]
+    squeeze: bool = False
+    bgr: bool = False
+
+
+class _Encoder(BaseModel, strict=True):
+    preprocessing: _Preprocessing
+
+
+class _Description(BaseModel, strict=True):
+    method: str
+    backbone: str
+    options: dict[str, Any]
+    encoder: _Encoder | None
+    predict_views: int
+    adapt: bool
+    classes: list[str] = Field(min_length=2)
+    preprocessing: _Preprocessing
+    temperature: FiniteFloat = Field(1.0, gt=0)
+    skipped: list[str] = []
+
+
+def save_model(
+    folder: Path,
+    method: FedAvg,
+    plan: Plan,
+    classes: Sequence[str],
+    weights: Arrays,
+    calibration: Calibration,
+    skipped: Sequence[str],
+) -> None:
+    if calibration.familiar:
+        write_arrays(folder / "familiar.safetensors", calibration.familiar)
+    write_arrays(folder / "model.safetensors", weights)
+    description = {
+        "method": plan.settings.algorithm,
+        "options": method.flat_options(),
+        "backbone": plan.settings.backbone,
+        "compatibility": plan.settings.compatibility,
+        "encoder": plan.encoder and asdict(plan.encoder),
+        "predict_views": plan.settings.predict_views,
+        "adapt": plan.settings.adapt,
+        "classes": list(classes),
+        "preprocessing": asdict(plan.preprocessing),
+        "weights_sha256": sha256(weights),
+        "temperature": calibration.temperature,
+        "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
+        "skipped": list(skipped),
+    }
+    write_json(folder / "model.json", description | {"check": _checksum(description)})
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """The content of a model.json, once it is known to make sense and to be as it was written."""
+    description = read_json(path)
+    try:
+        checked = _Description.model_validate(description)
+        if "check" in description and description["check"] != _checksum(description):
+            raise ValueError("it has been changed since the run wrote it")
+        # These two find what they can in a file of release 0.1, which has no checksum.
+        if checked.classes != list(spellings(checked.classes).values()):
+            raise ValueError("its classes are not in the order of the model's outputs")
+        if checked.encoder and checked.encoder.preprocessing != checked.preprocessing:
+            raise ValueError("its preprocessing is not its encoder's")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise damaged(path, ValueError(f"{place}: {problem['msg']}")) from None
+    except ValueError as error:
+        raise damaged(path, error) from None
+    return description
+
+
+def skipped_in(description: Mapping[str, Any]) -> list[str]:
+    """What the model lacks, in sentences. One of release 0.1 does not say why."""
+    if "skipped" in description:
+        return list(description["skipped"])
+    lacks_flag = not description.get("familiar_sha256")
+    return [f"{NO_UNFAMILIAR_FLAG}: its run did not fit that."] if lacks_flag else []
+
+
+def _checksum(description: Mapping[str, Any]) -> str:
+    return json_sha256([description.get(key) for key in _CHECKED + _CHECKED_PINS])
+
+
+def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
+    pinned = description["encoder"]
+    release = description.get("compatibility", FIRST)
+    settings = {key: description[key] for key in ("method", "predict_views")}
+    settings |= {"compatibility": release}
+    settings |= {"backbone": name, "frozen": bool(pinned), **description["options"]}
+    method = registry.create(Settings.from_flat(settings))
+    encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
+    preprocessing = Preprocessing(**description["preprocessing"])
+    backbone: Backbone
+    if encoder:
+        backbone = CachedBackbone(encoder)
+    else:
+        backbone = build_backbone(name, preprocessing.size, compatibility=release)
+    backbone.set_preprocessing(preprocessing)
+    network = method.build_model(backbone, description["classes"])
+    network.set_weights(weights)
+    if encoder:
+        network.backbone = encoder.load()
+    return network, method.views
+
+
+def read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
+    """A model from before 0.1 has none."""
+    path, pinned = folder / "familiar.safetensors", description.get("familiar_sha256")
+    familiar = read_arrays(path) if pinned else {}
+    if pinned and sha256(familiar) != pinned:
+        raise damaged(path, ValueError("its hash is not the one in model.json"))
+    return Calibration(float(description.get("temperature", 1)), familiar)
+
+
+def find_description(path: Path) -> Path:
+    folder = path.parent if path.name in ("model.json", "model.safetensors") else path
+    for candidate in (folder / "model" / "model.json", folder / "model.json"):
+        if candidate.is_file():
+            return candidate
+    if alone := sorted(folder.glob("alone/*/model")):
+        raise InputError(f"{path} has a model for each site. Give one, such as {alone[0].parent}.")
+    raise InputError(f"There is no model in {path}. Give a finished run's folder, or its model/.")

@@ -1,0 +1,210 @@
+"""A run's folder. `docs/runs.md` describes the files."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.errors import DamagedFileError, InputError, as_run_error
+from fedcausal_app.events import tell
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.files import read_yaml
+from fedcausal_app.settings.layers import flatten
+from fedcausal_app.storage import (
+    FORMAT,
+    atomic,
+    check_format,
+    damaged,
+    locked,
+    read_json,
+    set_aside,
+)
+
+_FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
+_CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone")
+_RESULT_KEYS = ("rounds", "selected_round", "validation", "tests", "classes", "sites", "warnings")
+REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
+_LOCK_SECONDS = 10  # a killed run's processes take a moment to end
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever the path of its folder can."""
+
+    folder: Path
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The content of `result.json`."""
+        return read_result(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether the folder holds any part of a run."""
+    return any(os.path.lexists(folder / name) for name in _CONTENT)
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    result = read_json(folder / "result.json")
+    if missing := [key for key in _RESULT_KEYS if key not in result]:
+        raise damaged(folder / "result.json", ValueError(f"it lacks {missing[0]!r}"))
+    return result
+
+
+def result_if_whole(folder: Path) -> dict[str, Any] | None:
+    """The run's result, if it has one. A damaged one is set aside, so that it is made again."""
+    if not (folder / "result.json").exists():
+        return None
+    try:
+        return read_result(folder)
+    except DamagedFileError:
+        aside = set_aside(folder / "result.json")
+        tell("warning", f"The run's result.json was damaged, and is set aside as {aside}.")
+        return None
+
+
+def record_failure(folder: Path, error: Exception) -> None:
+    failure = as_run_error(error)
+    with suppress(OSError):  # a full disk must not hide the first error
+        folder.mkdir(parents=True, exist_ok=True)
+        text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
+        (folder / "error.txt").write_text(text, encoding="utf-8", errors="replace")
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in `folder`, even one that has only been requested."""
+    path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
+    return as_stored(read_yaml(path)) if path else None
+
+
+def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's flat settings, with what its release did in place of keys that it lacked."""
+    return {"compatibility": FIRST, "select-by": "accuracy"} | flatten(settings)
+
+
+def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
+    """The lines of `rounds.jsonl` up to round `last`. One that was cut short is left out."""
+    path, records = folder / "rounds.jsonl", []
+    try:
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            record = {**json.loads(line)}
+            check_format(record.pop("format", None), path)
+            if last is None or record["round"] <= last:
+                records.append(record)
+            if record["round"] == last:
+                break
+        numbers = [record["round"] for record in records if record["round"]]
+        if last is not None and numbers != list(range(1, last + 1)):
+            raise ValueError("rounds are missing")
+    except InputError:
+        raise
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
+    return records
+
+
+def validation_by_site(
+    result: Mapping[str, Any], records: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Each source's own validation scores of the kept model, where the server knows them."""
+    if "alone" in result:
+        logs = result["alone"]
+    else:
+        logs = next(one["sites"] for one in records if one["round"] == result["selected_round"])
+    return {site: log["validation"] for site, log in logs.items() if "validation" in log}
+
+
+def _write_settings(path: Path, settings: Settings) -> None:
+    # Without `out`, so that the file repeats the run in a new folder.
+    config = json.loads(json.dumps({"format": FORMAT, **settings.to_flat()}))  # plain values
+    del config["out"]
+    with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
+        scratch.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+
+def _lines(records: Sequence[dict[str, Any]]) -> str:
+    return "".join(json.dumps({"format": FORMAT, **record}) + "\n" for record in records)
+
+
+class RunFolder:
+    def __init__(self, settings: Settings) -> None:
+        self.path = Path(settings.out)
+        self._records_written = 0
+
+    def check_free(self, names: Sequence[str] = _CONTENT) -> None:
+        """Refuse a place where a run would overwrite something, or could not be written."""
+        if found := [name for name in names if os.path.lexists(self.path / name)]:
+            raise self._taken(found[0])
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"{existing} is not a folder that can be written. Change 'out'.")
+
+    @contextmanager
+    def requested(self, settings: Settings) -> Iterator[None]:
+        """Note the settings at once, so that a run that is killed while it starts can resume.
+
+        Bad input leaves nothing behind.
+        """
+        self.check_free()
+        made = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
+        try:
+            _write_settings(self.path / REQUESTED, settings)
+            yield
+        except (InputError, OSError):
+            for remove in ((self.path / REQUESTED).unlink, *(path.rmdir for path in made)):
+                with suppress(OSError):
+                    remove()
+            raise
+
+    def locked(self, wait: bool = False) -> AbstractContextManager[None]:
+        busy = f"Another run is writing {self.path}. Wait for it to end."
+        return locked(self.path, busy, _LOCK_SECONDS * wait)
+
+    def claim(self, settings: Settings, records: Sequence[dict[str, Any]] = ()) -> None:
+        """Write `config.yaml` and the rounds so far. The caller holds the lock."""
+        _write_settings(self.path / "config.yaml", settings)
+        with atomic(self.path / "rounds.jsonl", sole_writer=True) as scratch:
+            scratch.write_text(_lines(records), encoding="utf-8")
+        self._records_written = len(records)
+        for name in (REQUESTED, "error.txt"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def retire_result(self) -> None:
+        """Before the model is replaced: a result that is there always describes the model."""
+        for name in ("result.json", "analysis.json", "model/README.md"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def log_rounds(self, records: Sequence[dict[str, Any]]) -> None:
+        """Append the records that `rounds.jsonl` does not have yet."""
+        with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
+            file.write(_lines(records[self._records_written :]))
+            file.flush()
+            os.fsync(file.fileno())
+        self._records_written = len(records)
+
+    def _taken(self, evidence: str) -> InputError:
+        return InputError(
+            f"{self.path} already holds a run (it has {evidence}). Give another 'out' folder, "
+            "or go on with `fedcausal resume`."
+        )
+
+
+def warnings_of_faults(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for key in ("absent", "rejected"):
+        faults = defaultdict(list)
+        for record in records:
+            for site, why in record.get(key, {}).items():
+                faults[site].append((record["round"], why))
+        for site, found in sorted(faults.items()):
+            (number, why), count = found[0], len(found)
+            yield f"Site {site!r} was {key} in {count} round(s), first in {number} ({why})."

@@ -1,0 +1,73 @@
+"""Send messages, wait for their replies, and say whom the wait is for."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
+
+from fedcausal_app import wire
+from fedcausal_app.events import tell
+from fedcausal_app.names import some_of
+
+# Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
+_PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
+_BYTES_AT_ONCE = 2**26
+
+
+class Reminder:
+    """Tells the user whom the server waits for, ever less often."""
+
+    def __init__(self, first: float) -> None:
+        self._started, self._due = time.monotonic(), first
+
+    def remind(self, whom: Iterable[str], why: str) -> None:
+        waited = time.monotonic() - self._started
+        if waited >= self._due:
+            tell("note", f"Waiting for {some_of(whom)} {why} ({waited:.0f} s so far)")
+            self._due = max(2 * waited, 15)
+
+
+class Transport:
+    def __init__(self) -> None:
+        self.traffic = {"down": 0, "up": 0}  # bytes
+
+    def send(
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None
+    ) -> Iterator[Message]:
+        """The replies that come in time, as they come. Each has its request's `group_id`."""
+        self.traffic["down"] += wire.size_in_bytes(messages)
+        for reply in _replies(grid, messages, timeout) if messages else ():
+            self.traffic["up"] += wire.size_in_bytes([reply])
+            yield reply
+
+
+def _replies(grid: Grid, messages: Sequence[Message], timeout: float | None) -> Iterator[Message]:
+    if pause := _PAUSES.get(type(grid).send_and_receive):
+        yield from _poll(grid, messages, timeout, pause)
+        return
+    at_once = len(messages)
+    if getattr(grid, "is_sequential", False):  # it would hold every reply before giving one
+        at_once = max(_BYTES_AT_ONCE // max(wire.size_in_bytes(messages[:1]), 1), 1)
+    for start in range(0, len(messages), at_once):
+        yield from grid.send_and_receive(messages[start : start + at_once], timeout=timeout)
+
+
+def _poll(
+    grid: Grid, messages: Sequence[Message], timeout: float | None, pause: float
+) -> Iterator[Message]:
+    if timeout:
+        for message in messages:
+            message.metadata.ttl = timeout + 1  # so that a site that returns does no stale work
+    pushed = set(grid.push_messages(messages))
+    waiting = {m.metadata.message_id: m for m in messages if m.metadata.message_id in pushed}
+    started, reminder = time.monotonic(), Reminder(60)
+    while waiting and (timeout is None or time.monotonic() - started < timeout):
+        time.sleep(pause)
+        for reply in grid.pull_messages(list(waiting)):
+            if asked := waiting.pop(reply.metadata.reply_to_message_id, None):
+                # The SuperLink answers in its own name for a node that has gone.
+                yield Message(reply.error, reply_to=asked) if reply.has_error() else reply
+        if waiting and isinstance(grid, HttpGrid):
+            reminder.remind((m.metadata.group_id for m in waiting.values()), "to reply")

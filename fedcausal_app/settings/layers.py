@@ -1,0 +1,120 @@
+"""Layers of settings: flat mappings from files, `--set` pairs and flags, and how they merge."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.files import read_yaml, shipped
+from fedcausal_app.settings.schema import (
+    AT_SITES,
+    LOCAL_ENGINES,
+    Settings,
+)
+from fedcausal_app.storage import user_path
+
+Layer = dict[str, Any]
+# Each pair is one choice: a user's epochs must displace a preset's steps.
+_RIVALS = [
+    ("local-steps", "local-epochs"),
+    ("clients", "clients-per-domain"),
+    ("dirichlet", "classes-per-client"),
+]
+_DEEPEST_NESTING = 3
+NO_POOLING = "pooled needs all images on one machine. Simulate it, with the engine ray or inline."
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Sites and Flower's SuperLink run in other folders than the user does."""
+    data = settings.data
+    is_name = data in shipped("card") or data == AT_SITES or names_python_object(data)
+    return settings.model_copy(
+        update={
+            "out": _absolute(settings.out),
+            "data": data if is_name else _absolute(data),
+            "backbone": absolute_backbone(settings.backbone),
+            "engine": absolute_engine(settings.engine),
+        }
+    )
+
+
+def gather(flags: Mapping[str, Any]) -> Layer:
+    """The file's settings, the pairs and the flags, as one layer."""
+    given = flatten(flags)
+    given = merge([parse_pairs(given.pop("set", [])), given])
+    if "config" in given:
+        given = merge([flatten(read_yaml(user_path(str(given.pop("config"))))), given])
+    if "descriptions" in given:
+        texts = read_yaml(user_path(str(given.pop("descriptions"))))
+        given = flatten({"descriptions": texts}) | given
+    return given
+
+
+def names_python_object(data: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]{2,}:[\w.]+", data)) and not os.path.exists(data)
+
+
+def absolute_backbone(name: str) -> str:
+    """Spell a backbone in a folder with its whole path. `hf:./folder` is short for one."""
+    name = re.sub(r"^hf:(?=[./~])", "hf:local-dir:", name)
+    return re.sub(r"(?s)(?<=:local-dir:).+", lambda path: _absolute(path[0]), name)
+
+
+def absolute_engine(name: str) -> str:
+    """A deployment's folder can stand for its connection."""
+    is_folder = name not in LOCAL_ENGINES and user_path(name).is_dir()
+    return _absolute(name) if is_folder else name
+
+
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(user_path(path))
+
+
+def new_run_folder(label: str) -> Path:
+    label = re.sub(r"[^\w-]+", "-", label)
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}")
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Layer:
+    """Give nested mappings dotted keys, spell keys with hyphens, and drop what is unset."""
+    flat: Layer = {}
+    for name, value in values.items():
+        key = prefix + str(name).strip().lower().replace("_", "-")
+        if isinstance(value, Mapping):
+            if depth == _DEEPEST_NESTING:
+                raise InputError(f"{key!r} is nested too deeply. Write `feduni: {{beta: 1}}`.")
+            entries = flatten(value, f"{key}.", depth + 1)
+        elif value is None or (isinstance(value, str | list | tuple) and not value):
+            continue
+        else:
+            entries = {key: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        if twice := entries.keys() & flat.keys():
+            raise InputError(f"{min(twice)!r} is set twice. Remove one of the two.")
+        flat |= entries
+    return flat
+
+
+def parse_pairs(pairs: str | Iterable[str]) -> Layer:
+    if isinstance(pairs, str):  # from a run config, as "lr=0.1,target=a,b"
+        pairs = re.split(r"[,\s]+(?=[\w.-]+=)", pairs.strip())
+    values: Layer = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not value.strip():
+            raise InputError(f"Cannot read the setting {pair!r}. Write KEY=VALUE, as in lr=0.001.")
+        values |= flatten({key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
+    return values
+
+
+def merge(layers: Iterable[Layer]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        for rivals in _RIVALS:
+            if any(key in layer for key in rivals):
+                merged = {key: value for key, value in merged.items() if key not in rivals}
+        merged |= layer
+    return merged
