@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from fedcausal_app.events import EventSink, listening
+from fedcausal_app.storage import free_path, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
@@ -22,14 +25,13 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     `data` may also be a dataset of (image, label), or a dict of one for each site.
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
-    resolved = _resolve(settings)  # first, so that a typo is told at once
+    resolved = _resolve(settings)  # first, so that a typo fails before the slow imports
     _check_config(settings, trust_code)
 
     from fedcausal_app.engines import launch
-    from fedcausal_app.experiment.progress import showing
     from fedcausal_app.run_folder import Run
 
-    with showing() if progress else nullcontext(lambda event: None) as report:
+    with _progress(progress) as report:
         launch(resolved, report)
     return Run(Path(resolved.out))
 
@@ -39,13 +41,11 @@ def resume(
 ) -> Run:
     """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
     from fedcausal_app.engines import resume_run
-    from fedcausal_app.experiment.progress import showing
     from fedcausal_app.run_folder import Run
     from fedcausal_app.settings.layers import gather
-    from fedcausal_app.storage import user_path
 
     folder = Path(os.path.abspath(user_path(run)))
-    with showing() if progress else nullcontext(lambda event: None) as report:
+    with _progress(progress) as report:
         resume_run(folder, gather(changes), report, trust_code)
     return Run(folder)
 
@@ -72,11 +72,8 @@ def compare(
     A run that fails raises nothing: the result counts it in `failed`.
     """
     from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
-    from fedcausal_app.events import listening
-    from fedcausal_app.experiment.progress import showing
     from fedcausal_app.settings import new_run_folder
     from fedcausal_app.settings.layers import gather
-    from fedcausal_app.storage import user_path
 
     common = gather(_with_exported_data(settings))
     _check_config(settings | {"method": methods or recipe}, trust_code)
@@ -90,7 +87,7 @@ def compare(
 
     from fedcausal_app.comparison.running import Comparer, Comparison
 
-    with showing() if progress else nullcontext(lambda event: None) as report:
+    with _progress(progress) as report:
         with listening(report):
             comparer = Comparer(recipes, given, folder, jobs, dry_run)
         if not dry_run:
@@ -100,11 +97,17 @@ def compare(
 
 
 def inspect(data: Any, **settings: Any) -> dict[str, Any]:
-    """What `fedcausal inspect --json` prints."""
+    """Count and check a dataset's images, and return what `fedcausal inspect --json` prints."""
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import inspect_collection
 
     return inspect_collection(read_collection(_resolve(settings | {"data": data})))
+
+
+def _progress(is_shown: bool) -> AbstractContextManager[EventSink]:
+    from fedcausal_app.experiment.progress import showing
+
+    return showing() if is_shown else nullcontext(lambda event: None)
 
 
 def _resolve(settings: dict[str, Any]) -> Settings:
@@ -135,7 +138,7 @@ def load(
     backbone: str | None = None,
     trust_code: bool = False,
 ) -> Model:
-    """The model of a finished run, from the run's folder or from its `model/`.
+    """Load the model of a finished run, from the run's folder or from its `model/`.
 
     With `adapt`, each call of `predict` adapts to the images that it is given; unset, the run's
     setting holds. `backbone` names the same encoder in another place. `trust_code` lets it
@@ -154,8 +157,6 @@ def export(
     trust_code: bool = False,
 ) -> Path:
     """Write a model as ONNX, as `fedcausal export` does."""
-    from fedcausal_app.storage import free_path
-
     path = free_path(out, overwrite)
     from fedcausal_app.inference.exporting import export_onnx
 
@@ -173,7 +174,6 @@ def write_report(
 ) -> Path:
     """Write the report of a run or a comparison, as `fedcausal report` does."""
     from fedcausal_app.experiment.reporting import report_on
-    from fedcausal_app.storage import user_path
 
     page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
     return report_on(user_path(folder), page, own, other, backbone, trust_code)

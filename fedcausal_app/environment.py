@@ -5,7 +5,7 @@ import socket
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,7 @@ _LONGEST_TEMP_FOLDER = 14
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder whose path is short enough to hold Ray's sockets."""
     temp = tempfile.gettempdir()
     is_short = len(temp) <= _LONGEST_TEMP_FOLDER or not os.access("/tmp", os.W_OK)
     parent = temp if is_short else "/tmp"
@@ -24,14 +25,27 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
+@contextmanager
+def using_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block, and then undo every change that was made in it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 def proxy_bypass() -> dict[str, str]:
-    """Flower's parts talk over loopback, which a web proxy cannot reach."""
+    """Return the variables that keep loopback traffic, such as Flower's, off a web proxy."""
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     bypass = ",".join(filter(None, [bypass, "127.0.0.1", "localhost"]))
     return {"NO_PROXY": bypass, "no_proxy": bypass}
 
 
 def flower_environment() -> dict[str, str]:
+    """Return the environment for Flower's programs: this one, with telemetry off."""
     environment = os.environ | proxy_bypass()
     # The children work in other folders, where a relative path would mean something else.
     for name in ("FEDCAUSAL_DATA", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
@@ -48,11 +62,13 @@ def flower_environment() -> dict[str, str]:
 
 
 def free_port() -> int:
+    """Return a loopback port that is free at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
 
 
 def child_environment(scratch: Path, gpus: Sequence[str]) -> dict[str, str]:
+    """Return the environment for a simulation that keeps its files in `scratch` and uses `gpus`."""
     environment = flower_environment()
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -7,12 +7,13 @@ from typing import Any
 
 
 def quieten_ray_in_simulation() -> None:
-    """Act only in Flower's simulation process, before it has started Ray."""
+    """Call `quieten_ray` if this is Flower's simulation process, and do nothing in any other."""
     if "flwr.simulation.app" in sys.modules and find_spec("ray"):
         quieten_ray()
 
 
 def quieten_ray() -> None:
+    """Turn off Ray's usage reports and keep it on loopback. Call it before Ray is imported."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if os.environ.get("RAY_ADDRESS", "local") == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
@@ -22,7 +23,7 @@ def quieten_ray() -> None:
     start_api_server = Node.start_api_server
 
     # Without a dashboard this server only reports usage. It probes cloud metadata addresses even
-    # when reports are off, and no setting stops that. Flower pins the Ray that this reaches into.
+    # when reports are off, and no setting stops that. Flower pins the version of Ray.
     def start_only_for_dashboard(node: Node, **arguments: Any) -> None:
         if arguments.get("include_dashboard"):
             start_api_server(node, **arguments)

@@ -18,6 +18,7 @@ from fedcausal_app.cli import (
     training,
 )
 from fedcausal_app.errors import InputError, RunError, describe_os_error
+from fedcausal_app.names import printable
 
 app = typer.Typer(
     help="Train one image classifier across sites, for a site that took no part.",
@@ -68,7 +69,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    from fedcausal_app.names import printable
-
     print(f"Error: {printable(message)}", file=sys.stderr)
     return status

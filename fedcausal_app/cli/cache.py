@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from fedcausal_app import trimming
 from fedcausal_app.cli.flags import flag
 from fedcausal_app.errors import InputError
+from fedcausal_app.storage import cache_folder
 
 _CONTENT = {
     "images": "decoded images",
@@ -30,10 +32,8 @@ def cache(
     """Show how much the cache takes, and trim it. A run makes again what it needs."""
     from rich.filesize import decimal
 
-    from fedcausal_app import trimming
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console
-    from fedcausal_app.storage import cache_folder
 
     removed = sum(one.size for one in trimming.trim(_bytes(trim) if trim else None, older_than))
     found = list(trimming.entries())

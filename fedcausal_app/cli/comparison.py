@@ -11,6 +11,7 @@ from fedcausal_app.errors import RunError
 
 
 def compare(
+    context: typer.Context,
     methods: Annotated[
         list[str] | None, flag("A,B", "The rows. feduni+fedomg is a method under a server rule.")
     ] = None,
@@ -43,27 +44,6 @@ def compare(
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Run methods over targets, seeds and settings, and write the tables."""
-    comparison = api.compare(
-        methods=methods or None,
-        data=data,
-        target=target or None,
-        seeds=seeds or None,
-        grid=grid or None,
-        sweep=sweep or None,
-        tune_on=tune_on,
-        recipe=recipe,
-        clients=clients,
-        rounds=rounds,
-        backbone=backbone,
-        image_size=image_size,
-        preset=preset,
-        engine=engine,
-        config=config,
-        set=pairs,
-        jobs=jobs,
-        dry_run=dry_run,
-        out=out,
-        trust_code=trust_code,
-    )
+    comparison = api.compare(**flags.keywords(context))
     if comparison.failed:
         raise RunError(f"{comparison.failed} run(s) failed. The same command tries them again.")

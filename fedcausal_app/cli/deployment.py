@@ -7,6 +7,7 @@ import typer
 
 from fedcausal_app.cli.flags import flag
 from fedcausal_app.errors import RunError
+from fedcausal_app.names import printable
 from fedcausal_app.storage import user_path
 
 app = typer.Typer(
@@ -49,7 +50,7 @@ def add(
     from fedcausal_app.deployment.provision import add_site
 
     bundle = add_site(folder, name, public_key and user_path(public_key))
-    print(f"Give {bundle} to the site." + " It adds its own site.key." * bool(public_key))
+    print(f"Give {bundle} to the site." + (" It adds its own site.key." if public_key else ""))
 
 
 @app.command()
@@ -104,11 +105,11 @@ def doctor(
 ) -> None:
     """Check this machine, and say how to fix what fails."""
     from fedcausal_app.deployment.doctor import examine
-    from fedcausal_app.names import printable
 
     failed = 0
     for topic, is_ok, text in examine(site, engine, data, backbone):
         print(f"{'ok' if is_ok else 'FAIL':<5}{topic:<13}{printable(text)}", flush=True)
-        failed += not is_ok
+        if not is_ok:
+            failed += 1
     if failed:
         raise RunError(f"{failed} check(s) failed.")

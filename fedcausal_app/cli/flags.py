@@ -14,7 +14,15 @@ def _not_blank(value: Any) -> Any:
 
 
 def flag(metavar: str, text: str, *names: str) -> Any:
+    """Return a Typer option with this help text, which refuses an empty value."""
     return typer.Option(*names, metavar=metavar, help=text, show_default=False, callback=_not_blank)
+
+
+def keywords(context: typer.Context) -> dict[str, Any]:
+    """Return a command's arguments as keywords for the function of the same name in `api`."""
+    given = {name: None if value in ((), []) else value for name, value in context.params.items()}
+    given["set"] = given.pop("pairs")
+    return given
 
 
 Data = Annotated[str | None, flag("DATA", "A folder, a CSV manifest or a card (colored-digits).")]

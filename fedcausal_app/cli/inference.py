@@ -17,6 +17,7 @@ from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.events import Event, Job, listening
+from fedcausal_app.names import printable
 from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, free_path, user_path
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def predict(
         few = len(paths) < len(loaded.classes)
         effect = "too few to change any label" if few else "each label depends on the others"
         _tell(f"Adapting to these {len(paths):,} images: {effect}.")
-    predictions, top_k = loaded.stream(_counted(paths)), min(top_k, len(loaded.classes))
+    predictions = loaded.stream(_counted(paths))
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
         bar = nullcontext(lambda event: None) if file.isatty() else showing(stderr=True)
@@ -89,32 +90,39 @@ def _counted(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, top_k: int) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    further = ["adapted"] * model.adapt + ["outlier_score"] * model.scores_outliers
-    ranks = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "confidence")]
-    writer.writerow(["path", "label", "confidence", "error", *further, "unfamiliar", *ranks])
-    labelled, unfamiliar, unreadable = 0, 0, []
+    columns = ["path", "label", "confidence", "error"]
+    if model.adapt:
+        columns.append("adapted")
+    if model.scores_outliers:
+        columns.append("outlier_score")
+    columns.append("unfamiliar")
+    for rank in range(2, min(top_k, len(model.classes)) + 1):
+        columns += [f"label_{rank}", f"confidence_{rank}"]
+    writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    labelled = unfamiliar = 0
+    unreadable = []
     for prediction in predictions:
         path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
         if prediction.error:
             unreadable.append(f"{path} ({prediction.error})")
         else:
-            labelled, unfamiliar = labelled + 1, unfamiliar + bool(prediction.unfamiliar)
-        runners_up = model.top(prediction, top_k)[1:] if ranks else []
-        cells = [cell for label, p in runners_up for cell in (as_text(label), _number(p))]
-        writer.writerow(
-            [
-                # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
-                f"./{path}" if path.startswith(FORMULA_STARTS) else path,
-                as_text(prediction.label or ""),
-                _number(prediction.confidence),
-                prediction.error,
-                *["true"] * model.adapt,
-                *[_number(prediction.outlier_score)] * model.scores_outliers,
-                {None: "", True: "true", False: "false"}[prediction.unfamiliar],
-                *(cells or [""] * len(ranks)),
-            ]
-        )
+            labelled += 1
+            unfamiliar += bool(prediction.unfamiliar)
+        row = {
+            # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
+            "path": f"./{path}" if path.startswith(FORMULA_STARTS) else path,
+            "label": as_text(prediction.label or ""),
+            "confidence": _number(prediction.confidence),
+            "error": prediction.error,
+            "adapted": "true",
+            "outlier_score": _number(prediction.outlier_score),
+            "unfamiliar": {None: "", True: "true", False: "false"}[prediction.unfamiliar],
+        }
+        if top_k > 1:
+            for rank, (label, p) in enumerate(model.top(prediction, top_k)[1:], 2):
+                row |= {f"label_{rank}": as_text(label), f"confidence_{rank}": _number(p)}
+        writer.writerow(row)
     if not labelled:
         raise InputError(f"No file could be read as an image: {unreadable[0]}. Check the files.")
     if unfamiliar > labelled / 4:
@@ -174,11 +182,11 @@ def export(
 
 
 def _tell_event(event: Event) -> None:
-    if event["event"] in ("note", "warning"):
-        _tell(f"Warning: {event['text']}" if event["event"] == "warning" else event["text"])
+    if event["event"] == "warning":
+        _tell(f"Warning: {event['text']}")
+    elif event["event"] == "note":
+        _tell(event["text"])
 
 
 def _tell(text: str) -> None:
-    from fedcausal_app.names import printable
-
     print(printable(text), file=sys.stderr)

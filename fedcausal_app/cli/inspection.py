@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
 from fedcausal_app import api
+from fedcausal_app.events import listening
+from fedcausal_app.names import printable
 
 _MOST_LINES = 10
 _MOST_COLUMNS = 8
@@ -18,16 +21,15 @@ def inspect(
 ) -> None:
     """Count the images, and find missing classes, unreadable files and duplicates."""
     from fedcausal_app.evaluation.tables import table
-    from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.names import printable
 
     with showing(stderr=True) as report, listening(report):
         found = api.inspect(data)
     if as_json:
         print(json.dumps(found, indent=2))
         return
-    console, domains = plain_console(), list(found["domains"].items())
+    console = plain_console()
+    domains = list(found["domains"].items())
     for start in range(0, len(domains), _MOST_COLUMNS):
         some = dict(domains[start : start + _MOST_COLUMNS])
         rows = [[c, *(f"{one.get(c, 0):,}" for one in some.values())] for c in found["classes"]]
@@ -44,23 +46,26 @@ def _findings(found: dict[str, Any]) -> Iterator[str]:
     yield from found["warnings"]
     if found["splits"].keys() != found["domains"].keys():
         yield "Splits: " + ", ".join(f"{name} {n:,}" for name, n in found["splits"].items())
-    for lines in (
-        [f"{name} lacks {', '.join(absent)}." for name, absent in found["missing"].items()],
-        [f"Skipped {one['path']} ({one['reason']})." for one in found["skipped"]],
-        [
-            f"{one['count']:,} of the {one['total']:,} images of {one['images_of']} "
-            f"also stand in {one['also_in']}."
-            for one in duplicates["shared"]
-        ],
-        [
-            f"{name} has {n:,} repeat(s) of its own images."
-            for name, n in duplicates["repeats"].items()
-        ],
-        [
-            f"One picture has several labels: {', '.join(one.values())}."
-            for one in duplicates["conflicts"]
-        ],
-    ):
-        yield from lines[:_MOST_LINES]
-        if len(lines) > _MOST_LINES:
-            yield f"... and {len(lines) - _MOST_LINES:,} more. --json lists them all."
+    yield from _first_few(
+        f"{name} lacks {', '.join(absent)}." for name, absent in found["missing"].items()
+    )
+    yield from _first_few(f"Skipped {one['path']} ({one['reason']})." for one in found["skipped"])
+    yield from _first_few(
+        f"{one['count']:,} of the {one['total']:,} images of {one['images_of']} "
+        f"also stand in {one['also_in']}."
+        for one in duplicates["shared"]
+    )
+    yield from _first_few(
+        f"{name} has {n:,} repeat(s) of its own images."
+        for name, n in duplicates["repeats"].items()
+    )
+    yield from _first_few(
+        f"One picture has several labels: {', '.join(one.values())}."
+        for one in duplicates["conflicts"]
+    )
+
+
+def _first_few(lines: Iterator[str]) -> Iterator[str]:
+    yield from islice(lines, _MOST_LINES)
+    if rest := len(list(lines)):
+        yield f"... and {rest:,} more. --json lists them all."

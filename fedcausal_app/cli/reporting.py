@@ -8,6 +8,8 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag
 from fedcausal_app.cli.inference import Backbone
+from fedcausal_app.events import listening
+from fedcausal_app.names import printable
 
 
 def report(
@@ -21,9 +23,7 @@ def report(
     trust_code: TrustCode = False,
 ) -> None:
     """Write report.html again, with the figures that need a frozen encoder."""
-    from fedcausal_app.events import listening
     from fedcausal_app.experiment.progress import showing
-    from fedcausal_app.names import printable
 
     with showing(stderr=True) as show, listening(show):
         path = api.write_report(folder, out, images, baseline, backbone, trust_code)

@@ -7,9 +7,11 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli import flags
 from fedcausal_app.cli.flags import flag
+from fedcausal_app.storage import user_path
 
 
 def run(
+    context: typer.Context,
     method: Annotated[
         str | None, flag("NAME", "One of `fedcausal list methods`, or module:Class.")
     ] = None,
@@ -30,22 +32,7 @@ def run(
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Train, keep the best round on source validation data, and test it."""
-    api.run(
-        method=method,
-        data=data,
-        target=target or None,
-        clients=clients,
-        rounds=rounds,
-        seed=seed,
-        backbone=backbone,
-        image_size=image_size,
-        preset=preset,
-        engine=engine,
-        config=config,
-        set=pairs,
-        out=out,
-        trust_code=trust_code,
-    )
+    api.run(**flags.keywords(context))
 
 
 def resume(
@@ -62,7 +49,6 @@ def resume(
 def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:
     """Write a Flower app of your own, for `flwr run`."""
     from fedcausal_app.engines.new_app import write_new_app
-    from fedcausal_app.storage import user_path
 
     write_new_app(user_path(folder))
     print(f"Wrote {folder}. Its README.md says how to run it.")
@@ -77,7 +63,9 @@ def demo() -> None:
     from fedcausal_app.run_folder import Run
     from fedcausal_app.settings import new_run_folder
 
-    folder, methods, scores = new_run_folder("demo"), ["fedavg", "feduni"], []
+    folder = new_run_folder("demo")
+    methods = ["fedavg", "feduni"]
+    scores = []
     for method in methods:
         with showing(results=False) as report:
             launch(resolve({"method": method, "out": folder / method}), report)

@@ -1,4 +1,4 @@
-"""Find the SuperLink that `engine` names. This imports no Flower, so a typo is told quickly."""
+"""Find the SuperLink that `engine` names. It imports no Flower, so a typo fails quickly."""
 
 import os
 import tomllib
@@ -13,6 +13,8 @@ from fedcausal_app.storage import decode_text, user_path
 
 @dataclass(frozen=True)
 class Connection:
+    """How to reach a SuperLink's control routes: one entry of Flower's `config.toml`."""
+
     address: str
     certificate: Path | None
     is_insecure: bool = False
@@ -20,11 +22,12 @@ class Connection:
 
     @classmethod
     def to(cls, server: ServerFolder) -> "Connection":
+        """Return the connection to a deployment's SuperLink, from the server's own machine."""
         return cls(server.control_address, server.path / "ca.crt")
 
 
 def find_connection(engine: str) -> Connection:
-    """A connection in Flower's `config.toml`, or a deployment's folder."""
+    """Look `engine` up as a deployment's folder, or else as a name in Flower's `config.toml`."""
     if user_path(engine).is_dir():
         return Connection.to(ServerFolder.find(engine))
     path = user_path(os.environ.get("FLWR_HOME") or "~/.flwr") / "config.toml"

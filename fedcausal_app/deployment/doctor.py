@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
-from flwr.supercore.constant import MAX_TIMESTAMP_DIFF_SECONDS, MIN_TIMESTAMP_DIFF_SECONDS
 from packaging.requirements import Requirement
 
+from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.inspection import inspect_collection
 from fedcausal_app.datasets.one_site import read_site
+from fedcausal_app.datasets.records import Collection
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
@@ -42,6 +43,8 @@ _PROTOBUF = {"content-type": "application/protobuf"}
 
 
 class Finding(NamedTuple):
+    """The outcome of one check. `text` says what was found, or how to fix it."""
+
     topic: str
     is_ok: bool
     text: str
@@ -50,6 +53,7 @@ class Finding(NamedTuple):
 def examine(
     site: str | None, engine: str | None, data: str | None, backbone: str | None
 ) -> Iterator[Finding]:
+    """Check this machine and each argument that is given, and yield a finding for each check."""
     profile = read_profile(profile_path(site)) if site else None
     checks: list[Check] = [
         ("versions", _versions),
@@ -57,9 +61,7 @@ def examine(
         ("cache", partial(_room, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
     ]
     if data:
-        checks.append(
-            ("data", lambda: _summary(inspect_collection(read_collection(resolve({"data": data})))))
-        )
+        checks.append(("data", lambda: _summary(read_collection(resolve({"data": data})))))
     if backbone:
         checks.append(("weights", partial(_weights, absolute_backbone(backbone))))
     if profile:
@@ -76,7 +78,7 @@ def examine(
 
 
 def _site_checks(profile: SiteProfile) -> Iterator[Check]:
-    yield "data", lambda: _summary(inspect_collection(read_site(profile.name, profile.data)))
+    yield "data", lambda: _summary(read_site(profile.name, profile.data))
     yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
     for folder in profile.encoders:
         yield "weights", partial(_local_weights, folder)
@@ -97,9 +99,8 @@ def _server_checks(engine: str) -> Iterator[Check]:
 
 def _versions() -> str:
     try:
-        wanted = [Requirement(line) for line in requires("fedcausal") or ()]
-        for one in (one for one in wanted if not one.marker):
-            if not one.specifier.contains(version(one.name), prereleases=True):
+        for one in map(Requirement, requires("fedcausal") or ()):
+            if not one.marker and not one.specifier.contains(version(one.name), prereleases=True):
                 raise InputError(f"{one.name} is {version(one.name)}. Run: pip install '{one}'")
     except PackageNotFoundError as error:
         raise InputError(f"{error.name} is not installed. Install fedcausal again.") from None
@@ -115,9 +116,7 @@ def _device(name: str) -> str:
 
 
 def _room(folder: Path, fix: str) -> str:
-    existing = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
+    existing = next(filter(Path.exists, [folder, *folder.absolute().parents]))
     free = shutil.disk_usage(existing).free / 1e9
     if not (existing.is_dir() and os.access(existing, os.W_OK)) or free < _LEAST_FREE_GB:
         raise InputError(
@@ -126,14 +125,13 @@ def _room(folder: Path, fix: str) -> str:
     return f"{folder}, {free:.0f} GB free"
 
 
-def _summary(found: dict[str, object]) -> str:
-    domains, skipped = found["domains"], found["skipped"]
-    assert isinstance(domains, dict)
-    assert isinstance(skipped, list)
-    if not (images := sum(sum(counts.values()) for counts in domains.values())):
+def _summary(collection: Collection) -> str:
+    found = inspect_collection(collection)
+    domains = found["domains"].values()
+    if not (images := sum(sum(counts.values()) for counts in domains)):
         raise InputError("No image can be read. `fedcausal inspect` says why.")
-    classes = len({name for counts in domains.values() for name in counts})
-    return f"{images:,} images of {classes} classes, {len(skipped)} file(s) skipped"
+    classes = len({name for counts in domains for name in counts})
+    return f"{images:,} images of {classes} classes, {len(found['skipped'])} file(s) skipped"
 
 
 def _weights(backbone: str) -> str:
@@ -162,7 +160,7 @@ def _certificate(path: Path, fix: str) -> str:
 
 
 def _reach(profile: SiteProfile) -> str:
-    """With empty requests, which change nothing."""
+    """Check the server from a site, with empty requests that change nothing."""
     if not profile.server:
         raise InputError("The profile names no server. Add a line `server: HOST:PORT`.")
     keys.days_left(profile.certificate)
@@ -186,7 +184,7 @@ def _reach(profile: SiteProfile) -> str:
         raise InputError(f"The proxy at {profile.server} has no SuperLink. Tell its operator.")
     if date := fleet.headers.get("date"):
         lag = (parsedate_to_datetime(date) - datetime.now(UTC)).total_seconds()
-        if not MIN_TIMESTAMP_DIFF_SECONDS - 1 < lag < MAX_TIMESTAMP_DIFF_SECONDS:
+        if not MIN_REQUEST_AGE - 1 < lag < MAX_REQUEST_AGE:  # the header has whole seconds
             raise InputError(f"This clock is {abs(lag):.0f} s off the server's. Set both by NTP.")
     return f"{profile.server} is trusted, and keeps its control routes closed"
 

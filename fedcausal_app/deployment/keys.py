@@ -15,27 +15,33 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.storage import decode_text
 
 Key = ec.EllipticCurvePrivateKey
-_AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
+_AUTHORITY_DAYS = 3650
+_SERVER_DAYS = 825
 
 
 def new_key() -> Key:
+    """Return a new ECDSA key on P-384, a curve that Flower's node authentication takes."""
     return ec.generate_private_key(ec.SECP384R1())
 
 
-def pem(item: Key | x509.Certificate) -> bytes:
+def pem(item: Key | ec.EllipticCurvePublicKey | x509.Certificate) -> bytes:
+    """Serialise a key or a certificate as PEM, with no passphrase."""
+    if isinstance(item, ec.EllipticCurvePublicKey):
+        return item.public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo)
     if isinstance(item, x509.Certificate):
         return item.public_bytes(forms.Encoding.PEM)
     return item.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
 
 
 def openssh(key: Key | ec.EllipticCurvePublicKey) -> bytes:
-    """The form in which Flower takes a node's key."""
+    """Serialise a key in OpenSSH's format, in which a SuperNode reads it."""
     if isinstance(key, ec.EllipticCurvePublicKey):
         return key.public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH) + b"\n"
     return key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption())
 
 
 def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
+    """Read a site's public key from an OpenSSH file, or raise `InputError`."""
     try:
         text = decode_text(path.read_bytes()).strip()
         if "PRIVATE KEY" in text:
@@ -51,6 +57,7 @@ def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
 
 
 def read_private_key(path: Path) -> Key:
+    """Read a site's private key from an OpenSSH file, or raise `InputError`."""
     try:
         key = forms.load_ssh_private_key(path.read_bytes(), None)
     except (OSError, TypeError, ValueError, UnsupportedAlgorithm):
@@ -64,8 +71,10 @@ def read_private_key(path: Path) -> Key:
 
 
 def authority_certificate(key: Key) -> x509.Certificate:
+    """Return the self-signed certificate of a new certificate authority."""
     name = _name("fedcausal authority")
-    usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # it signs
+    # Only key_cert_sign and crl_sign are set.
+    usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     return (
         _builder(name, key, _AUTHORITY_DAYS)
         .issuer_name(name)
@@ -78,6 +87,7 @@ def authority_certificate(key: Key) -> x509.Certificate:
 def server_certificate(
     key: Key, hosts: list[str], authority: x509.Certificate, authority_key: Key
 ) -> x509.Certificate:
+    """Return a TLS certificate for `hosts` and loopback, signed by the authority."""
     names = [_subject(host) for host in dict.fromkeys([*hosts, "127.0.0.1"])]
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     return (
@@ -91,6 +101,7 @@ def server_certificate(
 
 
 def days_left(path: Path) -> int:
+    """Return the days until a certificate expires. Raises `InputError` if it is unreadable."""
     try:
         certificate = x509.load_pem_x509_certificate(path.read_bytes())
     except (OSError, ValueError):

@@ -51,6 +51,10 @@ Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `
 
 
 def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
+    """Write a new federation to `out`: its authority, the server's folder and each site's.
+
+    `settings` are the keys of `ServerConfig`.
+    """
     given = {key: value for key, value in settings.items() if value is not None}
     config = ServerConfig.parse(given)
     if "listen" not in given:
@@ -63,7 +67,8 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
         raise InputError(f"{out} is not empty, and may hold keys in use. Give a new --out.")
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(dir=out.parent, prefix=".deploy-"))  # whole or absent
+    # Written beside `out` and then moved, so that a failure leaves nothing half made.
+    folder = Path(tempfile.mkdtemp(dir=out.parent, prefix=".deploy-"))
     try:
         authority_key = keys.new_key()
         authority = keys.pem(keys.authority_certificate(authority_key))
@@ -76,9 +81,10 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
             _write_site(server, folder / "sites" / name, name, None)
         values = {"host": config.host, "port": config.port, "connection": CONNECTION}
         _write(folder / "README.md", _README.format(**values))
-        for entry in folder.iterdir() if out.exists() else ():
-            entry.rename(out / entry.name)
-        if not out.exists():
+        if out.exists():
+            for entry in folder.iterdir():
+                entry.rename(out / entry.name)
+        else:
             folder.rename(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -88,24 +94,24 @@ def renew(folder: Path) -> None:
     """Give the server a new key and certificate, for the host in `server.yaml`."""
     server = ServerFolder.find(folder)
     try:
-        authority_key = load_pem_private_key((folder / "ca" / "ca.key").read_bytes(), None)
+        signer = load_pem_private_key((folder / "ca" / "ca.key").read_bytes(), None)
         authority = x509.load_pem_x509_certificate((server.path / "ca.crt").read_bytes())
-        if not isinstance(authority_key, keys.Key):
-            raise ValueError
-        if authority_key.public_key() != authority.public_key():
-            raise ValueError
+        if not isinstance(signer, keys.Key) or signer.public_key() != authority.public_key():
+            raise ValueError("it is the key of another authority")
     except (OSError, ValueError):
-        raise InputError(
-            f"{folder / 'ca'} must hold this federation's ca.key. Put it back."
-        ) from None
+        text = f"{folder / 'ca'} must hold this federation's ca.key. Put it back."
+        raise InputError(text) from None
     key = keys.new_key()
-    certificate = keys.server_certificate(key, [server.config.host], authority, authority_key)
+    certificate = keys.server_certificate(key, [server.config.host], authority, signer)
     _write(server.path / "server.key", keys.pem(key))
     _write(server.path / "server.crt", keys.pem(certificate))
 
 
 def add_site(folder: Path, name: str, public_key: Path | None) -> Path:
-    """Register a site, and return its bundle. With `public_key`, that holds no secret."""
+    """Register a site, and return the folder to give it.
+
+    With `public_key` the site keeps its own private key, and the folder holds no secret.
+    """
     server = ServerFolder.find(folder)
     _check_new(name, list(server.public_keys))
     bundle = server.path.parent / "sites" / name
@@ -120,6 +126,7 @@ def add_site(folder: Path, name: str, public_key: Path | None) -> Path:
 
 
 def revoke_site(folder: Path, name: str) -> None:
+    """Move a site's public key to `revoked/`, so that the server refuses it from now on."""
     server = ServerFolder.find(folder)
     if name not in server.public_keys:
         raise unknown("site", name, server.public_keys)
@@ -130,13 +137,19 @@ def revoke_site(folder: Path, name: str) -> None:
 
 def make_key(path: Path) -> Path:
     """Write a site's own key, and return the path of its public half."""
-    public, key = path.with_name(f"{path.name}.pub"), keys.new_key()
+    public = path.with_name(f"{path.name}.pub")
     for one in (path, public):
         if os.path.lexists(one):
             raise InputError(f"{one} exists, and may be in use. Give another --out.")
-    _write(path, keys.openssh(key))
-    _write(public, keys.openssh(key.public_key()))
+    _write(public, _write_new_key(path))
     return public
+
+
+def _write_new_key(path: Path) -> bytes:
+    """Write a new private key for a site, and return the content of its public key's file."""
+    key = keys.new_key()
+    _write(path, keys.openssh(key))
+    return keys.openssh(key.public_key())
 
 
 def _listen_for(host: str) -> str:
@@ -144,7 +157,9 @@ def _listen_for(host: str) -> str:
         address = ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
         return "0.0.0.0"
-    return str(address) if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"
+    if address.is_loopback:
+        return str(address)
+    return "::" if address.version == 6 else "0.0.0.0"
 
 
 def _check_new(name: str, others: Sequence[str]) -> None:
@@ -166,7 +181,7 @@ def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
 
 
 def write_connection(server: ServerFolder, place: Path) -> None:
-    """Flower wants the certificate's whole path, which starts with `place`."""
+    """Write Flower's `config.toml` for a server whose folder will be at the absolute `place`."""
     certificate = json.dumps(str(place / "ca.crt"), ensure_ascii=False)
     _write(
         server.path / "flwr" / "config.toml",
@@ -176,10 +191,7 @@ def write_connection(server: ServerFolder, place: Path) -> None:
 
 
 def _write_site(server: ServerFolder, bundle: Path, name: str, public: bytes | None) -> None:
-    if public is None:
-        key = keys.new_key()
-        _write(bundle / "site.key", keys.openssh(key))
-        public = keys.openssh(key.public_key())
+    public = public or _write_new_key(bundle / "site.key")
     address = join_address(server.config.host, server.config.port)
     values = {"format": FORMAT, "name": json.dumps(name), "server": json.dumps(address)}
     _write(bundle / "site.yaml", _PROFILE.format(**values))

@@ -51,11 +51,13 @@ http {{
 
 
 def nginx_config(config: ServerConfig) -> str:
+    """Return the text of the proxy's `nginx.conf`."""
     listen = join_address(config.listen, config.port)
     return _NGINX.format(listen=listen, control_port=config.control_port)
 
 
 def find_nginx() -> str:
+    """Return the path of the nginx program, or raise `InputError`."""
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])
     if found := shutil.which("nginx", path=path):
         return found

@@ -28,10 +28,13 @@ def _host(text: str) -> str:
 
 
 def join_address(host: str, port: int) -> str:
+    """Return `host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class ServerConfig(Options):
+    """The content of `server.yaml`: the server's addresses and ports."""
+
     host: Annotated[str, AfterValidator(_host)]  # as the sites dial it
     port: int = Field(8443, ge=1, le=65535)
     listen: Annotated[str, AfterValidator(_address)] = "0.0.0.0"  # the proxy's address
@@ -46,12 +49,14 @@ class ServerConfig(Options):
 
 @dataclass(frozen=True)
 class ServerFolder:
+    """The folder `server/` of a deployment, with its settings."""
+
     path: Path
     config: ServerConfig
 
     @classmethod
     def find(cls, given: str | Path) -> Self:
-        """From the deployment's folder, or from its `server/` alone."""
+        """Open it, given the deployment's folder or its `server/`."""
         folder = user_path(given).absolute()
         for path in (folder / "server", folder):
             if (path / "server.yaml").is_file():
@@ -60,8 +65,10 @@ class ServerFolder:
 
     @property
     def control_address(self) -> str:
+        """The loopback address of the SuperLink, behind the proxy."""
         return f"127.0.0.1:{self.config.control_port}"
 
     @property
     def public_keys(self) -> dict[str, Path]:
+        """The key file of each registered site, by the site's name."""
         return {path.stem: path for path in sorted((self.path / "sites").glob("[!.]*.pub"))}

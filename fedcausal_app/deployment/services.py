@@ -1,6 +1,7 @@
 """The two long-running commands of a deployment: the server's, and a site's."""
 
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -11,10 +12,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import httpx
+
+from fedcausal_app._flower.control import Control
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import Connection
-from fedcausal_app.deployment.control import Control, controlling
+from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.provision import write_connection
 from fedcausal_app.deployment.proxy import find_nginx, nginx_config
 from fedcausal_app.deployment.server_folder import ServerFolder
@@ -32,7 +36,8 @@ def serve_server(folder: str | Path) -> None:
 
     It keeps no database: a run's state is in the run's folder, and the registry in those files.
     """
-    server, nginx = ServerFolder.find(folder), find_nginx()
+    server = ServerFolder.find(folder)
+    nginx = find_nginx()
     config, path = server.config, server.path
     with ExitStack() as stack:
         stack.enter_context(locked(path, "This server is running already. Stop that one first."))
@@ -40,21 +45,16 @@ def serve_server(folder: str | Path) -> None:
             _check_free(address, path)
         (path / "nginx.conf").write_text(nginx_config(config))
         write_connection(server, path)
-        command = ["flower-superlink", "--host", "127.0.0.1", "--port", str(config.control_port)]
-        command += ["--ssl-ca-certfile", str(path / "ca.crt"), "--enable-supernode-auth"]
-        command += ["--ssl-certfile", str(path / "server.crt")]
-        command += ["--ssl-keyfile", str(path / "server.key")]
-        command += ["--disable-runtime-dependency-installation"]
-        superlink = stack.enter_context(_running(command, path / "flwr"))
+        superlink = stack.enter_context(_running(superlink_command(server), path / "flwr"))
         _wait_until_up(server, superlink)
 
         control = stack.enter_context(controlling(Connection.to(server)))
-        registered = _register(control, server, None)
+        registered = _follow_key_files(control, server, None)
         command = [nginx, "-e", "stderr", "-p", str(path), "-c", "nginx.conf"]
         proxy = stack.enter_context(_running(command, path / "flwr"))
         print(f"Sites can connect to {config.host}, port {config.port}.", flush=True)
         while superlink.poll() is None and proxy.poll() is None:
-            registered = _register(control, server, registered)
+            registered = _follow_key_files(control, server, registered)
             time.sleep(1)
         ended = "The SuperLink" if proxy.poll() is None else "nginx"
         raise RunError(f"{ended} has ended. Its last lines above say why.")
@@ -67,16 +67,7 @@ def serve_site(given: str | Path) -> None:
     _check_site(profile, path)
     profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(profile.state, f"Site {profile.name!r} is running already. Stop that one first."):
-        # As a file, since Flower's own syntax cannot quote every path.
-        node_config = profile.state / "node.toml"
-        quoted = "".join(
-            c if c not in '"\\' and c >= " " else f"\\u{ord(c):04x}" for c in str(path)
-        )
-        node_config.write_text(f'profile = "{quoted}"\n', encoding="utf-8")
-        command = ["flower-supernode", "--superlink", str(profile.server)]
-        command += ["--root-certificates", str(profile.certificate)]
-        command += ["--auth-supernode-private-key", str(profile.key)]
-        command += ["--node-config", str(node_config)]
+        command = supernode_command(profile, path)
         while True:
             with _running([*command, "--port", str(free_port())], profile.state / "flwr") as node:
                 node.wait()
@@ -88,7 +79,31 @@ def serve_site(given: str | Path) -> None:
             time.sleep(_SECONDS_BEFORE_RESTART)
 
 
+def superlink_command(server: ServerFolder) -> list[str]:
+    """Return the command that starts a SuperLink on loopback, with TLS and node authentication."""
+    return [
+        *("flower-superlink", "--host", "127.0.0.1", "--port", str(server.config.control_port)),
+        *("--ssl-ca-certfile", str(server.path / "ca.crt")),
+        *("--ssl-certfile", str(server.path / "server.crt")),
+        *("--ssl-keyfile", str(server.path / "server.key")),
+        *("--enable-supernode-auth", "--disable-runtime-dependency-installation"),
+    ]
+
+
+def supernode_command(profile: SiteProfile, path: Path) -> list[str]:
+    """Write a node config that names the profile at `path`, and return the SuperNode's command."""
+    node_config = profile.state / "node.toml"  # Flower's inline syntax cannot quote every path
+    quoted = json.dumps(str(path), ensure_ascii=False)
+    node_config.write_text(f"profile = {quoted}\n", encoding="utf-8")
+    return [
+        *("flower-supernode", "--superlink", str(profile.server)),
+        *("--root-certificates", str(profile.certificate)),
+        *("--auth-supernode-private-key", str(profile.key), "--node-config", str(node_config)),
+    ]
+
+
 def profile_path(given: str | Path) -> Path:
+    """Return the absolute path of a site's profile, given that file or the site's folder."""
     path = Path(os.path.abspath(user_path(given)))
     return path / "site.yaml" if path.is_dir() else path
 
@@ -126,15 +141,39 @@ def _wait_until_up(server: ServerFolder, superlink: subprocess.Popen[bytes]) -> 
     raise RunError("The SuperLink did not start. Its last lines above say why.")
 
 
-def _register(control: Control, server: ServerFolder, before: object) -> object:
-    """Follow the key files, if they are not as `before`. Returns how they are now."""
-    files, now = server.public_keys, {}
+def _follow_key_files(control: Control, server: ServerFolder, before: object) -> object:
+    """Update the registry if the key files differ from `before`, and return their content."""
+    files = server.public_keys
+    contents = {}
     for name, path in files.items():
         with suppress(OSError):  # it was revoked just now
-            now[name] = path.read_bytes()
-    for line in control.register_only(files) if now != before else ():
-        print(line, flush=True)
-    return now
+            contents[name] = path.read_bytes()
+    if contents != before:
+        for line in register_only(control, files):
+            print(line, flush=True)
+    return contents
+
+
+def register_only(control: Control, files: dict[str, Path]) -> Iterator[str]:
+    """Register these sites' keys and revoke all others. Yields a line for each change or fault."""
+    wanted = {}
+    for name, path in files.items():
+        try:
+            wanted[keys.pem(keys.read_public_key(path))] = name
+        except (InputError, OSError) as error:
+            yield str(error)
+    for node in control.nodes():
+        if wanted.get(node.public_key) == node.name:
+            del wanted[node.public_key]
+        else:
+            control.unregister(node)
+            yield f"Revoked {node.name}"
+    for key, name in wanted.items():
+        try:
+            control.register(name, key)
+            yield f"Registered {name}"
+        except httpx.HTTPStatusError:
+            yield f"Cannot register {name}: its key was revoked. Give it a new one."
 
 
 def _end_with_parent() -> None:

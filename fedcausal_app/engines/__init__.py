@@ -10,14 +10,17 @@ from platform import python_version
 from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.errors import InputError, RunError, as_run_error
+from fedcausal_app.events import EventSink, listening
 
 if TYPE_CHECKING:
-    from fedcausal_app.events import EventSink
     from fedcausal_app.settings import Settings
 
 
 def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
-    """Check the input, cheapest check first, and then run to the end."""
+    """Run on the engine that `settings` names, and send the progress to `report`.
+
+    The cheapest checks come first, so that bad input fails before torch is imported.
+    """
     from fedcausal_app.deployment.connection import find_connection
     from fedcausal_app.run_folder import RunFolder
     from fedcausal_app.settings.schema import LOCAL_ENGINES
@@ -25,7 +28,8 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
     if settings.engine == "ray":
         check_ray()
     if settings.engine in LOCAL_ENGINES:
-        with nullcontext() if resume else RunFolder(settings).requested(settings), _as_run_error():
+        request = nullcontext() if resume else RunFolder(settings).requested(settings)
+        with request, _as_run_error():
             _run_here(settings, report, resume)
         return
     connection = find_connection(settings.engine)
@@ -36,6 +40,7 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
 
 
 def check_ray() -> None:
+    """Raise `InputError` if Ray is not installed."""
     if not find_spec("ray"):
         raise InputError(
             f"The engine 'ray' needs Ray, which is not installed for Python {python_version()}: "
@@ -48,7 +53,6 @@ def resume_run(
 ) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
     from fedcausal_app.deployment.connection import find_connection
-    from fedcausal_app.events import listening
     from fedcausal_app.experiment.resuming import check_resumable, finished_result, stored_settings
     from fedcausal_app.settings.schema import LOCAL_ENGINES
 
@@ -71,7 +75,7 @@ def resume_run(
 
 
 def _write_missing_report(settings: Settings) -> None:
-    """For a run that was stopped between its result and its report."""
+    """Write the report of a run that was stopped after it had written its result."""
     page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
     is_current = page.exists() and page.stat().st_mtime >= result.stat().st_mtime
     if settings.report and not is_current:
@@ -82,9 +86,8 @@ def _write_missing_report(settings: Settings) -> None:
 
 def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets import open_data
-    from fedcausal_app.events import listening
 
-    with listening(report):  # a card may download
+    with listening(report):  # opening a dataset card may download its data
         sources = len(open_data(settings).sources)
         from fedcausal_app.clients.encoding_time import announce_encoding  # imports torch
         from fedcausal_app.methods import registry

@@ -1,4 +1,4 @@
-"""One run of a comparison: go on with what its folder holds, and never delete any of it."""
+"""One run of a comparison: resume it from its folder, and never delete what that holds."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,10 @@ from fedcausal_app.storage import set_aside
 
 
 def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:
-    """Leave a result or an error in the run's folder. It may read only the data of `snapshot`."""
+    """Do a run inline, and leave its result or its error in its folder.
+
+    The run fails if its data differs from `snapshot`, which the comparison took at its start.
+    """
     folder = Path(run.out)
     own = {"engine": "inline", "threads": run.threads or threads, "report": False}
     with holding_to(snapshot):
@@ -29,7 +32,7 @@ def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:
 
 
 def _finish(run: Settings, folder: Path) -> None:
-    result_if_whole(folder)  # a damaged result alone is made again from the checkpoint
+    result_if_whole(folder)  # sets a damaged result aside, to be remade from the checkpoint
     try:
         run_inline(run, lambda event: None, resume=has_begun(folder))
     except DamagedFileError as error:

@@ -34,11 +34,13 @@ clientapp = "fedcausal_app.client_app:app"
 
 
 def app_manifest(name: str, config: dict[str, str]) -> str:
+    """Return the `pyproject.toml` of an app that uses our ServerApp and ClientApp."""
     lines = (f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in config.items())
     return _APP.format(name=name, config="\n".join(lines))
 
 
 def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
+    """Write a Flower app with this run config, and with the code of `method` if it is a user's."""
     folder.mkdir()
     (folder / "pyproject.toml").write_text(app_manifest("fedcausal-app", config), encoding="utf-8")
     for source, name in _files_of(method):
@@ -47,6 +49,7 @@ def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
 
 
 def check_importable(method: str) -> None:
+    """Raise `InputError` for a method that is defined in the running script."""
     if method.startswith("__main__:"):
         raise InputError(
             f"Other processes cannot import {method!r}. Move it to a module, or set engine=inline."

@@ -18,6 +18,7 @@ class InlineGrid(InProcessGrid):
 
 
 def run_inline(settings: Settings, report: EventSink, resume: bool = False) -> None:
+    """Do a whole run in this process, one site after another."""
     try:
         run_experiment(settings, InlineGrid(), report, resume)
     finally:

@@ -45,10 +45,13 @@ Give whole paths. `pyproject.toml` has every setting, and `fedcausal list settin
 
 
 def write_new_app(folder: Path) -> None:
+    """Write the app's files into a new or empty folder."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Give a new folder.")
     words = re.findall(r"[a-z0-9]+", folder.absolute().name.lower())
-    name = "-".join(words if words and words[0][0].isalpha() else ["app", *words])[:32].rstrip("-")
+    if not (words and words[0][0].isalpha()):
+        words.insert(0, "app")
+    name = "-".join(words)[:32].rstrip("-")  # as Flower requires of an app's name
     keys = ["config", "set", "resume", *Settings.describe(), *registry.describe_options()]
     files = {
         "pyproject.toml": app_manifest(name, dict.fromkeys(keys, "")) + _NO_SYNC,

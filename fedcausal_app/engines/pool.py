@@ -1,14 +1,12 @@
 """Do many runs on workers that start once. Each run is inline within its worker."""
 
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
-from unittest.mock import patch
+from typing import Any
 
 import joblib
 
@@ -18,7 +16,7 @@ from fedcausal_app.engines import check_ray
 from fedcausal_app.engines.attempt import attempt
 from fedcausal_app.engines.bundle import check_importable
 from fedcausal_app.engines.resources import divide, visible_gpus
-from fedcausal_app.environment import child_environment, scratch_folder
+from fedcausal_app.environment import child_environment, scratch_folder, using_environment
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.hardware import choose_device
 from fedcausal_app.run_folder import record_failure
@@ -26,16 +24,21 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
 
 
-class Pool:
-    """`runs` are all that may be asked of it, so that what is missing never changes the threads."""
+class Pool(ExitStack):
+    """The workers of a comparison. As a context manager, it shuts down the Ray that it starts.
+
+    `runs` are all of the comparison's runs, finished or not. A resumed comparison then gives each
+    run as many threads as before, and so the same weights. `jobs` limits the runs at once.
+    """
 
     def __init__(self, runs: Sequence[Settings], jobs: int | None) -> None:
+        super().__init__()
         first = runs[0]
         if first.engine not in LOCAL_ENGINES or first.cluster:
             raise InputError(
                 "A comparison runs on this machine. Set 'engine' to 'ray' or 'inline'."
             )
-        self._is_inline, self._stack = first.engine == "inline", ExitStack()
+        self._is_inline = first.engine == "inline"
         if not self._is_inline:
             check_ray()
             for run in runs:
@@ -44,16 +47,10 @@ class Pool:
         most = 1 if self._is_inline else min(len(runs), jobs or len(runs))
         self.resources = divide(most, joblib.cpu_count(), len(self._gpus), first.threads)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
     def each(
         self, runs: Sequence[Settings], snapshot_of: Callable[[Settings], Snapshot | None]
     ) -> Iterator[Settings]:
-        """Yield each run when it has ended. Its folder then has a result or an error."""
+        """Do the runs, and yield each as soon as its folder has a result or an error."""
         threads = self.resources.threads
         if self._is_inline:
             for run in runs:
@@ -81,18 +78,16 @@ class Pool:
 
     @cached_property
     def _task(self) -> Any:
-        """Starts Ray, which a comparison with nothing left to do never needs."""
-        environment = child_environment(self._stack.enter_context(scratch_folder()), self._gpus)
-        self._stack.enter_context(patch.dict(os.environ, environment))
+        """`attempt` as a Ray task. Ray starts only here, as a finished comparison needs none."""
+        environment = child_environment(self.enter_context(scratch_folder()), self._gpus)
+        self.enter_context(using_environment(environment))
         quieten_ray()
         import ray
 
         if not ray.is_initialized():
             if threading.current_thread() is threading.main_thread():  # Ray sets its own handler
-                self._stack.callback(
-                    signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)
-                )
-            self._stack.callback(ray.shutdown)
+                self.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            self.callback(ray.shutdown)
             quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
             ray.init("local", num_cpus=self.resources.workers, **quiet)  # type: ignore[arg-type]
         # Without `max_calls`, Ray would start a new process for each task that has a GPU.

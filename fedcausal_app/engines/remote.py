@@ -8,8 +8,9 @@ from typing import Any
 
 import httpx
 
+from fedcausal_app._flower.control import Control
 from fedcausal_app.deployment.connection import Connection
-from fedcausal_app.deployment.control import Control, controlling
+from fedcausal_app.deployment.control import controlling
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.environment import scratch_folder
 from fedcausal_app.errors import RunError, unknown
@@ -21,7 +22,8 @@ from fedcausal_app.settings import Settings
 def run_remotely(
     connection: Connection, settings: Settings, report: EventSink, resume: bool
 ) -> None:
-    registry.create(settings)  # the server would find a fault too, but later
+    """Submit a run and wait for its end. Unless `settings` name sites, it uses all registered."""
+    registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
         names = [node.name for node in control.nodes()]
         if names and all(names) and not resume:
@@ -30,7 +32,8 @@ def run_remotely(
                     raise unknown("site", name, names)
             settings = settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
         order = json.dumps({"settings": settings.to_flat(), "resume": resume})
-        _follow(control, settings.algorithm, {"order": order}, report)
+        run = _submit(control, connection, settings.algorithm, {"order": order})
+        _follow(control, run, report)
 
 
 def resume_remotely(
@@ -40,23 +43,23 @@ def resume_remotely(
     report: EventSink,
     trust_code: bool,
 ) -> None:
-    """The folder lies on the server alone, where a user's own method must then be installed."""
+    """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
         order = json.dumps({"changes": changes, "trust-code": trust_code})
-        config = {"resume": str(folder), "order": order}
-        _follow(control, "fedavg", config, report)
+        run = _submit(control, connection, "fedavg", {"resume": str(folder), "order": order})
+        _follow(control, run, report)
 
 
-def _follow(control: Control, method: str, config: dict[str, str], report: EventSink) -> None:
+def _submit(control: Control, connection: Connection, method: str, config: dict[str, str]) -> int:
     with scratch_folder() as scratch:
         write_app(scratch / "app", method, config)
-        run = control.start(scratch / "app")
-    report(
-        {
-            "event": "note",
-            "text": f"Submitted as Flower's run {run}. Its folder lies on the server.",
-        }
-    )
+        return control.start(scratch / "app", connection.federation)
+
+
+def _follow(control: Control, run: int, report: EventSink) -> None:
+    """Relay the events in a run's log until the run ends. Ctrl-C stops the run."""
+    text = f"Submitted as Flower's run {run}. Its folder lies on the server."
+    report({"event": "note", "text": text})
     other_lines: deque[str] = deque(maxlen=40)
     try:
         for line in control.log_lines(run):

@@ -13,20 +13,25 @@ MOST_WORKERS_PER_GPU = 4
 
 @dataclass(frozen=True)
 class Resources:
+    """How many Ray workers to start, and what each of them gets."""
+
     workers: int
     threads: int  # of each worker
     gpu_share: float  # of each worker
 
 
 def visible_gpus(device: torch.device) -> list[str]:
+    """Return the GPUs that `device` allows, as `CUDA_VISIBLE_DEVICES` names them."""
     if device.type != "cuda":
         return []
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = listed.split(",")[:count] if listed else [str(index) for index in range(count)]
     return names if device.index is None else [names[device.index]]
 
 
 def divide(sites: int, cores: int, gpus: int, threads: int | None) -> Resources:
+    """Share the cores and GPUs among at most `sites` workers, with `threads` each if given."""
     limit = gpus * MOST_WORKERS_PER_GPU if gpus else MOST_WORKERS
     workers = max(1, min(sites, cores // (threads or 1), limit))
     share = math.floor(100 / math.ceil(workers / gpus)) / 100 if gpus else 0.0
@@ -34,6 +39,6 @@ def divide(sites: int, cores: int, gpus: int, threads: int | None) -> Resources:
 
 
 def usual_threads(cores: int) -> int:
-    """The threads of a process that has these cores: all, unless OMP_NUM_THREADS allows fewer."""
+    """Return the threads for a process with these cores: all, unless OMP_NUM_THREADS is lower."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores

@@ -17,12 +17,14 @@ from fedcausal_app.events import EVENTS_VARIABLE, EventSink, pass_on
 from fedcausal_app.hardware import choose_device
 from fedcausal_app.plan import make_plan
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import HardwareSettings
 
 # Flower hands each node one message every 0.1 s, so a node for each site is quickest.
 _MOST_NODES = 64
 
 
 def run_simulation(settings: Settings, sources: int, report: EventSink, resume: bool) -> None:
+    """Do a whole run of `sources` training sites in Flower's simulation, and wait for its end."""
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
@@ -30,7 +32,8 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
     make_plan("", settings, False)
     report({"event": "note", "text": "Starting Flower and Ray"})
 
-    nodes, gpus = min(sources, _MOST_NODES), visible_gpus(device) if device else []
+    nodes = min(sources, _MOST_NODES)
+    gpus = visible_gpus(device) if device else []
     if device:
         resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
         # Ray shows each worker its own GPU as the first.
@@ -41,18 +44,17 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         federation = _cluster_config(nodes, settings)
 
     with scratch_folder() as scratch:
-        order, events = {"settings": settings.to_flat(), "resume": resume}, scratch / "events.jsonl"
-        write_app(scratch / "app", settings.algorithm, {"order": json.dumps(order)})
-        events.touch()
-        environment = child_environment(scratch, gpus) | {EVENTS_VARIABLE: str(events)}
+        order = json.dumps({"settings": settings.to_flat(), "resume": resume})
+        write_app(scratch / "app", settings.algorithm, {"order": order})
+        environment = child_environment(scratch, gpus)
         if settings.cluster:
             environment["RAY_ADDRESS"] = settings.cluster
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], environment["RAY_TMPDIR"]
         _follow(scratch, federation, environment, report)
 
 
-def _cluster_config(nodes: int, settings: Settings) -> str:
-    """A cluster has its own resources, of which each worker takes these."""
+def _cluster_config(nodes: int, settings: HardwareSettings) -> str:
+    """Return the `--federation-config` for a Ray cluster, which knows its own cores and GPUs."""
     gpu_share = 1 / MOST_WORKERS_PER_GPU if settings.device.startswith("cuda") else 0.0
     return (
         f"num-supernodes={nodes} client-resources-num-cpus={settings.threads} "
@@ -61,6 +63,7 @@ def _cluster_config(nodes: int, settings: Settings) -> str:
 
 
 def federation_config(nodes: int, resources: Resources) -> str:
+    """Return the `--federation-config` of `flwr run` for a simulation on this machine."""
     # Ray's CPUs are only counted, so one each gives the number of workers that we want.
     return (
         f"num-supernodes={nodes} init-args-num-cpus={resources.workers} "
@@ -71,21 +74,19 @@ def federation_config(nodes: int, resources: Resources) -> str:
 def _follow(scratch: Path, federation: str, environment: dict[str, str], report: EventSink) -> None:
     """Start the supervisor, and relay the server's events until the run ends."""
     log = scratch / "flower.log"
-    with (
-        log.open("wb") as output,
-        (scratch / "events.jsonl").open(encoding="utf-8") as events,
-    ):
+    with log.open("wb") as output, open(scratch / "events.jsonl", "w+", encoding="utf-8") as events:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "fedcausal_app.engines.supervisor", str(scratch), federation],
             cwd=scratch,
-            env=environment,
+            env=environment | {EVENTS_VARIABLE: events.name},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C reaches us alone, and we end the rest in order
         )
         try:
-            unread, is_alive = "", True
+            unread = ""
+            is_alive = True
             while is_alive:
                 time.sleep(0.1)
                 is_alive = supervisor.poll() is None

@@ -1,4 +1,4 @@
-"""A process that owns one SuperLink and all that it starts, and ends them however a run ends.
+"""A process that runs one simulation, and then kills every process that the simulation started.
 
 It stops when the run does or when its standard input closes, which also happens if the process
 that started it is killed.
@@ -21,13 +21,15 @@ from fedcausal_app.environment import free_port
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"
 _START_SECONDS = 300
+SUPERLINK = "flower-superlink --insecure --simulation --disable-runtime-dependency-installation"
 
 
 class _AbandonedError(Exception):
-    """Nobody waits for the run any more."""
+    """Standard input has closed, so nobody waits for the run any more."""
 
 
 def _pause() -> None:
+    """Wait a moment, and raise `_AbandonedError` if standard input has closed."""
     if select.select([sys.stdin], [], [], 0.1)[0]:
         raise _AbandonedError
 
@@ -49,11 +51,7 @@ def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
     deadline = time.monotonic() + _START_SECONDS
     for _ in range(3):
         port = free_port()
-        superlink = _start(
-            scratch,
-            *("flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"),
-            *("--port", str(port), "--disable-runtime-dependency-installation"),
-        )
+        superlink = _start(scratch, *SUPERLINK.split(), "--host", "127.0.0.1", "--port", str(port))
         while superlink.poll() is None and time.monotonic() < deadline:
             if _listens(superlink.pid, port):
                 return superlink, port
@@ -77,7 +75,8 @@ def _run(scratch: Path, federation: str) -> None:
 
 def _descendants(scratch: Path) -> list[psutil.Process]:
     me = psutil.Process()
-    children, found = set(me.children(recursive=True)), []
+    children = set(me.children(recursive=True))
+    found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             # Ray's workers overwrite their environment with a title, but stay in our session.
@@ -91,7 +90,7 @@ def _descendants(scratch: Path) -> list[psutil.Process]:
     return found
 
 
-def _age(process: psutil.Process) -> float:
+def _start_time(process: psutil.Process) -> float:
     with suppress(psutil.Error):
         return process.create_time()
     return 0.0
@@ -102,14 +101,16 @@ def _end_descendants(scratch: Path) -> None:
     deadline = time.monotonic() + 30
     while (processes := _descendants(scratch)) and time.monotonic() < deadline:
         # Parents first, so that no server outlives its workers and takes them for absent sites.
-        for process in sorted(processes, key=_age):
+        for process in sorted(processes, key=_start_time):
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)
 
 
 def main() -> None:
-    scratch, federation, parent = Path(sys.argv[1]), sys.argv[2], os.getppid()
+    """Run the app in `SCRATCH/app`. The arguments are SCRATCH and a `--federation-config`."""
+    scratch, federation = Path(sys.argv[1]), sys.argv[2]
+    parent = os.getppid()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(_AbandonedError, KeyboardInterrupt):

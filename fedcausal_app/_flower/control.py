@@ -1,0 +1,71 @@
+"""A client for the SuperLink's control routes, which Flower offers only through its CLI."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from flwr.cli.build import build_fab_from_disk
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+from flwr.proto import control_pb2 as requests
+from flwr.proto.fab_pb2 import Fab
+from flwr.supercore.control.control_http_client import ControlHttpClient
+
+# A SuperLink takes a node's signed request only if its age, in seconds, lies between these.
+MIN_REQUEST_AGE = -SYSTEM_TIME_TOLERANCE
+MAX_REQUEST_AGE = TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
+
+
+class Node(NamedTuple):
+    """A SuperNode in the SuperLink's registry. Its `status` is "online" while it is connected."""
+
+    node_id: int
+    name: str
+    status: str
+    public_key: bytes
+
+
+class Control:
+    """Manages a SuperLink's nodes and runs. A request that fails raises an `httpx.HTTPError`."""
+
+    def __init__(self, address: str, certificate: Path | None, is_insecure: bool) -> None:
+        trusted = certificate.read_bytes() if certificate else None
+        self._client = ControlHttpClient.from_server_address(address, is_insecure, trusted, [])
+
+    def close(self) -> None:
+        """Close the HTTP connection."""
+        self._client.close()
+
+    def nodes(self) -> list[Node]:
+        """Return the registered nodes, whether or not they are connected."""
+        found = self._client.ListNodes(requests.ListNodesRequest()).nodes_info
+        nodes = (Node(one.node_id, one.name, one.status, one.public_key) for one in found)
+        return [node for node in nodes if node.status != "unregistered"]
+
+    def register(self, name: str, public_key: bytes) -> None:
+        """Let the holder of a key, in PEM form, connect. A key can be registered only once."""
+        self._client.RegisterNode(requests.RegisterNodeRequest(public_key=public_key, name=name))
+
+    def unregister(self, node: Node) -> None:
+        """Disconnect a node, and refuse its key from now on."""
+        self._client.UnregisterNode(requests.UnregisterNodeRequest(node_id=node.node_id))
+
+    def start(self, app: Path, federation: str = "") -> int:
+        """Submit the Flower app in the folder `app`, and return the id of its run."""
+        content = build_fab_from_disk(app)
+        fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
+        return self._client.StartRun(
+            requests.StartRunRequest(fab=fab, federation=federation)
+        ).run_id
+
+    def log_lines(self, run: int) -> Iterator[str]:
+        """Yield the lines that the ServerApp prints, as they come and until the run ends."""
+        unread = ""
+        for piece in self._client.StreamLogs(requests.StreamLogsRequest(run_id=run)):
+            *lines, unread = (unread + piece.log_output).split("\n")
+            yield from lines
+        yield unread
+
+    def stop(self, run: int) -> None:
+        """Stop a run, and its ServerApp."""
+        self._client.StopRun(requests.StopRunRequest(run_id=run))
