@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from torch import nn
+
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
@@ -19,6 +21,8 @@ _HEAVY_SIZE = 96
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings, and what the server has found out about their backbone."""
+
     run_id: str  # our own, because Flower's changes when a run is submitted again
     settings: Settings
     preprocessing: Preprocessing
@@ -31,14 +35,17 @@ class Plan:
         return is_published(self.settings.backbone) and self.preprocessing.size >= _HEAVY_SIZE
 
     def to_json(self) -> str:
-        backbone = asdict(self.preprocessing), self.encoder and asdict(self.encoder)
-        return json.dumps([self.run_id, self.settings.to_flat(), *backbone, self.weights_sha256])
+        """The plan as every request holds it."""
+        return json.dumps(asdict(self) | {"settings": self.settings.to_flat()})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        run_id, settings, preprocessing, encoder, weights = json.loads(text)
-        backbone = Preprocessing(**preprocessing), encoder and Encoder.from_dict(encoder)
-        return cls(run_id, Settings.from_flat(settings), *backbone, weights)
+        """Undo `to_json`."""
+        found = json.loads(text)
+        found["settings"] = Settings.from_flat(found["settings"])
+        found["preprocessing"] = Preprocessing(**found["preprocessing"])
+        found["encoder"] = found["encoder"] and Encoder.from_dict(found["encoder"])
+        return cls(**found)
 
 
 def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, Backbone | None]:
@@ -53,3 +60,9 @@ def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, B
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
     return Plan(run_id, settings, backbone.preprocessing, encoder, pin), backbone
+
+
+def frozen_names(model: nn.Module) -> list[str]:
+    """The parameters that take no gradient. They stay in the model, but need not travel."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return [name for name, parameter in parameters if not parameter.requires_grad]

@@ -55,6 +55,7 @@ def has_begun(folder: Path) -> bool:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
+    """The content of the run's `result.json`. Raises `DamagedFileError` if it is not whole."""
     result = read_json(folder / "result.json")
     if missing := [key for key in _RESULT_KEYS if key not in result]:
         raise damaged(folder / "result.json", ValueError(f"it lacks {missing[0]!r}"))
@@ -74,6 +75,7 @@ def result_if_whole(folder: Path) -> dict[str, Any] | None:
 
 
 def record_failure(folder: Path, error: Exception) -> None:
+    """Write `error.txt`: the message on its first line, and then the traceback."""
     failure = as_run_error(error)
     with suppress(OSError):  # a full disk must not hide the first error
         folder.mkdir(parents=True, exist_ok=True)
@@ -137,6 +139,8 @@ def _lines(records: Sequence[dict[str, Any]]) -> str:
 
 
 class RunFolder:
+    """The folder `settings.out`, as the run that writes it uses it."""
+
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.out)
         self._records_written = 0
@@ -167,8 +171,9 @@ class RunFolder:
             raise
 
     def locked(self, wait: bool = False) -> AbstractContextManager[None]:
+        """Hold the folder for this process. With `wait`, another holder gets a moment to end."""
         busy = f"Another run is writing {self.path}. Wait for it to end."
-        return locked(self.path, busy, _LOCK_SECONDS * wait)
+        return locked(self.path, busy, _LOCK_SECONDS if wait else 0)
 
     def claim(self, settings: Settings, records: Sequence[dict[str, Any]] = ()) -> None:
         """Write `config.yaml` and the rounds so far. The caller holds the lock."""
@@ -200,6 +205,7 @@ class RunFolder:
 
 
 def warnings_of_faults(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """A sentence for each site that was absent or rejected in some round."""
     for key in ("absent", "rejected"):
         faults = defaultdict(list)
         for record in records:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
-from flwr.superlink.grid import HttpGrid
 
 from fedcausal_app import client_app
-from fedcausal_app._flower.grids import InProcessGrid
+from fedcausal_app._flower.grids import InProcessGrid, is_remote
 from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.events import listening
 from fedcausal_app.experiment.progress import server_reporting
@@ -23,6 +22,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Start or resume the run that the run config describes."""
     config = dict(context.run_config)
     # `fedcausal run` sends the settings as it has resolved them, and reads events from the log.
     order = json.loads(str(config.pop("order", "{}")))
@@ -34,8 +34,8 @@ def main(grid: Grid, context: Context) -> None:
         elif order:
             settings = Settings.from_flat(order["settings"])
         else:
-            settings = resolve(config, is_deployed=isinstance(grid, HttpGrid))
-        if not order and not isinstance(grid, HttpGrid):  # `flwr run`, simulating on this machine
+            settings = resolve(config, is_deployed=is_remote(grid))
+        if not order and not is_remote(grid):  # `flwr run`, simulating on this machine
             with listening(report):
                 announce_encoding([settings])
         grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+from fedcausal_app.wire import Parcel
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
 from fedcausal_app.arrays import read_arrays, sha256, weighted_mean, write_arrays
 from fedcausal_app.storage import atomic
-from fedcausal_app.wire import Parcel
 
 dtypes = st.sampled_from(["float32", "float64", "int64"])
 shapes = arrays_of.array_shapes(min_dims=0, min_side=0)

@@ -9,9 +9,37 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 NO_HANDLER = "No query function registered"  # in the error of a ClientApp that lacks one
 _FIRST_NODE_ID = 2  # 1 is the SuperLink's
+
+# The errors that the SuperLink sends in place of a node's reply.
+NO_REPLY = "no reply came in time"
+ABSENCES = {
+    ErrorCode.NODE_UNAVAILABLE: "its connection was lost",
+    ErrorCode.MESSAGE_UNAVAILABLE: NO_REPLY,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: NO_REPLY,
+}
+# Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
+_PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
+
+
+def is_remote(grid: Grid) -> bool:
+    """Whether the grid is a deployment's, and not a simulation's."""
+    return isinstance(grid, HttpGrid)
+
+
+def poll_pause(grid: Grid) -> float | None:
+    """Seconds between polls for replies. `None` for a grid with its own `send_and_receive`."""
+    return _PAUSES.get(type(grid).send_and_receive)
+
+
+def registered_names(grid: Grid) -> dict[int, str]:
+    """The nodes that are online, with the name under which each one's key is registered."""
+    if isinstance(grid, HttpGrid):
+        return {node.node_id: node.name for node in grid.get_nodes()}
+    return dict.fromkeys(grid.get_node_ids(), "")
 
 
 class InProcessGrid(Grid):

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from flwr.app import Error, RecordDict
 
-from fedcausal_app import wire
+from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.encoding_time import EncodingForecast
 from fedcausal_app.clients.fingerprint import secret_in
+from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets.one_site import OneSite
@@ -16,8 +17,11 @@ from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
+from fedcausal_app.protocol.failures import pack_error
+from fedcausal_app.protocol.packing import pack, unpack
+from fedcausal_app.protocol.replies import RollCallReply, SiteInfo
+from fedcausal_app.protocol.requests import REQUESTS, RollCall
 from fedcausal_app.settings import Settings
-from fedcausal_app.wire import Parcel
 
 _LOG = logging.getLogger("flwr")
 
@@ -25,41 +29,47 @@ _LOG = logging.getLogger("flwr")
 class _DeployedRuntime(SiteRuntime):
     least_images = 5
 
+    def _own_weights(self, classes: list[str]) -> Arrays:
+        """A site downloads no backbone that trains. Unless it has the files, the server sends it."""
+        name = self.settings.backbone
+        if self.settings.pretrained and is_published(name) and "local-dir:" not in name:
+            return {}
+        return super()._own_weights(classes)
+
 
 class DeployedSite:
+    """Answers the server's requests as the profile at this path allows."""
+
     def __init__(self, profile_path: str) -> None:
         self._profile_path = profile_path
         self._held: tuple[object, SiteRuntime] | None = None
 
     def respond(self, kind: str, content: RecordDict) -> RecordDict | Error:
+        """The reply to one request, or an error that names none of the site's files."""
         try:
-            request = Parcel.unpack(content)
-            reply = self._host(request.info["plan"], kind == wire.ROLL_CALL).handle(kind, request)
-            for site in reply.info.get("sites", ()):
-                _keep_file_names(site)
-            return reply.pack()
+            request = unpack(REQUESTS[kind], content)
+            reply = respond(self._runtime(request.plan, isinstance(request, RollCall)), request)
+            if isinstance(reply, RollCallReply):
+                reply = reply.replace(sites=list(map(_without_file_names, reply.sites)))
+            return pack(reply)
         except Exception as error:
             self._held = None  # so that a mended folder or profile is read again
             return discreet(error)
 
-    def _host(self, text: str, is_fresh: bool) -> SiteRuntime:
+    def _runtime(self, text: str, is_fresh: bool) -> SiteRuntime:
         profile = read_profile(self._profile_path)
         if is_fresh or not self._held or self._held[0] != (text, profile):
             self._held = None  # frees the old run's memory first
             plan = localise(Plan.from_json(text), profile)
-            data = open_site(profile, plan)
-            host = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
-            if plan.encoder and host.device.type == "cpu":
+            trains = profile.role == "train"
+            data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
+            runtime = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
+            if plan.encoder and runtime.device.type == "cpu":
                 forecast = EncodingForecast()
                 forecast.add(plan, data)
                 forecast.announce()
-            self._held = (text, profile), host
+            self._held = (text, profile), runtime
         return self._held[1]
-
-
-def open_site(profile: SiteProfile, plan: Plan) -> OneSite:
-    trains = profile.role == "train"
-    return OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
 
 
 def localise(plan: Plan, profile: SiteProfile) -> Plan:
@@ -83,9 +93,8 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
 
 def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
     site, dp, most = f"Site {profile.name!r}", settings.dp, profile.max_epsilon
-    is_held_out = profile.role == "train" and name_key(profile.name) in map(
-        name_key, settings.target
-    )
+    targets = set(map(name_key, settings.target))
+    is_held_out = profile.role == "train" and name_key(profile.name) in targets
     if is_held_out and (profile.require or most):
         raise RefusalError(f"{site} requires privacy, which a target's scores do not have.")
     if "secure-aggregation" in profile.require and not settings.secure_aggregation:
@@ -96,7 +105,9 @@ def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
 
 
 def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
-    for folder in profile.encoders if is_published(name) else ():
+    if not is_published(name):
+        return name
+    for folder in profile.encoders:
         local = f"{name.partition(':')[0]}:local-dir:{folder}"
         if find_network(local).identify()[0] == weights_sha256:
             return local
@@ -108,22 +119,21 @@ def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
     return name
 
 
-def _keep_file_names(site: dict[str, object]) -> None:
-    skipped, warnings = site["skipped"], site["warnings"]
-    assert isinstance(skipped, dict)
-    assert isinstance(warnings, list)
-    for text in [*(f"Skipped {path} ({why})" for path, why in skipped.items()), *warnings]:
+def _without_file_names(site: SiteInfo) -> SiteInfo:
+    for path, why in site.skipped.items():
+        _LOG.warning("Skipped %s (%s)", path, why)
+    for text in site.warnings:
         _LOG.warning("%s", text)
     summary = (
-        f"Site {site['name']!r} skipped {len(skipped)} file(s) and has {len(warnings)} "
+        f"Site {site.name!r} skipped {len(site.skipped)} file(s) and has {len(site.warnings)} "
         "warning(s) about its data. Its own log has them."
     )
-    site.update(skipped={}, warnings=[summary] if skipped or warnings else [])
+    return site.replace(skipped={}, warnings=[summary] if site.skipped or site.warnings else [])
 
 
 def discreet(error: Exception) -> Error:
     """Log the error here, and give the server only its kind. Its text may name a patient."""
-    packed = wire.pack_error(error)
+    packed = pack_error(error)
     _LOG.error("%s", packed.reason)
     if isinstance(error, RefusalError):
         return packed

@@ -25,15 +25,13 @@ _BATCHES_IN_A_SHARD = 8  # an interrupted run loses at most so many
 
 
 class SiteEncoder:
+    """Turns a site's images into a frozen encoder's features, through the feature cache."""
+
     def __init__(
         self, encoder: Encoder, views: Views, device: torch.device, precision: str
     ) -> None:
-        self._encoder, self._views, self._device, self._precision = (
-            encoder,
-            views,
-            device,
-            precision,
-        )
+        self._encoder, self._views = encoder, views
+        self._device, self._precision = device, precision
         self._network: Backbone | None = None
         self._caches: dict[int, FeatureCache] = {}
         largest = min(inference_batch(encoder.preprocessing.size), 256)

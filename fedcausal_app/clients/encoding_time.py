@@ -28,7 +28,7 @@ _DECISIVE |= {"backbone", "pretrained", "image_size", "precision"}
 
 
 def announce_encoding(runs: Iterable[Settings]) -> None:
-    """For simulated runs that share this machine's cores and its cache."""
+    """Tell the user how long these simulated runs will encode for, all together."""
     forecast, seen = EncodingForecast(), set()
     for settings in runs:
         if not (settings.frozen and is_published(settings.backbone)) or settings.cluster:
@@ -50,6 +50,7 @@ class EncodingForecast:
         self._has_views = False
 
     def add(self, plan: Plan, data: FederatedData) -> None:
+        """Count what one run would have to encode."""
         assert plan.encoder
         views, precision = registry.create(plan.settings).views, _precision(plan)
         encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision)
@@ -61,13 +62,16 @@ class EncodingForecast:
                 self._has_views |= bool(views.train and not views.predict)
 
     def announce(self) -> None:
+        """Give the user a note for each encoder that has work to do."""
         for key, plan in self._plans.items():
             assert plan.encoder
             network, count = plan.encoder.load(), len(self._missing[key])
             seconds = count * _seconds_an_image(network, plan)
-            text = f"Encoding {count:,} images{' and views of them' * self._has_views} with "
-            text += f"{plan.encoder.name} will take about {_duration(seconds)} on this CPU. "
-            text += "Later runs find them in the cache."
+            what = "images and views of them" if self._has_views else "images"
+            text = (
+                f"Encoding {count:,} {what} with {plan.encoder.name} will take about "
+                f"{_duration(seconds)} on this CPU. Later runs find them in the cache."
+            )
             if seconds >= _LONG:
                 text += f" Quicker: {', or '.join(self._quicker_ways(network))}."
             tell("note", text)

@@ -12,7 +12,7 @@ from fedcausal_app.storage import atomic
 
 
 def fingerprint(data: SiteData, key: bytes) -> str:
-    """Tells whether the images change. Under a site's secret key it tells nothing else."""
+    """A keyed hash of the images and labels. With a secret `key` it shows only that they changed."""
     digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
     for split in data.splits.values():
         digest.update(split.labels.tobytes())
@@ -22,6 +22,7 @@ def fingerprint(data: SiteData, key: bytes) -> str:
 
 
 def secret_in(folder: Path) -> bytes:
+    """The site's secret key for `fingerprint`, which is made on first use."""
     path = folder / "secret"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".secret.lock"):

@@ -13,6 +13,8 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.routing import route
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound
@@ -25,9 +27,11 @@ from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.protocol.packing import from_record, pack, unpack
+from fedcausal_app.protocol.replies import Scores
+from fedcausal_app.protocol.requests import REQUESTS, RollCall, SiteRequest
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.storage import cache_folder
-from fedcausal_app.wire import Parcel, from_record
 
 # Of (images, labels), or of dicts that hold them. Labels are positions in `classes`.
 Loader = Iterable[Any]
@@ -37,7 +41,7 @@ _LABEL_KEYS = ("label", "labels", "target", "y")
 
 @dataclass(frozen=True)
 class OwnSite:
-    """`network` maps images to features: the method adds its own head."""
+    """A site with your own parts. `network` maps images to features: the method adds its head."""
 
     name: str
     network: nn.Module
@@ -58,18 +62,18 @@ class OwnSite:
 def client_app(load: Callable[[Context], OwnSite]) -> ClientApp:
     """A ClientApp for our strategies with `backbone="own"`. `load` runs for each message."""
 
-    def respond(message: Message, context: Context) -> RecordDict:
-        request = Parcel.unpack(message.content)
-        plan = Plan.from_json(request.info["plan"])
+    def answer(message: Message, context: Context) -> RecordDict:
+        request = unpack(REQUESTS[message.metadata.message_type], message.content)
+        plan = Plan.from_json(request.plan)
         if plan.settings.backbone != OWN:
             raise InputError(f"This site has its own network. Give the strategy backbone={OWN!r}.")
         with seeded(plan.settings.seed):
-            host = _OwnRuntime(plan, load(context))
-        if partitions := context.node_config.get("num-partitions"):
-            host.partitions = int(partitions)
-        return host.handle(message.metadata.message_type, request).pack()
+            runtime = _OwnRuntime(plan, load(context))
+        if isinstance(request, RollCall) and "num-partitions" in context.node_config:
+            request = request.replace(partitions=int(context.node_config["num-partitions"]))
+        return pack(respond(runtime, request))
 
-    return route(respond)
+    return route(answer)
 
 
 class _OwnBackbone(Backbone):
@@ -139,16 +143,11 @@ class _OwnData:
 
 
 class _OwnRuntime(SiteRuntime):
-    partitions: int | None = None
-
     def __init__(self, plan: Plan, site: OwnSite) -> None:
         self._site, self._loaders = site, {"train": site.train, "validation": site.validation}
         super().__init__(plan, _OwnData(site), site.state)
 
-    def roll_call(self, request: Parcel) -> Parcel:
-        return Parcel(super().roll_call(request).info | {"partitions": self.partitions})
-
-    def _counts(self, site: str) -> dict[str, dict[str, int]]:
+    def counts(self, site: str) -> dict[str, dict[str, int]]:
         classes, counts = self._load(site).classes, {}
         for split, loader in self._loaders.items():
             found = Counter(label for batch in loader for label in _as_pair(batch)[1].tolist())
@@ -163,12 +162,16 @@ class _OwnRuntime(SiteRuntime):
     def _backbone(self) -> Backbone:
         return _OwnBackbone(self._site)
 
-    def _begin(self, request: Parcel) -> SiteRound:
-        base = vars(super()._begin(request))
+    def _own_weights(self, classes: list[str]) -> Arrays:
+        weights = self.model(classes).get_weights()
+        return {name: weights[name] for name in self.frozen_names}
+
+    def begin(self, request: SiteRequest) -> SiteRound:
+        base = vars(super().begin(request))
         return _OwnRound(**base, loaders=self._loaders, own_classes=self._site.classes)
 
     @torch.no_grad()
-    def _validate(self, local: SiteRound) -> dict[str, Any]:
+    def validate(self, local: SiteRound) -> Scores:
         with seeded(local.seed("predict"), self.device):
             pairs = [(x.cpu().numpy(), y.cpu().numpy()) for x, y in local.batches("validation")]
         found = local.model.log_probabilities((x for x, _ in pairs), self.views)

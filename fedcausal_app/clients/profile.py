@@ -15,7 +15,7 @@ from fedcausal_app.storage import user_path
 
 
 def check_site_name(name: str) -> str:
-    """The name stands in paths, unit names and Flower's registry."""
+    """The name, if it is safe in paths, systemd units and Flower's registry of nodes."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
         raise InputError(
             f"{name!r} cannot name a site. Use up to 63 letters, digits, '.', '_' and '-'"
@@ -30,6 +30,8 @@ Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidat
 
 
 class SiteProfile(Options):
+    """The keys of a site's `site.yaml`."""
+
     name: Annotated[str, AfterValidator(check_site_name)]
     data: Path = Field(description="A <class>/<image> folder, or a CSV manifest.")
     role: Literal["train", "evaluate"] = Field("train", description="`evaluate` never trains.")
@@ -48,14 +50,14 @@ class SiteProfile(Options):
 
 
 def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
-    """Relative paths in it start at its own folder."""
+    """Read and check a site's profile. Relative paths in it start at its own folder."""
     file = user_path(path).absolute()
     values, keys = flatten(read_yaml(file)), SiteProfile.describe()
     try:
-        for key in values.keys() - keys.keys():
-            raise unknown("key", key, keys)
-        for key in {"name", "data"} - values.keys():
-            raise InputError(f"{key!r} is missing. Add a line `{key}: ...`.")
+        if strays := values.keys() - keys.keys():
+            raise unknown("key", min(strays), keys)
+        if missing := {"name", "data"} - values.keys():
+            raise InputError(f"{min(missing)!r} is missing. Add a line `{min(missing)}: ...`.")
         profile = SiteProfile.parse(values)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None

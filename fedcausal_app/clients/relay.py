@@ -15,23 +15,23 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from flwr.app import Error, RecordDict
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 
-from fedcausal_app import wire
+from fedcausal_app._flower.serde import deserialize, serialize
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.errors import InputError
+from fedcausal_app.protocol.failures import MACHINE_FAILED
 from fedcausal_app.storage import read_json, write_json
 
 
 def relay(profile: str, run: int, kind: str, content: RecordDict) -> RecordDict | Error:
+    """The worker's reply to one request. A worker is started if the run has none."""
     try:
         with Connection(_reach_worker(profile, run).detach()) as worker:
             send(worker, kind, content)
             return receive(worker)[1]
     except (EOFError, ConnectionError):
         text = "its worker ended. If its memory ran out, set 'micro-batch' in its profile."
-        return Error(wire.MACHINE_FAILED, text)
+        return Error(MACHINE_FAILED, text)
     except (InputError, OSError) as error:
         from fedcausal_app.clients.deployed import discreet
 
@@ -39,17 +39,19 @@ def relay(profile: str, run: int, kind: str, content: RecordDict) -> RecordDict 
 
 
 def send(connection: Connection, kind: str, content: RecordDict | Error) -> None:
+    """Write a request, a reply or an error to the socket."""
     error = [content.code, content.reason] if isinstance(content, Error) else None
     connection.send_bytes(json.dumps([kind, error]).encode())
     if isinstance(content, RecordDict):
-        connection.send_bytes(recorddict_to_proto(content).SerializeToString())
+        connection.send_bytes(serialize(content))
 
 
 def receive(connection: Connection) -> tuple[str, RecordDict | Error]:
+    """Read what `send` wrote: the message's type and its content."""
     kind, error = json.loads(connection.recv_bytes())
     if error:
         return kind, Error(*error)
-    return kind, recorddict_from_proto(RecordDictProto.FromString(connection.recv_bytes()))
+    return kind, deserialize(connection.recv_bytes())
 
 
 def _reach_worker(profile: str, run: int) -> socket.socket:

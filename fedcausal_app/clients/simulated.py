@@ -1,6 +1,5 @@
 """A simulated node, which hosts its partition of the sites."""
 
-import json
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -9,17 +8,25 @@ from typing import Any
 from flwr.app import RecordDict
 
 from fedcausal_app.clients.fingerprint import secret_in
+from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets import open_data
 from fedcausal_app.errors import InputError
 from fedcausal_app.plan import Plan
+from fedcausal_app.protocol.packing import pack, unpack
+from fedcausal_app.protocol.requests import REQUESTS, RollCall
 from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.wire import Parcel
+
+_NO_DATA = """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
 
 
 @lru_cache(maxsize=1)
 def runtime_for(text: str) -> SiteRuntime:
-    return simulated_runtime(Plan.from_json(text))
+    """The runtime for a plan in JSON. A process keeps that of its latest run."""
+    plan = Plan.from_json(text)
+    if plan.settings.data == AT_SITES:
+        raise InputError(_NO_DATA)
+    return simulated_runtime(plan)
 
 
 def simulated_runtime(plan: Plan) -> SiteRuntime:
@@ -29,11 +36,11 @@ def simulated_runtime(plan: Plan) -> SiteRuntime:
 
 
 def serve_simulated(kind: str, content: RecordDict, node: Mapping[str, Any]) -> RecordDict:
-    request = Parcel.unpack(content)
-    is_simulated = {"partition-id", "num-partitions"} <= node.keys()
-    if not is_simulated or json.loads(request.info["plan"])[1]["data"] == AT_SITES:
-        raise InputError(
-            """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
-        )
-    request.info.update(partition=int(node["partition-id"]), partitions=int(node["num-partitions"]))
-    return runtime_for(request.info["plan"]).handle(kind, request).pack()
+    """Answer one request. `node` is the node config that Flower's simulation gives."""
+    request = unpack(REQUESTS[kind], content)
+    if not {"partition-id", "num-partitions"} <= node.keys():
+        raise InputError(_NO_DATA)
+    if isinstance(request, RollCall):
+        index, count = int(node["partition-id"]), int(node["num-partitions"])
+        request = request.replace(partition=index, partitions=count)
+    return pack(respond(runtime_for(request.plan), request))

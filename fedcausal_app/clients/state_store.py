@@ -13,6 +13,7 @@ class StateStore:
         self.folder = root / folder_name(run_id) / folder_name(site)
 
     def has(self, number: int) -> bool:
+        """Whether the state after round `number` is stored."""
         return number in self._files()
 
     def load(self, before: int) -> Arrays:

@@ -21,6 +21,7 @@ from fedcausal_app.models.frozen import chunk_size
 from fedcausal_app.models.views import Views
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import TrainingSettings
 
 
 @dataclass
@@ -50,12 +51,14 @@ class SiteRound:
         return len(self.splits["train"])
 
     def seed(self, purpose: str) -> int:
+        """A seed that belongs to this run, site, round and purpose."""
         return derive_seed(self.settings.seed, self.site, self.number, purpose)
 
     def random(self, purpose: str) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(self.seed(purpose))
 
     def batch(self, split: str, positions: Indices | slice) -> tuple[Tensor, Tensor]:
+        """The inputs and labels at these positions of a split, on the device."""
         images = self.splits[split]
         labels = to_device(images.labels[positions], self.device)
         if self.resident is not None and split == "train" and not isinstance(positions, slice):
@@ -63,6 +66,7 @@ class SiteRound:
         return to_inputs(images.inputs(positions), self.device), labels
 
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The round's shuffled and augmented batches."""
         settings, pixels = self.settings, self.model.backbone.preprocessing.size
         is_photograph = not settings.frozen and pixels >= PHOTOGRAPH_SIZE
         augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
@@ -146,11 +150,12 @@ class SiteRound:
                 if self.precision == "fp16":  # an overflow then costs only this micro-batch
                     gradient = gradient.nan_to_num(0, 0, 0)
                 sums[parameter] = self.share * gradient + sums.get(parameter, 0)
-        for parameter, gradient in self._sums.pop(optimizer).items() if self.is_last else ():
-            parameter.grad = gradient
+        if self.is_last:
+            for parameter, gradient in self._sums.pop(optimizer).items():
+                parameter.grad = gradient
 
 
-def schedule(settings: Settings, number: int) -> float:
+def schedule(settings: TrainingSettings, number: int) -> float:
     """The share of the learning rate that a round uses."""
     if settings.lr_schedule == "constant":
         return 1.0
@@ -158,7 +163,9 @@ def schedule(settings: Settings, number: int) -> float:
     return (1 + math.cos(math.pi * done / settings.rounds)) / 2
 
 
-def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> Iterator[Indices]:
+def plan_batches(
+    count: int, settings: TrainingSettings, rng: np.random.Generator
+) -> Iterator[Indices]:
     """The positions in each of a round's batches, reshuffled for every pass."""
     size = min(settings.batch_size, count)
     if settings.local_steps:
@@ -176,11 +183,13 @@ def plan_batches(count: int, settings: Settings, rng: np.random.Generator) -> It
 def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
     """Run a round's steps, and return the mean of each scalar that they logged."""
     method.start(local)
+    if not method.takes_steps:
+        return {}
     logged: dict[str, list[Tensor]] = {}
     mode = None
     # Under differential privacy, running statistics would leave outside the budget.
     has_statistics = local.settings.batch_norm == "batch" and not local.settings.dp
-    for images, labels in local.training_batches() if method.takes_steps else ():
+    for images, labels in local.training_batches():
         count = math.ceil(len(labels) / (local.settings.micro_batch or len(labels)))
         pieces = zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
         for number, (some_images, some_labels) in enumerate(pieces, 1):

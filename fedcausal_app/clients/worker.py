@@ -35,6 +35,7 @@ def _watch(node: int, note: Path, address: str) -> None:
 
 
 def main() -> None:
+    """Answer requests on the inherited socket until the run, the node or the patience ends."""
     profile, note, descriptor, node = sys.argv[1:]
     os.umask(0o077)  # for private state and cached images
     listener = socket.socket(fileno=int(descriptor))

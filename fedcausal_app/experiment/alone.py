@@ -17,6 +17,7 @@ RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it r
 
 
 def folder_of(run: Path, site: str) -> Path:
+    """The folder of the run in which this site trains alone."""
     return run / "alone" / folder_name(site)
 
 

@@ -17,7 +17,7 @@ Scored = tuple[str, str]  # ("test", its name) or ("validation", a source)
 
 
 def read_answers(folder: Path) -> dict[Scored, Answers]:
-    """Of the finished run in `folder`. They are worked out the first time, and then kept there."""
+    """The answers of the finished run in `folder`. They are computed once, and then kept there."""
     result, path, stored = read_result(folder), folder / FILE, Arrays()
     prefix = result["selected_weights_sha256"]  # so that an extended run gets new ones
     with suppress(DamagedFileError):  # absent too
@@ -37,18 +37,18 @@ def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
     settings = stored_settings(folder, {})
     settings = settings.model_copy(update={"method": settings.algorithm})  # unpools the sources
     origin = load_origin(folder / "checkpoint")
-    host = simulated_runtime(make_plan(origin.run_id or "", settings, False)[0])
+    runtime = simulated_runtime(make_plan(origin.run_id or "", settings, False)[0])
     weights = read_arrays(folder / "model" / "model.safetensors")
 
     def predict(site: str) -> dict[str, Answers]:
         known = (origin.sites or {}).get(site)
-        return host.predict(site, classes, weights, known.fingerprint if known else None)
+        return runtime.predict(site, classes, weights, known.fingerprint if known else None)
 
     answers: dict[Scored, Answers] = {}
-    for site in host.data.targets:
+    for site in runtime.data.targets:
         answers |= {("test", name): one for name, one in predict(site).items()}
     if not settings.is_private:
-        for site in host.data.sources:
+        for site in runtime.data.sources:
             if settings.alone in (None, site):
                 answers["validation", site] = predict(site)["validation"]
     return answers

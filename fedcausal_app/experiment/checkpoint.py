@@ -1,6 +1,5 @@
 """The server's state after each round, and what the run began with."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +42,13 @@ _RECORDS, _SCORES = TypeAdapter(list[_Record]), TypeAdapter(_Scores)
 
 
 def save_origin(folder: Path, settings: Settings, origin: Origin) -> None:
-    write_json(folder / "run.json", asdict(origin) | {"settings": settings.to_flat()})
+    """Write `run.json`: what a resumed run must find unchanged."""
+    content = TypeAdapter(Origin).dump_python(origin)
+    write_json(folder / "run.json", content | {"settings": settings.to_flat()})
 
 
 def load_origin(folder: Path) -> Origin:
-    """A run from before 0.1 has only its id, in `state.json`."""
+    """What `save_origin` wrote. A run from before 0.1 has only its id, in `state.json`."""
     for path in (folder / "run.json", folder / "state.json"):
         if path.exists():
             try:

@@ -14,6 +14,7 @@ from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
 from fedcausal_app.names import some_of
+from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
@@ -22,10 +23,11 @@ _FEW_SITES = 100
 
 
 def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
+    """What is about to run, on what, and with which prompts."""
     settings = method.settings
     yield _introduction(settings, federation)
     is_heavy = is_published(settings.backbone) and not settings.frozen and settings.rounds
-    if is_on_cpu(federation) and is_heavy and not settings.preset:
+    if _is_on_cpu(federation) and is_heavy and not settings.preset:
         yield "This may take hours on a CPU. Try the preset 'cpu'."
     if method.wants_text and method.has_text:
         first = described(settings, federation.classes)[0].replace("_", " ")
@@ -40,31 +42,34 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
 def _introduction(settings: Settings, federation: Federation) -> str:
     devices = sorted({federation.sites[name].device for name in federation.sources})
     data = "the sites' own images" if federation.is_deployed else settings.data
+    images = ""
+    if federation.policy.allows(ClassCounts):
+        images = f"{sum(federation.examples.values()):,} training images, "
     return (
         f"{settings.method} on {data}: {len(federation.sources)} sites, "
-        f"{'' if settings.dp else f'{sum(federation.examples.values()):,} training images, '}"
-        f"{len(federation.classes)} classes, "
+        f"{images}{len(federation.classes)} classes, "
         f"{'frozen ' if settings.frozen else ''}{settings.backbone} "
         f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
     )
 
 
-def is_on_cpu(federation: Federation) -> bool:
+def _is_on_cpu(federation: Federation) -> bool:
     return all(federation.sites[name].device == "cpu" for name in federation.sources)
 
 
 def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
+    """What in the settings or the sites' data is probably not as the user meant it."""
     settings, sites = method.settings, federation.sites
     has_words = settings.descriptions or settings.prompt != Settings.model_fields["prompt"].default
     if has_words and not method.has_text:
         yield f"{settings.backbone} has no text tower, so 'prompt' and 'descriptions' do nothing."
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
-        if ignored := ["data"] * (settings.data != AT_SITES) + given:
+        if ignored := given if settings.data == AT_SITES else ["data", *given]:
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."
-    elif is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
+    elif _is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
-    elif is_on_cpu(federation) and settings.device == "auto" and (fault := gpu_fault()):
+    elif _is_on_cpu(federation) and settings.device == "auto" and (fault := gpu_fault()):
         yield f"The sites trained on the CPU. {fault}"
     if settings.dp and settings.dp.unit == "site" and len(federation.sources) < _FEW_SITES:
         yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."

@@ -28,7 +28,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 @contextmanager
 def showing(results: bool = True, stderr: bool = False) -> Iterator[EventSink]:
-    """A live bar on a terminal. In a log, a line every few seconds."""
+    """An `EventSink` that shows a live bar on a terminal, and a line now and then in a log."""
     console = plain_console(stderr)
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

@@ -10,11 +10,14 @@ from fedcausal_app.server.history import Record
 
 
 def check_installed() -> None:
+    """Raise `InputError` if TensorBoard is not installed."""
     if not find_spec("tensorboard"):
         raise InputError("'tensorboard' needs its package. Run: pip install tensorboard")
 
 
 class TensorBoardLog:
+    """Writes a run's rounds as TensorBoard events in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -23,6 +26,7 @@ class TensorBoardLog:
         self._writer, self._logged = SummaryWriter(str(folder)), 0
 
     def log(self, records: Sequence[Record]) -> None:
+        """Write the records that are new since the last call."""
         for record in records[self._logged :]:
             losses = mean_over_sites(log.get("train", {}) for log in record["sites"].values())
             groups = {"validation": record["validation"] or {}, "train": losses}
@@ -34,4 +38,5 @@ class TensorBoardLog:
         self._writer.flush()
 
     def close(self) -> None:
+        """Close the events file."""
         self._writer.close()

@@ -1,1 +1,1 @@
-"""The arithmetic of secure aggregation and differential privacy. It knows nothing of Flower."""
+"""What may leave a site, and the arithmetic of secure aggregation and differential privacy."""

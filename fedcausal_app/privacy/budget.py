@@ -26,6 +26,7 @@ def whole_multiplier(dp: Privacy) -> float:
 
 
 def epsilon_of(multipliers: Iterable[float], delta: float) -> float:
+    """The ε at `delta` of all the releases with these noise multipliers together."""
     from dp_accounting import get_epsilon_gaussian
 
     precision = sum(multiplier**-2 for multiplier in multipliers)
@@ -33,6 +34,8 @@ def epsilon_of(multipliers: Iterable[float], delta: float) -> float:
 
 
 class Budget:
+    """A run's (ε, δ), which hands out noise multipliers until it is spent."""
+
     def __init__(self, dp: Privacy) -> None:
         self._dp = dp
         self._ledger: Path | None = None
@@ -53,7 +56,7 @@ class Budget:
 
     @property
     def left(self) -> float:
-        """As a share of the whole."""
+        """What is not yet spent, as a share of the whole budget."""
         whole = whole_multiplier(self._dp)
         left = 1 - sum((whole / multiplier) ** 2 for multiplier, _ in self.releases)
         return left if left > _CRUMB else 0.0
@@ -73,10 +76,12 @@ class Budget:
         return multiplier
 
     def save(self) -> None:
+        """Write the releases to the ledger, if there is one."""
         if self._ledger:
             write_json(self._ledger, {"releases": self.releases})
 
     def summary(self) -> dict[str, Any]:
+        """What was spent, as `result.json` has it under `privacy`."""
         dp, multipliers = self._dp, [multiplier for multiplier, _ in self.releases]
         return {
             "epsilon": epsilon_of(multipliers, dp.delta),

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import RunError
+from fedcausal_app.protocol.replies import Layout
 
 BASE = 2**30  # Flower rounds to 32-bit integers
-Layout = list[tuple[str, list[int]]]
 
 
 class Format(NamedTuple):
+    """A fixed-point format: so many digits of `BASE`, for values up to ±`limit`."""
+
     digits: int
     limit: float  # of one site's values
 
@@ -57,10 +59,12 @@ def bytes_of_a_digit(sites: int) -> int:
 
 
 def to_bytes(digits: NDArray[Any], width: int) -> NDArray[np.uint8]:
+    """Each digit as its lowest `width` bytes, since the others are always zero."""
     return np.ascontiguousarray(digits.astype("<i8")[..., None].view(np.uint8)[..., :width])
 
 
 def from_bytes(packed: NDArray[Any]) -> NDArray[np.int64]:
+    """Undo `to_bytes`."""
     whole = np.zeros((*packed.shape[:-1], 8), np.uint8)
     whole[..., : packed.shape[-1]] = packed
     return whole.view("<i8")[..., 0]

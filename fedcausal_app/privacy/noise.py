@@ -11,6 +11,7 @@ from fedcausal_app.settings.schema import Privacy
 
 
 def gaussian(shape: tuple[int, ...]) -> NDArray[np.float64]:
+    """Standard normal values, by the inverse CDF of 52 random bits each."""
     from scipy.special import ndtri
 
     bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
@@ -18,6 +19,7 @@ def gaussian(shape: tuple[int, ...]) -> NDArray[np.float64]:
 
 
 def noised(arrays: Arrays, deviation: float) -> Arrays:
+    """The arrays with Gaussian noise of this standard deviation on every value."""
     return {name: array + deviation * gaussian(array.shape) for name, array in arrays.items()}
 
 

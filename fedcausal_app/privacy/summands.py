@@ -1,52 +1,66 @@
 """A site's reply as numbers to be summed, and the mean reply that their sums give back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.protocol.replies import Reply
 
-# Each is sent with a 1 where the site has it, and as zeros where it does not.
+_UPDATE = ("weights", "extras")  # these fields get a weighted mean, and all others a plain one
+# Sites differ in which scores they have. Each is sent with a 1 if it is there, and else as zeros.
 _SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "loss", "count")
 _SCORES_OF_SOME = ("worst_accuracy", "minority_accuracy", "auc")
 
 
 def summands(
-    info: Mapping[str, Any], arrays: Arrays, before: Arrays, share: float, examples: int
+    reply: Reply, fields: Sequence[str], before: Arrays, share: float
 ) -> tuple[Arrays, Arrays]:
-    """What goes in the fine format, and what in the wide one. `share` is the site's weight."""
-    wide = {"share": np.array(share), "examples": np.array(examples), "sites": np.array(1)}
-    if scores := info.get("validation"):
-        for name in _SCORES + _SCORES_OF_SOME:
-            wide[f"validation/{name}"] = np.array([scores.get(name, 0), name in scores], np.float64)
-    if "train" not in info:
-        return {}, wide | join({"answer": arrays})
-    wide |= {f"train/{name}": np.array(value) for name, value in info["train"].items()}
-    changes = {
-        name: share * (array.astype(np.float64) - before.get(name, 0))
-        for name, array in arrays.items()
-    }
-    return changes, wide
+    """What the `fields` put in the fine format, and what in the wide one.
+
+    `before` are the weights that the site was sent, and `share` is its weight in their mean.
+    """
+    base, fine = join({"weights": before}), Arrays()
+    wide = {"share": np.array(share), "sites": np.array(1)}
+    for field in fields:
+        value = getattr(reply, field)
+        if field in _UPDATE:
+            for name, array in join({field: value}).items():
+                fine[name] = share * (array.astype(np.float64) - base.get(name, 0))
+        elif field == "validation" and value:
+            for name in _SCORES + _SCORES_OF_SOME:
+                wide[f"{field}/{name}"] = np.array([value.get(name, 0), name in value], np.float64)
+        elif isinstance(value, Mapping):
+            wide |= {f"{field}/{name}": np.asarray(one) for name, one in value.items()}
+        elif value is not None:
+            wide[field] = np.array(value)
+    return fine, wide
 
 
-def mean_reply(
-    fine: Arrays, wide: Arrays, sites: int, before: Arrays, dtypes: Mapping[str, str]
-) -> tuple[dict[str, Any], Arrays]:
-    """Undoes `summands`, for their sums over this many sites."""
-    if wide["sites"] != sites:
-        raise ValueError("its masks do not cancel")
-    scores = select(wide, "validation").items()
-    info = {
-        "examples": max(round(float(wide["examples"]) / sites), 1),
-        "train": {name: float(value) / sites for name, value in select(wide, "train").items()},
-        "validation": {name: round(float(value / n), 12) for name, (value, n) in scores if n},
-    }
-    arrays = {name: np.asarray(value / sites) for name, value in select(wide, "answer").items()}
+def mean_fields(
+    reply: type[Reply], fine: Arrays, wide: Arrays, before: Arrays, dtypes: Mapping[str, str]
+) -> dict[str, Any]:
+    """Undo `summands`, given their sums over the sites: each summed field's mean."""
+    base, sites, means = join({"weights": before}), float(wide["sites"]), Arrays()
     for name, change in fine.items():
-        mean = before.get(name, 0) + change / wide["share"]
+        mean = base.get(name, 0) + change / wide["share"]
         is_whole = np.dtype(dtypes[name]).kind != "f"
         if name.endswith("running_var"):  # a variance of zero may round to just below
             mean = np.where(mean > -1e-6, np.abs(mean), mean)
-        arrays[name] = np.asarray(np.rint(mean) if is_whole else mean, dtypes[name])
-    return info, arrays
+        means[name] = np.asarray(np.rint(mean) if is_whole else mean, dtypes[name])
+
+    found: dict[str, Any] = {}
+    for field in reply.model_fields:
+        parts = select(wide, field).items()
+        if field in _UPDATE:
+            found[field] = select(means, field)
+        elif field in reply.array_fields():
+            found[field] = {name: np.asarray(value / sites) for name, value in parts}
+        elif field == "validation":
+            found[field] = {name: round(float(value / n), 12) for name, (value, n) in parts if n}
+        elif parts:
+            found[field] = {name: float(value) / sites for name, value in parts}
+        elif field in wide:
+            found[field] = float(wide[field]) / sites
+    return found

@@ -1,8 +1,8 @@
-"""Checks on what a site sends, before any of it touches the model. Each returns the fault."""
+"""Checks on what a site sends, before any of it touches the model. Each says the fault."""
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,22 @@ _SCORES = ("accuracy", "loss", "count", "balanced_accuracy")
 
 
 def layout_of(arrays: Arrays) -> Layout:
+    """The arrays' names, dtypes and shapes."""
     return frozenset((name, array.dtype.name, array.shape) for name, array in arrays.items())
 
 
-def fault_in_layout(weights: Arrays, expected: Arrays) -> str | None:
+def fault_in_layout(weights: Arrays, expected: Arrays, optional: Container[str] = ()) -> str | None:
+    """A name, dtype or shape that is not as `expected`. The `optional` names may be missing."""
+    expected = {
+        name: one for name, one in expected.items() if name in weights or name not in optional
+    }
     if difference := layout_of(weights) ^ layout_of(expected):
         return f"its weights are another model's: see {min(difference)}"
     return None
 
 
 def fault_in_values(arrays: Arrays) -> str | None:
+    """A value that is not real, not finite, or a negative variance."""
     for name, array in arrays.items():
         if array.dtype.kind not in "fiub":
             return f"{name!r} holds no real numbers"
@@ -35,9 +41,8 @@ def fault_in_values(arrays: Arrays) -> str | None:
     return None
 
 
-def fault_in_metrics(metrics: Any) -> str | None:
-    if not isinstance(metrics, Mapping):
-        return "its metrics are missing"
+def fault_in_metrics(metrics: Mapping[str, Any]) -> str | None:
+    """A metric that is no finite number."""
     for name, value in metrics.items():
         if type(value) not in (int, float):
             return f"the metric {name!r} is not a number"
@@ -46,9 +51,11 @@ def fault_in_metrics(metrics: Any) -> str | None:
     return None
 
 
-def fault_in_scores(scores: Any, is_test: bool = False) -> str | None:
-    """Of a validation or a test. All but the loss and the count are fractions."""
-    if is_test and isinstance(scores, Mapping):  # a test of one class has no AUC
+def fault_in_scores(scores: Mapping[str, Any] | None, is_test: bool = False) -> str | None:
+    """A score that is missing or impossible. All but the loss and the count are fractions."""
+    if scores is None:
+        return "its scores are missing"
+    if is_test:  # a test of one class has no AUC
         scores = {key: value for key, value in scores.items() if (key, value) != ("auc", None)}
     if fault := fault_in_metrics(scores):
         return fault

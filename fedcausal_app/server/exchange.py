@@ -1,121 +1,201 @@
 """Requests to sites, and their replies once checked. A bad or missing one is left out and named."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedcausal_app import wire
-from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app._flower.grids import ABSENCES, NO_REPLY
+from fedcausal_app.arrays import Arrays, sha256
+from fedcausal_app.errors import one_line
 from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState, Shapes
+from fedcausal_app.protocol import replies, requests
+from fedcausal_app.protocol.failures import SITE_FAILED, unpack_error
+from fedcausal_app.protocol.packing import FlatArrays, pack, unpack
 from fedcausal_app.server import checks
 from fedcausal_app.server.federation import Federation
-from fedcausal_app.server.history import History
 from fedcausal_app.server.node_registry import DEPLOYED_TIMEOUT
 from fedcausal_app.server.replies import Replies
+from fedcausal_app.server.reply_store import ReplyStore
 from fedcausal_app.server.transport import Transport
-from fedcausal_app.wire import Parcel
+
+Requests = Mapping[str, requests.SiteRequest]  # by site
 
 
 class Exchange:
-    def __init__(self, federation: Federation, timeout: float | None = None) -> None:
-        self._federation, self._settings = federation, federation.plan.settings
+    """One request to each of some sites: `messages`, `send` and `read`, or `gather` for all three.
+
+    `frozen` names the weights that do not train. A site is sent them once at most.
+    """
+
+    def __init__(
+        self, federation: Federation, frozen: Collection[str], timeout: float | None = None
+    ) -> None:
+        self.federation, self._settings = federation, federation.plan.settings
         timeout = self._settings.round_timeout or timeout
         self._timeout = timeout or (DEPLOYED_TIMEOUT if federation.is_deployed else None)
-        self._courier, self._away = Transport(), set[str]()
+        self._frozen = set(frozen)
+        self._holds: dict[str, str] = {}  # site: the hash of the frozen weights that it has
+        self._transport, self._away = Transport(), set[str]()
         self._usual_extras: checks.Layout = frozenset()
         self._faults: dict[str, dict[str, str]] = {"absent": {}, "rejected": {}}
 
     def take_log(self) -> dict[str, Any]:
         """The traffic and the faults since this was last called."""
-        log = {"bytes": self._courier.traffic, **self._faults}
-        self._courier, self._faults = Transport(), {"absent": {}, "rejected": {}}
+        log = {"bytes": self._transport.traffic, **self._faults}
+        self._transport, self._faults = Transport(), {"absent": {}, "rejected": {}}
         return log
 
-    def requests(
-        self,
-        grid: Grid,
-        kinds: Mapping[str, str],
-        number: int,
-        state: ServerState,
-        history: History,
-        **info: Any,
-    ) -> list[Message]:
-        """For each site in `kinds`, a message of the kind given there."""
-        vital = [site for site, kind in kinds.items() if kind == wire.TRAIN] or list(kinds)
-        is_summed = set(kinds.values()) & set(wire.SUMMED)  # a target has only one chance
-        needed = self.quorum_of(len(vital)) if is_summed else len(vital)
-        self._federation.wait_for_sites(grid, vital, needed)
-        info |= self._terms(kinds, number, info)
-        infos = {site: {"round": number, **info} for site in kinds}
-        for site in (site for site, kind in kinds.items() if kind in (wire.TRAIN, wire.ASK)):
-            infos[site] |= {"previous": history.last_trained(site)}
-            infos[site] |= {"saved": site in history.with_state}
-        arrays = join({"weights": state.weights, "broadcast": state.broadcast})
-        return self._federation.messages(kinds, arrays, infos)
-
-    def _terms(
-        self, kinds: Mapping[str, str], number: int, info: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """What a privacy mode adds to the requests, once the sites have been waited for."""
-        return {}
-
-    def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
-        """The messages leave when the replies are first read."""
-        return self._courier.send(grid, list(messages), self._timeout)
-
     def quorum_of(self, asked: int) -> int:
+        """How many of so many sites must answer."""
         return self._settings.quorum_of(asked)
 
-    def read(
-        self,
-        messages: Iterable[Message],
-        kinds: Mapping[str, str],
-        weights: Arrays,
-        is_scored: bool = False,
-        shapes: Shapes | None = None,
-    ) -> Replies:
-        """`weights` are those that were sent, and `is_scored` says whether sites validated them."""
-        layouts = {}
+    def gather(
+        self, grid: Grid, asked: Requests, state: ServerState, shapes: Shapes | None = None
+    ) -> Replies[Any]:
+        """Send each site its request with the state's weights, and return the checked replies."""
+        return self.read(self.send(grid, self.messages(grid, asked, state)), shapes)
 
-        def find_fault(site: str, parcel: Parcel) -> str | None:
-            faults = [checks.fault_in_values(parcel.arrays)]
-            if kinds[site] == wire.TRAIN:
-                faults.append(checks.fault_in_layout(select(parcel.arrays, "weights"), weights))
-                faults.append(checks.fault_in_metrics(parcel.info.get("train")))
-                faults.append(checks.fault_in_metrics({"seconds": parcel.info.get("seconds", 0)}))
-                layouts[site] = checks.layout_of(select(parcel.arrays, "extras"))
-            if shapes:
-                is_right = {name: one.shape for name, one in parcel.arrays.items()} == shapes
-                faults.append(None if is_right else "its answer has the wrong shape")
-            elif kinds[site] in (wire.ASK, wire.ANALYSE):
-                layouts[site] = checks.layout_of(parcel.arrays)
-            if kinds[site] == wire.TEST:
-                tests = parcel.info.get("tests")
-                found = tests.values() if tests and isinstance(tests, dict) else [None]
-                faults += (checks.fault_in_scores(one, is_test=True) for one in found)
-            if is_scored or kinds[site] == wire.VALIDATE:
-                faults.append(checks.fault_in_scores(parcel.info.get("validation")))
-            return next(filter(None, faults), None)
+    def messages(self, grid: Grid, asked: Requests, state: ServerState) -> list[Message]:
+        """Wait for enough sites, and return a message for each one that is connected."""
+        self._asked, self._weights = asked, state.weights
+        training = [site for site, one in asked.items() if isinstance(one, requests.TrainRequest)]
+        vital = training or list(asked)
+        # A round can do without some sources, but a target has only one chance.
+        needed = (
+            self.quorum_of(len(vital)) if asked.keys() & self.federation.sources else len(vital)
+        )
+        self.federation.wait_for_sites(grid, vital, needed)
 
-        replies = self._federation.read(messages, kinds, find_fault)
+        frozen = {name: one for name, one in state.weights.items() if name in self._frozen}
+        digest = self._hand_over(grid, list(asked), frozen) if frozen else ""
+        weights = {name: one for name, one in state.weights.items() if name not in frozen}
+        terms = self._privacy_terms() | {"frozen_sha256": digest}
+        return self._address(asked, weights, state.broadcast, terms)
+
+    def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
+        """The replies that come in time. The messages leave when the first is read."""
+        return self._transport.send(grid, list(messages), self._timeout)
+
+    def read(self, messages: Iterable[Message], shapes: Shapes | None = None) -> Replies[Any]:
+        """Check the replies to the latest `messages`. Sums must have `shapes`, if given."""
+        found = self._open(messages, self._asked, shapes)
         if self._settings.algorithm in registry.METHODS:  # a user's may differ from site to site
-            is_round = wire.TRAIN in kinds.values()
-            replies.reject_odd(layouts, self._usual_extras if is_round else None)
-            for site in replies.parcels.keys() & layouts.keys() if is_round else ():
-                self._usual_extras = layouts[site]
-        self._note(replies)
-        return replies
-
-    def _note(self, replies: Replies) -> None:
-        self._faults["absent"] |= replies.absent
-        self._faults["rejected"] |= replies.rejected
-        lost = replies.absent | replies.rejected
+            self._reject_odd_layouts(found, shapes)
+        self._faults["absent"] |= found.absent
+        self._faults["rejected"] |= found.rejected
+        lost = found.absent | found.rejected
         for site in sorted(lost.keys() - self._away):
             tell("warning", f"Site {site!r} is left out: {lost[site].rstrip('.')}.")
-        for site in sorted(self._away & replies.parcels.keys()):
+        for site in sorted(self._away & found.good.keys()):
             tell("note", f"Site {site!r} takes part again.")
-        self._away = (self._away | lost.keys()) - replies.parcels.keys()
+        self._away = (self._away | lost.keys()) - found.good.keys()
+        self._holds = {site: held for site, held in self._holds.items() if site not in lost}
+        return found
+
+    def _privacy_terms(self) -> dict[str, Any]:
+        """The fields that a privacy mode sets in the requests at hand."""
+        return {}
+
+    def _optional_weights(self) -> Container[str]:
+        """The weights that an update may leave out."""
+        return self._frozen
+
+    def _hand_over(self, grid: Grid, sites: list[str], frozen: Arrays) -> str:
+        """Send the frozen weights to the sites that say that they lack them. Returns their hash."""
+        digest = sha256(frozen)
+        sites = [site for site in sites if self._holds.get(site) != digest]
+        for weights in ({}, frozen):
+            if asked := dict.fromkeys(sites, requests.FrozenWeightsRequest(frozen_sha256=digest)):
+                messages = self._address(asked, weights, {}, {})
+                found = self._open(self._transport.send(grid, messages, self._timeout), asked, None)
+                self._holds |= {site: digest for site, one in found.good.items() if one.is_held}
+                sites = [site for site, one in found.good.items() if not one.is_held]
+        return digest
+
+    def _address(
+        self, asked: Requests, weights: Arrays, broadcast: Arrays, terms: Mapping[str, Any]
+    ) -> list[Message]:
+        federation, messages = self.federation, []
+        shared = FlatArrays.of(requests.SiteRequest(weights=weights, broadcast=broadcast).arrays())
+        common = {"plan": federation.plan.to_json(), "classes": federation.classes, **terms}
+        for site, request in asked.items():
+            if (node := federation.node_of(site)) is not None:
+                fingerprint = federation.sites[site].fingerprint
+                addressed = request.replace(site=site, fingerprint=fingerprint, **common)
+                messages.append(Message(pack(addressed, shared), node, request.kind, group_id=site))
+        return messages
+
+    def _open(
+        self, messages: Iterable[Message], asked: Requests, shapes: Shapes | None
+    ) -> Replies[Any]:
+        """Open each reply as it comes, so that many never lie in memory together."""
+        found, store = Replies[Any](), ReplyStore()
+        nodes = {site: self.federation.node_of(site) for site in asked}
+        for message in messages:
+            site = message.metadata.group_id
+            if nodes.get(site) != message.metadata.src_node_id:  # not asked, or a second reply
+                continue
+            del nodes[site]
+            if message.has_error():
+                self._note_error(site, message, found)
+                continue
+            try:
+                reply = unpack(asked[site].reply_type, message.content)
+                fault = self._find_fault(asked[site], reply, shapes)
+            except Exception as error:  # a site can send anything
+                fault = f"its reply cannot be read ({one_line(error)})"
+            if fault:
+                found.rejected[site] = fault[:300]
+            else:
+                found.good[site] = reply.with_arrays(store.keep(reply.arrays()))
+        for site, node in nodes.items():
+            found.absent[site] = "it is not connected" if node is None else NO_REPLY
+
+        def in_order(by_site: dict[str, Any]) -> dict[str, Any]:
+            return {site: by_site[site] for site in asked if site in by_site}
+
+        return Replies(*map(in_order, (found.good, found.absent, found.rejected, found.details)))
+
+    def _note_error(self, site: str, message: Message, found: Replies[Any]) -> None:
+        code = message.error.code
+        # A simulation's own faults must not pass for a site's, or it would not repeat.
+        if not self.federation.is_deployed and code != SITE_FAILED and code not in ABSENCES:
+            raise unpack_error(message.error, f"Site {site!r}")
+        summary, _, found.details[site] = (message.error.reason or "it failed").partition("\n")
+        found.absent[site] = ABSENCES.get(code, summary[:300])
+
+    def _find_fault(
+        self, request: requests.SiteRequest, reply: replies.Reply, shapes: Shapes | None
+    ) -> str | None:
+        faults = [checks.fault_in_values(reply.arrays())]
+        if isinstance(reply, replies.TrainReply):
+            optional = self._optional_weights()
+            faults.append(checks.fault_in_layout(reply.weights, self._weights, optional))
+            faults.append(checks.fault_in_metrics(reply.losses))
+            faults.append(checks.fault_in_metrics({"seconds": reply.seconds}))
+        is_unscored = isinstance(request, requests.TrainRequest) and not request.with_validation
+        if isinstance(reply, replies.ValidationReply) and not is_unscored:
+            faults.append(checks.fault_in_scores(reply.validation))
+        if isinstance(reply, replies.TestReply):
+            faults += (checks.fault_in_scores(one, is_test=True) for one in reply.tests.values())
+        if isinstance(reply, replies.Sums) and shapes:
+            is_right = {name: one.shape for name, one in reply.sums.items()} == shapes
+            faults.append(None if is_right else "its answer has the wrong shape")
+        return next(filter(None, faults), None)
+
+    def _reject_odd_layouts(self, found: Replies[Any], shapes: Shapes | None) -> None:
+        """The server cannot know the right shapes of sums and extras, so the majority decides."""
+        sums, extras = {}, {}
+        for site, reply in found.good.items():
+            if isinstance(reply, replies.Sums) and not shapes:
+                sums[site] = checks.layout_of(reply.sums)
+            elif isinstance(reply, replies.TrainReply):
+                extras[site] = checks.layout_of(reply.extras)
+        found.reject_odd(sums, None)
+        found.reject_odd(extras, self._usual_extras)
+        if kept := extras.keys() & found.good.keys():
+            self._usual_extras = extras[min(kept)]

@@ -13,6 +13,8 @@ Record = dict[str, Any]  # a line of rounds.jsonl
 
 @dataclass(frozen=True)
 class KeptRound:
+    """The best round so far, whose weights become the model."""
+
     number: int
     validation: Metrics | None  # withheld under differential privacy
     weights: Arrays
@@ -20,7 +22,10 @@ class KeptRound:
 
 @dataclass
 class History:
-    """Sites score a round's weights when they next receive them, so scores lag by a round."""
+    """The latest state, each round's log, and the best round.
+
+    Sites score a round's weights when they next receive them, so scores lag by a round.
+    """
 
     state: ServerState
     records: list[Record] = field(default_factory=list)  # the scored rounds
@@ -30,6 +35,7 @@ class History:
 
     @property
     def rounds_done(self) -> int:
+        """The number of the latest round, scored or not."""
         latest = self.unscored or (self.records[-1] if self.records else {"round": 0})
         return int(latest["round"])
 
@@ -54,13 +60,15 @@ class History:
         record["validation"] = mean_over_sites(scores.values()) or None
         if scores:
             record["validation"]["count"] = round(record["validation"]["count"])
-        for site, metrics in () if is_pooled else scores.items():
-            record["sites"].setdefault(site, {})["validation"] = metrics
+        if not is_pooled:
+            for site, metrics in scores.items():
+                record["sites"].setdefault(site, {})["validation"] = metrics
         if scores and self._beats_kept(scores, by):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
         self.records.append(record)
 
     def keep_latest(self) -> None:
+        """Keep the latest round, where there are no scores to choose by."""
         self.add_scores({})
         self.kept = KeptRound(self.rounds_done, None, self.state.weights)
 

@@ -2,21 +2,20 @@
 
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Annotated, Literal
 
 from flwr.app import Message
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid
-from pydantic import Field, TypeAdapter
 
-from fedcausal_app import wire
+from fedcausal_app._flower.grids import NO_HANDLER, is_remote, registered_names
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import tell
 from fedcausal_app.names import some_of
 from fedcausal_app.plan import Plan
+from fedcausal_app.protocol.failures import unpack_error
+from fedcausal_app.protocol.packing import VersionError, pack, unpack
+from fedcausal_app.protocol.replies import RollCallReply, SiteInfo
+from fedcausal_app.protocol.requests import RollCall
 from fedcausal_app.server.transport import Reminder, Transport
-from fedcausal_app.wire import Parcel
 
 DEPLOYED_TIMEOUT = 3600.0  # seconds
 _STOCK_CLIENT = (
@@ -24,36 +23,11 @@ _STOCK_CLIENT = (
     "Wrap your network with fedcausal_app.clients.own.client_app, or keep your ClientApp and "
     "use the strategy RobustFedAvg or FedOMG."
 )
-Count = Annotated[int, Field(strict=True, ge=0, le=10**9)]
-
-
-@dataclass(frozen=True)
-class SiteInfo:
-    """What a site tells the server at the roll call."""
-
-    name: Annotated[str, Field(min_length=1)]
-    role: Literal["source", "target"]
-    domain: str
-    counts: dict[str, dict[str, Count]]  # split: class: images
-    skipped: dict[str, str]
-    warnings: list[str]
-    device: str
-    precision: str
-    threads: int
-    fingerprint: str = ""  # of its images
-
-    @property
-    def classes(self) -> set[str]:
-        return {name for counts in self.counts.values() for name in counts}
-
-
-@dataclass(frozen=True)
-class _Answer:
-    sites: list[SiteInfo]
-    partitions: Annotated[int, Field(ge=1)] | None  # how many nodes a simulation has
 
 
 class NodeRegistry:
+    """Asks each Flower node which sites it hosts, and remembers the answers."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.sites: dict[str, SiteInfo] = {}
@@ -63,6 +37,7 @@ class NodeRegistry:
 
     @property
     def is_deployed(self) -> bool:
+        """Whether the nodes are real machines. Simulated ones say how many they are."""
         return self._partitions is None
 
     def call(self, grid: Grid, known: Collection[str] = ()) -> None:
@@ -73,14 +48,11 @@ class NodeRegistry:
         wanted = set(known or self._plan.settings.sites)
         patience, reminder = self._plan.settings.connect_timeout, Reminder(5)
         deadline = time.monotonic() + patience
-        longest = max(
-            patience, self._plan.settings.round_timeout or 0, DEPLOYED_TIMEOUT
-        )  # to encode
+        # A site's first answer waits for it to read and encode all of its images.
+        longest = max(patience, self._plan.settings.round_timeout or 0, DEPLOYED_TIMEOUT)
         while True:
-            for fault in self._ask_newcomers(
-                grid, wanted, longest if isinstance(grid, HttpGrid) else None
-            ):
-                raise fault
+            if faults := self._ask_newcomers(grid, wanted, longest if is_remote(grid) else None):
+                raise faults[0]
             if not (missing := self._missing(wanted)):
                 return
             if time.monotonic() > deadline:
@@ -97,9 +69,8 @@ class NodeRegistry:
         """The known sites that can be reached now, also through a node that is new."""
         if not self.is_deployed:
             return set(self.nodes)
-        for fault in self._ask_newcomers(
-            grid, known, self._plan.settings.round_timeout or DEPLOYED_TIMEOUT
-        ):
+        timeout = self._plan.settings.round_timeout or DEPLOYED_TIMEOUT
+        for fault in self._ask_newcomers(grid, known, timeout):
             tell("warning", str(fault))
         online = set(grid.get_node_ids())
         return {site for site, node in self.nodes.items() if node in online}
@@ -113,7 +84,7 @@ class NodeRegistry:
     def _ask_newcomers(
         self, grid: Grid, wanted: Collection[str], timeout: float | None
     ) -> list[Exception]:
-        online = _registered_names(grid)
+        online = registered_names(grid)
         self._asked &= online.keys()  # a node that returns is asked again if it never answered
         new = [
             node
@@ -122,9 +93,9 @@ class NodeRegistry:
             and node not in self.nodes.values()
             and not (name and wanted and name not in wanted)
         ]
-        request = Parcel({"plan": self._plan.to_json()})
+        request = RollCall(plan=self._plan.to_json())
         labels = {node: online[node] or f"node {node}" for node in new}
-        messages = [Message(request.pack(), n, wire.ROLL_CALL, group_id=labels[n]) for n in new]
+        messages = [Message(pack(request), n, request.kind, group_id=labels[n]) for n in new]
         faults: list[Exception] = []
         for reply in Transport().send(grid, messages, timeout):
             self._asked.add(node := reply.metadata.src_node_id)
@@ -140,21 +111,11 @@ class NodeRegistry:
         node = reply.metadata.src_node_id
         registered = online[node]
         sender = f"Site {registered!r}" if registered else "The roll call"
-        if reply.has_error():
-            if "No query function registered" in (reply.error.reason or ""):
-                raise InputError(_STOCK_CLIENT)
-            fault = wire.unpack_error(reply.error, sender)
-            is_unnamed = registered and isinstance(fault, InputError) and sender not in str(fault)
-            raise InputError(f"{sender}: {fault}") if is_unnamed else fault
-        try:
-            answer = TypeAdapter(_Answer).validate_python(Parcel.unpack(reply.content).info)
-        except Exception as error:
-            reason = one_line(error)[:200]
-            raise RunError(f"{sender} got an answer that cannot be read ({reason}).") from error
+        answer = _read_answer(reply, sender, is_named=bool(registered))
         self._partitions = self._partitions or answer.partitions
         sites = [s for s in answer.sites if answer.partitions or _is_wanted(s.name, wanted)]
-        for site in answer.sites if registered else ():
-            if not _is_wanted(site.name, [registered]):
+        for site in answer.sites:
+            if registered and not _is_wanted(site.name, [registered]):
                 raise InputError(
                     f"The node with the key of {registered!r} calls itself {site.name!r}, and is "
                     "refused. Correct 'name' in its profile."
@@ -174,8 +135,20 @@ def _is_wanted(site: str, wanted: Iterable[str]) -> bool:
     return not wanted or site.partition("/")[0] in wanted or site in wanted
 
 
-def _registered_names(grid: Grid) -> dict[int, str]:
-    """The nodes that are online, with the name under which each one's key is registered."""
-    if isinstance(grid, HttpGrid):
-        return {node.node_id: node.name for node in grid.get_nodes()}
-    return dict.fromkeys(grid.get_node_ids(), "")
+def _read_answer(reply: Message, sender: str, is_named: bool) -> RollCallReply:
+    fault: Exception
+    if reply.has_error():
+        if NO_HANDLER in (reply.error.reason or ""):
+            raise InputError(_STOCK_CLIENT)
+        fault = unpack_error(reply.error, sender)
+    else:
+        try:
+            return unpack(RollCallReply, reply.content)
+        except VersionError as error:
+            fault = error
+        except Exception as error:  # a node can send anything
+            reason = one_line(error)[:200]
+            raise RunError(f"{sender} got an answer that cannot be read ({reason}).") from error
+    if is_named and isinstance(fault, InputError) and sender not in str(fault):
+        raise InputError(f"{sender}: {fault}")
+    raise fault

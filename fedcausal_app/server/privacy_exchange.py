@@ -1,95 +1,99 @@
 """An `Exchange` under secure aggregation, differential privacy, or both."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedcausal_app import wire
-from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import Shapes
 from fedcausal_app.names import some_of
 from fedcausal_app.privacy.budget import Budget
 from fedcausal_app.privacy.noise import noised, sensitivity
+from fedcausal_app.privacy.policy import NOISED, SUMMED, Rule
+from fedcausal_app.protocol.requests import CountRequest, Question, SiteRequest
 from fedcausal_app.server.exchange import Exchange
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.replies import Replies
 from fedcausal_app.server.secure_sum import SecureSum
-from fedcausal_app.wire import Parcel
 
 
 class PrivacyExchange(Exchange):
+    """Pays for noised replies from the budget, and gathers summed ones in a secure sum."""
+
     def __init__(
-        self, federation: Federation, timeout: float | None, method: FedAvg, budget: Budget | None
+        self,
+        federation: Federation,
+        frozen: Collection[str],
+        timeout: float | None,
+        method: FedAvg,
+        budget: Budget | None,
     ) -> None:
-        super().__init__(federation, timeout)
-        self._method, self._budget = method, budget
+        super().__init__(federation, frozen, timeout)
+        self._policy, self._method, self._budget = federation.policy, method, budget
         self._threshold, self._noise = 0, 0.0  # of the requests that are under way
         sampled = round(self._settings.fraction_train * len(federation.sources))
-        if self._settings.secure_aggregation and sampled < 2:
+        if self._policy.is_secure and sampled < 2:
             raise InputError(
                 "Secure aggregation hides a site among others, so two or more must train in each "
                 "round. Add sites, or raise 'fraction-train'."
             )
 
     def quorum_of(self, asked: int) -> int:
-        least = max(asked // 2 + 1, 2) if self._settings.secure_aggregation else 1
+        least = max(asked // 2 + 1, 2) if self._policy.is_secure else 1
         return max(super().quorum_of(asked), least)
 
-    def _terms(
-        self, kinds: Mapping[str, str], number: int, info: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        asked, examples = len(kinds), self._federation.examples.values()
-        self._threshold, self._noise = self.quorum_of(asked), 0.0
-        terms: dict[str, Any] = {"weight-of-all": sum(map(self._method.weight_of_site, examples))}
-        if not self._budget:
-            # A start's sums do not change, so one without a site would give that site's away.
-            if not number and set(kinds.values()) & {wire.ASK, wire.COUNT}:
-                self._threshold = max(asked, 2)
-        elif set(kinds.values()) & set(wire.SUMMED):
-            if asked - len(away := self._federation.away(kinds)) < self._threshold:
-                raise RunError(f"Too few sites to spend budget on: {some_of(away)} not connected.")
-            seen = self._threshold if self._settings.secure_aggregation else 1
-            multiplier = self._budget.draw(self._fraction(number, info), seen / asked)
-            # Each site adds its part, so that no one ever holds the sum without noise.
-            self._noise = terms["noise"] = multiplier / asked**0.5
-        return terms
-
     def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
-        messages, send = list(messages), super().send
-        kinds = {message.metadata.message_type for message in messages}
-        if not (self._settings.secure_aggregation and kinds & set(wire.SUMMED)):
+        send = super().send
+        if not self._applies(SUMMED):
             return send(grid, messages)
-        return SecureSum(messages, self._threshold, lambda one: list(send(grid, one))).run()
+        secure = SecureSum(list(messages), self._weights, self._threshold, lambda m: send(grid, m))
+        return secure.run()
 
-    def read(
-        self,
-        messages: Iterable[Message],
-        kinds: Mapping[str, str],
-        weights: Arrays,
-        is_scored: bool = False,
-        shapes: Shapes | None = None,
-    ) -> Replies:
-        replies, dp = super().read(messages, kinds, weights, is_scored, shapes), self._settings.dp
-        missing = len(kinds) - len(replies.parcels)
-        if dp and self._noise and missing and replies.parcels:  # make up for their parts
-            site, first = next(iter(replies.parcels.items()))
-            own = {n: a for n, a in first.arrays.items() if n in first.info.get("noised", [n])}
+    def read(self, messages: Iterable[Message], shapes: Shapes | None = None) -> Replies[Any]:
+        found, dp = super().read(messages, shapes), self._policy.dp
+        missing = len(self._asked) - len(found.good)
+        if dp and self._noise and missing and found.good:  # make up for their parts of the noise
+            site, first = next(iter(found.good.items()))
+            own = first.arrays()
             topped = noised(own, self._noise * sensitivity(dp) * missing**0.5)
             topped = {name: np.asarray(array, own[name].dtype) for name, array in topped.items()}
-            replies.parcels[site] = Parcel(first.info, first.arrays | topped)
-        return replies
+            found.good[site] = first.with_arrays(topped)
+        return found
 
-    def _fraction(self, number: int, info: Mapping[str, Any]) -> float:
-        """Of what is left. A round that is repeated so makes the later ones noisier."""
+    def _applies(self, rule: Rule) -> bool:
+        return any(self._policy.fields(one.reply_type, rule) for one in self._asked.values())
+
+    def _optional_weights(self) -> Container[str]:
+        return self._weights if self._policy.dp else self._frozen  # only what trains is noised
+
+    def _privacy_terms(self) -> dict[str, Any]:
+        count, request = len(self._asked), next(iter(self._asked.values()), SiteRequest())
+        self._threshold, self._noise = self.quorum_of(count), 0.0
+        if self._budget and self._applies(NOISED):
+            away = [site for site in self._asked if self.federation.node_of(site) is None]
+            if count - len(away) < self._threshold:
+                raise RunError(f"Too few sites to spend budget on: {some_of(away)} not connected.")
+            seen = self._threshold if self._policy.is_secure else 1
+            multiplier = self._budget.draw(self._share_of_budget(request), seen / count)
+            # Each site adds its part, so that no one ever holds the sum without noise.
+            self._noise = multiplier / count**0.5
+        elif isinstance(request, Question | CountRequest) and not request.round:
+            # A start's sums do not change, so one without a site would give that site's away.
+            self._threshold = max(count, 2)
+        total = sum(map(self._method.weight_of_site, self.federation.examples.values()))
+        return {"noise": self._noise, "total_weight": total}
+
+    def _share_of_budget(self, request: SiteRequest) -> float:
+        """The share of what is left to spend now. A repeated round makes the later ones noisier."""
         shares, rounds = self._method.budget_shares, self._settings.rounds
-        if "question" not in info:
-            return 1 / (rounds - number + 1)
-        if number or info["question"] not in shares:
-            raise InputError(f"The question {info['question']!r} has no share of the budget.")
-        later = list(shares.values())[list(shares).index(info["question"]) :]
-        return later[0] / (sum(later) + (1 - sum(shares.values())) * (rounds > 0))
+        if not isinstance(request, Question):
+            return 1 / (rounds - request.round + 1)
+        if request.round or request.question not in shares:
+            raise InputError(f"The question {request.question!r} has no share of the budget.")
+        later = list(shares.values())[list(shares).index(request.question) :]
+        for_rounds = 1 - sum(shares.values()) if rounds else 0
+        return later[0] / (sum(later) + for_rounds)

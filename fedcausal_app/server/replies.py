@@ -1,41 +1,35 @@
-"""What came back from the sites that were asked: the good parcels, and who gave none."""
+"""What came back from the sites that were asked: the good replies, and who gave none."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 from fedcausal_app.errors import RunError
+from fedcausal_app.protocol.replies import Reply
 from fedcausal_app.server import checks
-from fedcausal_app.wire import Parcel
 
-FindFault = Callable[[str, Parcel], str | None]
+R = TypeVar("R", bound=Reply, covariant=True)
 _MOST_NAMED = 4
 
 
 @dataclass
-class Replies:
-    parcels: dict[str, Parcel] = field(default_factory=dict)  # in order of site
+class Replies(Generic[R]):
+    """Each site that was asked is in one of `good`, `absent` and `rejected`."""
+
+    good: dict[str, R] = field(default_factory=dict)  # in order of site
     absent: dict[str, str] = field(default_factory=dict)  # site: why
     rejected: dict[str, str] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)  # a simulated site's traceback
 
-    def in_order(self, sites: list[str]) -> "Replies":
-        def ordered(values: Any) -> Any:
-            return {site: values[site] for site in sites if site in values}
-
-        return Replies(*map(ordered, (self.parcels, self.absent, self.rejected, self.details)))
-
     def reject_odd(self, layouts: Mapping[str, Hashable], usual: Hashable) -> None:
-        """Where the server cannot know the right shapes, the majority decides."""
-        for site in checks.odd_ones_out(
-            {s: layouts[s] for s in self.parcels if s in layouts}, usual
-        ):
+        """Reject the replies whose arrays are not shaped as the majority's are."""
+        for site in checks.odd_ones_out({s: layouts[s] for s in self.good if s in layouts}, usual):
             self.rejected[site] = "its arrays are unlike the others'"
-            del self.parcels[site]
+            del self.good[site]
 
     def require(self, needed: int, sites: list[str], what: str) -> None:
         """Stop the run unless `needed` of these sites gave a good reply."""
-        lost = [site for site in sites if site not in self.parcels]
+        lost = [site for site in sites if site not in self.good]
         if len(sites) - len(lost) >= needed:
             return
         why = self.absent | self.rejected

@@ -19,6 +19,8 @@ Place = tuple[int, np.dtype[Any], tuple[int, ...]]
 
 
 class ReplyStore:
+    """Holds arrays in memory up to a limit, and the rest in a temporary file."""
+
     def __init__(self) -> None:
         self._held, self._file = 0, cast(Any, None)
 
@@ -40,6 +42,7 @@ class ReplyStore:
         return cast(Arrays, OnDisk(self, places))
 
     def read(self, place: Place) -> NDArray[Any]:
+        """The array at this place in the file."""
         offset, dtype, shape = place
         array = np.empty(math.prod(shape), dtype)
         self._file.seek(offset)
@@ -48,11 +51,13 @@ class ReplyStore:
 
 
 class OnDisk(Mapping[str, NDArray[Any]]):
-    def __init__(self, spill: ReplyStore, places: dict[str, Place]) -> None:
-        self._spill, self._places = spill, places
+    """Named arrays in a `ReplyStore`'s file."""
+
+    def __init__(self, store: ReplyStore, places: dict[str, Place]) -> None:
+        self._store, self._places = store, places
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._spill.read(self._places[name])
+        return self._store.read(self._places[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
@@ -67,4 +72,5 @@ class OnDisk(Mapping[str, NDArray[Any]]):
         return {**other, **self}
 
     def select(self, group: str) -> "OnDisk":
-        return OnDisk(self._spill, select(self._places, group))
+        """What `arrays.select` gives, without reading any."""
+        return OnDisk(self._store, select(self._places, group))

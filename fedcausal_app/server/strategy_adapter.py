@@ -14,8 +14,8 @@ from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import Mean
+from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.server.checks import fault_in_values
-from fedcausal_app.wire import from_record, to_record
 
 
 class _Nodes:
@@ -29,7 +29,7 @@ class _Nodes:
 
 
 class StrategyAdapter(Mean):
-    """It sees the checked updates as stock clients would send them. We still choose the sites.
+    """A server rule that gives the checked updates to `strategy`, as stock clients would send them.
 
     Running statistics and counters are averaged, since a server's optimiser would corrupt them.
     """

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from flwr.app import Message
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
-from fedcausal_app import wire
+from fedcausal_app._flower.grids import is_remote, poll_pause
 from fedcausal_app.events import tell
 from fedcausal_app.names import some_of
+from fedcausal_app.protocol.packing import size_in_bytes
 
-# Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
-_PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
 _BYTES_AT_ONCE = 2**26
 
 
@@ -23,6 +21,7 @@ class Reminder:
         self._started, self._due = time.monotonic(), first
 
     def remind(self, whom: Iterable[str], why: str) -> None:
+        """Give a note such as "Waiting for a, b to connect", if one is due."""
         waited = time.monotonic() - self._started
         if waited >= self._due:
             tell("note", f"Waiting for {some_of(whom)} {why} ({waited:.0f} s so far)")
@@ -30,6 +29,8 @@ class Reminder:
 
 
 class Transport:
+    """Sends messages through a Flower `Grid`, and counts their bytes."""
+
     def __init__(self) -> None:
         self.traffic = {"down": 0, "up": 0}  # bytes
 
@@ -37,19 +38,21 @@ class Transport:
         self, grid: Grid, messages: Sequence[Message], timeout: float | None
     ) -> Iterator[Message]:
         """The replies that come in time, as they come. Each has its request's `group_id`."""
-        self.traffic["down"] += wire.size_in_bytes(messages)
-        for reply in _replies(grid, messages, timeout) if messages else ():
-            self.traffic["up"] += wire.size_in_bytes([reply])
+        if not messages:
+            return
+        self.traffic["down"] += size_in_bytes(messages)
+        for reply in _replies(grid, messages, timeout):
+            self.traffic["up"] += size_in_bytes([reply])
             yield reply
 
 
 def _replies(grid: Grid, messages: Sequence[Message], timeout: float | None) -> Iterator[Message]:
-    if pause := _PAUSES.get(type(grid).send_and_receive):
+    if pause := poll_pause(grid):
         yield from _poll(grid, messages, timeout, pause)
         return
     at_once = len(messages)
     if getattr(grid, "is_sequential", False):  # it would hold every reply before giving one
-        at_once = max(_BYTES_AT_ONCE // max(wire.size_in_bytes(messages[:1]), 1), 1)
+        at_once = max(_BYTES_AT_ONCE // max(size_in_bytes(messages[:1]), 1), 1)
     for start in range(0, len(messages), at_once):
         yield from grid.send_and_receive(messages[start : start + at_once], timeout=timeout)
 
@@ -69,5 +72,5 @@ def _poll(
             if asked := waiting.pop(reply.metadata.reply_to_message_id, None):
                 # The SuperLink answers in its own name for a node that has gone.
                 yield Message(reply.error, reply_to=asked) if reply.has_error() else reply
-        if waiting and isinstance(grid, HttpGrid):
+        if waiting and is_remote(grid):
             reminder.remind((m.metadata.group_id for m in waiting.values()), "to reply")

@@ -13,12 +13,18 @@ class _Named(SiteStrategy):
 
 
 class FedUni(_Named):
+    """FedUni: sites train on their own counterfactuals, and mask inactive features."""
+
     method_name = "feduni"
 
 
 class CauFedCLIP(_Named):
+    """CauFed-CLIP: sites learn prompts and a causal module on a frozen encoder."""
+
     method_name = "caufed-clip"
 
 
 class FedCausal(_Named):
+    """fedcausal: a closed-form start, then training with counterfactuals where they help."""
+
     method_name = "fedcausal"

@@ -12,9 +12,9 @@ from fedcausal_app.arrays import Arrays, clip_change, sha256
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
+from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.server import checks
 from fedcausal_app.settings import Settings
-from fedcausal_app.wire import from_record, to_record
 
 _RULES = ("mean", "median", "trimmed-mean", "fedomg")
 _MOST_FAILED_ROUNDS = 3
@@ -54,6 +54,7 @@ class RobustFedAvg(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """FedAvg's messages. The weights are remembered, to check the replies against."""
         self._before = from_record(arrays)
         messages = list(super().configure_train(server_round, arrays, config, grid))
         # FedAvg sizes its sample before it waits, and so misses the nodes that it waited for.
@@ -65,6 +66,7 @@ class RobustFedAvg(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Join the good replies by the rule. `rejected` says why each other was left out."""
         replies = list(replies)
         good, asked = self._sift(server_round, replies, True), self._sent or len(replies)
         if not asked:
@@ -93,6 +95,7 @@ class RobustFedAvg(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """The weighted mean of the good replies' metrics."""
         contents = [reply.content for reply, _ in self._sift(server_round, replies, False)]
         return self.evaluate_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
 

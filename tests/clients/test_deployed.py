@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from fedcausal_app.wire import Parcel
 from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of, run_on_grid
 
 import fedcausal_app
@@ -16,7 +17,6 @@ from fedcausal_app.clients.routing import route
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.strategies import site_strategy
-from fedcausal_app.wire import Parcel
 
 SITES = ("blue", "grey", "yellow")
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fedcausal_app.wire import Parcel
 from PIL import Image
 from scipy.optimize import brentq
 from scipy.stats import kstest, norm
@@ -13,7 +14,6 @@ from fedcausal_app import InputError, wire
 from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.privacy import noise
-from fedcausal_app.wire import Parcel
 
 RUN = QUICK | {"clients": 4, "method": "fedavg", "test_p": 0}
 

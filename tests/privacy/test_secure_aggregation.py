@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from fedcausal_app.wire import Parcel
 from flwr.app import Message
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,6 @@ import fedcausal_app
 from fedcausal_app import InputError, RunError, wire
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
-from fedcausal_app.wire import Parcel
 
 RUN = QUICK | {"clients": 3, "method": "fedavg", "rounds": 1, "test_p": 0}
 SECURE = {"secure_aggregation": True}

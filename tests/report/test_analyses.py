@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from fedcausal_app.wire import Parcel
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 from scipy.stats import binomtest
@@ -24,7 +25,6 @@ from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.models.classifier import to_inputs
 from fedcausal_app.report.image_figures import grad_cam
 from fedcausal_app.resolution import resolve
-from fedcausal_app.wire import Parcel
 
 CPU = torch.device("cpu")
 RUN = FOLDER_RUN | {"method": "fedcausal", "target": None, "rounds": 1, "clients": 3, "test_p": 0}

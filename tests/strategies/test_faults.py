@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fedcausal_app.wire import Parcel
 from flwr.app import Array, ConfigRecord, Message, RecordDict
 from scipy.stats import trim_mean
 from support import QUICK, TappedGrid, final_hash, quick_run, rounds_of, run_on_grid, weights_of
@@ -13,7 +14,6 @@ from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
-from fedcausal_app.wire import Parcel
 
 RUN = QUICK | {"clients": 3, "method": "scaffold"}
 BIAS = "weights/head.bias"

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.own import OwnSite, client_app
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.strategies import CauFedCLIP, FedOMG, FedUni, RobustFedAvg, SiteStrategy
-from fedcausal_app.wire import from_record, to_record
 
 START = {"w": np.zeros(2, np.float32), "norm.num_batches_tracked": np.array(4)}
 STEPS = np.array([[1, 0], [0, 2], [3, 3]], np.float32)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from fedcausal_app.wire import Parcel
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import Strategy
 from scipy.special import softmax
@@ -11,7 +12,6 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.server import reply_store as spill
 from fedcausal_app.server import transport as courier
 from fedcausal_app.strategies import FedUni, SiteStrategy
-from fedcausal_app.wire import Parcel
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
 

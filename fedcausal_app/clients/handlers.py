@@ -1,0 +1,178 @@
+"""What a site does with each kind of request. Every reply leaves through `respond`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedcausal_app import hardware
+from fedcausal_app.arrays import join
+from fedcausal_app.clients.noising import add_noise
+from fedcausal_app.clients.runtime import SiteRuntime
+from fedcausal_app.clients.training import train
+from fedcausal_app.diagnostics.examination import MOST_VALIDATED, spaced
+from fedcausal_app.diagnostics.sums import TEMPERATURES
+from fedcausal_app.errors import RefusalError
+from fedcausal_app.evaluation.metrics import auc, score_split
+from fedcausal_app.methods import registry
+from fedcausal_app.models.calibration import Calibration
+from fedcausal_app.models.classifier import to_arrays
+from fedcausal_app.models.seeding import seeded
+from fedcausal_app.names import name_key
+from fedcausal_app.privacy.policy import NOISED, SUMMED
+from fedcausal_app.protocol import replies, requests
+
+
+def respond(runtime: SiteRuntime, request: requests.Request) -> replies.Reply:
+    """Do what is asked, and return as much of the reply as the privacy policy lets out."""
+    settings, policy = runtime.settings, runtime.policy
+    with hardware.using_threads(settings.threads), hardware.repeatable(settings.deterministic):
+        if not isinstance(request, requests.SiteRequest):
+            return policy.withhold(_HANDLERS[type(request)](runtime, request))
+        if not (_fits_role(runtime, request) and policy.allows(request.reply_type)):
+            raise RefusalError(f"The site's role or the run's privacy rules out {request.kind!r}.")
+        if request.frozen_sha256 and not isinstance(request, requests.FrozenWeightsRequest):
+            request = _with_frozen_weights(runtime, request)
+        if policy.fields(request.reply_type, SUMMED):
+            from fedcausal_app.clients.masking import answer_securely  # slow to import
+
+            return answer_securely(runtime, request, _protected_reply)
+        return _protected_reply(runtime, request)
+
+
+def _fits_role(runtime: SiteRuntime, request: requests.SiteRequest) -> bool:
+    if isinstance(request, requests.FrozenWeightsRequest):
+        return True
+    return isinstance(request, requests.TestRequest) != (request.site in runtime.data.sources)
+
+
+def _with_frozen_weights(
+    runtime: SiteRuntime, request: requests.SiteRequest
+) -> requests.SiteRequest:
+    if not (frozen := runtime.frozen_weights.find(request.frozen_sha256, request.classes)):
+        raise RefusalError(f"Site {request.site!r} has lost its copy of the frozen weights.")
+    return request.replace(weights=frozen | request.weights)
+
+
+def _protected_reply(runtime: SiteRuntime, request: requests.SiteRequest) -> replies.Reply:
+    reply = runtime.policy.withhold(_HANDLERS[type(request)](runtime, request))
+    if runtime.policy.fields(type(reply), NOISED):
+        return add_noise(runtime.policy, request, reply, runtime.model(request.classes))
+    return reply
+
+
+def _roll_call(runtime: SiteRuntime, request: requests.RollCall) -> replies.RollCallReply:
+    names = [*runtime.data.sources, *runtime.data.targets][request.partition :: request.partitions]
+    sites = [runtime.policy.describe(runtime.describe(name)) for name in names]
+    if runtime.encoder:
+        runtime.encoder.release()
+    return replies.RollCallReply(sites=sites, partitions=request.partitions)
+
+
+def _initial_weights(
+    runtime: SiteRuntime, request: requests.InitialWeightsRequest
+) -> replies.InitialWeights:
+    weights = runtime.model(request.classes).get_weights()
+    return replies.InitialWeights(weights=weights, frozen=runtime.frozen_names)
+
+
+def _frozen_weights(
+    runtime: SiteRuntime, request: requests.FrozenWeightsRequest
+) -> replies.FrozenWeightsReply:
+    if request.weights:
+        runtime.frozen_weights.keep(request.weights)
+    found = runtime.frozen_weights.find(request.frozen_sha256, request.classes)
+    return replies.FrozenWeightsReply(is_held=found is not None)
+
+
+def _count(runtime: SiteRuntime, request: requests.CountRequest) -> replies.ClassCounts:
+    own = {name_key(name): n for name, n in runtime.counts(request.site)["train"].items()}
+    counts = [own.get(name_key(name), 0) for name in request.classes]
+    return replies.ClassCounts(sums={"counts": np.array(counts)})
+
+
+def _answer(runtime: SiteRuntime, request: requests.Question) -> replies.Answer:
+    local = runtime.begin(request)
+    runtime.restore(local, request)
+    with seeded(local.seed("answer"), runtime.device):
+        answer = registry.create(runtime.settings).answer(local, request.question)
+    return replies.Answer(sums=to_arrays(answer))
+
+
+def _train(runtime: SiteRuntime, request: requests.TrainRequest) -> replies.TrainReply:
+    local, method = runtime.begin(request), registry.create(runtime.settings)
+    started = time.perf_counter()
+    is_scored = request.with_validation and runtime.policy.allows(replies.ValidationReply)
+    validation = runtime.validate(local) if is_scored else None
+    runtime.restore(local, request)
+    local.resident = runtime.keep_on_device(local)
+    with seeded(local.seed("model"), runtime.device):
+        method.server_rule.before_training(local)
+        losses = train(method, local)
+        extras = method.finish(local) | method.server_rule.after_training(local)
+    seconds = time.perf_counter() - started
+    store = runtime.store(local.site)
+    is_saved = store.save(local.number, to_arrays(local.private), request.last_round + 1)
+
+    weights, weight = local.model.get_weights(), 1
+    for name in runtime.frozen_names:  # a method may thaw one, or change it by hand
+        if np.array_equal(weights[name], request.weights[name]):
+            del weights[name]
+    if request.secure:
+        weight = method.weight_of_site(sum(runtime.counts(local.site)["train"].values()))
+    return replies.TrainReply(
+        validation=validation,
+        weights=weights,
+        extras=to_arrays(extras),
+        losses=losses,
+        weight=weight,
+        seconds=seconds,
+        has_private_state=is_saved,
+    )
+
+
+def _validate(runtime: SiteRuntime, request: requests.ValidationRequest) -> replies.ValidationReply:
+    return replies.ValidationReply(validation=runtime.validate(runtime.begin(request)))
+
+
+def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestReply:
+    local, calibration = runtime.begin(request), Calibration(familiar=request.broadcast)
+    tests, of_predictions, of_features = {}, {}, {}
+    for number, (name, split) in enumerate(local.splits.items()):
+        with seeded(local.seed("predict"), runtime.device):
+            examined = runtime.examine(local, split, runtime.settings.adapt)
+            if request.temperatures:
+                temperatures = np.array(request.temperatures)
+                of_predictions[str(number)] = examined.prediction_sums(temperatures)
+                of_features[str(number)] = examined.feature_sums(calibration)
+        found = examined.log_probabilities
+        tests[name] = score_split(found, split) | {"auc": auc(found, split.labels)}
+    return replies.TestReply(
+        tests=tests, prediction_sums=join(of_predictions), feature_sums=join(of_features)
+    )
+
+
+def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies.AnalysisSums:
+    local, key = runtime.begin(request), (request.site, request.weights_sha256)
+    split = spaced(local.splits["validation"], max(MOST_VALIDATED, 20 * len(local.classes)))
+    with seeded(local.seed("predict"), runtime.device):
+        examined = runtime.examined.pop(key, None) or runtime.examine(local, split)
+        if request.broadcast:  # the second pass, which judges what was fitted to the first
+            return replies.AnalysisSums(sums=examined.to_judge(request.broadcast, request.group))
+        runtime.examined[key] = examined
+        sums = examined.prediction_sums(TEMPERATURES) | examined.feature_sums(Calibration())
+    return replies.AnalysisSums(sums=sums | join({"fit": examined.to_fit()}))
+
+
+_HANDLERS: dict[type[requests.Request], Callable[[SiteRuntime, Any], replies.Reply]] = {
+    requests.RollCall: _roll_call,
+    requests.InitialWeightsRequest: _initial_weights,
+    requests.FrozenWeightsRequest: _frozen_weights,
+    requests.CountRequest: _count,
+    requests.Question: _answer,
+    requests.TrainRequest: _train,
+    requests.ValidationRequest: _validate,
+    requests.TestRequest: _test,
+    requests.AnalysisRequest: _analyse,
+}

@@ -1,0 +1,144 @@
+"""A run's rounds with their checkpoints, and then the kept model's calibration and test."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from functools import partial
+from statistics import median
+from typing import Any
+
+from flwr.app import ArrayRecord
+from flwr.serverapp import Grid
+
+from fedcausal_app.arrays import sha256
+from fedcausal_app.diagnostics.analysis import Analysis
+from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
+from fedcausal_app.events import EventSink, tell
+from fedcausal_app.experiment import checkpoint, notices, tensorboard
+from fedcausal_app.inference.model_files import save_model
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.protocol.replies import AnalysisSums
+from fedcausal_app.run_folder import RunFolder, warnings_of_faults
+from fedcausal_app.server.history import History, KeptRound
+from fedcausal_app.server.scoring import analyse_at_sources, score_at_targets
+from fedcausal_app.storage import write_json
+from fedcausal_app.strategies import SiteStrategy
+
+_SECONDS_BETWEEN_REPORTS = 600
+
+
+def train_and_test(
+    strategy: SiteStrategy,
+    resumed: History | None,
+    grid: Grid,
+    folder: RunFolder,
+    report: EventSink,
+    write_report: Callable[[], None],
+) -> dict[str, Any]:
+    """Train, save and test the model, and return that part of `result.json`."""
+    settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
+    if resumed:
+        tell("note", f"Going on after round {resumed.rounds_done}")
+        started -= sum(r["seconds"] for r in (*resumed.records, resumed.unscored) if r)
+    kept = _train(strategy, resumed, grid, folder, report, write_report)
+
+    report({"event": "status", "text": f"Testing round {kept.number}"})
+
+    ask = partial(analyse_at_sources, strategy.exchange, grid, kept.weights)
+    policy, domains = federation.policy, {s: federation.sites[s].domain for s in federation.sources}
+    is_pooled = not policy.reveals(AnalysisSums, "sums")
+    analysis = Analysis(
+        domains, ask if policy.allows(AnalysisSums) else None, is_pooled, settings.threads
+    )
+    analysis.of_sources()
+
+    def test() -> dict[str, Metrics]:
+        state = ServerState(kept.weights, analysis.calibration.familiar)
+        temperatures = 1.0, analysis.calibration.temperature
+        scores, sums = score_at_targets(strategy.exchange, grid, state, temperatures)
+        analysis.of_targets(sums)
+        return scores
+
+    def save() -> None:
+        folder.retire_result()
+        model = strategy.method, federation.plan, federation.classes, kept.weights
+        save_model(folder.path / "model", *model, analysis.calibration, analysis.skipped)
+
+    if (folder.path / "result.json").exists():  # the old model serves until the new is tested
+        tests = test()
+        save()
+    else:  # a test that fails then still leaves a model
+        save()
+        tests = test()
+    write_json(folder.path / "analysis.json", analysis.found)
+    untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
+    return {
+        "selected_round": kept.number,
+        "selected_weights_sha256": sha256(kept.weights),
+        "final_weights_sha256": sha256(strategy.history.state.weights),
+        "validation": kept.validation,
+        "tests": tests,
+        "absent_targets": untested,
+        "choices": strategy.method.choices(strategy.history.state),
+        "calibrated": analysis.found["temperature"] is not None,
+        "skipped": analysis.skipped,
+        "warnings": [
+            *notices.warnings_of_model(settings, federation, analysis.found),
+            *warnings_of_faults(strategy.history.records),
+            *analysis.skipped,
+            *analysis.warnings,
+            *(f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested),
+        ],
+        "seconds": round(time.monotonic() - started, 1),
+    }
+
+
+def _train(
+    strategy: SiteStrategy,
+    resumed: History | None,
+    grid: Grid,
+    folder: RunFolder,
+    report: EventSink,
+    write_report: Callable[[], None],
+) -> KeptRound:
+    settings, reported = strategy.settings, time.monotonic()
+
+    def after_round(history: History) -> None:
+        nonlocal reported
+        folder.log_rounds(history.records)
+        run_id = strategy.federation.plan.run_id
+        checkpoint.save_checkpoint(folder.path / "checkpoint", run_id, history)
+        report(_round_event(history, settings.rounds, settings.select_by))
+        if scalars:
+            scalars.log(history.records)
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            write_report()
+            reported = time.monotonic()
+
+    strategy.after_round = after_round
+    with (
+        closing(tensorboard.TensorBoardLog(folder.path / "tensorboard"))
+        if settings.tensorboard
+        else nullcontext() as scalars
+    ):
+        if resumed:
+            strategy.history = resumed
+            strategy.run_rounds(grid)
+        else:
+            strategy.start(grid, ArrayRecord())
+    assert strategy.history.kept is not None  # at least one round has been scored
+    return strategy.history.kept
+
+
+def _round_event(history: History, rounds: int, select_by: str) -> dict[str, Any]:
+    recent = [*history.records[-9:], *([history.unscored] if history.unscored else [])]
+    scored = next((r["validation"] for r in reversed(history.records) if r["validation"]), None)
+    return {
+        "event": "round",
+        "round": history.rounds_done,
+        "rounds": rounds,
+        "score": scored and selection_score(scored, select_by),
+        "score_name": SCORE_NAMES[select_by],
+        "seconds_left": median(r["seconds"] for r in recent) * (rounds - history.rounds_done),
+    }

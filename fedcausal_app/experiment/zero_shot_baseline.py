@@ -1,0 +1,30 @@
+"""A second, short run on the same sites, which scores the backbone with no training."""
+
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedcausal_app.events import tell
+from fedcausal_app.server.federation import Origin
+from fedcausal_app.strategies import SiteStrategy
+
+
+def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
+    """The `zero_shot` part of a run's result: the figure to beat. Empty if there is none."""
+    settings = trained.settings
+    if settings.algorithm == "zero-shot" or settings.alone:
+        return {}
+    if not (settings.pretrained and trained.method.has_text):
+        return {}
+    if settings.is_private:  # it would be a second run, of which the sites' terms know nothing
+        tell("note", "In a privacy mode, zero-shot is not scored beside the run.")
+        return {}
+    plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
+    plain |= {"server_rule": "auto"}
+    plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
+    strategy = SiteStrategy(settings.model_copy(update=plain))
+    origin = trained.federation.origin  # so that the sites must still have the same images
+    strategy.start(grid, strategy.connect(grid, Origin(origin.run_id, origin.sites)))
+    history = strategy.history
+    tests = strategy.test(grid, history.state.weights)
+    return {"zero_shot": {"validation": history.records[0]["validation"], "tests": tests}}

@@ -1,0 +1,37 @@
+"""A site's exception as a Flower `Error`, and back."""
+
+import re
+import traceback
+
+from flwr.app import Error
+
+from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.protocol.packing import VersionError
+
+# Flower's own codes are below 100. Version 1 had 100 to 102, by which its sites are known.
+BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 110, 111, 112
+_OF_VERSION_1 = (100, 101, 102)
+_NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory")  # torch's
+
+
+def pack_error(error: Exception) -> Error:
+    """Its code tells bad input from a fault of the site's work and from one of its machine."""
+    if isinstance(error, InputError):
+        return Error(BAD_INPUT, str(error))
+    summary = one_line(error)
+    is_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(summary))
+    if is_memory:
+        summary = "it ran out of memory. Set a lower 'micro-batch'."
+    is_machine = is_memory or (isinstance(error, OSError) and error.errno is not None)
+    reason = "\n".join([summary, *traceback.format_exception(error)])
+    return Error(MACHINE_FAILED if is_machine else SITE_FAILED, reason)
+
+
+def unpack_error(error: Error, sender: str) -> Exception:
+    """The exception to raise at the server. `sender` starts its message."""
+    if error.code in _OF_VERSION_1:
+        return VersionError(1)
+    summary, _, details = (error.reason or "no reason given").partition("\n")
+    if error.code == BAD_INPUT:
+        return InputError(summary)
+    return RunError(f"{sender} failed: {summary}", details)

@@ -1,0 +1,108 @@
+"""What a site sends to the server. `privacy.policy` says which fields may leave it, and how."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedcausal_app.protocol.payload import ArrayGroup, Payload
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Scores = dict[str, int | float | None]  # by metric. A test of one class has no AUC
+Layout = list[tuple[str, list[int]]]  # each array's name and shape
+
+
+class Reply(Payload):
+    """A site's answer. A field that a privacy mode withholds has its default."""
+
+
+class SiteInfo(Reply):
+    """What the server learns of one site at the roll call."""
+
+    name: str = Field(min_length=1)
+    role: Literal["source", "target"]
+    domain: str
+    counts: dict[str, dict[str, Count]] = Field({})  # split: class: images
+    skipped: dict[str, str] = Field({})  # file: why it cannot be read
+    warnings: list[str] = Field([])
+    device: str
+    precision: str
+    threads: int
+    fingerprint: str = ""  # of its images
+
+    @property
+    def classes(self) -> set[str]:
+        """The names of the classes that the site has."""
+        return {name for counts in self.counts.values() for name in counts}
+
+
+class RollCallReply(Reply):
+    """The sites that one node hosts."""
+
+    sites: list[SiteInfo]
+    partitions: int | None = Field(ge=1)  # how many nodes a simulation has
+
+
+class InitialWeights(Reply):
+    """A site's own network, and the names of its parameters that do not train."""
+
+    weights: ArrayGroup = Field({})
+    frozen: list[str]
+
+
+class FrozenWeightsReply(Reply):
+    """Whether the site now has the weights that the rounds leave out."""
+
+    is_held: bool
+
+
+class Sums(Reply):
+    """The base of the replies that are sums over a source's images."""
+
+    sums: ArrayGroup = Field({})
+
+
+class ClassCounts(Sums):
+    """A source's training images of each class, as `counts`."""
+
+
+class Answer(Sums):
+    """What a method's `answer` hook returned."""
+
+
+class AnalysisSums(Sums):
+    """A source's sums for calibration and the report."""
+
+
+class ValidationReply(Reply):
+    """The scores of the server's weights on a source's validation images."""
+
+    validation: Scores | None = None
+
+
+class TrainReply(ValidationReply):
+    """A source's update. Frozen parameters that did not change are not among its `weights`."""
+
+    weights: ArrayGroup = Field({})
+    extras: ArrayGroup = Field({})  # what the method's `finish` hook returned
+    losses: dict[str, float] = Field({})
+    weight: float = 1  # of the site in a secure sum. Elsewhere the server knows it already
+    seconds: float = 0
+    has_private_state: bool = False
+
+
+class TestReply(Reply):
+    """A target's scores by test. The sums of its Nth test are named `N/...`."""
+
+    tests: dict[str, Scores] = Field(min_length=1)
+    prediction_sums: ArrayGroup = Field({})
+    feature_sums: ArrayGroup = Field({})
+
+
+class MaskedReply(Reply):
+    """One stage of a secure sum. At one of them, it holds another reply under masks."""
+
+    stage: bytes  # Flower's keys and shares
+    masked: ArrayGroup = Field({})
+    layouts: tuple[Layout, Layout] = ([], [])  # of the values in the fine and the wide format
+    dtypes: dict[str, str] = Field({})
+    public: str = "{}"  # the other reply's open fields, as JSON
