@@ -1,13 +1,21 @@
-import os
+"""Fixtures for all tests.
 
-import huggingface_hub.constants
+Slow imports stand inside the fixtures, because pytest-xdist loads this file once more, before it
+starts its workers.
+"""
+
+import gc
+import os
+import runpy
+from pathlib import Path
+
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
-from support import FOLDER_RUN, QUICK, write_domains
-from tiny_clip import write_for_transformers, write_tiny_clip
 
 import fedcausal_app
+
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 USERS_ENVIRONMENT = dict(os.environ)
 
@@ -29,7 +37,13 @@ def pytest_collection_modifyitems(items):
     )
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules hold no garbage
+
+
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
@@ -37,6 +51,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     """No test reads the user's caches or reaches the network, but those marked `hub`."""
+    import huggingface_hub.constants
+    import torch
+
     home = tmp_path_factory.mktemp("home")
     os.environ.update(
         FEDCAUSAL_CACHE=str(home / "cache"),
@@ -48,11 +65,20 @@ def _isolated(tmp_path_factory):
         FLWR_TELEMETRY_ENABLED="0",
         FLWR_DISABLE_UPDATE_CHECK="1",
         RAY_ADDRESS="local",  # or Ray joins the cluster of this machine's last `ray start`
+        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)])),
     )
     # The hub's client read its variables when it was imported.
     huggingface_hub.constants.HF_HUB_CACHE = str(home / "hf" / "hub")
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _without_waiting_for_the_disk():
+    """Only a power cut could show the difference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +89,16 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def domains(tmp_path_factory):
     """Real handwritten digits in three styles. Tests that change it must take a copy."""
+    from support import write_domains
+
     return write_domains(tmp_path_factory.mktemp("images") / "domains")
 
 
 @pytest.fixture(scope="session")
 def trained(domains, tmp_path_factory):
     """A finished FedUni run on `domains`, with `blue` held out."""
+    from support import FOLDER_RUN
+
     out = tmp_path_factory.mktemp("trained") / "run"
     return fedcausal_app.run(**FOLDER_RUN | {"rounds": 8}, data=domains, out=out)
 
@@ -76,12 +106,16 @@ def trained(domains, tmp_path_factory):
 @pytest.fixture(scope="session")
 def clip(tmp_path_factory):
     """A tiny CLIP that knows white digits by name. Tests that change it must take a copy."""
+    from tiny_clip import write_tiny_clip
+
     return write_tiny_clip(tmp_path_factory.mktemp("clip") / "tiny clip")
 
 
 @pytest.fixture(scope="session")
 def hf_clip(clip, tmp_path_factory):
     """The same tiny CLIP, saved for transformers."""
+    from tiny_clip import write_for_transformers
+
     return write_for_transformers(clip, tmp_path_factory.mktemp("clip") / "for transformers")
 
 
@@ -95,6 +129,8 @@ def hub_environment():
 @pytest.fixture
 def on_clip(clip, domains):
     """Run on `domains` with the tiny CLIP, holding out `blue`."""
+    from support import QUICK
+
     common = QUICK | {"data": domains, "target": "blue", "backbone": f"open_clip:local-dir:{clip}"}
     return lambda **settings: fedcausal_app.run(**common | settings)
 

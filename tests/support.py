@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -96,6 +97,11 @@ def final_hash(run):
 
 def rounds_of(run):
     return [json.loads(line) for line in (Path(run) / "rounds.jsonl").read_text().splitlines()]
+
+
+def with_python_path(folder):
+    """This environment, for a process that imports from `folder` first."""
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
 
 
 def command(*arguments, **options):

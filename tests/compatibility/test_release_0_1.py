@@ -1,7 +1,6 @@
 """Release 0.1 itself, taken from git, stores runs. Today's code goes on with them."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from support import ROOT, weights_of
+from support import ROOT, weights_of, with_python_path
 
 import fedcausal_app
 from fedcausal_app.report.charts import Chart
@@ -36,7 +35,7 @@ def stored(domains, hf_clip, tmp_path_factory):
     done = subprocess.run(
         [sys.executable, script, domains, hf_clip, folder / "swapping"],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(folder / "source")},
+        env=with_python_path(folder / "source"),
         capture_output=True,
         text=True,
     )

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 from deployed import wait_for
-from support import BIN, ROOT, command, example, final_hash, quick_run
+from support import BIN, ROOT, command, example, final_hash, quick_run, with_python_path
 
 import fedcausal_app
 from fedcausal_app.hardware import GPU_FLAG
@@ -32,7 +32,7 @@ class Sandbox:
 
     def __init__(self, proxy_port):
         self.mark, self.requests, self.seen = uuid.uuid4().hex, [], set()
-        self.environment = os.environ | {"TEST_MARK": self.mark, "PYTHONPATH": str(ROOT / "tests")}
+        self.environment = with_python_path(ROOT / "tests") | {"TEST_MARK": self.mark}
         for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
             self.environment[name] = f"http://127.0.0.1:{proxy_port}"
         for name in ("no_proxy", "NO_PROXY", "FLWR_TELEMETRY_ENABLED", "FLWR_DISABLE_UPDATE_CHECK"):
