@@ -9,7 +9,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.storage import decode_text
@@ -72,7 +72,7 @@ def read_private_key(path: Path) -> Key:
 
 def authority_certificate(key: Key) -> x509.Certificate:
     """Return the self-signed certificate of a new certificate authority."""
-    name = _name("fedcausal authority")
+    name = x509.Name.from_rfc4514_string("CN=fedcausal authority")
     # Only key_cert_sign and crl_sign are set.
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     return (
@@ -91,7 +91,7 @@ def server_certificate(
     names = [_subject(host) for host in dict.fromkeys([*hosts, "127.0.0.1"])]
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     return (
-        _builder(_name("fedcausal server"), key, _SERVER_DAYS)
+        _builder(x509.Name.from_rfc4514_string("CN=fedcausal server"), key, _SERVER_DAYS)
         .issuer_name(authority.subject)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -107,10 +107,6 @@ def days_left(path: Path) -> int:
     except (OSError, ValueError):
         raise InputError(f"{path} is no certificate. Copy it from the bundle again.") from None
     return (certificate.not_valid_after_utc - datetime.now(UTC)).days
-
-
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def _subject(host: str) -> x509.GeneralName:

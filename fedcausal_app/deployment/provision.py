@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from ipaddress import ip_address
@@ -20,8 +19,6 @@ from fedcausal_app.deployment.server_folder import ServerConfig, ServerFolder, j
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.names import name_key
 from fedcausal_app.storage import FORMAT, atomic
-
-CONNECTION = "fedcausal"
 
 _PROFILE = """\
 # This site's own choices, which no run can override. Relative paths start at this folder.
@@ -46,7 +43,7 @@ _README = """\
    `fedcausal doctor --site .`, and then `./start.sh`.
 4. On the server, run `fedcausal run --engine THIS_FOLDER --out runs/first`.
 
-Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `{connection}`.
+Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `fedcausal`.
 """
 
 
@@ -68,8 +65,8 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     # Written beside `out` and then moved, so that a failure leaves nothing half made.
-    folder = Path(tempfile.mkdtemp(dir=out.parent, prefix=".deploy-"))
-    try:
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".deploy-") as scratch:
+        folder = Path(scratch)
         authority_key = keys.new_key()
         authority = keys.pem(keys.authority_certificate(authority_key))
         _write(folder / "ca" / "ca.key", keys.pem(authority_key))
@@ -79,15 +76,12 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
         renew(folder)
         for name in sites:
             _write_site(server, folder / "sites" / name, name, None)
-        values = {"host": config.host, "port": config.port, "connection": CONNECTION}
-        _write(folder / "README.md", _README.format(**values))
+        _write(folder / "README.md", _README.format(host=config.host, port=config.port))
         if out.exists():
             for entry in folder.iterdir():
                 entry.rename(out / entry.name)
         else:
             folder.rename(out)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def renew(folder: Path) -> None:
@@ -175,17 +169,17 @@ def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
     content = {"format": FORMAT, **server.config.model_dump(by_alias=True)}
     _write(server.path / "server.yaml", yaml.safe_dump(content, sort_keys=False))
     _write(server.path / "ca.crt", authority)
-    _write(server.path / "nginx.conf", nginx_config(server.config))
     _write(server.path / "start.sh", _start_script("server"), 0o700)
-    write_connection(server, final)
+    write_configs(server, final)
 
 
-def write_connection(server: ServerFolder, place: Path) -> None:
-    """Write Flower's `config.toml` for a server whose folder will be at the absolute `place`."""
+def write_configs(server: ServerFolder, place: Path) -> None:
+    """Write the configs of nginx and Flower, for a server folder at the absolute path `place`."""
+    _write(server.path / "nginx.conf", nginx_config(server.config))
     certificate = json.dumps(str(place / "ca.crt"), ensure_ascii=False)
     _write(
         server.path / "flwr" / "config.toml",
-        f'[superlink]\ndefault = "{CONNECTION}"\n\n[superlink.{CONNECTION}]\n'
+        '[superlink]\ndefault = "fedcausal"\n\n[superlink.fedcausal]\n'
         f'address = "{server.control_address}"\nroot-certificates = {certificate}\n',
     )
 

@@ -19,8 +19,8 @@ from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
-from fedcausal_app.deployment.provision import write_connection
-from fedcausal_app.deployment.proxy import find_nginx, nginx_config
+from fedcausal_app.deployment.provision import write_configs
+from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.environment import flower_environment, free_port
 from fedcausal_app.errors import InputError, RunError
@@ -43,8 +43,7 @@ def serve_server(folder: str | Path) -> None:
         stack.enter_context(locked(path, "This server is running already. Stop that one first."))
         for address in (("127.0.0.1", config.control_port), (config.listen, config.port)):
             _check_free(address, path)
-        (path / "nginx.conf").write_text(nginx_config(config))
-        write_connection(server, path)
+        write_configs(server, path)
         superlink = stack.enter_context(_running(superlink_command(server), path / "flwr"))
         _wait_until_up(server, superlink)
 
@@ -67,7 +66,7 @@ def serve_site(given: str | Path) -> None:
     _check_site(profile, path)
     profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(profile.state, f"Site {profile.name!r} is running already. Stop that one first."):
-        command = supernode_command(profile, path)
+        command = _supernode_command(profile, path)
         while True:
             with _running([*command, "--port", str(free_port())], profile.state / "flwr") as node:
                 node.wait()
@@ -90,7 +89,7 @@ def superlink_command(server: ServerFolder) -> list[str]:
     ]
 
 
-def supernode_command(profile: SiteProfile, path: Path) -> list[str]:
+def _supernode_command(profile: SiteProfile, path: Path) -> list[str]:
     """Write a node config that names the profile at `path`, and return the SuperNode's command."""
     node_config = profile.state / "node.toml"  # Flower's inline syntax cannot quote every path
     quoted = json.dumps(str(path), ensure_ascii=False)
@@ -149,31 +148,30 @@ def _follow_key_files(control: Control, server: ServerFolder, before: object) ->
         with suppress(OSError):  # it was revoked just now
             contents[name] = path.read_bytes()
     if contents != before:
-        for line in register_only(control, files):
-            print(line, flush=True)
+        _register_only(control, files)
     return contents
 
 
-def register_only(control: Control, files: dict[str, Path]) -> Iterator[str]:
-    """Register these sites' keys and revoke all others. Yields a line for each change or fault."""
+def _register_only(control: Control, files: dict[str, Path]) -> None:
+    """Register these sites' keys and revoke all others. Prints each change or fault."""
     wanted = {}
     for name, path in files.items():
         try:
             wanted[keys.pem(keys.read_public_key(path))] = name
         except (InputError, OSError) as error:
-            yield str(error)
+            print(error, flush=True)
     for node in control.nodes():
         if wanted.get(node.public_key) == node.name:
             del wanted[node.public_key]
         else:
             control.unregister(node)
-            yield f"Revoked {node.name}"
+            print(f"Revoked {node.name}", flush=True)
     for key, name in wanted.items():
         try:
             control.register(name, key)
-            yield f"Registered {name}"
+            print(f"Registered {name}", flush=True)
         except httpx.HTTPStatusError:
-            yield f"Cannot register {name}: its key was revoked. Give it a new one."
+            print(f"Cannot register {name}: its key was revoked. Give it a new one.", flush=True)
 
 
 def _end_with_parent() -> None:

@@ -1,19 +1,18 @@
 """Where a run executes: in this process, in Flower's simulation, or in a deployment."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from platform import python_version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.errors import InputError, RunError, as_run_error
 from fedcausal_app.events import EventSink, listening
-
-if TYPE_CHECKING:
-    from fedcausal_app.settings import Settings
+from fedcausal_app.run_folder import RunFolder
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import LOCAL_ENGINES
 
 
 def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
@@ -21,10 +20,6 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
 
     The cheapest checks come first, so that bad input fails before torch is imported.
     """
-    from fedcausal_app.deployment.connection import find_connection
-    from fedcausal_app.run_folder import RunFolder
-    from fedcausal_app.settings.schema import LOCAL_ENGINES
-
     if settings.engine == "ray":
         check_ray()
     if settings.engine in LOCAL_ENGINES:
@@ -52,9 +47,7 @@ def resume_run(
     folder: Path, changes: dict[str, Any], report: EventSink, trust_code: bool = False
 ) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
-    from fedcausal_app.deployment.connection import find_connection
     from fedcausal_app.experiment.resuming import check_resumable, finished_result, stored_settings
-    from fedcausal_app.settings.schema import LOCAL_ENGINES
 
     if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
         connection = find_connection(changes["engine"])

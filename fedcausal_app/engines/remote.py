@@ -32,8 +32,7 @@ def run_remotely(
                     raise unknown("site", name, names)
             settings = settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
         order = json.dumps({"settings": settings.to_flat(), "resume": resume})
-        run = _submit(control, connection, settings.algorithm, {"order": order})
-        _follow(control, run, report)
+        _submit(control, connection, settings.algorithm, {"order": order}, report)
 
 
 def resume_remotely(
@@ -46,18 +45,16 @@ def resume_remotely(
     """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
         order = json.dumps({"changes": changes, "trust-code": trust_code})
-        run = _submit(control, connection, "fedavg", {"resume": str(folder), "order": order})
-        _follow(control, run, report)
+        _submit(control, connection, "fedavg", {"resume": str(folder), "order": order}, report)
 
 
-def _submit(control: Control, connection: Connection, method: str, config: dict[str, str]) -> int:
+def _submit(
+    control: Control, connection: Connection, method: str, config: dict[str, str], report: EventSink
+) -> None:
+    """Start a run, and relay the events in its log until it ends. Ctrl-C stops the run."""
     with scratch_folder() as scratch:
         write_app(scratch / "app", method, config)
-        return control.start(scratch / "app", connection.federation)
-
-
-def _follow(control: Control, run: int, report: EventSink) -> None:
-    """Relay the events in a run's log until the run ends. Ctrl-C stops the run."""
+        run = control.start(scratch / "app", connection.federation)
     text = f"Submitted as Flower's run {run}. Its folder lies on the server."
     report({"event": "note", "text": text})
     other_lines: deque[str] = deque(maxlen=40)

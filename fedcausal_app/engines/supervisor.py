@@ -21,17 +21,13 @@ from fedcausal_app.environment import free_port
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"
 _START_SECONDS = 300
-SUPERLINK = "flower-superlink --insecure --simulation --disable-runtime-dependency-installation"
-
-
-class _AbandonedError(Exception):
-    """Standard input has closed, so nobody waits for the run any more."""
+_SUPERLINK = "flower-superlink --insecure --simulation --disable-runtime-dependency-installation"
 
 
 def _pause() -> None:
-    """Wait a moment, and raise `_AbandonedError` if standard input has closed."""
+    """Wait a moment, and exit if standard input has closed: nobody waits for the run any more."""
     if select.select([sys.stdin], [], [], 0.1)[0]:
-        raise _AbandonedError
+        sys.exit()
 
 
 def _start(scratch: Path, *command: str) -> subprocess.Popen[bytes]:
@@ -47,11 +43,11 @@ def _listens(pid: int, port: int) -> bool:
 
 
 def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
-    """Another process may take the port first, so check whose it is, and try again."""
+    """Return a SuperLink and its port. If another process takes the port first, try again."""
     deadline = time.monotonic() + _START_SECONDS
     for _ in range(3):
         port = free_port()
-        superlink = _start(scratch, *SUPERLINK.split(), "--host", "127.0.0.1", "--port", str(port))
+        superlink = _start(scratch, *_SUPERLINK.split(), "--host", "127.0.0.1", "--port", str(port))
         while superlink.poll() is None and time.monotonic() < deadline:
             if _listens(superlink.pid, port):
                 return superlink, port
@@ -61,23 +57,21 @@ def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
 
 def _run(scratch: Path, federation: str) -> None:
     superlink, port = _start_superlink(scratch)
-    home = Path(os.environ["FLWR_HOME"])
-    home.mkdir(exist_ok=True)
-    (home / "config.toml").write_text(
-        f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{port}"\n'
-        "insecure = true\n"
-    )
-    app = str(scratch / "app")
-    flwr = _start(scratch, "flwr", "run", app, "--stream", "--federation-config", federation)
+    config = Path(os.environ["FLWR_HOME"], "config.toml")
+    config.parent.mkdir(exist_ok=True)
+    config.write_text(f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
+    command = ["flwr", "run", str(scratch / "app"), "own", "--stream"]
+    flwr = _start(scratch, *command, "--federation-config", federation)
     while flwr.poll() is None and superlink.poll() is None:
         _pause()
 
 
 def _descendants(scratch: Path) -> list[psutil.Process]:
+    """Return the simulation's living processes, the oldest first."""
     me = psutil.Process()
     children = set(me.children(recursive=True))
     found = []
-    for process in psutil.process_iter():
+    for process in psutil.process_iter(["create_time"], ad_value=0):
         with suppress(psutil.Error, OSError):
             # Ray's workers overwrite their environment with a title, but stay in our session.
             is_ours = process != me and (
@@ -87,13 +81,7 @@ def _descendants(scratch: Path) -> list[psutil.Process]:
             )
             if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
-    return found
-
-
-def _start_time(process: psutil.Process) -> float:
-    with suppress(psutil.Error):
-        return process.create_time()
-    return 0.0
+    return sorted(found, key=lambda process: process.info["create_time"])
 
 
 def _end_descendants(scratch: Path) -> None:
@@ -101,7 +89,7 @@ def _end_descendants(scratch: Path) -> None:
     deadline = time.monotonic() + 30
     while (processes := _descendants(scratch)) and time.monotonic() < deadline:
         # Parents first, so that no server outlives its workers and takes them for absent sites.
-        for process in sorted(processes, key=_start_time):
+        for process in processes:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)
@@ -111,10 +99,9 @@ def main() -> None:
     """Run the app in `SCRATCH/app`. The arguments are SCRATCH and a `--federation-config`."""
     scratch, federation = Path(sys.argv[1]), sys.argv[2]
     parent = os.getppid()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        with suppress(_AbandonedError, KeyboardInterrupt):
-            _run(scratch, federation)
+        _run(scratch, federation)
     finally:
         _end_descendants(scratch)
         if os.getppid() != parent:  # it died, so it cannot remove the folder
