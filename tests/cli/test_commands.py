@@ -1,6 +1,5 @@
 import csv
 import errno
-import inspect
 import io
 import json
 import re
@@ -11,10 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import typer
 from support import FOLDER_RUN, call_main, command
 
 import fedcausal_app
-from fedcausal_app.cli import training
+from fedcausal_app.cli import app
 from fedcausal_app.settings import Settings
 
 
@@ -99,7 +99,8 @@ def test_bad_input_gets_one_line_and_status_2(cli, domains, trained, arguments, 
 
 
 def test_every_flag_of_run_is_a_setting():
-    flags = {name.replace("_", "-") for name in inspect.signature(training.run).parameters}
+    options = typer.main.get_command(app).commands["run"].params
+    flags = {option.name.replace("_", "-") for option in options}
     assert flags - set(Settings.describe()) == {"config", "pairs", "trust-code"}
 
 
