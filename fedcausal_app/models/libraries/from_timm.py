@@ -21,8 +21,10 @@ class TimmNetwork(Network):
 
     def __init__(self, name: str, compatibility: Release) -> None:
         super().__init__(name, compatibility)
+        if self.folder or self.repository or timm.is_model_pretrained(self.model):
+            return  # without the lists of all names, which are slow to make
         tagged, plain = timm.list_pretrained(), timm.list_models()
-        if not (self.folder or self.repository or self.model in tagged or self.model in plain):
+        if self.model not in plain:
             hint = "`timm.list_pretrained()` has every name."
             raise unknown("timm model", self.model, tagged if "." in self.model else plain, hint)
 
