@@ -82,6 +82,19 @@ def _without_waiting_for_the_disk():
 
 
 @pytest.fixture(autouse=True)
+def _charts_without_files(request, monkeypatch):
+    """Draw each chart, but save it as SVG and PDF, which is slow, only in tests marked `charts`."""
+    from matplotlib.figure import Figure
+
+    def render(chart):
+        chart.draw(Figure().subplots())
+        return {"svg": b""}
+
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("fedcausal_app.report.charts.Chart.render", render)
+
+
+@pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

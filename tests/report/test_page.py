@@ -27,6 +27,7 @@ def facts(folder):
     return {fact["label"]: fact["value"] for fact in numbers(folder)["facts"]}
 
 
+@pytest.mark.charts
 def test_it_opens_offline_at_any_width_and_names_stay_text(domains):
     odd = Path(shutil.copytree(domains, "odd"))
     for folder in odd.glob("*/two"):
@@ -71,6 +72,7 @@ def test_it_opens_offline_at_any_width_and_names_stay_text(domains):
     assert (run.folder / "report.html").stat().st_size < 10e6
 
 
+@pytest.mark.charts
 def test_a_frozen_encoders_figures_wait_for_the_command(on_clip, capsys, monkeypatch):
     run = on_clip(method="caufed-clip", report=True)
     figures = numbers(run)["figures"]
@@ -101,6 +103,7 @@ def test_under_differential_privacy_it_shows_nothing_of_the_sources(on_clip):
     assert not any(word in text for word in ("validation", "Counterfactuals", "Class counts"))
 
 
+@pytest.mark.charts
 def test_a_comparison_has_a_report():
     settings = QUICK | {"clients": 2, "rounds": 1, "test_p": "0,1", "report": True}
     compared = fedcausal_app.compare(**settings, methods="fedavg,feduni", seeds="0,1")
