@@ -78,8 +78,8 @@ def example(page, index=0):
 
 
 def quick_run(**settings):
-    """Two inline rounds on the bundled digits."""
-    return fedcausal_app.run(**QUICK | {"clients": 3} | settings)
+    """Two inline rounds on the bundled digits, with two of their eleven test sets."""
+    return fedcausal_app.run(**QUICK | {"clients": 3, "test_p": "0,0.9"} | settings)
 
 
 def site_round(settings, model, splits=None, broadcast=None):

@@ -332,8 +332,8 @@ def test_fedomg_without_kappa_is_fedavg_to_rounding():
 @pytest.mark.parametrize("method", ["feduni", "fedcausal", "scaffold"])
 @pytest.mark.parametrize("rule", ["fedomg", "feddg-ga"])
 def test_a_method_runs_under_a_server_rule_and_its_config_repeats_it(method, rule):
-    combined = quick_run(method=f"{method}+{rule}", rounds=3)
-    assert final_hash(combined) != final_hash(quick_run(method=method, rounds=3))
+    combined = quick_run(method=f"{method}+{rule}", rounds=3, **TINY)
+    assert final_hash(combined) != final_hash(quick_run(method=method, rounds=3, **TINY))
     again = fedcausal_app.run(config=combined.folder / "config.yaml", progress=False)
     assert final_hash(combined) == final_hash(again)
     assert fedcausal_app.load(combined).classes == ["0-4", "5-9"]

@@ -58,7 +58,7 @@ def stopped_and_resumed(run, settings, monkeypatch):
 
 
 def test_it_repeats_and_resumes_exactly_on_a_stream_of_its_own(run, request, monkeypatch):
-    settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75}
+    settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75, "batch_size": 8}
     if "feddg-ga" in request.node.name:  # it needs every site
         del settings["fraction_train"]
     if request.node.callspec.params["run"][1] == "mlp":

@@ -228,7 +228,8 @@ def test_each_switch_changes_the_training():
         {name: False} for name in ("closed-form", "compressor", "causal", "train-generator")
     ]
     switches += [{}, {"consistency": 0}, {"elbo": 0}, {"weight": 0}, {"views": 1}, {"texture": 1}]
-    runs = [quick_run(method="fedcausal", fedcausal=everything | one) for one in switches]
+    small = {"method": "fedcausal", "clients": 2, "batch_size": 8, "test_p": 0}
+    runs = [quick_run(**small, fedcausal=everything | one) for one in switches]
     assert len({final_hash(run) for run in runs}) == len(switches)
     assert {key.split(".")[0] for key in weights_of(runs[4])} == {
         "backbone",
