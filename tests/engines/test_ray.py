@@ -24,7 +24,7 @@ from fedcausal_app.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
 SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]
-SMALL += ["--set", "report=false"]
+SMALL += ["--set", "report=false", "--set", "test-p=0"]
 
 
 class Sandbox:
@@ -38,10 +38,11 @@ class Sandbox:
         for name in ("no_proxy", "NO_PROXY", "FLWR_TELEMETRY_ENABLED", "FLWR_DISABLE_UPDATE_CHECK"):
             self.environment.pop(name, None)
 
-    def start(self, *arguments, command="run"):
+    def start(self, *arguments, command="run", cores=2):
+        """Start `fedcausal`. It starts a worker for each core, and each imports torch."""
         return subprocess.Popen(
             [BIN / "fedcausal", command, *SMALL * (command != "resume"), *arguments],
-            env=self.environment,
+            env=self.environment | {"LOKY_MAX_CPU_COUNT": str(cores)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -85,7 +86,8 @@ def test_two_runs_at_once_a_secure_one_matches_inline_and_one_fails(
         *["--data", domains, "--target", "blue", "--backbone", f"open_clip:local-dir:{clip}"],
         *["--rounds", "1", "--set", "secure-aggregation=true", "--out", "a b'c"],
     )
-    bad = sandbox.start("--method", "user_methods:Crash", "--set", "quorum=1", "--out", "bad")
+    crash = "--method", "user_methods:Crash", "--set", "quorum=1"
+    bad = sandbox.start(*crash, "--out", "bad", cores=1)
     (output, errors), (_, failure) = good.communicate(timeout=600), bad.communicate(timeout=600)
 
     assert (good.returncode, errors) == (0, "")
@@ -118,9 +120,9 @@ def rounds_done():
 
 
 def test_a_stopped_run_leaves_nothing_behind_and_resumes_exactly(sandbox):
-    first = sandbox.start("--rounds", "9999", "--set", "lr-schedule=constant", "--out", "out")
-    stop_in_a_later_round(sandbox, first, signal.SIGINT)
-    stop_in_a_later_round(sandbox, sandbox.start("out", command="resume"), signal.SIGKILL)
+    endless = "--rounds", "9999", "--set", "lr-schedule=constant"
+    stop_in_a_later_round(sandbox, sandbox.start(*endless, "--out", "out", cores=1), signal.SIGINT)
+    stop_in_a_later_round(sandbox, sandbox.start("out", command="resume", cores=1), signal.SIGKILL)
     rounds = rounds_done() + 1
     resumed = fedcausal_app.resume("out", rounds=rounds, engine="inline", progress=False)
     assert final_hash(resumed) == final_hash(quick_run(rounds=rounds, lr_schedule="constant"))
@@ -179,7 +181,7 @@ def flwr_run(sandbox, tmp_path):
 
 
 def test_flwr_run_works_offline_in_a_checkout_and_in_a_new_app(sandbox, flwr_run):
-    config = "profile='cpu' feduni.beta=2 report=false"
+    config = "profile='cpu' feduni.beta=2 report=false test-p=0"
     flwr_run("two", config)
     nodes = "num-supernodes=7 client-resources-num-cpus=1 init-args-num-cpus=1"
     assert command("new", "1 My App").returncode == 0
