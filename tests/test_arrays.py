@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from fedcausal_app.wire import Parcel
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
 from fedcausal_app.arrays import read_arrays, sha256, weighted_mean, write_arrays
+from fedcausal_app.protocol.packing import pack, unpack
+from fedcausal_app.protocol.replies import TrainReply
 from fedcausal_app.storage import atomic
 
 dtypes = st.sampled_from(["float32", "float64", "int64"])
@@ -14,10 +15,10 @@ shapes = arrays_of.array_shapes(min_dims=0, min_side=0)
 
 @given(st.dictionaries(st.text(max_size=5), arrays_of.arrays(dtypes, shapes), max_size=6))
 def test_arrays_travel_unchanged_as_one_array_for_each_dtype(arrays):
-    content = Parcel({"é": [1]}, arrays).pack()
+    content = pack(TrainReply(losses={"é": 1.5}, weights=arrays))
     assert set(content["arrays"]) == {array.dtype.name for array in arrays.values()}
-    received = Parcel.unpack(content)
-    assert (received.info, sha256(received.arrays)) == ({"é": [1]}, sha256(arrays))
+    received = unpack(TrainReply, content)
+    assert (received.losses, sha256(received.weights)) == ({"é": 1.5}, sha256(arrays))
 
 
 def test_the_mean_is_weighted_and_keeps_dtypes():

@@ -9,10 +9,17 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from messages import (
+    ANALYSE,
+    ROLL_CALL,
+    TEST,
+    TRAIN,
+    VALIDATE,
+)
 from support import QUICK, TappedGrid, run_on_grid
 
 import fedcausal_app
-from fedcausal_app import InputError, RunError, wire
+from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.methods import registry
@@ -107,9 +114,7 @@ def test_checkpoints_and_models(stored, data):
 @settings(max_examples=40)
 @given(st.data())
 def test_messages(data):
-    kind = data.draw(
-        st.sampled_from([wire.ROLL_CALL, wire.TRAIN, wire.VALIDATE, wire.ANALYSE, wire.TEST])
-    )
+    kind = data.draw(st.sampled_from([ROLL_CALL, TRAIN, VALIDATE, ANALYSE, TEST]))
     field = data.draw(st.sampled_from(["info", "info", "layout"]))
 
     def alter(replies):

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -95,3 +96,46 @@ class SendsDoubles(FedAvg):
 
     def loss(self, local, images, labels):
         return local.broadcast["scale"] * super().loss(local, images, labels)
+
+
+class Telltale(FedAvg):
+    """Has something to say in every field of every reply."""
+
+    sums_suffice = True
+    budget_shares = MappingProxyType({"size": 0.5})
+
+    def answer(self, local, question):
+        return {question: torch.tensor([float(local.examples)])}
+
+    def finish(self, local):
+        local.private["seen"] = torch.ones(1)
+        return {"size": torch.tensor([float(local.examples)])}
+
+
+class OneBlock(FedAvg):
+    """Trains the head and the first block of a ResNet."""
+
+    def build_model(self, backbone, classes):
+        for name, parameter in backbone.named_parameters():
+            parameter.requires_grad = ".layer1.0." in name
+        return super().build_model(backbone, classes)
+
+
+class OneBlockSentWhole(FedAvg):
+    """The same training, but it freezes at the site, where the server cannot see it."""
+
+    def start(self, local):
+        for name, parameter in local.model.backbone.named_parameters():
+            parameter.requires_grad = ".layer1.0." in name
+        super().start(local)
+
+
+class Thaw(FedAvg):
+    """Trains the backbone from round 2 on."""
+
+    def build_model(self, backbone, classes):
+        return super().build_model(backbone.requires_grad_(False), classes)
+
+    def start(self, local):
+        local.model.backbone.requires_grad_(local.number > 1)
+        super().start(local)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 def serialize(content: RecordDict) -> bytes:
     """The records as Flower sends them, which is protobuf."""
-    return recorddict_to_proto(content).SerializeToString()
+    return bytes(recorddict_to_proto(content).SerializeToString())
 
 
 def deserialize(raw: bytes) -> RecordDict:

@@ -30,7 +30,7 @@ class _DeployedRuntime(SiteRuntime):
     least_images = 5
 
     def _own_weights(self, classes: list[str]) -> Arrays:
-        """A site downloads no backbone that trains. Unless it has the files, the server sends it."""
+        """A site downloads no backbone that trains. If it lacks the files, it is sent them."""
         name = self.settings.backbone
         if self.settings.pretrained and is_published(name) and "local-dir:" not in name:
             return {}

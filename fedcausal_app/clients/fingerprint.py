@@ -12,7 +12,7 @@ from fedcausal_app.storage import atomic
 
 
 def fingerprint(data: SiteData, key: bytes) -> str:
-    """A keyed hash of the images and labels. With a secret `key` it shows only that they changed."""
+    """A keyed hash of the images and labels. With a secret `key`, it shows only a change."""
     digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
     for split in data.splits.values():
         digest.update(split.labels.tobytes())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
@@ -21,7 +22,7 @@ class FrozenWeights:
 
     def find(self, digest: str, classes: list[str]) -> Arrays | None:
         """The weights with this hash, or `None` if the site does not have them."""
-        for source in (lambda: read_arrays(self._path), lambda: self._build(classes)):
+        for source in (partial(read_arrays, self._path), partial(self._build, classes)):
             if digest not in self._held:
                 with suppress(InputError):  # absent, damaged, or not to be downloaded
                     weights = source()

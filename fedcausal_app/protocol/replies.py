@@ -21,9 +21,9 @@ class SiteInfo(Reply):
     name: str = Field(min_length=1)
     role: Literal["source", "target"]
     domain: str
-    counts: dict[str, dict[str, Count]] = Field({})  # split: class: images
-    skipped: dict[str, str] = Field({})  # file: why it cannot be read
-    warnings: list[str] = Field([])
+    counts: dict[str, dict[str, Count]] = Field(default={})  # split: class: images
+    skipped: dict[str, str] = Field(default={})  # file: why it cannot be read
+    warnings: list[str] = Field(default=[])
     device: str
     precision: str
     threads: int
@@ -45,7 +45,7 @@ class RollCallReply(Reply):
 class InitialWeights(Reply):
     """A site's own network, and the names of its parameters that do not train."""
 
-    weights: ArrayGroup = Field({})
+    weights: ArrayGroup = Field(default={})
     frozen: list[str]
 
 
@@ -58,7 +58,7 @@ class FrozenWeightsReply(Reply):
 class Sums(Reply):
     """The base of the replies that are sums over a source's images."""
 
-    sums: ArrayGroup = Field({})
+    sums: ArrayGroup = Field(default={})
 
 
 class ClassCounts(Sums):
@@ -82,9 +82,9 @@ class ValidationReply(Reply):
 class TrainReply(ValidationReply):
     """A source's update. Frozen parameters that did not change are not among its `weights`."""
 
-    weights: ArrayGroup = Field({})
-    extras: ArrayGroup = Field({})  # what the method's `finish` hook returned
-    losses: dict[str, float] = Field({})
+    weights: ArrayGroup = Field(default={})
+    extras: ArrayGroup = Field(default={})  # what the method's `finish` hook returned
+    losses: dict[str, float] = Field(default={})
     weight: float = 1  # of the site in a secure sum. Elsewhere the server knows it already
     seconds: float = 0
     has_private_state: bool = False
@@ -94,15 +94,15 @@ class TestReply(Reply):
     """A target's scores by test. The sums of its Nth test are named `N/...`."""
 
     tests: dict[str, Scores] = Field(min_length=1)
-    prediction_sums: ArrayGroup = Field({})
-    feature_sums: ArrayGroup = Field({})
+    prediction_sums: ArrayGroup = Field(default={})
+    feature_sums: ArrayGroup = Field(default={})
 
 
 class MaskedReply(Reply):
     """One stage of a secure sum. At one of them, it holds another reply under masks."""
 
     stage: bytes  # Flower's keys and shares
-    masked: ArrayGroup = Field({})
+    masked: ArrayGroup = Field(default={})
     layouts: tuple[Layout, Layout] = ([], [])  # of the values in the fine and the wide format
-    dtypes: dict[str, str] = Field({})
+    dtypes: dict[str, str] = Field(default={})
     public: str = "{}"  # the other reply's open fields, as JSON

@@ -39,10 +39,10 @@ class SiteRequest(Request):
 
     site: str = ""
     fingerprint: str = ""  # that the site's images must still have
-    classes: list[str] = Field([])
+    classes: list[str] = Field(default=[])
     round: int = 0
-    weights: ArrayGroup = Field({})
-    broadcast: ArrayGroup = Field({})
+    weights: ArrayGroup = Field(default={})
+    broadcast: ArrayGroup = Field(default={})
     frozen_sha256: str = ""  # of the weights that are left out, since the site has them
     noise: float = 0  # under differential privacy, in sensitivities
     total_weight: int = 1  # of all sources, in a secure sum
@@ -101,7 +101,7 @@ class TestRequest(SiteRequest):
 
     kind, reply_type = "evaluate.test", replies.TestReply
 
-    temperatures: list[float] = Field([])
+    temperatures: list[float] = Field(default=[])
 
 
 class AnalysisRequest(SiteRequest):

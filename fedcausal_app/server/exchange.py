@@ -177,8 +177,9 @@ class Exchange:
             faults.append(checks.fault_in_layout(reply.weights, self._weights, optional))
             faults.append(checks.fault_in_metrics(reply.losses))
             faults.append(checks.fault_in_metrics({"seconds": reply.seconds}))
-        is_unscored = isinstance(request, requests.TrainRequest) and not request.with_validation
-        if isinstance(reply, replies.ValidationReply) and not is_unscored:
+        is_asked = not isinstance(request, requests.TrainRequest) or request.with_validation
+        is_allowed = self.federation.policy.allows(replies.ValidationReply)
+        if isinstance(reply, replies.ValidationReply) and is_asked and is_allowed:
             faults.append(checks.fault_in_scores(reply.validation))
         if isinstance(reply, replies.TestReply):
             faults += (checks.fault_in_scores(one, is_test=True) for one in reply.tests.values())

@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from fedcausal_app.wire import Parcel
+from messages import (
+    arrays_in,
+    fields_in,
+)
 from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of, run_on_grid
 
 import fedcausal_app
@@ -77,7 +80,7 @@ def test_no_file_name_leaves_a_site(domains):
 
 
 def test_local_weights_are_found_through_the_profile_by_hash(domains, clip, on_clip, monkeypatch):
-    monkeypatch.setattr(site_strategy, "HttpGrid", Profiled)
+    monkeypatch.setattr(site_strategy, "is_remote", lambda grid: True)
     settings = QUICK | {
         "target": "blue",
         "backbone": f"open_clip:local-dir:{clip}",
@@ -94,7 +97,7 @@ def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):
     grid, push = Profiled(domains), Profiled.push_messages
 
     def leave_and_return(messages):
-        number = json.loads(messages[0].content["config"]["info"]).get("round")
+        number = fields_in(messages[0].content).get("round")
         grid.offline = {"grey"} if number == 1 else set()
         grid.sites[1] = DeployedSite("grey.yaml")
         return push(grid, messages)
@@ -143,10 +146,11 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
         path.unlink()
     grid = Profiled(root)
     run, _ = run_on_grid(grid, **FOLDER_RUN)
-    sums = Parcel.unpack(grid.replies[-1]).arrays
-    assert sums["0/counts"].tolist() == sums["0/features/counts"].tolist() == [0, 20, 20]
+    sums = arrays_in(grid.replies[-1])
+    assert sums["prediction_sums/0/counts"].tolist() == [0, 20, 20]
+    assert sums["feature_sums/0/features/counts"].tolist() == [0, 20, 20]
     assert not any(41 in array.shape or 40 in array.shape for array in sums.values())
-    for bins in (sums["0/odds"], sums["0/reliability"][..., 0]):
+    for bins in (sums["prediction_sums/0/odds"], sums["prediction_sums/0/reliability"][..., 0]):
         assert bins[bins > 0].min() >= 5
     assert run.result["tests"]["blue"]["count"] == 41
 

@@ -9,11 +9,11 @@ import torch
 from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
-from fedcausal_app import hardware, wire
-from fedcausal_app.clients import runtime as site
-from fedcausal_app.clients import simulated
+from fedcausal_app import hardware
+from fedcausal_app.clients import handlers, simulated
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.methods import registry
+from fedcausal_app.protocol.failures import pack_error
 
 META = torch.device("meta")
 TRAINING = [name for name in registry.METHODS if name not in ("fed3r", "zero-shot", "promptfl")]
@@ -47,7 +47,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(method, domains, on_c
             assert {value.device for value in chosen.step(local, images, labels).values()} == {META}
         raise DoneError
 
-    monkeypatch.setattr(site, "train", step_on_meta)
+    monkeypatch.setattr(handlers, "train", step_on_meta)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     settings = FOLDER_RUN | {
         "method": method,
@@ -90,4 +90,4 @@ def test_running_out_of_memory_names_the_setting():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
     for error in (caught.value, torch.OutOfMemoryError("CUDA"), MemoryError()):
-        assert "Set a lower 'micro-batch'" in wire.pack_error(error).reason
+        assert "Set a lower 'micro-batch'" in pack_error(error).reason

@@ -1,11 +1,16 @@
 import numpy as np
 import pytest
 import torch
+from messages import (
+    ANALYSE,
+    TEST,
+    arrays_in,
+)
 from support import CLASSES, FOLDER_RUN, final_hash, rounds_of, site_round
 from torch.distributions import Normal, kl_divergence
 
 import fedcausal_app
-from fedcausal_app import InputError, wire
+from fedcausal_app import InputError
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
@@ -90,9 +95,9 @@ def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
     def recording(self, messages):
         keys = push(self, messages := list(messages))
         for message in [*messages, *(self._replies[key] for key in keys)]:
-            if message.metadata.message_type in (wire.ANALYSE, wire.TEST):
+            if message.metadata.message_type in (ANALYSE, TEST):
                 continue
-            sent.extend(wire.Parcel.unpack(message.content).arrays.items())
+            sent.extend(arrays_in(message.content).items())
         return keys
 
     monkeypatch.setattr(InlineGrid, "push_messages", recording)

@@ -3,14 +3,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fedcausal_app.wire import Parcel
+from messages import (
+    TRAIN,
+    arrays_in,
+    fields_in,
+    request_in,
+)
 from PIL import Image
 from scipy.optimize import brentq
 from scipy.stats import kstest, norm
 from support import FOLDER_RUN, QUICK, TappedGrid, final_hash, quick_run, run_on_grid, weights_of
 
 import fedcausal_app
-from fedcausal_app import InputError, wire
+from fedcausal_app import InputError
+from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.privacy import noise
@@ -48,7 +54,7 @@ def test_epsilon_agrees_with_an_independent_computation(unit, releases, per_imag
 @pytest.mark.parametrize(("is_secure", "lost"), [(False, 0), (False, 2), (True, 1)])
 def test_the_noise_has_the_variance_that_it_claims(is_secure, lost):
     def alter(replies):
-        is_update = replies[0].metadata.message_type in (wire.TRAIN, wire.SECURE)
+        is_update = replies[0].metadata.message_type == TRAIN
         return replies[lost:] if is_update and len(replies) == 4 else replies
 
     grid, settings = TappedGrid(alter=alter), RUN | {"rounds": 1, "lr": 1e-12}
@@ -74,7 +80,7 @@ def noiseless(monkeypatch):
 
 def sent_by(grid, site):
     replies = (m for m in grid.traffic if m.metadata.dst_node_id == 1)
-    return [Parcel.unpack(m.content) for m in replies if m.metadata.group_id == site]
+    return [m.content for m in replies if m.metadata.group_id == site]
 
 
 @pytest.mark.parametrize("method", ["feduni", "scaffold", "caufed-clip"])
@@ -84,14 +90,14 @@ def test_a_site_sends_a_bounded_change_and_nothing_else(method, noiseless, domai
         FOLDER_RUN | settings | {"method": method, "rounds": 1, "local_steps": 2, "frozen": False}
     )
     run, _ = run_on_grid(grid, **settings, data=domains, dp={"epsilon": 1, "clip": 0.25})
-    asked = next(m for m in grid.traffic if m.metadata.message_type == wire.TRAIN)
-    before, reply = Parcel.unpack(asked.content).arrays, sent_by(grid, "grey")[-1]
-    changes = {name: array - before.get(name, 0) for name, array in reply.arrays.items()}
+    asked = next(m for m in grid.traffic if m.metadata.message_type == TRAIN)
+    before, reply = arrays_in(asked.content), sent_by(grid, "grey")[-1]
+    changes = {name: array - before.get(name, 0) for name, array in arrays_in(reply).items()}
     assert np.sqrt(sum((one**2).sum() for one in changes.values())) == pytest.approx(0.25, rel=1e-3)
-    buffers = [one for name, one in changes.items() if "running" in name or "tracked" in name]
-    assert buffers
-    assert not any(one.any() for one in buffers)
-    assert (reply.info["train"], reply.info.get("validation")) == ({}, None)
+    assert any("running_mean" in name for name in before)
+    assert not any("running" in name or "tracked" in name for name in changes)
+    assert not any(one.any() for name, one in weights_of(run).items() if "running_mean" in name)
+    assert (fields_in(reply)["losses"], fields_in(reply)["validation"]) == ({}, None)
     assert (run.result["validation"], run.result["selected_round"]) == (None, 1)
     assert run.result["sites"]["grey"]["counts"] == {"train": {"one": 0, "two": 0, "zero": 0}}
 
@@ -107,14 +113,12 @@ def test_one_more_image_moves_each_release_by_at_most_one(method, noiseless, per
     for asked in (
         m for m in grid.traffic if m.metadata.group_id == "grey" and m.metadata.dst_node_id > 1
     ):
-        request, answers = Parcel.unpack(asked.content), []
+        request, answers = request_in(asked), []
         for data in (domains, more):  # the same question, of the two neighbouring datasets
-            plan = request.info["plan"].replace(str(domains), str(data))
-            host = runtime_for(plan)
-            sites = host.handle(wire.ROLL_CALL, Parcel({})).info["sites"]
-            info = request.info | {"fingerprint": sites[0]["fingerprint"]}
-            answers.append(host.handle(asked.metadata.message_type, Parcel(info, request.arrays)))
-        first, second = (answer.arrays for answer in answers)
+            runtime = runtime_for(request.plan.replace(str(domains), str(data)))
+            fingerprint = runtime.describe("grey").fingerprint
+            answers.append(respond(runtime, request.replace(fingerprint=fingerprint)))
+        first, second = (answer.arrays() for answer in answers)
         distances.append(np.sqrt(sum(((first[n] - second[n]) ** 2).sum() for n in first)))
     assert len(distances) >= 2
     assert 0.5 < max(distances) <= 1 + 1e-5

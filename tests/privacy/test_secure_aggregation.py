@@ -2,16 +2,28 @@ import json
 
 import numpy as np
 import pytest
-from fedcausal_app.wire import Parcel
 from flwr.app import Message
 from hypothesis import given
 from hypothesis import strategies as st
+from messages import (
+    COUNT,
+    ROLL_CALL,
+    TEST,
+    TRAIN,
+    alter_stage,
+    arrays_in,
+    fields_in,
+    is_reply,
+    request_in,
+    stage_of,
+)
 from support import FOLDER_RUN, QUICK, TappedGrid, quick_run, rounds_of, run_on_grid, weights_of
 
 import fedcausal_app
-from fedcausal_app import InputError, RunError, wire
+from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
+from fedcausal_app.protocol.packing import pack
 
 RUN = QUICK | {"clients": 3, "method": "fedavg", "rounds": 1, "test_p": 0}
 SECURE = {"secure_aggregation": True}
@@ -48,10 +60,8 @@ def dropping(sites, stage):
 
     def send_and_receive(messages, timeout=None):
         def is_lost(message):
-            info = json.loads(message.content["config"]["info"])
-            kind = info.get("kind", message.metadata.message_type)
-            now = message.content["stage"]["stage"] if "stage" in message.content else None
-            return info.get("site") in sites and kind == wire.TRAIN and now == stage
+            to = message.metadata
+            return to.group_id in sites and to.message_type == TRAIN and stage_of(message) == stage
 
         return TappedGrid.send_and_receive(grid, [one for one in messages if not is_lost(one)])
 
@@ -63,11 +73,11 @@ def dropping(sites, stage):
 def uneven(monkeypatch):
     """The sites count as 300,000, 10 and 10 images."""
 
-    def counts(host, site, real=SiteRuntime._counts):
+    def counts(runtime, site, real=SiteRuntime.counts):
         half = 150_000 if site == "client-0" else 5
-        return {split: dict.fromkeys(own, half) for split, own in real(host, site).items()}
+        return {split: dict.fromkeys(own, half) for split, own in real(runtime, site).items()}
 
-    monkeypatch.setattr(SiteRuntime, "_counts", counts)
+    monkeypatch.setattr(SiteRuntime, "counts", counts)
 
 
 @pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])
@@ -90,27 +100,28 @@ def test_the_server_receives_no_sites_update_counts_or_scores():
     plain, secure = TappedGrid(), TappedGrid()
     run_on_grid(plain, **RUN)
     run, _ = run_on_grid(secure, **RUN | SECURE)
-    replies = [m for m in plain.traffic if m.metadata.message_type == wire.TRAIN][3:]
-    start = Parcel.unpack(plain.traffic[2].content).arrays
+    replies = [m for m in plain.traffic if m.metadata.message_type == TRAIN][3:]
+    start = arrays_in(plain.traffic[2].content)
     updates = {
         reply.metadata.group_id: np.concatenate(
-            [(a - start[n]).ravel() for n, a in Parcel.unpack(reply.content).arrays.items()]
+            [(a - start[n]).ravel() for n, a in arrays_in(reply.content).items()]
         )
         for reply in replies
     }
     masked = 0
-    for reply in (m for m in secure.traffic if m.metadata.dst_node_id == 1):
-        parcel, kind = Parcel.unpack(reply.content), reply.metadata.message_type
-        if kind == wire.ROLL_CALL:
-            sources = [site for site in parcel.info["sites"] if site["role"] == "source"]
+    for reply in filter(is_reply, secure.traffic):
+        fields, kind = fields_in(reply.content), reply.metadata.message_type
+        if kind == ROLL_CALL:
+            sources = [site for site in fields["sites"] if site["role"] == "source"]
             assert {n for site in sources for n in site["counts"]["train"].values()} == {0}
-        elif kind != wire.TEST:
-            assert kind == wire.SECURE
-            assert parcel.info.keys() <= {"layouts", "dtypes", "saved"}
-        if "1" in parcel.arrays and parcel.arrays["1"].size:
+        elif kind != TEST:
+            assert fields.keys() == {"stage", "layouts", "dtypes", "public"}
+            assert json.loads(fields["public"]).keys() <= {"has_private_state"}
+        digits = arrays_in(reply.content).get("masked/1")
+        if digits is not None and digits.size:
             masked, update = masked + 1, updates[reply.metadata.group_id]
-            assert np.bincount(parcel.arrays["1"].ravel()).std() < 80  # about 1,550 of each byte
-            for digit in from_bytes(parcel.arrays["1"]):
+            assert np.bincount(digits.ravel()).std() < 80  # about 1,550 of each byte
+            for digit in from_bytes(digits):
                 assert abs(np.corrcoef(digit, update)[0, 1]) < 0.03
     assert masked == 3
     assert all(log == {"train": {}} for log in rounds_of(run)[0]["sites"].values())
@@ -119,15 +130,15 @@ def test_the_server_receives_no_sites_update_counts_or_scores():
 def test_a_site_answers_only_in_a_sum_that_hides_it():
     def unmasked(messages, timeout=None):
         for message in messages:
-            if "stage" in message.content:
-                message.content["stage"]["threshold"] = 1
+            if stage_of(message):
+                alter_stage(message, lambda stage: stage.update(threshold=1))
         return TappedGrid.send_and_receive(grid, messages)
 
     grid = TappedGrid()
     grid.send_and_receive = unmasked
     with pytest.raises(InputError, match="more than half"):
         run_on_grid(grid, **RUN | SECURE)
-    plain = Message(grid.traffic[2].content, 2, wire.COUNT)
+    plain = Message(pack(request_in(grid.traffic[2]).replace(secure=None)), 2, COUNT)
     assert "only in a secure sum" in TappedGrid().send_and_receive([plain])[0].error.reason
 
 
@@ -167,18 +178,13 @@ def test_it_resumes_exactly():
     assert_alike(extended, quick_run(**settings), 0)
 
 
-def spoiling(stage, change, kind=wire.TRAIN):
+def spoiling(stage, change, kind=TRAIN):
     """`change` gets client-0's reply at one stage of the first sum of this kind."""
     grid, send = TappedGrid(), TappedGrid.send_and_receive
 
     def send_and_receive(messages, timeout=None):
-        replies, content = send(grid, messages), messages[0].content
-        is_kind = json.loads(content["config"]["info"]).get("kind") == kind
-        if (
-            is_kind
-            and content["stage"]["stage"] == stage
-            and messages[0].metadata.group_id == "client-0"
-        ):
+        replies, to = send(grid, messages), messages[0].metadata
+        if (to.message_type, to.group_id, stage_of(messages[0])) == (kind, "client-0", stage):
             change(replies)
         return replies
 
@@ -187,21 +193,22 @@ def spoiling(stage, change, kind=wire.TRAIN):
 
 
 def test_a_start_that_loses_a_site_unmasks_nothing():
-    grid = spoiling("collect_masked_vectors", lambda replies: replies.pop(0), wire.COUNT)
+    grid = spoiling("collect_masked_vectors", lambda replies: replies.pop(0), COUNT)
     with pytest.raises(RunError, match="a secure sum, which needs 3"):
         run_on_grid(grid, **RUN | SECURE)
-    assert not any(one.content.get("stage", {}).get("stage") == "unmask" for one in grid.traffic)
+    stages = {stage_of(one) for one in grid.traffic if not is_reply(one)}
+    assert stages == {None, "setup", "share_keys", "collect_masked_vectors"}
 
 
 def test_bad_shares_never_reach_the_model():
     def misaddress(replies):
-        replies[0].content["stage"]["dsts"] = [3, 3]
+        alter_stage(replies[0], lambda stage: stage.update(dsts=[3, 3]))
+
+    def flip_a_bit(stage):
+        stage["shares"] = [one[:5] + bytes([one[5] ^ 1]) + one[6:] for one in stage["shares"]]
 
     def garble(replies):
-        stage = replies[0].content["stage"]
-        stage["shares"] = [
-            share[:5] + bytes([share[5] ^ 1]) + share[6:] for share in stage["shares"]
-        ]
+        alter_stage(replies[0], flip_a_bit)
 
     run, _ = run_on_grid(spoiling("share_keys", misaddress), **RUN | SECURE)
     assert_alike(run, run_on_grid(dropping(["client-0"], None), **RUN)[0])

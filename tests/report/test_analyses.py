@@ -5,7 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from fedcausal_app.wire import Parcel
+from messages import (
+    ANALYSE,
+    TEST,
+    rewrite,
+)
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 from scipy.stats import binomtest
@@ -17,7 +21,6 @@ from sklearn.metrics.pairwise import cosine_similarity
 from support import FOLDER_RUN, TappedGrid, run_on_grid
 
 import fedcausal_app
-from fedcausal_app import wire
 from fedcausal_app.datasets import open_data
 from fedcausal_app.diagnostics.examination import counterfactuals
 from fedcausal_app.diagnostics.sums import ODDS_EDGES
@@ -153,10 +156,9 @@ def test_grad_cam_is_the_class_activation_map_under_a_linear_head(domains):
 def test_malformed_sums_cost_the_analysis_and_not_the_run():
     def alter(replies):
         for reply in replies:
-            if reply.metadata.message_type in (wire.ANALYSE, wire.TEST):
-                reply.content = Parcel(
-                    Parcel.unpack(reply.content).info, {"0/x": np.ones(2)}
-                ).pack()
+            if reply.metadata.message_type in (ANALYSE, TEST):
+                field = "sums" if reply.metadata.message_type == ANALYSE else "prediction_sums"
+                rewrite(reply.content, {f"{field}/0/x": np.ones(2)})
         return replies
 
     result = run_on_grid(TappedGrid(alter=alter), **RUN)[0].result

@@ -2,16 +2,25 @@
 
 import numpy as np
 import pytest
-from fedcausal_app.wire import Parcel
 from flwr.app import Array, ConfigRecord, Message, RecordDict
+from messages import (
+    ASK,
+    TRAIN,
+    VALIDATE,
+    arrays_in,
+    fields_in,
+    rewrite,
+)
 from scipy.stats import trim_mean
 from support import QUICK, TappedGrid, final_hash, quick_run, rounds_of, run_on_grid, weights_of
 
 import fedcausal_app
-from fedcausal_app import InputError, RunError, wire
+from fedcausal_app import InputError, RunError
 from fedcausal_app.arrays import clip_change, read_arrays
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.protocol import VERSION
+from fedcausal_app.protocol.failures import pack_error
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
 
@@ -19,7 +28,7 @@ RUN = QUICK | {"clients": 3, "method": "scaffold"}
 BIAS = "weights/head.bias"
 
 
-def spoiling(change, sites=("client-0",), kind=wire.TRAIN, when=lambda count: True):
+def spoiling(change, sites=("client-0",), kind=TRAIN, when=lambda count: True):
     """A grid that passes these sites' replies through `change`. None drops one."""
     seen = dict.fromkeys(sites, 0)
 
@@ -35,11 +44,10 @@ def spoiling(change, sites=("client-0",), kind=wire.TRAIN, when=lambda count: Tr
     return TappedGrid(alter=lambda replies: list(alter(replies)))
 
 
-def editing(arrays=None, without=None, **info):
+def editing(arrays=None, without=None, **fields):
     def change(reply):
-        parcel = Parcel.unpack(reply.content)
-        kept = {name: array for name, array in parcel.arrays.items() if name != without}
-        reply.content = Parcel(parcel.info | info, kept | (arrays or {})).pack()
+        kept = {name: one for name, one in arrays_in(reply.content).items() if name != without}
+        rewrite(reply.content, kept | (arrays or {}), **fields)
         return reply
 
     return change
@@ -54,7 +62,7 @@ def replacing(record, key, value):
 
 
 def emptied(reply):
-    reply.content = RecordDict({"config": ConfigRecord({"info": "[]"})})
+    reply.content = RecordDict({"config": ConfigRecord({"protocol": VERSION, "info": "{}"})})
     return reply
 
 
@@ -67,11 +75,13 @@ FAULTS = {
     "'more'": editing({"weights/more": np.zeros(1, np.float32)}),
     "no real numbers": editing({"extras/word": np.array([1j])}),
     "unlike the others'": editing({"extras/change/head.bias": np.zeros(3, np.float32)}),
-    "'loss' is not finite": editing(train={"loss": float("inf")}),
-    "'loss' is not a number": editing(train={"loss": "low"}),
-    "metrics are missing": editing(train=None),
+    "'loss' is not finite": editing(losses={"loss": float("inf")}),
+    "losses.loss": editing(losses={"loss": "low"}),
+    "losses": editing(losses=None),
+    "belongs to no field": editing({"more/x": np.ones(1)}),
+    "different releases": replacing("config", "protocol", VERSION + 1),
     "cannot be read (KeyError": emptied,
-    "cannot be read (JSONDecodeError": replacing("config", "info", "{"),
+    "Invalid JSON": replacing("config", "info", "{"),
     "cannot be read (ValueError": replacing("arrays", "float32", Array(np.zeros(3, np.float32))),
 }
 
@@ -106,7 +116,7 @@ def test_a_bad_reply_is_named_and_never_touches_the_model(reason, without_client
     "scores", [SCORES | {"accuracy": 7}, SCORES | {"loss": -1}, SCORES | {"auc": None}, {}, 3]
 )
 def test_impossible_scores_pick_no_round(scores):
-    run, _ = run_on_grid(spoiling(editing(validation=scores), kind=wire.VALIDATE), **RUN)
+    run, _ = run_on_grid(spoiling(editing(validation=scores), kind=VALIDATE), **RUN)
     last = rounds_of(run)[-1]
     assert list(last["rejected"]) == ["client-0"]
     assert "validation" not in last["sites"]["client-0"]
@@ -115,9 +125,9 @@ def test_impossible_scores_pick_no_round(scores):
 @pytest.mark.parametrize("count", [-5, 10**12, 1.5, "many"])
 def test_a_site_cannot_claim_an_absurd_size(count):
     def alter(replies):
-        info = Parcel.unpack(replies[0].content).info
-        info["sites"][0]["counts"]["train"] = {"0-4": count}
-        replies[0].content = Parcel(info).pack()
+        sites = fields_in(replies[0].content)["sites"]
+        sites[0]["counts"]["train"] = {"0-4": count}
+        rewrite(replies[0].content, sites=sites)
         return replies
 
     with pytest.raises(RunError, match="an answer that cannot be read"):
@@ -159,11 +169,12 @@ def test_a_rejected_round_leaves_no_trace_in_the_sites_private_state():
 
 
 @pytest.mark.parametrize(
-    ("change", "key"), [(lambda reply: None, "absent"), (editing({"zz": np.ones(3)}), "rejected")]
+    ("change", "key"),
+    [(lambda reply: None, "absent"), (editing({"sums/zz": np.ones(3)}), "rejected")],
 )
 def test_a_start_that_loses_a_site_begins_again_with_the_rest(change, key, domains):
     settings = QUICK | {"method": "fedcausal", "backbone": "mlp", "image_size": 8, "rounds": 0}
-    grid = spoiling(change, ["blue"], wire.ASK, lambda count: count == 2)
+    grid = spoiling(change, ["blue"], ASK, lambda count: count == 2)
     run, _ = run_on_grid(grid, **settings, data=domains)
     assert list(rounds_of(run)[0][key]) == ["blue"]
     assert run.result["validation"]["accuracy"] > 0.7
@@ -171,8 +182,8 @@ def test_a_start_that_loses_a_site_begins_again_with_the_rest(change, key, domai
 
 def test_a_simulations_own_fault_is_no_absent_site():
     def full(reply):
-        asked = Message(RecordDict(), reply.metadata.src_node_id, wire.TRAIN, group_id="client-0")
-        return Message(wire.pack_error(OSError(28, "No space left on device")), reply_to=asked)
+        asked = Message(RecordDict(), reply.metadata.src_node_id, TRAIN, group_id="client-0")
+        return Message(pack_error(OSError(28, "No space left on device")), reply_to=asked)
 
     with pytest.raises(RunError, match=r"'client-0' failed: OSError.*No space left"):
         run_on_grid(spoiling(full), **RUN)

@@ -1,16 +1,17 @@
 import numpy as np
 import pytest
-from fedcausal_app.wire import Parcel
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import Strategy
+from messages import (
+    arrays_in,
+)
 from scipy.special import softmax
 from support import TappedGrid, quick_run, rounds_of
 
 from fedcausal_app.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.server import reply_store as spill
-from fedcausal_app.server import transport as courier
+from fedcausal_app.server import reply_store, transport
 from fedcausal_app.strategies import FedUni, SiteStrategy
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
@@ -54,7 +55,7 @@ def test_no_message_holds_the_generator():
     for message in grid.traffic:
         assert set(message.content) == {"arrays", "config"}
         assert len(message.content["config"]["info"]) < 2500
-        if arrays := Parcel.unpack(message.content).arrays:
+        if arrays := arrays_in(message.content):
             assert set(arrays) == {f"weights/{name}" for name in shared}
             assert [array.shape for array in message.content["arrays"].values()] == [(values,)]
             carried += 1
@@ -95,6 +96,6 @@ def test_every_source_validates_whether_or_not_it_trains():
 @pytest.mark.parametrize("method", ["scaffold", "fedomg", "fedsdr", "fedcausal", "fedavg+median"])
 def test_replies_that_wait_on_disk_give_the_same_weights(method, monkeypatch):
     in_memory = train(SiteStrategy(**SMALL, method=method), InlineGrid())
-    monkeypatch.setattr(spill, "MOST_IN_MEMORY", 0)
-    monkeypatch.setattr(courier, "_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(reply_store, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(transport, "_BYTES_AT_ONCE", 0)
     assert sha256(train(SiteStrategy(**SMALL, method=method), InlineGrid())) == sha256(in_memory)

@@ -1,0 +1,98 @@
+"""What `grids`, `serde` and the secure sum assume of Flower's private parts."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.server.superlink.linkstate import utils as link_utils
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
+
+from fedcausal_app import InputError
+from fedcausal_app._flower import grids, secagg_server, secagg_site, serde
+
+
+def test_a_client_app_without_a_handler_says_so_in_known_words():
+    grids.ensure_identity()
+    asked = Message(RecordDict(), 2, "query.roll_call")
+    with pytest.raises(ValueError, match=grids.NO_HANDLER):
+        ClientApp()(asked, Context(1, 2, {}, RecordDict(), {}))
+
+
+@pytest.mark.parametrize("kind", [HttpGrid, InMemoryGrid])
+def test_flowers_grids_only_push_and_pull_so_that_we_may_poll_in_their_place(kind):
+    calls = set(re.findall(r"self\.(\w+)\(", inspect.getsource(kind.send_and_receive)))
+    assert calls == {"push_messages", "pull_messages"}
+    assert grids.poll_pause(object.__new__(kind))
+
+
+def test_we_know_every_error_that_the_superlink_sends_for_a_node():
+    used = set(re.findall(r"ErrorCode\.(\w+)", inspect.getsource(link_utils)))
+    assert used == {
+        name for name, code in vars(grids.ErrorCode).items() if code in list(grids.ABSENCES)
+    }
+
+
+def test_records_survive_as_bytes():
+    content = RecordDict(
+        {"a": ArrayRecord({"x": Array(np.arange(3))}), "c": ConfigRecord({"key": [b"\0", b"\1"]})}
+    )
+    again = serde.deserialize(serde.serialize(content))
+    assert (again["a"]["x"].numpy().tolist(), again["c"]["key"]) == ([0, 1, 2], [b"\0", b"\1"])
+    assert not serde.deserialize(b"")
+
+
+def test_an_array_is_stored_as_flower_stores_it():
+    parts = [np.arange(3, dtype=np.float32), np.ones(2, np.float32)]
+    ours, theirs = serde.concatenated(parts, "float32"), Array(np.concatenate(parts))
+    assert (ours.data, ours.dtype, ours.shape, ours.stype) == (
+        theirs.data,
+        theirs.dtype,
+        theirs.shape,
+        theirs.stype,
+    )
+
+
+BASE = 2**10
+VECTORS = {2: [-512, 0, 7], 3: [512, 1, -3], 4: [512, 2, 2]}
+
+
+def secure_mean(threshold=2, lost_at=None):
+    secrets, stages = {}, []
+
+    def run_stage(name, sent):
+        stages.append(name)
+        answers = {}
+        for seat, raw in sent.items():
+            if (seat, name) != (4, lost_at):
+                own = [np.array(VECTORS[seat], float)]
+                result = secagg_site.answer_stage(raw, seat, secrets.get(seat), own.copy)
+                secagg_server.check_answer(name, result.answer, sent.keys() - {seat})
+                secrets[seat] = lambda kept=result.secrets: kept
+                answers[seat] = result.answer, result.masked
+        return answers
+
+    grids.ensure_identity()
+    mean = secagg_server.unmasked_mean(list(VECTORS), threshold, BASE, 2**16, run_stage)
+    return mean, stages
+
+
+def test_flowers_secure_sum_has_four_stages_and_passes_whole_numbers_exactly():
+    (mean,), stages = secure_mean()
+    assert stages == ["setup", "share_keys", secagg_server.COLLECT, secagg_server.UNMASK]
+    np.testing.assert_allclose(mean * 3, np.sum(list(VECTORS.values()), axis=0), atol=1e-9)
+
+
+def test_it_unmasks_the_rest_when_a_site_leaves_after_sharing_its_keys():
+    (mean,), _ = secure_mean(lost_at=secagg_server.COLLECT)
+    np.testing.assert_allclose(mean * 2, np.add(VECTORS[2], VECTORS[3]), atol=1e-9)
+    assert secure_mean(threshold=3, lost_at=secagg_server.COLLECT)[0] == []
+
+
+def test_a_site_refuses_to_be_both_present_and_gone():
+    keys = secagg_site.Key
+    stage = {keys.STAGE: "unmask", keys.ACTIVE_NODE_ID_LIST: [2, 3], keys.DEAD_NODE_ID_LIST: [3]}
+    with pytest.raises(InputError, match="both present and gone"):
+        secagg_site.answer_stage(secagg_site.pack_stage(stage), 2, bytes, list)
