@@ -2,7 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu install lint programs pytest test
+# With huge pages, glibc's malloc causes a third fewer page faults while torch is imported.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 \
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+QUICK := tests/_flower tests/cli tests/datasets tests/deployment tests/engines tests/evaluation \
+	tests/protocol tests/settings tests/privacy/test_policy.py tests/test_arrays.py \
+	tests/methods/test_hooks.py \
+	tests/methods/test_every_method.py::test_it_learns_and_its_saved_model_agrees
+
+.PHONY: demo gpu install lint programs pytest quick test
 
 demo: install
 	$(BIN)/fedcausal demo
@@ -29,7 +37,12 @@ lint:
 
 pytest:
 	$(BIN)/python -m compileall -q fedcausal_app
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+# The fast tests, and one run of every method. They need no Ray, nginx, browser or download.
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q fedcausal_app
+	$(PYTEST) -m 'not ray' $(QUICK)
 
 # The tests run a real proxy and a real browser.
 programs:

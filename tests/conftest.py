@@ -32,9 +32,13 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The slowest first, so that no worker is left with them at the end."""
-    items.sort(
-        key=lambda item: (not item.get_closest_marker("ray"), "methods" not in item.path.parts)
-    )
+
+    def rank(item):
+        if item.get_closest_marker("ray") or item.get_closest_marker("hub"):
+            return 0
+        return 1 if {"methods", "comparison", "report"} & {*item.path.parts} else 2
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():
