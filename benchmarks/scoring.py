@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import log_softmax
 
-from fedcausal_app.diagnostics.sums import prediction_sums
+from fedcausal_app.diagnostics import calibration, errors
 from fedcausal_app.evaluation.metrics import auc, score
 
 
@@ -30,7 +30,10 @@ if __name__ == "__main__":
     for name, work in {
         "accuracies and loss": lambda: score(found, labels),
         "AUC": lambda: auc(found, labels),
-        "the report's sums": lambda: prediction_sums(found, labels, np.array([1.0, 2.0])),
+        "the report's sums": lambda: (
+            errors.site_sums(found, labels, 1),
+            calibration.site_sums(found, labels, np.array([1.0, 2.0]), 1),
+        ),
     }.items():
         taken = seconds(work)
         print(f"{name}: {taken:.1f} CPU s, {taken / unit:.1f} softmaxes")

@@ -17,8 +17,8 @@ from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.datasets import FederatedData, SiteData, Split
 from fedcausal_app.datasets.pooled import PooledData
+from fedcausal_app.diagnostics.calibration import TEMPERATURES
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, Examination, spaced
-from fedcausal_app.diagnostics.sums import TEMPERATURES
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score_split
 from fedcausal_app.evaluation.resampling import Answers

@@ -18,15 +18,22 @@ _FORWARDS_IN_A_STEP = 3  # the backward pass costs about two
 
 
 class Estimator:
+    """Estimates the seconds of a comparison's runs, for `--dry-run`."""
+
     def __init__(self, survey: Survey, threads: int) -> None:
-        self._survey, self._threads, self._encoded = survey, threads, set[object]()
+        self._survey, self._threads = survey, threads
+        self._encoded: set[object] = set()
 
     def seconds(self, settings: Settings) -> float | None:
-        """`None` if something is missing. Encoding is charged to the first run that needs it."""
+        """A run's expected seconds, or `None` if its data or backbone is missing.
+
+        Encoding with a frozen backbone is charged to the first run that needs those features.
+        """
         if not (images := self._survey.images(settings)):
             return None
-        method, (sources, tests) = registry.create(settings), images
-        rounds, views = settings.rounds * method.trains, max(method.views.predict, 1)
+        sources, tests = images
+        method = registry.create(settings)
+        rounds = settings.rounds if method.trains else 0
         trained = sources * (1 - settings.validation_share) * (settings.local_epochs or 1)
         if settings.local_steps:
             trained = self._survey.sites(settings) * settings.local_steps * settings.batch_size
@@ -41,7 +48,8 @@ class Estimator:
             self._encoded.add(key)
         else:
             validated = sources * settings.validation_share * rounds / settings.validate_every
-            forwards = _FORWARDS_IN_A_STEP * passes * trained + views * (validated + tests)
+            predicted = max(method.views.predict, 1) * (validated + tests)
+            forwards = _FORWARDS_IN_A_STEP * passes * trained + predicted
         hardware = settings.device, settings.precision, self._threads
         try:
             forward = _forward_seconds(settings.backbone, settings.image_size, *hardware)
@@ -58,13 +66,14 @@ class Estimator:
 def _forward_seconds(
     name: str, size: int | None, device_name: str, precision: str, threads: int, count: int = 0
 ) -> float:
-    """For one image. The weights are random, so none are downloaded."""
+    """Time a forward pass, for one image. The weights are random, so none are downloaded."""
     device = choose_device(device_name)
     with seeded(0), using_threads(threads), torch.no_grad():
         backbone = build_backbone(name, size).to(device).eval()
         size = backbone.preprocessing.size
         count = count or max(inference_batch(size) // (1 if device.type == "cuda" else 4), 1)
-        images, times = torch.rand(count, 3, size, size, device=device), []
+        images = torch.rand(count, 3, size, size, device=device)
+        times = []
         for _ in range(3):
             started = time.perf_counter()
             with autocast(device, choose_precision(precision, device)):

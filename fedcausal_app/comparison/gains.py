@@ -1,13 +1,14 @@
 """Was federating worth it? Each row against `local` and `pooled`, with paired intervals."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.comparison.summary import Finished, RowSummary, TableSummary
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.metrics import unseen_tests
-from fedcausal_app.evaluation.resampling import Answers, BySeed, estimate, mean_score
+from fedcausal_app.evaluation.headline import unseen_tests
+from fedcausal_app.evaluation.resampling import BySeed, estimate, mean_score
 from fedcausal_app.experiment.alone import folder_of, model_folders
 from fedcausal_app.experiment.answers import Scored, read_answers
 
@@ -17,45 +18,37 @@ Record = dict[str, Any]
 def add_intervals(table: TableSummary) -> None:
     """Fill in the table's `intervals` and `gains`, for the rows that have all of their runs."""
     rows = [row for row in table.rows if row.status == "done"]
-    judge = _Judge(is_balanced=table.metric == "balanced_accuracy")
+    intervals = _Intervals(is_balanced=table.metric == "balanced_accuracy")
     for row in rows:
         try:
-            table.intervals += judge.at_unseen_sites(row, _reference("pooled", row, rows))
+            table.intervals += intervals.at_unseen_sites(row, _reference("pooled", row, rows))
             if local := _reference("local", row, rows):
-                table.gains += judge.against_alone(row, local)
+                table.gains += intervals.against_alone(row, local)
         except InputError as error:
             table.warnings.append(f"{row.label} has no intervals. {error}")
 
 
 def _reference(method: str, row: RowSummary, rows: list[RowSummary]) -> RowSummary | None:
-    """The row of `method` for the same targets, and of several the one most like `row`."""
-
-    def settings_of(one: RowSummary) -> dict[str, Any]:
-        return one.by_seed[0][0].settings.to_flat()
-
-    def holdouts(one: RowSummary) -> list[str]:
-        return [run.holdout for run in one.by_seed[0]]
-
-    own = settings_of(row)
+    """The row of `method` for the same targets. Of several, the one most like `row`."""
+    own = row.by_seed[0][0].settings.to_flat()
     if own["method"] in (method, "local"):
         return None
-    found = [
-        one
-        for one in rows
-        if settings_of(one)["method"] == method
-        and (settings_of(one)["data"], holdouts(one)) == (own["data"], holdouts(row))
-    ]
-    return max(
-        found,
-        key=lambda one: sum(own.get(key) == value for key, value in settings_of(one).items()),
-        default=None,
-    )
+    holdouts = [run.holdout for run in row.by_seed[0]]
+    found = []
+    for other in rows:
+        theirs = other.by_seed[0][0].settings.to_flat()
+        has_same_targets = [run.holdout for run in other.by_seed[0]] == holdouts
+        if theirs["method"] == method and theirs["data"] == own["data"] and has_same_targets:
+            found.append((sum(own.get(key) == value for key, value in theirs.items()), other))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-class _Judge:
+class _Intervals:
+    """Makes the records of intervals and gains. It reads each run's answers once."""
+
     def __init__(self, is_balanced: bool) -> None:
         self._is_balanced = is_balanced
-        self._read: dict[Path, dict[Scored, Answers]] = {}
+        self._answers = cache(read_answers)
 
     def at_unseen_sites(self, row: RowSummary, pooled: RowSummary | None) -> Iterator[Record]:
         """The row's mean at the unseen sites, or else on the sources' own tests."""
@@ -112,11 +105,6 @@ class _Judge:
             ]
             for runs in row.by_seed
         ]
-
-    def _answers(self, folder: Path) -> dict[Scored, Answers]:
-        if folder not in self._read:
-            self._read[folder] = read_answers(folder)
-        return self._read[folder]
 
 
 def _unseen_images(run: Finished, site: str) -> list[Scored]:

@@ -30,25 +30,35 @@ _HARDWARE = ("device", "precision", "threads", "deterministic", "profile")
 
 @dataclass(frozen=True)
 class Cell:
-    """One row with one set of targets: for each point of the grid, a run for each seed."""
+    """One row with one set of targets. `candidates` maps each grid point to its seeds' runs."""
 
-    holdout: str
+    holdout: str  # the targets, joined by +
     candidates: dict[str, list[Settings]]
+
+    @property
+    def first(self) -> list[Settings]:
+        """The runs of the grid's first point, which is the only one if there is no grid."""
+        return next(iter(self.candidates.values()))
 
 
 @dataclass(frozen=True)
 class Row:
+    """One method with its settings, and a cell for each set of targets."""
+
     label: str
     cells: list[Cell]
 
 
 @dataclass(frozen=True)
 class Table:
+    """All the runs that one recipe asks for, by row."""
+
     title: str
     recipe: Recipe
     rows: list[Row]
 
     def runs(self) -> Iterator[Settings]:
+        """Every run, at every point of the grid. Rows may share a run."""
         for row in self.rows:
             for cell in row.cells:
                 for seeds in cell.candidates.values():
@@ -56,6 +66,7 @@ class Table:
 
 
 def plan_table(recipe: Recipe, out: Path, survey: Survey) -> Table:
+    """Check the recipe, and resolve the settings and the folder of each of its runs."""
     _check(recipe)
     rows: dict[str, Row] = {}
     for row in recipe.methods:
@@ -65,14 +76,14 @@ def plan_table(recipe: Recipe, out: Path, survey: Survey) -> Table:
             raise InputError(f"The row {name!r} names no method. Give it `method: NAME`.")
         base = merge([recipe.settings, own])
         for swept in _points(recipe.sweep, base, own):
-            label, given = ", ".join(filter(None, [name, _spell(swept)])), merge([base, swept])
-            cells = [
-                _cell(recipe, given, own, h, out, survey) for h in _holdouts(recipe, given, survey)
-            ]
+            label = ", ".join(filter(None, [name, _spell(swept)]))
+            given = merge([base, swept])
+            holdouts = _holdouts(recipe, given, survey)
+            cells = [_cell(recipe, given, own, holdout, out, survey) for holdout in holdouts]
             if rows.setdefault(label, Row(label, cells)).cells != cells:
                 raise InputError(f"Two rows are called {label!r}. Give each its own `name`.")
-    data = next(iter(rows.values())).cells[0].candidates.values()
-    return Table(recipe.title or Path(next(iter(data))[0].data).name, recipe, list(rows.values()))
+    planned = list(rows.values())
+    return Table(recipe.title or Path(planned[0].cells[0].first[0].data).name, recipe, planned)
 
 
 def identity(settings: Settings) -> dict[str, Any]:
@@ -95,12 +106,13 @@ def identity(settings: Settings) -> dict[str, Any]:
 
 
 def protocol(settings: Settings) -> str:
-    """The same for runs that differ only in seed, hardware and release."""
+    """A hash that is the same for runs that differ only in seed, hardware and release."""
     ignored = ("seed", "compatibility", *_HARDWARE)
     return json_sha256({k: v for k, v in identity(settings).items() if k not in ignored})
 
 
 def with_holdout(given: Mapping[str, Any], holdout: str) -> Settings:
+    """Resolve the `given` settings with the targets that `holdout` names."""
     return resolve({**given, "target": holdout.split("+") if holdout else None})
 
 
@@ -123,7 +135,7 @@ def _check(recipe: Recipe) -> None:
 def _points(
     axes: Mapping[str, tuple[str, ...]], given: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> list[dict[str, str]]:
-    """Every combination of the axes that bear on this method."""
+    """Every combination of the axes that apply to this method and that its row has not `fixed`."""
     if not axes:
         return [{}]
     for key, values in axes.items():
@@ -133,9 +145,8 @@ def _points(
     options = registry.create(resolve(merge([dict(given), first]))).flat_options()
     common = Settings.describe() | Privacy.describe("dp.")
     keys = [key for key in first if key in options or key in common]
-    return [
-        dict(zip(keys, values, strict=True)) for values in product(*(axes[key] for key in keys))
-    ]
+    combinations = product(*(axes[key] for key in keys))
+    return [dict(zip(keys, values, strict=True)) for values in combinations]
 
 
 def _holdouts(recipe: Recipe, given: Mapping[str, Any], survey: Survey) -> list[str]:

@@ -12,15 +12,17 @@ from fedcausal_app.settings.layers import flatten, merge
 
 
 def shipped_recipes() -> list[Recipe]:
+    """The tables of every recipe that comes with the package."""
     return [recipe for name in shipped("recipe") for recipe in read_recipes(name)]
 
 
 def published_figures(row: Row, recipes: Sequence[Recipe]) -> dict[Key, float]:
-    """As fractions. A row whose settings are tuned is not the paper's, and gets none."""
+    """The papers' figures for this row, as fractions. A row that a grid tunes gets none."""
     if any(len(cell.candidates) > 1 for cell in row.cells):
         return {}
-    runs = {cell.holdout: next(iter(cell.candidates.values()))[0] for cell in row.cells}
-    first, ours = next(iter(runs.values())), {protocol(run): name for name, run in runs.items()}
+    runs = {cell.holdout: cell.first[0] for cell in row.cells}
+    first = row.cells[0].first[0]
+    ours = {protocol(run): name for name, run in runs.items()}
     found: dict[Key, float] = {}
     for recipe, given, figures in _rows_of(first.method, first.data, recipes):
         theirs = {protocol(with_holdout(given, name)): name for name in recipe.targets or [""]}
@@ -32,8 +34,8 @@ def published_figures(row: Row, recipes: Sequence[Recipe]) -> dict[Key, float]:
                 continue
             test = heading.partition(" (")[0]
             for key in theirs.keys() & ours.keys():
-                is_its = not theirs[key] or test in theirs[key].split("+")
-                if is_its and heading in (test, f"{test} ({theirs[key]})"):
+                is_tested = not theirs[key] or test in theirs[key].split("+")
+                if is_tested and heading in (test, f"{test} ({theirs[key]})"):
                     found.setdefault((column(test, ours[key], list(runs)), "accuracy"), value)
     return found
 
@@ -41,6 +43,7 @@ def published_figures(row: Row, recipes: Sequence[Recipe]) -> dict[Key, float]:
 def _rows_of(
     method: str, data: str, recipes: Sequence[Recipe]
 ) -> Iterator[tuple[Recipe, dict[str, object], dict[str, float]]]:
+    """Each published row of this method and data: its recipe, its settings and its figures."""
     for recipe in recipes:
         for row in recipe.methods:
             own, headings = flatten(row), recipe.published.columns

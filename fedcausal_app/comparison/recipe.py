@@ -44,12 +44,14 @@ Axes = Annotated[
 
 
 class Published(Options):
+    """A paper's figures: for each row's name, a value for each of the `columns`."""
+
     columns: Names = ()
     rows: dict[str, list[float | None]] = Field(default={})  # in percent
 
 
 class Recipe(Options):
-    """One table. A recipe's file may hold several."""
+    """The methods, targets, seeds and settings of one table. A file may hold several tables."""
 
     title: str = ""
     methods: Annotated[list[dict[str, Any]], BeforeValidator(_rows)] = Field(default=[])
@@ -75,6 +77,7 @@ def read_recipes(name: str) -> list[Recipe]:
 
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
+    """Validate one table's keys. A value of `None` counts as not given."""
     for key in values:
         if str(key).replace("_", "-") not in Recipe.describe():
             raise InputError(
@@ -85,20 +88,18 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
 
 
 def overridden(recipe: Recipe, other: Recipe) -> Recipe:
-    """`recipe`, with all that `other` gives. A setting that it fixes is no longer varied."""
+    """`recipe`, overridden by what `other` sets. A setting that `other` fixes is not varied."""
     fixed = flatten(other.settings)
     update = {name: getattr(other, name) for name in other.model_fields_set}
     update["settings"] = merge([flatten(recipe.settings), fixed])
+    taken = fixed.keys() | other.grid.keys() | other.sweep.keys()
     for name in ("grid", "sweep"):
-        taken = fixed.keys() | other.grid.keys() | other.sweep.keys()
         kept = {key: values for key, values in getattr(recipe, name).items() if key not in taken}
         update[name] = kept | getattr(other, name)
     if other.methods:  # naming one of the recipe's rows keeps that row's settings
         own = {row.get("name"): row for row in recipe.methods}
-        update["methods"] = [
-            own.get(row["name"], row)
-            if row == dict.fromkeys(("name", "method"), row.get("name"))
-            else row
-            for row in other.methods
-        ]
+        update["methods"] = []
+        for row in other.methods:
+            is_only_a_name = row == {"name": row.get("name"), "method": row.get("name")}
+            update["methods"].append(own.get(row["name"], row) if is_only_a_name else row)
     return recipe.model_copy(update=update)

@@ -33,10 +33,10 @@ _WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
 
 @dataclass(frozen=True)
 class Comparison:
-    """A comparison's folder. It can stand wherever the path can."""
+    """A comparison's results. It is path-like, and stands for its folder."""
 
     folder: Path
-    failed: int = 0  # runs
+    failed: int = 0  # how many runs failed
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -55,12 +55,14 @@ class Comparison:
 
 
 class Comparer:
-    """`given` overrides each of the `recipes`."""
+    """Plans a comparison's runs, to `preview` or to `run` them. `given` overrides each recipe."""
 
     def __init__(
         self, recipes: Sequence[Recipe], given: Recipe, out: Path, jobs: int | None, is_dry: bool
     ) -> None:
-        self._out, self._survey, self._outcomes = out, Survey(is_dry), Outcomes()
+        self._out = out
+        self._survey = Survey(is_dry)
+        self._outcomes = Outcomes()
         found = [name for name in _WRITTEN if os.path.lexists(out / name)]
         if found and not (out / "comparison.json").exists():
             raise InputError(f"{out} holds a {found[0]} that is no comparison's. Change --out.")
@@ -78,12 +80,14 @@ class Comparer:
                 registry.create(run).check_backbone()
         papers = [*recipes, *shipped_recipes()]
         self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
-        self._pool, self._has_report = Pool(runs, jobs), runs[0].report
+        self._pool = Pool(runs, jobs)
+        self._has_report = runs[0].report
 
     def preview(self, report: EventSink) -> None:
         """Say what would run, what is missing and what it would cost."""
         estimator = Estimator(self._survey, self._pool.resources.threads)
-        lines, costs = [["Run", "Expected time"]], []
+        lines = [["Run", "Expected time"]]
+        costs = []
         for run in self._wanted(guess=True):
             if not (is_done := self._outcomes.result(run)):
                 costs.append(estimator.seconds(run))
@@ -91,7 +95,8 @@ class Comparer:
         report({"event": "table", "title": "", "lines": lines})
         for text in self._survey.missing:
             report({"event": "warning", "text": text})
-        workers, known = self._pool.resources.workers, [cost for cost in costs if cost is not None]
+        workers = self._pool.resources.workers
+        known = [cost for cost in costs if cost is not None]
         text = f"{len(costs)} of {len(lines) - 1} runs to do"
         if known:
             total = max(sum(known) / workers, *known)
@@ -101,35 +106,21 @@ class Comparer:
         report({"event": "note", "text": f"{text}."})
 
     def run(self, report: EventSink) -> Comparison:
-        outcomes, tried = self._outcomes, set[str]()
+        """Do the missing runs, and write the tables and the report."""
+        tried: set[str] = set()
+        is_done = self._outcomes.result
         busy = f"Another comparison is writing {self._out}. Wait for it."
         with locked(self._out, busy), self._pool:
             self._write()
             # A second wave has the seeds that waited for the grid's choice.
-            while runs := [r for r in self._wanted() if not (r.out in tried or outcomes.result(r))]:
+            while runs := [r for r in self._wanted() if not (r.out in tried or is_done(r))]:
                 tried |= {run.out for run in runs}
-                started = time.monotonic()
-                report({"event": "note", "text": f"{len(runs)} run(s) to do"})
-                with listening(report):
-                    announce_encoding(runs)
-                for done, run in enumerate(self._pool.each(runs, self._survey.snapshot), 1):
-                    self._write()
-                    result, left = (
-                        outcomes.result(run),
-                        (time.monotonic() - started) * (len(runs) / done - 1),
-                    )
-                    how = "done" if result else f"failed ({outcomes.failure(run)})"
-                    if result and result["validation"]:
-                        score = selection_score(result["validation"], run.select_by)
-                        how = f"validation {percent(score)}"
-                    text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
-                    report({"event": "note", "text": text})
+                self._run_wave(runs, report)
             with listening(report):
                 tables = self._write(is_final=True)
-            if self._has_report:
-                from fedcausal_app.experiment.reporting import report_on, report_quietly
+                if self._has_report:
+                    from fedcausal_app.experiment.reporting import report_on, report_quietly
 
-                with listening(report):
                     report_quietly(report_on, self._out)
         for table in tables:
             for title, grid in grids(table).items():
@@ -140,14 +131,33 @@ class Comparer:
         failed = {folder for table in tables for row in table.rows for folder in row.failures}
         return Comparison(self._out, len(failed))
 
+    def _run_wave(self, runs: list[Settings], report: EventSink) -> None:
+        """Do these runs. After each, rewrite the tables and say how it ended."""
+        started = time.monotonic()
+        report({"event": "note", "text": f"{len(runs)} run(s) to do"})
+        with listening(report):
+            announce_encoding(runs)
+        for done, run in enumerate(self._pool.each(runs, self._survey.snapshot), 1):
+            self._write()
+            result = self._outcomes.result(run)
+            how = "done" if result else f"failed ({self._outcomes.failure(run)})"
+            if result and result["validation"]:
+                how = f"validation {percent(selection_score(result['validation'], run.select_by))}"
+            left = (time.monotonic() - started) * (len(runs) / done - 1)
+            text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
+            report({"event": "note", "text": text})
+
     def _wanted(self, guess: bool = False) -> list[Settings]:
-        """Seed by seed, so that a table fills evenly. A guess takes an open grid's first point."""
+        """The runs that are needed, seed by seed, so that a table fills evenly.
+
+        With `guess`, a grid whose best point is not known yet is taken to choose its first.
+        """
         runs: list[Settings] = []
         for table in self._tables:
             for cell in (cell for row in table.rows for cell in row.cells):
                 runs += self._outcomes.wanted(table, cell)
                 if guess and self._outcomes.choose(cell, first_seed_only=True) is None:
-                    runs += next(iter(cell.candidates.values()))
+                    runs += cell.first
         return sorted({run.out: run for run in runs}.values(), key=lambda run: run.seed)
 
     def _write(self, is_final: bool = False) -> list[TableSummary]:
@@ -162,8 +172,8 @@ class Comparer:
 
 
 def _compatibility_of(folder: Path) -> str:
-    """A comparison goes on under the defaults that it began with, and so finds its runs."""
-    with suppress(DamagedFileError):  # absent too; it is written again from the runs
+    """The release whose defaults the comparison began with. It keeps them, to find its runs."""
+    with suppress(DamagedFileError):  # also if absent; it is written again from the runs
         return str(read_json(folder / "comparison.json").get("compatibility", FIRST))
     return LATEST
 

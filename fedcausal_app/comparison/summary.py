@@ -10,25 +10,26 @@ from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
 from fedcausal_app.errors import DamagedFileError
-from fedcausal_app.evaluation.headline import leading_metric_of
-from fedcausal_app.evaluation.metrics import is_in_distribution
+from fedcausal_app.evaluation.headline import leading_metric_of, unseen_tests
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.run_folder import read_result, read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged
 
-METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
-SPANS = ("id_average", "id_worst", "ood_average", "ood_worst")
-COSTS = ("seconds", "megabytes")
-
+# The figures of a row, and their headings. ID is in distribution, and OOD out of it.
+METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced"}
+METRICS |= {"macro_f1": "Macro-F1", "auc": "AUC"}
+SPANS = {"id_average": "ID average", "id_worst": "ID worst"}
+SPANS |= {"ood_average": "OOD average", "ood_worst": "OOD worst"}
+COSTS = {"seconds": "Seconds", "megabytes": "MB"}
 
 Result = dict[str, Any]
 Key = tuple[str, str]  # a test or ALL, and a metric
 
 
 class Finished(NamedTuple):
-    """A run whose figures stand in a row."""
+    """A finished run that counts toward a row's figures."""
 
     holdout: str
     settings: Settings
@@ -36,13 +37,17 @@ class Finished(NamedTuple):
 
 
 class Figure(NamedTuple):
+    """One number of a table: the mean and the standard deviation over so many seeds."""
+
     mean: float
-    std: float | None  # over seeds
+    std: float | None
     seeds: int
 
 
 @dataclass
 class RowSummary:
+    """One row's figures so far, and the state of its runs."""
+
     label: str
     seeds: int
     figures: dict[Key, Figure] = field(default_factory=dict)
@@ -55,21 +60,25 @@ class RowSummary:
 
     @property
     def status(self) -> str:
+        """One of `failed`, `unfinished` and `done`."""
         return "failed" if self.failures else "unfinished" if self.waiting else "done"
 
 
 @dataclass
 class TableSummary:
+    """One table's rows and warnings so far."""
+
     title: str
     rows: list[RowSummary]
     warnings: list[str]
-    metric: str  # that it leads with
+    metric: str  # the score that it leads with
     # These two wait until all runs have ended, and are filled in by `gains.add_intervals`.
     intervals: list[dict[str, Any]] = field(default_factory=list)
     gains: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def tests(self) -> list[str]:
+        """The headings of the tests that any row has a figure for."""
         names = (test for row in self.rows for test, _ in row.figures if test != ALL)
         return list(dict.fromkeys(names))
 
@@ -81,20 +90,21 @@ class Outcomes:
         self._results: dict[str, Result] = {}
 
     def result(self, run: Settings) -> Result | None:
-        """`None` also for a damaged run, which an attempt then mends or sets aside."""
+        """The run's result with its costs. `None` if it is unfinished or damaged."""
         if run.out not in self._results:
             with suppress(DamagedFileError):
                 self._results[run.out] = _with_costs(read_result(Path(run.out)), Path(run.out))
         return self._results.get(run.out)
 
     def failure(self, run: Settings) -> str | None:
+        """Why the run failed, in one line. `None` if it has not failed."""
         path = Path(run.out, "error.txt")
         if self.result(run) or not path.exists():
             return None
         return path.read_text(encoding="utf-8", errors="replace").partition("\n")[0] or "unknown"
 
     def choose(self, cell: Cell, first_seed_only: bool) -> str | None:
-        """The grid's best point; `None` while it is open. A point that failed cannot win."""
+        """The grid's best point; `None` until its runs have ended. A failed point cannot win."""
         if len(cell.candidates) == 1:
             return next(iter(cell.candidates))
         ranks = {}
@@ -131,6 +141,7 @@ def _with_costs(result: Result, folder: Path) -> Result:
 
 
 def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
+    """The table's figures, from the runs that have finished so far."""
     rows = [_summarise_row(table, row, outcomes) for row in table.rows]
     results = [run.result for row in rows for runs in row.by_seed for run in runs]
     warnings = dict.fromkeys(text for result in results for text in result["warnings"])
@@ -143,14 +154,12 @@ def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
 
 def column(test: str, holdout: str, holdouts: Sequence[str]) -> str:
     """A test's heading, which names its run's targets where the test alone would be ambiguous."""
-    is_plain = len(holdouts) == 1 or not any("+" in one for one in holdouts)
-    return test if is_plain or "+" not in holdout else f"{test} ({holdout})"
+    return f"{test} ({holdout})" if "+" in holdout and len(holdouts) > 1 else test
 
 
 def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
-    seeds = len(next(iter(row.cells[0].candidates.values())))
-    summary, holdouts = RowSummary(row.label, seeds), [cell.holdout for cell in row.cells]
-    summary.by_seed = [[] for _ in range(seeds)]
+    seeds = len(row.cells[0].first)
+    summary = RowSummary(row.label, seeds, by_seed=[[] for _ in range(seeds)])
     for cell in row.cells:
         for run in outcomes.wanted(table, cell):
             if why := outcomes.failure(run):
@@ -158,16 +167,18 @@ def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
             elif not outcomes.result(run):
                 summary.waiting += 1
         point = outcomes.choose(cell, table.recipe.tune_on == "first-seed")
-        if point:
+        if point is None:
+            continue
+        if point:  # without a grid, the only point has no name
             summary.chosen[cell.holdout] = point
-        for seed, run in enumerate([] if point is None else cell.candidates[point]):
+        for seed, run in enumerate(cell.candidates[point]):
             if result := outcomes.result(run):
                 summary.by_seed[seed].append(Finished(cell.holdout, run, result))
                 summary.runs.append(Path(run.out).name)
 
     values = defaultdict(list)
     for runs in summary.by_seed:
-        for key, value in _figures_of_seed(runs, holdouts):
+        for key, value in _figures_of_seed(runs, [cell.holdout for cell in row.cells]):
             if value is not None:
                 values[key].append(value)
     for key, found in values.items():
@@ -178,20 +189,17 @@ def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
 def _figures_of_seed(
     runs: Sequence[Finished], holdouts: Sequence[str]
 ) -> Iterator[tuple[Key, float | None]]:
+    """A row's figures at one seed, from that seed's run for each set of targets."""
     shown: list[Result] = []
     spans: dict[str, list[Result]] = {"id": [], "ood": []}
     for holdout, settings, result in runs:
-        is_id = {
-            name: is_in_distribution(name, settings.source_p, result["sites"])
-            for name in result["tests"]
-        }
-        if result["validation"] and not any(is_id.values()):
-            spans["id"].append(
-                result["validation"] | {"worst_accuracy": result["worst_validation"]}
-            )
+        unseen = unseen_tests(result, settings.source_p)
+        if result["validation"] and len(unseen) == len(result["tests"]):
+            worst = {"worst_accuracy": result["worst_validation"]}
+            spans["id"].append(result["validation"] | worst)
         for name, test in result["tests"].items():
-            spans["id" if is_id[name] else "ood"].append(test)
-            if not (is_id[name] and holdout):
+            spans["ood" if name in unseen else "id"].append(test)
+            if name in unseen or not holdout:
                 shown.append(test)
                 heading = column(name, holdout, holdouts)
                 yield from (((heading, metric), test.get(metric)) for metric in METRICS)
@@ -203,11 +211,11 @@ def _figures_of_seed(
     for span, tests in spans.items():
         if tests:
             yield (ALL, f"{span}_average"), fmean(test["accuracy"] for test in tests)
-            worst = (test.get("worst_accuracy") for test in tests)
-            lows = [
-                test["accuracy"] if low is None else low
-                for test, low in zip(tests, worst, strict=True)
-            ]
-            yield (ALL, f"{span}_worst"), min(lows)
+            yield (ALL, f"{span}_worst"), min(map(_worst_accuracy, tests))
     for cost in COSTS:
         yield (ALL, cost), fmean(result[cost] for _, _, result in runs)
+
+
+def _worst_accuracy(scores: Result) -> float:
+    worst = scores.get("worst_accuracy")
+    return float(scores["accuracy"] if worst is None else worst)

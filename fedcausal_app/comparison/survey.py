@@ -18,7 +18,7 @@ class _Found:
 
 
 class Survey:
-    """In a dry run, missing data is noted and not downloaded."""
+    """Reads each dataset's listing once. A dry run notes what is `missing`, and downloads none."""
 
     def __init__(self, is_dry: bool) -> None:
         self.missing: dict[str, None] = {}  # what to do about each missing set, in order
@@ -27,15 +27,17 @@ class Survey:
         self._sites: dict[str, int] = {}
 
     def fingerprint(self, settings: Settings) -> str | None:
+        """A hash of the data's content. `None` if the data is missing."""
         snapshot = self.snapshot(settings)
         return snapshot.fingerprint if snapshot else None
 
     def snapshot(self, settings: Settings) -> Snapshot | None:
+        """The data as it was first read, which each run is checked against."""
         found = self._find(settings)
         return found.snapshot if found else None
 
     def domains(self, settings: Settings) -> list[str]:
-        """Those that can be held out in turn."""
+        """The domains that `--target each` holds out in turn."""
         found = self._find(settings)
         if not (found and has_domains(settings)):
             return []
@@ -48,7 +50,8 @@ class Survey:
         """About how many images the sources hold, and how many are tested."""
         if not (found := self._find(settings)):
             return None
-        targets, sources, tests = set(map(name_key, settings.target)), 0, 0
+        targets = set(map(name_key, settings.target))
+        sources = tests = 0
         for name, (trainable, tested) in found.images.items():
             if name_key(name) in targets:
                 tests += trainable
@@ -58,7 +61,7 @@ class Survey:
         return sources, tests * (1 if has_domains(settings) else len(settings.test_p))
 
     def sites(self, settings: Settings) -> int:
-        """How many train. It refuses unknown targets and impossible deals, before any run."""
+        """How many sites train. Raises `InputError` for unknown targets or too many clients."""
         keys = {"data", "domains", "target", "clients", "clients_per_domain", "images_per_domain"}
         key = settings.model_dump_json(include=keys)
         if key not in self._sites:
@@ -74,12 +77,15 @@ class Survey:
             except MissingDataError as error:
                 if not self._is_dry:
                     raise
-                self._found[key], self.missing[str(error)] = None, None
+                self._found[key] = None
+                self.missing[str(error)] = None
         return self._found[key]
 
 
 def _read(settings: Settings) -> _Found:
-    wanted, images, collection = set(map(name_key, settings.domains)), {}, read_collection(settings)
+    wanted = set(map(name_key, settings.domains))
+    collection = read_collection(settings)
+    images = {}
     for name, records in collection.by_domain().items():
         if not wanted or name_key(name) in wanted:
             tests = sum(part_of(record.part) == "test" for record in records)

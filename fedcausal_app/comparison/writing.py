@@ -14,16 +14,7 @@ from fedcausal_app.storage import as_text, atomic, write_json
 
 Grid = list[list[str]]  # the first row is the header
 
-_HEADINGS = dict(
-    zip(
-        (*METRICS, *SPANS, *COSTS),
-        (
-            *("Accuracy", "Balanced", "Macro-F1", "AUC"),
-            *("ID average", "ID worst", "OOD average", "OOD worst", "Seconds", "MB"),
-        ),
-        strict=True,
-    )
-)
+_HEADINGS = METRICS | SPANS | COSTS
 _LATEX = {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "±": r"$\pm$", "α": r"$\alpha$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
@@ -34,7 +25,8 @@ _LEGEND = (
 
 
 def write_tables(folder: Path, tables: Sequence[TableSummary], compatibility: str) -> None:
-    # First, since it marks the tables as ours to replace.
+    """Write `comparison.json`, `table.md`, `table.tex` and `table.csv` into `folder`."""
+    # The JSON comes first, since it marks the other files as ours to replace.
     content = {"compatibility": compatibility, "tables": [_as_json(table) for table in tables]}
     write_json(folder / "comparison.json", content)
     for name, write in (("table.md", _markdown), ("table.tex", _latex), ("table.csv", _csv)):
@@ -43,10 +35,12 @@ def write_tables(folder: Path, tables: Sequence[TableSummary], compatibility: st
 
 
 def grids(table: TableSummary) -> dict[str, Grid]:
-    """By title: the scores on each test, the summary, the intervals and the sites' gains."""
+    """The table's grids of text, by title: scores by test, a summary, intervals and gains."""
     found = {}
-    has_published = any(row.published for row in table.rows)  # they are plain accuracies
-    for metric in [table.metric, *(["accuracy"] if has_published else [])]:
+    metrics = [table.metric]
+    if any(row.published for row in table.rows):  # papers give plain accuracies
+        metrics.append("accuracy")
+    for metric in metrics:
         if by_test := {(test, metric): test for test in table.tests}:
             found[f"{TITLES[metric].lower()} by test"] = _grid(table, by_test)
     overall = _grid(table, {(ALL, name): _HEADINGS[name] for name in [table.metric, *_HEADINGS]})
@@ -94,6 +88,7 @@ def _gains(table: TableSummary) -> Grid:
 
 
 def notes(table: TableSummary) -> Iterator[str]:
+    """The sentences below a table: failed and unfinished runs, and warnings."""
     for row in table.rows:
         for folder, why in row.failures.items():
             yield f"{row.label} failed in runs/{folder}: {why}"
@@ -105,11 +100,11 @@ def notes(table: TableSummary) -> Iterator[str]:
 
 
 def _published(row: RowSummary, key: Key) -> float | None:
-    """Copies of a dataset spell its domains in different ways."""
-    wanted = name_key(key[0]), key[1]
-    return next(
-        (v for (test, m), v in row.published.items() if (name_key(test), m) == wanted), None
-    )
+    """A paper's figure. Copies of a dataset spell its domains in different ways."""
+    for (test, metric), value in row.published.items():
+        if (name_key(test), metric) == (name_key(key[0]), key[1]):
+            return value
+    return None
 
 
 def _grid(table: TableSummary, headings: dict[Key, str]) -> Grid:
@@ -188,7 +183,8 @@ def _csv(tables: Sequence[TableSummary]) -> str:
             return f"{value:.6f}"
         return as_text(value) if isinstance(value, str) else value
 
-    records, file = [record for table in tables for record in _records(table)], io.StringIO()
+    records = [record for table in tables for record in _records(table)]
+    file = io.StringIO()
     lines = [records[0], *(map(cell, record.values()) for record in records)]
     csv.writer(file, lineterminator="\n").writerows(lines)
     return file.getvalue()

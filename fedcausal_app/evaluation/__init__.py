@@ -1,1 +1,1 @@
-"""Metrics and model selection. Nothing here knows of methods or of Flower."""
+"""Metrics, intervals, model selection, and the scores of stored runs."""

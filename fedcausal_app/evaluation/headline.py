@@ -1,11 +1,10 @@
 """The score that tables and reports lead with: accuracy, or balanced where classes are uneven."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedcausal_app.evaluation.intervals import wilson_interval
-from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.names import name_key
 
 TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
@@ -15,7 +14,7 @@ Result = Mapping[str, Any]  # the content of a result.json
 
 
 def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
-    """The key of the score to lead with, given the images of each class in some sets."""
+    """The key of the score to lead with, given some sets' counts of images by class."""
     for counts in class_counts:
         present = [count for count in counts if count]
         if present and max(present) >= _UNEVEN * min(present):
@@ -24,7 +23,7 @@ def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
 
 
 def leading_metric_of(results: Iterable[Result]) -> str:
-    """For runs, by the classes of their tests and of their sources together."""
+    """`leading_metric` for runs, from the classes of each test and of all sources together."""
     sets = []
     for result in results:
         sets += [source_counts(result), *(counts_in_test(result, name) for name in result["tests"])]
@@ -35,8 +34,9 @@ def source_counts(result: Result, splits: Iterable[str] = ("train", "validation"
     """The images of each class at all sources together. A privacy mode gives only zeros."""
     counts: Counter[str] = Counter()
     for site in result["sites"].values():
-        for split in splits if site["role"] == "source" else ():
-            counts.update({name_key(k): n for k, n in site["counts"].get(split, {}).items()})
+        if site["role"] == "source":
+            for split in splits:
+                counts.update({name_key(k): n for k, n in site["counts"].get(split, {}).items()})
     return list(counts.values())
 
 
@@ -48,9 +48,12 @@ def counts_in_test(result: Result, test: str) -> list[int]:
     return [count for name, count in counts.items() if name_key(name) in known]
 
 
-def score_interval(scores: Metrics, metric: str, class_counts: list[int]) -> tuple[float, float]:
-    """Wilson's 95% interval. A balanced accuracy is as uncertain as its rare classes make it."""
-    images, present = scores["count"], [count for count in class_counts if count]
+def score_interval(
+    scores: Mapping[str, Any], metric: str, class_counts: list[int]
+) -> tuple[float, float]:
+    """Wilson's 95% interval. For balanced accuracy, rare classes lower the effective count."""
+    images = scores["count"]
+    present = [count for count in class_counts if count]
     if metric == "balanced_accuracy" and present:
         images = len(present) ** 2 / sum(1 / count for count in present)
     return wilson_interval(scores[metric], images)
@@ -64,3 +67,16 @@ def intervals_of(result: Result, metric: str) -> dict[str | None, tuple[float, f
     for name, scores in result["tests"].items():
         found[name] = score_interval(scores, metric, counts_in_test(result, name))
     return found
+
+
+def unseen_tests(result: Result, source_p: Sequence[float]) -> list[str]:
+    """The names of a run's out-of-distribution tests, whose images are unlike its sources'."""
+    sites = result["sites"]
+    sources = [site for site in sites.values() if site["role"] == "source"]
+
+    def is_unseen(test: str) -> bool:
+        if test in sites:
+            return all(site["domain"] != sites[test]["domain"] for site in sources)
+        return float(test.removeprefix("p=")) < min(source_p)  # a coloured benchmark's test
+
+    return list(filter(is_unseen, result["tests"]))

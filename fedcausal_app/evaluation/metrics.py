@@ -1,6 +1,5 @@
 """Scores of one set of predictions. Each is a fraction from 0 to 1, except the loss."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,35 +14,40 @@ _VALUES_AT_ONCE = 2**20
 
 
 def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
-    """Means over classes cover the classes that occur in `labels`."""
+    """Accuracy, balanced accuracy, macro-F1, mean cross-entropy and the count of images.
+
+    Means over classes cover only the classes that occur in `labels`.
+    """
+    from sklearn.metrics import precision_recall_fscore_support  # slow to import
+
     predicted = log_probabilities.argmax(axis=1)
-    classes = log_probabilities.shape[1]
-    hits, actual, claimed = (
-        np.bincount(values, minlength=classes)
-        for values in (labels[predicted == labels], labels, predicted)
+    _, recall, f1, _ = precision_recall_fscore_support(
+        labels, predicted, labels=np.unique(labels), average="macro", zero_division=0
     )
-    present = actual > 0
     return {
-        "accuracy": float(hits.sum() / len(labels)),
-        "balanced_accuracy": float(np.mean(hits[present] / actual[present])),
-        "macro_f1": float(np.mean(2 * hits[present] / (actual + claimed)[present])),
+        "accuracy": float(np.mean(predicted == labels)),
+        "balanced_accuracy": float(recall),
+        "macro_f1": float(f1),
         "loss": float(-log_probabilities[np.arange(len(labels)), labels].mean(dtype=np.float64)),
         "count": len(labels),
     }
 
 
 def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
-    """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
+    """The mean one-against-rest area under the ROC curve; `None` if only one class occurs.
+
+    It equals the mean of scikit-learn's `roc_auc_score` over the classes. That takes 8 to 20 times
+    as long, and a closed-form fit asks for the AUC of every candidate at every site.
+    """
     present = np.unique(labels)
     if len(present) < 2:
         return None
-
     odds = _log_odds(log_probabilities)
     return float(np.mean([_area(odds[:, c], labels == c) for c in present]))
 
 
 def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
-    """Of each class against the rest. Confident probabilities all round to 1; their odds do not."""
+    """Each class's log-odds, which still rank predictions whose probabilities round to 1."""
     odds = np.empty(log_probabilities.shape, log_probabilities.dtype, order="F")
     step = max(_VALUES_AT_ONCE // log_probabilities.shape[1], 1)
     for start in range(0, len(odds), step):
@@ -65,7 +69,7 @@ def _area(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
 
 
 def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "") -> Metrics:
-    """`score`, the accuracy on the groups that a benchmark marks, and any AUC to select `by`."""
+    """`score`, plus the accuracies on a benchmark's subsets, and the AUC if `by` is "auc"."""
     metrics = score(log_probabilities, split.labels)
     if by == "auc" and (area := auc(log_probabilities, split.labels)) is not None:
         metrics["auc"] = area
@@ -76,18 +80,3 @@ def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "")
         if mask is not None and mask.any():
             metrics[name] = float(correct[mask].mean())
     return metrics
-
-
-def unseen_tests(result: Mapping[str, Any], source_p: Sequence[float]) -> list[str]:
-    """The names of a run's tests whose images are unlike its sources'."""
-    return [
-        one for one in result["tests"] if not is_in_distribution(one, source_p, result["sites"])
-    ]
-
-
-def is_in_distribution(test: str, source_p: Sequence[float], sites: Mapping[str, Any]) -> bool:
-    """Whether a test's images are of a kind that the sources had. `sites` is a result's."""
-    if test not in sites:  # one of a benchmark's p
-        return float(test.removeprefix("p=")) >= min(source_p)
-    domain = sites[test]["domain"]
-    return any(one["role"] == "source" and one["domain"] == domain for one in sites.values())

@@ -2,6 +2,9 @@
 
 Each draw resamples the patients, or the images where there are no groups, and the seeds. All runs
 in a figure are scored on the same draw, so what they share cancels in a difference.
+
+`scipy.stats.bootstrap` does not serve here. It refuses a sample of one, such as a single seed, and
+gives no interval if any draw misses every image of a small test.
 """
 
 import warnings
@@ -13,45 +16,42 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from fedcausal_app.datasets.types import Indices, Split
-from fedcausal_app.evaluation.intervals import wilson_interval
+from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
 from fedcausal_app.evaluation.metrics import LogProbabilities
 
-_DRAWS, _DRAWS_AT_ONCE = 2000, 100
+_DRAWS = 2000
+_DRAWS_AT_ONCE = 100
 
 
 class Answers(NamedTuple):
     """How one model did on each image of one split."""
 
-    units: Indices  # as `Split.units`
+    units: Indices  # what is resampled: each image's patient, or else the image itself
     labels: Indices
     right: NDArray[np.bool_]
 
     @classmethod
     def of(cls, split: Split, found: LogProbabilities) -> Self:
+        """The answers that these log-probabilities give on `split`."""
         units = np.arange(len(split)) if split.units is None else split.units
         return cls(units, split.labels, found.argmax(axis=1) == split.labels)
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 BySeed = Sequence[Sequence[Answers]]  # a figure is the mean over a seed's splits, then over seeds
 
 
 def mean_score(scored: BySeed, is_balanced: bool) -> float:
-    """The accuracy, or the balanced accuracy."""
+    """The accuracy or the balanced accuracy, as a mean over splits and then over seeds."""
     units = _units_of(scored)
     return float(_Scorer(scored, units, is_balanced).by_seed(np.ones((len(units), 1))).mean())
 
 
 def estimate(scored: BySeed, is_balanced: bool, minus: BySeed = ()) -> Estimate:
-    """`mean_score`, less that of `minus`, which has the same seeds. With its 95% interval."""
+    """`mean_score` with its interval. With `minus`, of the same seeds, the paired difference."""
     units = _units_of([*scored, *minus])
     first, second = (_Scorer(side, units, is_balanced) for side in (scored, minus))
-    rng, drawn = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    drawn = []
     for _ in range(_DRAWS // _DRAWS_AT_ONCE):
         picks = rng.integers(len(units), size=(_DRAWS_AT_ONCE, len(units)))
         counts = np.stack([np.bincount(one, minlength=len(units)) for one in picks], axis=1)
@@ -87,8 +87,8 @@ class _Scorer:
         self._tables = [[tables(answers) for answers in splits] for splits in scored]
 
     def by_seed(self, counts: NDArray[Any]) -> NDArray[np.float64]:
-        """From (unit, draw) to (seed, draw). A class that a draw lacks is left out of its mean."""
-        counts, scores = counts.astype(float), []
+        """Scores as (seed, draw), from counts as (unit, draw). Absent classes are left out."""
+        scores = []
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             for splits in self._tables:
                 recalls = [(right @ counts) / (images @ counts) for right, images in splits]

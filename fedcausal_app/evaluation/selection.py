@@ -20,7 +20,7 @@ SCORE_NAMES = {
 
 
 def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
-    """Each site counts once, whatever its size. `count` is the total."""
+    """The unweighted mean of the sites' scores. `count` is their total."""
     by_name: dict[str, list[float]] = {}
     for metrics in scores:
         for name, value in metrics.items():
@@ -44,7 +44,7 @@ def selection_score(metrics: Metrics, by: str) -> float:
 def image_weights(
     labels: Indices, minority: NDArray[np.bool_] | None, by: str
 ) -> NDArray[np.float64]:
-    """Each image's share in the accuracy that `by` names; for `auc`, in the balanced one."""
+    """Each image's weight in the score that `by` names. `auc` takes the balanced weights."""
     even = np.full(len(labels), 1 / len(labels))
     if by == "minority" and minority is not None and minority.any():
         return np.asarray((even + minority / minority.sum()) / 2)
@@ -55,10 +55,10 @@ def image_weights(
 
 
 def rank(metrics: Metrics, by: str = "accuracy") -> tuple[float, float]:
-    """A higher score wins, then a lower loss. `by` is the setting `select-by`."""
-    return round(selection_score(metrics, by), 12), -metrics["loss"]  # rounding error is no lead
+    """A sort key: the higher score wins, then the lower loss. `by` is `select-by`."""
+    return round(selection_score(metrics, by), 12), -metrics["loss"]  # float error must not win
 
 
 def is_better(candidate: Metrics, best: Metrics, by: str = "accuracy") -> bool:
-    """A tie goes to the earlier round."""
+    """Whether `candidate` ranks strictly higher, so that a tie goes to the earlier round."""
     return rank(candidate, by) > rank(best, by)

@@ -1,4 +1,4 @@
-"""Results as tables for a terminal."""
+"""Results as text: rows of scores, and tables for a terminal."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,10 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from fedcausal_app.evaluation.headline import Result, leading_metric_of
 from fedcausal_app.names import printable
+
+Rows = Sequence[tuple[str, Mapping[str, Any]]]  # each row's name and scores
 
 ALL = "all tests"
 _METRICS = {
@@ -23,48 +26,53 @@ _METRICS = {
 
 
 def as_markdown(text: str) -> str:
+    """Escape `text`, so that Markdown shows it as it is."""
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], title: str = "", numbers: bool = True
 ) -> Table:
+    """A Rich table of plain text. With `numbers`, all columns but the first align right."""
     result = Table(title=Text(printable(title)) if title else None, box=box.SIMPLE_HEAD)
     for index, header in enumerate(headers):
-        justify_right = numbers and index > 0
-        result.add_column(
-            Text(header), justify="right" if justify_right else "left", overflow="fold"
-        )
+        is_number = numbers and index > 0
+        result.add_column(Text(header), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         result.add_row(*(Text(printable(cell)) for cell in row))
     return result
 
 
 def percent(value: float | None) -> str:
+    """A fraction as "12.3%", or a dash for `None`."""
     return "-" if value is None else f"{value:.1%}"
 
 
-def metrics_table(
-    scores: Sequence[tuple[str, Mapping[str, Any]]], lead: str, title: str = ""
-) -> Table:
-    """A row for each name and its scores. The metric `lead` comes first, then its zero-shot."""
-    keys = dict.fromkeys([lead, "zero_shot", *_METRICS])
+def score_grid(rows: Rows, columns: Mapping[str, str]) -> list[list[str]]:
+    """A header and a line for each row. `columns` maps each metric to its heading."""
+    grid = [["", *columns.values(), "Images"]]
+    for name, scores in rows:
+        grid.append([name, *(percent(scores.get(key)) for key in columns), f"{scores['count']:,}"])
+    return grid
+
+
+def metrics_table(scores: Rows, lead: str, title: str = "") -> Table:
+    """A table of the metrics that any row has. `lead` comes first, then its zero-shot value."""
+    keys = [lead, "zero_shot", *_METRICS]
     shown = [key for key in keys if any(metrics.get(key) is not None for _, metrics in scores)]
-    rows = [
-        [name, *(percent(metrics.get(key)) for key in shown), f"{metrics['count']:,}"]
-        for name, metrics in scores
-    ]
-    return table(["", *(_METRICS[key] for key in shown), "Images"], rows, title)
+    header, *lines = score_grid(scores, {key: _METRICS[key] for key in shown})
+    return table(header, lines, title)
 
 
-def scores_of(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+def scores_of(result: Result) -> Rows:
+    """A run's rows: its source validation, unless that is withheld, and then each test."""
     adapted = ", adapted" if result.get("adapted") else ""
     tests = [(f"test {name}{adapted}", metrics) for name, metrics in result["tests"].items()]
     return [("source validation", result["validation"]), *tests] if result["validation"] else tests
 
 
-def scores_alone(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
-    """For the method `local`, each source's own rows."""
+def scores_alone(result: Result) -> Rows:
+    """Each source's own rows, in a run whose sources trained alone. Otherwise empty."""
     return [
         (f"{site} alone: {name}", scores)
         for site, own in result.get("alone", {}).items()
@@ -72,21 +80,22 @@ def scores_alone(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]
     ]
 
 
-def describe_kept(result: Mapping[str, Any]) -> str:
+def describe_kept(result: Result) -> str:
+    """Which model the scores belong to, such as "kept round 7 of 10"."""
     if "alone" in result:
         return f"the mean over {len(result['alone'])} sites alone"
     return f"kept round {result['selected_round']} of {result['rounds']}"
 
 
-def results_table(result: Mapping[str, Any]) -> Table:
-    from fedcausal_app.evaluation.headline import leading_metric_of
-
-    lead, rows = leading_metric_of([result]), scores_of(result)
+def results_table(result: Result) -> Table:
+    """The table that is printed when a run ends."""
+    lead = leading_metric_of([result])
+    rows = scores_of(result)
     if "zero_shot" in result:
         base = dict(scores_of(result["zero_shot"] | {"adapted": result["adapted"]}))
         rows = [(name, {**own, "zero_shot": base.get(name, {}).get(lead)}) for name, own in rows]
     title = f"{result['method']}, {describe_kept(result)}"
-    scores = metrics_table(rows + scores_alone(result), lead, title)
+    scores = metrics_table([*rows, *scores_alone(result)], lead, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
     if privacy := result.get("privacy"):
@@ -95,4 +104,5 @@ def results_table(result: Mapping[str, Any]) -> Table:
 
 
 def describe_privacy(privacy: Mapping[str, Any]) -> str:
+    """A run's differential privacy guarantee, as a sentence."""
     return f"ε = {privacy['epsilon']:.3g} and δ = {privacy['delta']:g} for each {privacy['unit']}."

@@ -8,19 +8,22 @@ import numpy as np
 from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.datasets import Split, open_data
 from fedcausal_app.datasets.one_site import OneSite
+from fedcausal_app.diagnostics.analysis import summarise
 from fedcausal_app.diagnostics.examination import Examination, spaced
-from fedcausal_app.diagnostics.reductions import summarise
+from fedcausal_app.diagnostics.images import MOST_EXAMINED
 from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.metrics import score
+from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.inference.model import Model
-from fedcausal_app.report.charts import Chart
-from fedcausal_app.report.image_figures import MOST_EXAMINED, image_charts
-from fedcausal_app.report.stored import StoredRun
 from fedcausal_app.settings import Settings
 
 
 def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
-    """Those of the weakest test, or else of the first source's validation."""
+    """A name for the page, and some images of the weakest test or of the first source's validation.
+
+    Raises `InputError` if they are no longer the images that the run used.
+    """
     data = open_data(run.settings)
     name = min(run.tests, key=lambda name: run.tests[name][run.metric], default="validation")
     site = name if name in data.targets else (data.targets or data.sources)[0]
@@ -35,9 +38,9 @@ def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
 
 
 def own_images(folder: Path, model: Model) -> Split:
-    loaded = OneSite("here", folder.absolute(), False, None, Settings.from_flat({})).load(
-        "here", model.preprocessing
-    )
+    """The images in a `<class>/<image>` folder whose class the model knows."""
+    data = OneSite("here", folder.absolute(), False, None, Settings.from_flat({}))
+    loaded = data.load("here", model.preprocessing)
     if not len(split := loaded.splits["here"].relabel(loaded.classes, model.classes)):
         raise InputError(
             f"{folder} has no image of a class that the model knows. Give a folder with one "
@@ -47,12 +50,8 @@ def own_images(folder: Path, model: Model) -> Split:
 
 
 def analyse(model: Model, split: Split) -> dict[str, Any]:
+    """Analyse `split` as a run analyses a test. Its metrics are under the key `scores`."""
     temperatures = np.array([1, model.calibration.temperature])
     examined = Examination(model.network, model.views, split, model.adapt)
     sums = examined.prediction_sums(temperatures) | examined.feature_sums(model.calibration)
-    return summarise(sums, 0, 1)
-
-
-def pictures(model: Model, split: Split, name: str) -> list[Chart]:
-    split = spaced(split, MOST_EXAMINED)
-    return list(image_charts(model, split, name, Examination(model.network, model.views, split)))
+    return summarise(sums) | {"scores": score(examined.log_probabilities, split.labels)}

@@ -1,46 +1,44 @@
-"""The short card that goes with a model's folder."""
+"""The model card: the `README.md` in a model's folder."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
-from fedcausal_app.evaluation.tables import as_markdown, describe_privacy, percent, scores_of
+from fedcausal_app.evaluation.headline import TITLES, Result, leading_metric_of
+from fedcausal_app.evaluation.tables import as_markdown, describe_privacy, score_grid, scores_of
 
 _MOST_CLASSES = 50
 
 
-def model_card(result: Mapping[str, Any], class_counts: list[int]) -> str:
-    """It names no path, and gives no count that a privacy mode withholds."""
-    sources = [site for site in result["sites"].values() if site["role"] == "source"]
-    privacy, backbone = result["privacy"], result["backbone"].split("local-dir:")[0]
-    backbone += "a local model" * ("local-dir:" in result["backbone"])
-    counts = [""] * len(class_counts) if privacy else [f" ({n:,})" for n in class_counts]
-    classes = [as_markdown(name) + n for name, n in zip(result["classes"], counts, strict=True)]
-    more = f", and {len(classes) - _MOST_CLASSES:,} more" * (len(classes) > _MOST_CLASSES)
-    metrics = list(dict.fromkeys([leading_metric_of([result]), *TITLES]))
+def model_card(result: Result, class_counts: list[int]) -> str:
+    """The card as Markdown. It names no path, and gives no count that a privacy mode withholds."""
+    sources = sum(site["role"] == "source" for site in result["sites"].values())
+    privacy = result["privacy"]
+    backbone, is_local, _ = result["backbone"].partition("local-dir:")
+    if is_local:
+        backbone += "a local model"
+    if result["frozen"]:
+        backbone = f"a frozen {backbone}"
+    classes = [as_markdown(name) for name in result["classes"]]
+    if not privacy:
+        classes = [f"{name} ({n:,})" for name, n in zip(classes, class_counts, strict=True)]
+    if len(classes) > _MOST_CLASSES:
+        classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES:,} more"]
+    columns = {key: TITLES[key] for key in [leading_metric_of([result]), *TITLES]}
+    header, *rows = score_grid(scores_of(result), columns)
     lines = [
         "# Image classifier",
         "",
         f"Trained by fedcausal {result['versions']['fedcausal']} "
-        f"with {as_markdown(result['method'])}, "
-        f"on {'a frozen ' * result['frozen']}{as_markdown(backbone)}. It is round "
+        f"with {as_markdown(result['method'])}, on {as_markdown(backbone)}. It is round "
         f"{result['selected_round']} of {result['rounds']}. Use it with `fedcausal predict`.",
         "",
         "## Data",
         "",
-        f"{len(sources)} site(s) trained"
-        + ("." if privacy else f", on {sum(class_counts):,} images."),
-        f"Classes: {', '.join(classes[:_MOST_CLASSES])}{more}.",
+        f"{sources} site(s) trained" + ("." if privacy else f", on {sum(class_counts):,} images."),
+        f"Classes: {', '.join(classes)}.",
         "",
         "## Results",
         "",
-        f"| | {' | '.join(TITLES[key] for key in metrics)} | Images |",
+        f"|{' | '.join(header)} |",
         "|---|--:|--:|--:|",
-        *(
-            f"| {as_markdown(name)} | {' | '.join(percent(scores[key]) for key in metrics)} | "
-            f"{scores['count']:,} |"
-            for name, scores in scores_of(result)
-        ),
+        *(f"| {' | '.join(map(as_markdown, row))} |" for row in rows),
         "",
         "## Limits",
         "",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
-from fedcausal_app.diagnostics.reductions import is_guessing
+from fedcausal_app.diagnostics.errors import is_guessing
 from fedcausal_app.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described

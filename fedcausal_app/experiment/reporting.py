@@ -3,36 +3,32 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 
+from fedcausal_app.diagnostics.images import make_pictures
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, score_interval
+from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.evaluation.tables import describe_kept, percent
 from fedcausal_app.events import tell
 from fedcausal_app.experiment import examining
 from fedcausal_app.inference.model import Model
 from fedcausal_app.report import findings, training_curves
 from fedcausal_app.report.comparing import comparison_page
-from fedcausal_app.report.headline import facts_of
+from fedcausal_app.report.headline import describe_interval, facts_of
+from fedcausal_app.report.image_figures import images_section
 from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
-from fedcausal_app.report.stored import StoredRun
 from fedcausal_app.run_folder import warnings_of_faults
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.storage import damaged
 from fedcausal_app.trust import UntrustedCodeError, check_code_of
 
-_IMAGES = "Images"
-_SHOWS_IMAGES = "These figures show real images. Share this page only with those who may see them."
 _AT_A_SITE = "A site can draw these for itself with: fedcausal report MODEL --images FOLDER"
 
 
 def report_during_run(folder: Path) -> None:
-    """Without the figures that need a frozen encoder, which the run has long released."""
+    """Write a run's own report. It lacks the figures that would load a frozen encoder again."""
     path = _checked(folder / "report.html")
-    write_page(
-        _run_page(StoredRun.read(folder), None, None, may_load_encoder=False, trust_code=False),
-        path,
-    )
+    write_page(_run_page(StoredRun.read(folder), may_load_encoder=False), path)
 
 
 def report_on(
@@ -43,7 +39,11 @@ def report_on(
     backbone: str | None = None,
     trust_code: bool = False,
 ) -> Path:
-    # A site's own page goes beside no run's files, so that it is not sent on with them.
+    """Write the report of the run or comparison in `folder`, and return the page's path.
+
+    With `images`, it is the report of the folder's model on those images.
+    """
+    # A site's page shows its images, so it stays out of the run's folder, which may be shared.
     path = _checked(out or (Path("site-report.html") if images else folder / "report.html"))
     if baseline and (images or (folder / "comparison.json").exists()):
         raise InputError("--baseline goes with one run's report. Leave it out.")
@@ -54,8 +54,7 @@ def report_on(
             page = comparison_page(folder)
         else:
             other = StoredRun.read(baseline) if baseline else None
-            run = StoredRun.read(folder)
-            page = _run_page(run, other, backbone, may_load_encoder=True, trust_code=trust_code)
+            page = _run_page(StoredRun.read(folder), other, backbone, trust_code)
     except (AttributeError, KeyError, StopIteration, TypeError) as error:
         raise damaged(folder, error) from error
     write_page(page, path)
@@ -72,7 +71,7 @@ def _checked(path: Path) -> Path:
 
 
 def report_quietly(write: Callable[[Path], object], folder: Path) -> None:
-    """At the end of a run or a comparison, whose own files are whole whatever happens here."""
+    """Call `write(folder)`, and only warn if it fails. A report must not fail a finished run."""
     try:
         write(folder)
     except Exception as error:
@@ -81,19 +80,16 @@ def report_quietly(write: Callable[[Path], object], folder: Path) -> None:
 
 def _run_page(
     run: StoredRun,
-    baseline: StoredRun | None,
-    backbone: str | None,
-    may_load_encoder: bool,
-    trust_code: bool,
+    baseline: StoredRun | None = None,
+    backbone: str | None = None,
+    trust_code: bool = False,
+    may_load_encoder: bool = True,
 ) -> Page:
     settings, result = run.settings, run.result
-    sources = sum(site["role"] == "source" for site in run.sites.values())
-    summary = f"{sources} training site(s), {'frozen ' * bool(settings.frozen)}{settings.backbone}"
-    summary += f", {describe_kept(result)}" if result else ""
-    summary += f", seed {settings.seed}" + ", secure aggregation" * settings.secure_aggregation
     warnings = result["warnings"] if result else [run.error, *warnings_of_faults(run.records)]
-    facts, groups = list(facts_of(run, baseline)), dict(findings.groups_of(run.analysis))
-    images = Section(_IMAGES)
+    facts = facts_of(run, baseline)
+    groups = findings.groups_of(run.analysis)
+    images = Section("Images")
     if "alone" in result:
         images.note = "Each site's run lies in alone/, and fedcausal report gives it its own page."
     elif result and (settings.sites or settings.data == AT_SITES or settings.is_private):
@@ -105,15 +101,11 @@ def _run_page(
             check_code_of(settings, run.folder, trust_code)
             model = Model(run.folder, backbone=backbone, trust_code=trust_code)
             name, split = examining.simulated_images(run, model)
-            if settings.frozen and name in groups:
-                groups[name] = {
-                    **groups[name],
-                    "shortcut": examining.analyse(model, split)["shortcut"],
-                }
+            if settings.frozen and name in groups:  # the run had only cached features
+                groups[name]["shortcut"] = examining.analyse(model, split)["shortcut"]
             if settings.report_images:
-                images = Section(
-                    _IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES
-                )
+                pictures = make_pictures(model.network, model.views, split)
+                images = images_section(pictures, name, model.classes)
         except UntrustedCodeError:
             raise
         except InputError as error:
@@ -125,27 +117,36 @@ def _run_page(
         findings.causes_section(groups, run.analysis),
         images,
     ]
-    title = f"{settings.method} on {run.data_name}"
-    return Page(title, f"{summary}.", facts, list(filter(None, warnings)), sections)
+    data = "the sites' own images" if settings.data == AT_SITES else Path(settings.data).name
+    title = f"{settings.method} on {data}"
+    return Page(title, _summary(run), facts, list(filter(None, warnings)), sections)
+
+
+def _summary(run: StoredRun) -> str:
+    settings = run.settings
+    sources = sum(site["role"] == "source" for site in run.sites.values())
+    parts = [
+        f"{sources} training site(s)",
+        f"frozen {settings.backbone}" if settings.frozen else settings.backbone,
+        describe_kept(run.result) if run.result else None,
+        f"seed {settings.seed}",
+        "secure aggregation" if settings.secure_aggregation else None,
+    ]
+    return ", ".join(filter(None, parts)) + "."
 
 
 def _site_page(model: Model, folder: Path) -> Page:
-    name, split = folder.resolve().name, examining.own_images(folder, model)
+    name = folder.resolve().name
+    split = examining.own_images(folder, model)
     found = examining.analyse(model, split)
-    hits, counts = found["hits"], found["counts"]
-    recalls = [right / count for right, count in zip(hits, counts, strict=True) if count]
-    scores = {"accuracy": sum(hits) / len(split), "balanced_accuracy": fmean(recalls)}
-    metric = leading_metric([counts])
-    low, high = score_interval(scores | {"count": len(split)}, metric, counts)
-    fact = Fact(
-        f"{TITLES[metric]} here" + ", adapted" * model.adapt,
-        percent(scores[metric]),
-        f"95% interval {percent(low)} to {percent(high)}",
-    )
+    metric = leading_metric([found["counts"]])
+    label = f"{TITLES[metric]} here, adapted" if model.adapt else f"{TITLES[metric]} here"
+    interval = describe_interval(*score_interval(found["scores"], metric, found["counts"]))
+    fact = Fact(label, percent(found["scores"][metric]), interval)
     sections = [
         findings.errors_section({name: found}, model.classes),
         findings.causes_section({name: found}, {}),
-        Section(_IMAGES, examining.pictures(model, split, name), note=_SHOWS_IMAGES),
+        images_section(make_pictures(model.network, model.views, split), name, model.classes),
     ]
-    summary = f"{len(split):,} images. Any that the model trained on flatter it."
+    summary = f"{len(split):,} images. If the model trained on any of them, it scores too high."
     return Page(f"The model on {name}", summary, [fact], model.skipped, sections)

@@ -26,7 +26,9 @@ _TOLERANCE = 1e-3  # on noise, which is harder than real images
 _INPUT = "Bytes of RGB images as (batch, height, width, 3), upright and of any size."
 
 
-class _Whole(nn.Module):
+class _Pipeline(nn.Module):
+    """All of a prediction as one module: resizing, the network and the calibration."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network, self._model = model.network, model
@@ -42,6 +44,7 @@ class _Whole(nn.Module):
 def export_onnx(
     path: str | os.PathLike[str], out: Path, backbone: str | None, trust_code: bool
 ) -> None:
+    """Write the model at `path` to `out`, after checking that ONNX Runtime agrees with it."""
     if not all(map(find_spec, _PACKAGES)):
         raise InputError(f"Exporting needs more packages. Run: pip install {' '.join(_PACKAGES)}")
     model = Model(path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code)
@@ -72,11 +75,12 @@ def _noise(count: int, height: int, width: int) -> Any:
 
 
 def _convert(model: Model) -> Any:
-    whole, sample = _Whole(model).eval(), torch.from_numpy(_noise(2, 37, 41))
+    pipeline = _Pipeline(model).eval()
+    sample = torch.from_numpy(_noise(2, 37, 41))
     with torch.no_grad(), _quiet():
-        outputs = whole(sample)  # also fills the caches of constants, which tracing must not
+        outputs = pipeline(sample)  # also caches constants, which must not happen while tracing
         program = torch.onnx.export(
-            whole,
+            pipeline,
             (sample,),
             input_names=["images"],
             output_names=["probabilities", "unfamiliar"][: len(outputs)],
@@ -89,11 +93,12 @@ def _convert(model: Model) -> Any:
 
 
 def _check(content: bytes, model: Model) -> None:
-    """On another batch size and other sides than those that were traced."""
+    """Compare the export with the model, on a batch whose shape differs from the traced one."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    images, options = _noise(3, 50, 45), onnxruntime.SessionOptions()
+    images = _noise(3, 50, 45)
+    options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     expected = np.array([one.probabilities for one in model.predict(images)])

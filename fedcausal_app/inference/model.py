@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.arrays import read_arrays, sha256
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
 from fedcausal_app.datasets.types import Pixels
@@ -20,13 +19,7 @@ from fedcausal_app.datasets.walk import expand_folders
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.metrics import Metrics, auc, score
 from fedcausal_app.hardware import choose_device
-from fedcausal_app.inference.model_files import (
-    find_description,
-    read_calibration,
-    read_description,
-    rebuild,
-    skipped_in,
-)
+from fedcausal_app.inference import model_files
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
@@ -46,7 +39,7 @@ class Prediction:
     path: Path | None
     label: str | None = None
     confidence: float | None = None
-    log_probabilities: NDArray[np.float32] | None = None  # uncalibrated, as `Model.classes`
+    log_probabilities: NDArray[np.float32] | None = None  # raw, in the order of `Model.classes`
     error: str | None = None
     outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
     unfamiliar: bool | None = None  # unlike any source's images; None if the model cannot tell
@@ -54,10 +47,11 @@ class Prediction:
 
 
 class Model:
-    """A trained classifier. It needs no training data, but a frozen encoder's files if it has one.
+    """A trained classifier, loaded from a run's folder or from its `model/`.
 
-    `adapt` overrides the run's setting. `backbone` says where those files lie on this machine.
-    `trust_code` lets it import a method from its own folder.
+    It needs no training data. If its encoder is frozen it needs that encoder's files, and
+    `backbone` can say where they are on this machine. `adapt` overrides the run's setting.
+    `trust_code` lets it import a method from the model's own folder.
     """
 
     def __init__(
@@ -68,30 +62,30 @@ class Model:
         backbone: str | None = None,
         trust_code: bool = False,
     ) -> None:
-        description_path = find_description(user_path(path))
-        description = read_description(description_path)
-        import_stored("method", description["method"], description_path.parent, trust_code)
-        weights_path = description_path.with_name("model.safetensors")
-        weights = read_arrays(weights_path)
+        description_path = model_files.find_description(user_path(path))
+        description = model_files.read_description(description_path)
+        folder = description_path.parent
+        import_stored("method", description["method"], folder, trust_code)
         try:
-            if sha256(weights) != description["weights_sha256"]:
-                raise damaged(weights_path, ValueError("its hash is not the one in model.json"))
+            weights = model_files.read_pinned(
+                folder / "model.safetensors", description["weights_sha256"]
+            )
             self.classes: list[str] = list(description["classes"])
             self.preprocessing = Preprocessing(**description["preprocessing"])
             self.adapt = bool(description["adapt"] if adapt is None else adapt)
             if backbone and not description["encoder"]:
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
-            with seeded(0):  # the weights are replaced; this spares the caller's random stream
-                self.network, self.views = rebuild(description, weights, name)
-            self.calibration = read_calibration(description_path.parent, description)
-            # What its run could not fit, in sentences for the user.
-            self.skipped: list[str] = skipped_in(description)
+            with seeded(0):  # building draws random weights; keep the caller's random state
+                self.network, self.views = model_files.rebuild(description, weights, name)
+            self.calibration = model_files.read_calibration(folder, description)
+            self.skipped = model_files.skipped_in(description)  # what its run could not fit
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise damaged(description_path, error) from error
         self.network.to(choose_device(device)).eval()
+        self._batch = inference_batch(self.preprocessing.size)
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
         """Label files, folders, PIL images or uint8 arrays (height, width[, channels])."""
@@ -113,19 +107,22 @@ class Model:
         order = np.argsort(-row, kind="stable")[:count]
         return [(self.classes[index], float(row[index])) for index in order]
 
-    @property
-    def _batch(self) -> int:
-        return inference_batch(self.preprocessing.size)
-
     def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
-        blanks: list[Prediction] = []
+        blanks: list[Prediction] = []  # one for each source, with only its path and any error
 
         def readable() -> Iterator[Pixels]:
             for source in sources:
-                item, path = self._read(source), source if isinstance(source, Path) else None
-                blanks.append(Prediction(path, error=item if isinstance(item, str) else None))
-                if not isinstance(item, str):
-                    yield item
+                if not isinstance(source, Path):
+                    blanks.append(Prediction(None))
+                    yield prepare(source, self.preprocessing)
+                    continue
+                try:
+                    image = read_image(source, self.preprocessing)
+                except UnreadableImageError as error:
+                    blanks.append(Prediction(source, error=error.reason))
+                else:
+                    blanks.append(Prediction(source))
+                    yield image
 
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
@@ -139,11 +136,8 @@ class Model:
 
     def _labelled(self, found: Inference) -> Iterator[Prediction]:
         assert found.features is not None
-        rows, outliers, calibration = (
-            found.log_probabilities,
-            found.outlier_scores,
-            self.calibration,
-        )
+        rows, outliers = found.log_probabilities, found.outlier_scores
+        calibration = self.calibration
         calibrated = calibration.soften(torch.from_numpy(rows)).exp().numpy()
         flags = calibration.is_unfamiliar(found.features).tolist() if calibration.familiar else None
         for index, row in enumerate(rows):
@@ -159,6 +153,7 @@ class Model:
 
     @property
     def scores_outliers(self) -> bool:
+        """Whether its predictions have an `outlier_score`."""
         return type(self.network).outlier_scores is not Classifier.outlier_scores
 
     def evaluate(self, folder: PathLike) -> Metrics:
@@ -189,15 +184,6 @@ class Model:
             "skipped": skipped,
             "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),
         }
-
-    def _read(self, source: Path | Image.Image) -> Pixels | str:
-        """An image's pixels, or the reason why there are none."""
-        if not isinstance(source, Path):
-            return prepare(source, self.preprocessing)
-        try:
-            return read_image(source, self.preprocessing)
-        except UnreadableImageError as error:
-            return error.reason
 
 
 def _each_image(images: Any) -> Iterator[Path | Image.Image]:

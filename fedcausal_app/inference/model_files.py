@@ -23,9 +23,9 @@ from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
 
-# What gives the weights their meaning. The names of code and of the encoder's place may change.
-_CHECKED = ("classes", "preprocessing", "options", "predict_views", "compatibility", "temperature")
-_CHECKED_PINS = ("weights_sha256", "familiar_sha256")
+# The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
+_CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]
+_CHECKED += ["weights_sha256", "familiar_sha256"]
 
 _Channels = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
 
@@ -66,6 +66,7 @@ def save_model(
     calibration: Calibration,
     skipped: Sequence[str],
 ) -> None:
+    """Write the weights, the calibration and `model.json`, which describes and pins both."""
     if calibration.familiar:
         write_arrays(folder / "familiar.safetensors", calibration.familiar)
     write_arrays(folder / "model.safetensors", weights)
@@ -88,13 +89,13 @@ def save_model(
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """The content of a model.json, once it is known to make sense and to be as it was written."""
+    """Read a `model.json`. Raises `DamagedFileError` if it is invalid or has been edited."""
     description = read_json(path)
     try:
         checked = _Description.model_validate(description)
         if "check" in description and description["check"] != _checksum(description):
             raise ValueError("it has been changed since the run wrote it")
-        # These two find what they can in a file of release 0.1, which has no checksum.
+        # A file of release 0.1 has no checksum, so these two checks catch what edits they can.
         if checked.classes != list(spellings(checked.classes).values()):
             raise ValueError("its classes are not in the order of the model's outputs")
         if checked.encoder and checked.encoder.preprocessing != checked.preprocessing:
@@ -109,7 +110,7 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def skipped_in(description: Mapping[str, Any]) -> list[str]:
-    """What the model lacks, in sentences. One of release 0.1 does not say why."""
+    """What the model lacks, in sentences. A model of release 0.1 does not say why."""
     if "skipped" in description:
         return list(description["skipped"])
     lacks_flag = not description.get("familiar_sha256")
@@ -117,16 +118,16 @@ def skipped_in(description: Mapping[str, Any]) -> list[str]:
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
-    return json_sha256([description.get(key) for key in _CHECKED + _CHECKED_PINS])
+    return json_sha256([description.get(key) for key in _CHECKED])
 
 
 def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
+    """Build the described network on the backbone `name`, and load its weights."""
     pinned = description["encoder"]
     release = description.get("compatibility", FIRST)
     settings = {key: description[key] for key in ("method", "predict_views")}
-    settings |= {"compatibility": release}
-    settings |= {"backbone": name, "frozen": bool(pinned), **description["options"]}
-    method = registry.create(Settings.from_flat(settings))
+    settings |= {"compatibility": release, "backbone": name, "frozen": bool(pinned)}
+    method = registry.create(Settings.from_flat(settings | description["options"]))
     encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
     preprocessing = Preprocessing(**description["preprocessing"])
     backbone: Backbone
@@ -142,16 +143,23 @@ def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Cl
     return network, method.views
 
 
-def read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
-    """A model from before 0.1 has none."""
-    path, pinned = folder / "familiar.safetensors", description.get("familiar_sha256")
-    familiar = read_arrays(path) if pinned else {}
-    if pinned and sha256(familiar) != pinned:
+def read_pinned(path: Path, expected_sha256: str) -> Arrays:
+    """Read a file of arrays, and check it against the hash that `model.json` gives."""
+    arrays = read_arrays(path)
+    if sha256(arrays) != expected_sha256:
         raise damaged(path, ValueError("its hash is not the one in model.json"))
+    return arrays
+
+
+def read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
+    """The model's temperature and its flag for unfamiliar images, where it has them."""
+    pinned = description.get("familiar_sha256")
+    familiar = read_pinned(folder / "familiar.safetensors", pinned) if pinned else {}
     return Calibration(float(description.get("temperature", 1)), familiar)
 
 
 def find_description(path: Path) -> Path:
+    """The `model.json` of a run's folder, of a model's folder, or beside a model's file."""
     folder = path.parent if path.name in ("model.json", "model.safetensors") else path
     for candidate in (folder / "model" / "model.json", folder / "model.json"):
         if candidate.is_file():

@@ -1,6 +1,7 @@
 """Five kinds of chart. Each holds its numbers, and is drawn from them alone."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedcausal_app.evaluation.runs import Curve
 from fedcausal_app.names import printable
 
 # Okabe and Ito's colours, which most colour-blind eyes tell apart. Shapes differ too.
@@ -30,19 +32,21 @@ _STYLE: Any = {
 }
 _WIDTH, _LONGEST_NAME = 4.8, 26  # inches, characters
 
-Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+Series = Mapping[str, Curve]
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure: its caption, the numbers for `report.json`, and a function that draws it."""
+
     title: str
-    how: str  # to read it
+    how: str  # how to read it
     numbers: Mapping[str, Any]
     draw: Callable[[Axes], None]
     height: float = 3.2
 
     def render(self) -> dict[str, bytes]:
-        """As SVG and as PDF."""
+        """The figure's files, under the keys `svg` and `pdf`."""
         files = {}
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
             figure = Figure((_WIDTH, self.height), dpi=72, layout="constrained")
@@ -57,6 +61,7 @@ class Chart:
 
 
 def cut_note(shown: int, of: int, what: str) -> str:
+    """A sentence to append to a caption if only some things are drawn. Otherwise empty."""
     return f" Only {shown} of {of} {what} are drawn." if of > shown else ""
 
 
@@ -65,15 +70,18 @@ def _short(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:15]}…{name[-10:]}"
 
 
+def _number(value: float) -> str:
+    return f"{value:,.3g}" if value < 1e3 else f"{value:,.0f}"
+
+
 def _style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
     if len(names) > 1:
-        axes.figure.legend(
-            handles, map(_short, names), loc="outside lower center", ncols=_columns(names)
-        )
+        labels = map(_short, names)
+        axes.figure.legend(handles, labels, loc="outside lower center", ncols=_columns(names))
 
 
 def _columns(names: Sequence[str]) -> int:
@@ -82,22 +90,20 @@ def _columns(names: Sequence[str]) -> int:
 
 
 def _legend_height(names: Sequence[str]) -> float:
-    return 0.2 * -(-len(names) // _columns(names)) if len(names) > 1 else 0
+    return 0.2 * math.ceil(len(names) / _columns(names)) if len(names) > 1 else 0
 
 
 def lines(
     title: str, how: str, series: Series, x: str, y: str, percent: str = "y", diagonal: bool = False
 ) -> Chart:
-    """`percent` names the axes that hold fractions."""
+    """A line for each series. `x` and `y` label the axes; `percent` says which hold fractions."""
 
     def draw(axes: Axes) -> None:
         handles = []
         for index, (xs, ys) in enumerate(series.values()):
             every = (index % 3, len(xs) // 8) if len(xs) > 24 else 1
-            style: Any = _style(index) | {
-                "linestyle": _DASHES[index % len(_DASHES)],
-                "markevery": every,
-            }
+            style = _style(index)
+            style |= {"linestyle": _DASHES[index % len(_DASHES)], "markevery": every}
             handles += axes.plot(xs, ys, markersize=4, linewidth=1.4, **style)
         if diagonal:
             axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8, zorder=0)
@@ -122,33 +128,28 @@ def bars(
     percent: bool = True,
     spans: Mapping[str, tuple[float, float]] | None = None,
 ) -> Chart:
-    """A row of bars for each group. `spans` are intervals, where each group has one bar."""
+    """A row of bars for each group. If each group has one bar, `spans` may give its interval."""
     kinds = list(dict.fromkeys(kind for values in groups.values() for kind in values))
 
     def draw(axes: Axes) -> None:
-        handles, thickness = [], 0.8 / len(kinds)
+        handles = []
+        thickness = 0.8 / len(kinds)
         for index, kind in enumerate(kinds):
             found = [(row, one[kind]) for row, one in enumerate(groups.values()) if kind in one]
             rows, values = np.array(found).T
-            reach = spans and np.abs(np.array(list(spans.values())).T - values)
+            reach = np.abs(np.array(list(spans.values())).T - values) if spans else None
             style = {"color": _style(index)["color"], "hatch": _HATCHES[index % len(_HATCHES)]}
             rows += (index + 0.5) * thickness - 0.4
-            handles.append(
-                axes.barh(rows, values, thickness, xerr=reach if spans else None, **style)
-            )
-            texts = [
-                f"{value:.1%}" if percent else f"{value:,.3g}" if value < 1e3 else f"{value:,.0f}"
-                for value in values
-            ]
+            handles.append(axes.barh(rows, values, thickness, xerr=reach, **style))
+            texts = [f"{value:.1%}" if percent else _number(value) for value in values]
             axes.bar_label(handles[-1], texts, padding=3, fontsize=9)
         axes.set_yticks(range(len(groups)), list(map(_short, groups)))
         axes.set(xlabel=unit, ylim=(len(groups) - 0.5, -0.5))
         axes.set_xlim(0, 1.18 * axes.get_xlim()[1])
         axes.xaxis.set_major_locator(MaxNLocator(4))
         if percent:
-            axes.set_xticks(
-                [tick for tick in axes.get_xticks() if tick <= min(1, axes.get_xlim()[1])]
-            )
+            last = min(1, axes.get_xlim()[1])
+            axes.set_xticks([tick for tick in axes.get_xticks() if tick <= last])
             axes.xaxis.set_major_formatter(PercentFormatter(1))
         _legend(axes, handles, kinds)
 
@@ -164,7 +165,7 @@ def heatmap(
     values: Sequence[Sequence[float]],
     by_row: bool = False,
 ) -> Chart:
-    """With `by_row` the values are counts, and each row is shaded by its own shares."""
+    """A shaded matrix of cosines, or with `by_row` of counts, shaded by their share of the row."""
 
     def draw(axes: Axes) -> None:
         cells = np.array(values, np.float64)
@@ -174,11 +175,10 @@ def heatmap(
         image = axes.imshow(shades, "cividis", span, aspect="auto", interpolation="none")
         axes.spines[:].set_visible(False)
         for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
-            step = -(-len(names) // 22)
+            step = math.ceil(len(names) / 22)
             axis.set_ticks(range(0, len(names), step), list(map(_short, names[::step])), fontsize=9)
-        axes.tick_params(
-            "x", labelrotation=90 * (sum(len(_short(name)) + 2 for name in columns) > 40)
-        )
+        if sum(len(_short(name)) + 2 for name in columns) > 40:
+            axes.tick_params("x", labelrotation=90)
         if max(cells.shape) > 10:
             axes.figure.colorbar(image)
             return
@@ -192,7 +192,7 @@ def heatmap(
 
 
 def scatter(title: str, how: str, series: Series, x: str = "", y: str = "") -> Chart:
-    """Without the axes' names, it is a map whose coordinates mean nothing."""
+    """Points for each series. Without the labels `x` and `y` it has no axes, as suits t-SNE."""
 
     def draw(axes: Axes) -> None:
         handles = [
@@ -211,15 +211,14 @@ def scatter(title: str, how: str, series: Series, x: str = "", y: str = "") -> C
 
 
 def pictures(title: str, how: str, rows: Sequence[Any], captions: Sequence[str]) -> Chart:
-    """`rows` are bytes as (image, 3, size, size), and each column has a caption."""
+    """A grid of images. Each row is uint8 as (image, 3, size, size); each column has a caption."""
 
     def draw(axes: Axes) -> None:
-        gap, size = max(rows[0].shape[-1] // 24, 1), rows[0].shape[-1]
+        size = rows[0].shape[-1]
+        gap = max(size // 24, 1)
         framed = np.pad(np.stack(rows), [(0, 0)] * 3 + [(gap, gap)] * 2, constant_values=255)
-        axes.imshow(
-            np.vstack([np.hstack(row.transpose(0, 2, 3, 1)) for row in framed]),
-            interpolation="none",
-        )
+        sheet = np.vstack([np.hstack(row.transpose(0, 2, 3, 1)) for row in framed])
+        axes.imshow(sheet, interpolation="none")
         places = (np.arange(len(captions)) + 0.5) * (size + 2 * gap) - 0.5
         axes.set_xticks(places, [printable(caption)[:12] for caption in captions], fontsize=8)
         axes.set_yticks([])

@@ -1,33 +1,35 @@
-"""The sections that the sites' analyses give."""
+"""The sections "Errors" and "What the model relies on", from `analysis.json`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from fedcausal_app.diagnostics.sums import MOST_CLASSES
-from fedcausal_app.report import charts, omissions
+from fedcausal_app.diagnostics import omissions
+from fedcausal_app.diagnostics.errors import MOST_CLASSES, roc_curves_by_area
+from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section
 
 Groups = Mapping[str, Mapping[str, Any]]  # for source validation and each test, its analysis
 VALIDATION = "source validation"
 _MOST_DETAILED, _MOST_CURVES, _MOST_BARS = 3, 10, 20
+SHORTCUT_HOW = "How often a prediction changes when only colour and texture do. Lower is better."
 
 
-def groups_of(analysis: Mapping[str, Any]) -> Groups:
+def groups_of(analysis: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The analysis of source validation and of each test, by its name on the page."""
     found = {VALIDATION: analysis.get("validation")}
     found |= {f"test {name}": one for name, one in analysis.get("tests", {}).items()}
     return {name: one for name, one in found.items() if one}
 
 
 def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
-    """Of the weakest few tests, or of source validation if there is none."""
+    """Confusion, ROC and calibration of the weakest few tests, or else of source validation."""
     tests = [name for name in groups if name != VALIDATION] or list(groups)
     omitted = {name: omissions.by_class(group) for name, group in groups.items()}
-    tests.sort(key=lambda name: -omitted[name].errors / max(omitted[name].images, 1))
-    section, notes = Section("Errors"), []
+    tests.sort(key=lambda name: omitted[name].error_rate, reverse=True)
+    section = Section("Errors")
+    notes = []
     if len(tests) > _MOST_DETAILED:
-        notes.append(f"The {_MOST_DETAILED} weakest tests. analysis.json has all of them.")
+        notes.append(f"These are the {_MOST_DETAILED} weakest tests. analysis.json has them all.")
     if groups and len(classes) > MOST_CLASSES:
         notes.append(f"There are no confusion matrices or ROC curves above {MOST_CLASSES} classes.")
     for name in (name for name in tests[:_MOST_DETAILED] if "confusion" in groups[name]):
@@ -36,16 +38,18 @@ def errors_section(groups: Groups, classes: Sequence[str]) -> Section:
         else:
             section.charts += _charts_by_class(name, groups[name], classes, omitted[name])
 
-    series, how = {}, "Below the diagonal, the confidence is too high. In brackets is the mean gap."
-    for name in dict.fromkeys(
-        one for one in [VALIDATION, *tests[:_MOST_DETAILED]] if one in groups
-    ):
-        omission, bins = omissions.of_calibration(groups[name]), groups[name]["calibrated"]
+    series = {}
+    how = "Below the diagonal, the model is overconfident. The legend gives the calibration error."
+    shown = [VALIDATION] if VALIDATION in groups else []
+    for name in dict.fromkeys(shown + tests[:_MOST_DETAILED]):
+        omission = omissions.of_calibration(groups[name])
+        bins = groups[name]["calibrated"]
         if omission.flatters:
             notes.append(_withheld(f"The calibration of {name}", omission))
         else:
             series[f"{name} ({bins['error']:.1%})"] = bins["confidence"], bins["accuracy"]
-            how += f" Of {name} it leaves out {omission.text}." if omission.text else ""
+            if omission.text:
+                how += f" For {name}, it leaves out {omission.text}."
     if series:
         section.charts.append(
             charts.lines("Calibration", how, series, "Confidence", "Accuracy", "xy", True)
@@ -65,26 +69,25 @@ def _charts_by_class(
     how = "Rows are the true classes and columns the predicted. Off the diagonal are errors."
     confusion = group["confusion"]
     yield charts.heatmap(f"Confusion, {name}", how + left_out, classes, classes, confusion, True)
-    curves = zip(classes, group["roc"], strict=True)
-    if series := {label: (one["false"], one["true"]) for label, one in curves if one}:
-        how = "One class against the rest. The nearer the top left corner, the better it ranks."
-        how += charts.cut_note(_MOST_CURVES, len(series), "classes, the weakest,") + left_out
-        areas = {label: np.trapezoid(true, false) for label, (false, true) in series.items()}
-        weakest = sorted(areas, key=areas.__getitem__)[:_MOST_CURVES]
+    if curves := roc_curves_by_area(group, classes):
+        how = "Each class against the rest. A curve nearer the top left corner is better."
+        how += charts.cut_note(_MOST_CURVES, len(curves), "classes, the weakest,") + left_out
         axes = "False positives", "True positives"
-        shown = {label: series[label] for label in weakest}
+        shown = dict(curves[:_MOST_CURVES])
         yield charts.lines(f"ROC curves, {name}", how, shown, *axes, "xy", True)
 
 
 def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
+    """The shortcut score, unfamiliar images, and the analyses of features, masks and probes."""
     note = charts.cut_note(_MOST_BARS, len(groups), "groups of images")
     groups = dict(list(groups.items())[:_MOST_BARS])
     for name, group in groups.items():
         if left_out := omissions.by_class(group).text:
-            note += f" The figures of the features of {name} leave out {left_out}."
+            note += f" For {name}, the figures about features leave out {left_out}."
     section = Section("What the model relies on", note=note.strip())
 
     def add(title: str, how: str, values: Any, unit: str, percent: bool = True) -> None:
+        """Add a bar chart of those (name, {bar: value}) pairs whose values are known."""
         known = {name: {k: v for k, v in one.items() if v is not None} for name, one in values}
         if known := {name: one for name, one in known.items() if one}:
             section.charts.append(charts.bars(title, how, known, unit, percent))
@@ -92,8 +95,7 @@ def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
     def single(key: str) -> Any:
         return ((name, {key: one.get(key)}) for name, one in groups.items())
 
-    how = "How often the prediction changes when only colour and texture do. Lower is sturdier."
-    add("Shortcut score", how, single("shortcut"), "Predictions changed")
+    add("Shortcut score", SHORTCUT_HOW, single("shortcut"), "Predictions changed")
     how = "The share of images that the model flags as unlike any source's. At a source it is 1%."
     add("Unfamiliar images", how, single("unfamiliar"), "Images flagged")
     how = "How well one feature separates the classes, on average. Higher is better."
@@ -101,7 +103,7 @@ def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
         how += " If the mask finds what matters, kept features score above inactive ones."
     fisher = ((name, one["fisher"]) for name, one in groups.items())
     add("Fisher score", how, fisher, "Variance between classes / within", False)
-    how = "The mean absolute correlation between features. At 1 they all say the same."
+    how = "The mean absolute correlation between features. At 1, they all carry the same signal."
     add("Feature redundancy", how, single("redundancy"), "Redundancy", False)
     if overlap := analysis.get("overlap"):
         how = "The cosine between sites' mean masks. Near 1, they keep the same features."
@@ -110,8 +112,8 @@ def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
     probes = analysis.get("probes", {})
     rows = {"s": "s, content", "z": "z, style", "c": "c, concept", "guessing": "guessing"}
     how = (
-        "A linear probe's accuracy on held-out source images. If the model disentangles, the site "
-        "can be read from z alone, and the class from s and c alone."
+        "A linear probe's accuracy on held-out source images. If the model separates style from "
+        "content, only z predicts the site, and only s and c predict the class."
     )
     values = (
         (text, {kind: one.get(key) for kind, one in probes.items()}) for key, text in rows.items()

@@ -1,4 +1,4 @@
-"""A report's content, and its two files: the page, and its numbers."""
+"""A report's content, and how it is written as an HTML page and as JSON."""
 
 import base64
 import json
@@ -16,19 +16,25 @@ from fedcausal_app.storage import atomic, write_json
 
 
 class Fact(NamedTuple):
+    """One tile at the top of the page: a label, a large value, and a line of detail."""
+
     label: str
     value: str
     detail: str = ""
-    starts_row: bool = False  # as the first fact does in any case
+    starts_row: bool = False  # the first fact always does
 
 
 class Table(NamedTuple):
+    """A table whose cells are already text."""
+
     title: str
     lines: list[list[str]]  # the first is the header
 
 
 @dataclass
 class Section:
+    """A heading with its note, tables and charts. An empty one is left off the page."""
+
     title: str
     charts: list[Chart] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -37,9 +43,11 @@ class Section:
 
 @dataclass
 class Page:
+    """All that one report says."""
+
     title: str
     summary: str
-    facts: list[Fact] = field(default_factory=list)  # the answer, most important first
+    facts: list[Fact] = field(default_factory=list)  # the most important first
     warnings: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
 
@@ -54,13 +62,15 @@ def is_report(path: Path) -> bool:
 
 
 def write_page(page: Page, path: Path) -> None:
+    """Write the page to `path`, and its numbers to the `.json` file beside it."""
     sections = [one for one in page.sections if one.charts or one.tables or one.note]
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    html = environment.from_string(TEMPLATE).render(page=page, sections=sections, files=_files)
+    template = environment.from_string(TEMPLATE)
+    html = template.render(page=page, sections=sections, files=_files, mark=MARK)
     with atomic(path, durable=False) as scratch:
         scratch.write_text(html, encoding="utf-8")
     numbers = {
@@ -73,7 +83,7 @@ def write_page(page: Page, path: Path) -> None:
 
 
 def _files(chart: Chart) -> dict[str, Any]:
-    """A chart's downloads, each held in its link."""
+    """A chart's file name, and a data URL for each kind of download."""
     contents = chart.render() | {"json": json.dumps(chart.numbers).encode()}
     types = {"svg": "image/svg+xml", "pdf": "application/pdf", "json": "application/json"}
     links = {

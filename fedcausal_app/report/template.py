@@ -1,8 +1,17 @@
-"""The page's HTML. It is Python because a Flower app bundle holds no other kind of file for it."""
+"""The page's Jinja template. It is in a Python file because a Flower app bundle takes no HTML."""
 
 MARK = '<meta name="generator" content="fedcausal report, format 1">'
 
-_STYLE = """
+TEMPLATE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+{{ mark|safe }}
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<style>
 * { box-sizing: border-box; }
 body { font: 16px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff;
   max-width: 68rem; margin: 0 auto; padding: 1.5rem 1rem 3rem; overflow-wrap: anywhere; }
@@ -43,21 +52,7 @@ tbody th { font-weight: 400; }
   table { font-size: 7pt; }
   th, td { padding: .15rem .25rem; white-space: normal; }
 }
-"""
-
-TEMPLATE = (
-    f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-{MARK}
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<link rel="icon" href="data:,">
-<style>{_STYLE}</style>
-"""
-    + """\
+</style>
 <title>{{ page.title }}</title>
 </head>
 <body>
@@ -102,4 +97,3 @@ TEMPLATE = (
 </body>
 </html>
 """
-)

@@ -18,11 +18,11 @@ from support import FOLDER_RUN, TappedGrid, run_on_grid
 import fedcausal_app
 from fedcausal_app import wire
 from fedcausal_app.datasets import open_data
-from fedcausal_app.diagnostics.examination import counterfactuals
-from fedcausal_app.diagnostics.sums import ODDS_EDGES
+from fedcausal_app.diagnostics.errors import ODDS_EDGES
+from fedcausal_app.diagnostics.images import grad_cam
+from fedcausal_app.diagnostics.shortcut import counterfactuals
 from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.models.classifier import to_inputs
-from fedcausal_app.report.image_figures import grad_cam
 from fedcausal_app.resolution import resolve
 from fedcausal_app.wire import Parcel
 
@@ -147,7 +147,7 @@ def test_grad_cam_is_the_class_activation_map_under_a_linear_head(domains):
     heat = torch.nn.functional.interpolate(heat, 64, mode="bilinear")[:, 0]
     assert heat.any()
     expected = heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
-    torch.testing.assert_close(grad_cam(model, images), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(grad_cam(network, images), expected, atol=1e-3, rtol=0)
 
 
 def test_malformed_sums_cost_the_analysis_and_not_the_run():

@@ -1,0 +1,194 @@
+"""A run as its folder holds it, and the scores that a report gives for one run or for several."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation import headline
+from fedcausal_app.evaluation.intervals import Estimate
+from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.selection import selection_score
+from fedcausal_app.run_folder import read_config, read_result, read_rounds, validation_by_site
+from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
+from fedcausal_app.storage import read_json
+
+Curve = tuple[Sequence[float], Sequence[float]]  # the x and the y of its points
+_MOST_POINTS = 400
+
+
+class Weakest(NamedTuple):
+    """A site or a class, its score, and how many images the score rests on."""
+
+    name: str
+    score: float
+    images: int
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """What a run's folder holds, whether the run has finished, has failed or is going on."""
+
+    folder: Path
+    settings: Settings
+    records: list[dict[str, Any]]  # the lines of rounds.jsonl
+    result: dict[str, Any]  # empty until it has finished
+    analysis: dict[str, Any]
+    sites: dict[str, Any]
+    error: str  # the first line of error.txt
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read the files that are there. Raises `InputError` if the folder holds no run."""
+
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / name) if (folder / name).exists() else {}
+
+        if (config := read_config(folder)) is None:
+            raise InputError(
+                f"There is no run in {folder}. Give a run's or a comparison's folder, "
+                "or a model's with --images."
+            )
+        settings = Settings.from_flat(config)
+        result = read_result(folder) if (folder / "result.json").exists() else {}
+        if result and result["rounds"] != settings.rounds:  # it is being extended
+            result = {}
+        analysis = optional("analysis.json") if result else {}
+        # In release 0.1, only the result counts all of a test's images and errors.
+        for name, group in analysis.get("tests", {}).items():
+            test = result["tests"][name]
+            group.setdefault(
+                "scored", [test["count"], round(test["count"] * (1 - test["accuracy"]))]
+            )
+        records = read_rounds(folder) if (folder / "rounds.jsonl").exists() else []
+        sites = (result or optional("checkpoint/run.json")).get("sites", {})
+        path = folder / "error.txt"
+        error = path.read_text(errors="replace").partition("\n")[0] if path.exists() else ""
+        return cls(folder, settings, records, result, analysis, sites, error)
+
+    @property
+    def tests(self) -> dict[str, Metrics]:
+        """Each test's scores. Empty until the run has finished."""
+        return dict(self.result.get("tests", {}))
+
+    @property
+    def metric(self) -> str:
+        """The key of the score that its report leads with."""
+        return headline.leading_metric_of([self.result] if self.result else [])
+
+    @property
+    def unseen(self) -> list[str]:
+        """The tests whose images are unlike the sources'."""
+        return headline.unseen_tests(self.result, self.settings.source_p) if self.result else []
+
+    @property
+    def headline_tests(self) -> list[str]:
+        """The tests that its report leads with: the unseen ones, or else all."""
+        return self.unseen or list(self.tests)
+
+    @property
+    def headline_analyses(self) -> list[dict[str, Any]]:
+        """The analyses of the headline tests, or of source validation if there is no test."""
+        groups = [self.analysis.get("tests", {}).get(name) for name in self.headline_tests]
+        return list(filter(None, groups or [self.analysis.get("validation")]))
+
+    def curve(self, value: Callable[[dict[str, Any]], float | None]) -> Curve:
+        """The rounds in which `value(record)` is known, and its values. A long run's is thinned."""
+        found = [(one["round"], y) for one in self.records if (y := value(one)) is not None]
+        found = found[:: max(len(found) // _MOST_POINTS, 1)]
+        return [number for number, _ in found], [y for _, y in found]
+
+    def validation_curve(self, metric: str, site: str | None = None) -> Curve:
+        """A validation score by round, of one site or of the mean over sites."""
+
+        def value(record: dict[str, Any]) -> float | None:
+            log = record["sites"].get(site, {}) if site else record
+            return (log.get("validation") or {}).get(metric)
+
+        return self.curve(value)
+
+    def weakest_sources(self) -> list[str]:
+        """The sites that have validation scores, the lowest last accuracy first."""
+        scores = {site: self.validation_curve("accuracy", site)[1] for site in self.sites}
+        return sorted((site for site in scores if scores[site]), key=lambda site: scores[site][-1])
+
+    def best_round(self) -> tuple[int, float] | None:
+        """The round with the best validation score by `select-by` so far, and that score."""
+        by = self.settings.select_by
+        scored = [one for one in self.records if one["validation"]]
+        scores = [(one["round"], selection_score(one["validation"], by)) for one in scored]
+        return max(scores, key=lambda pair: pair[1], default=None)
+
+    def baseline(self, other: Self | None) -> tuple[str, float]:
+        """The name of a baseline, and its mean score on this run's headline tests.
+
+        It is the `other` run, or else zero-shot, or else always guessing the commonest class.
+        """
+        names, metric = self.headline_tests, self.metric
+        if other:
+            if missing := set(names) - other.tests.keys():
+                raise InputError(
+                    f"{other.folder} has no test {min(missing)!r}. Give another --baseline."
+                )
+            return other.settings.method, fmean(other.tests[name][metric] for name in names)
+        zero_shot = self.result.get("zero_shot", {}).get("tests", {})
+        if set(names) <= zero_shot.keys():
+            return "zero-shot", fmean(zero_shot[name][metric] for name in names)
+        tested = [headline.counts_in_test(self.result, name) for name in names]
+        shares = [max(n) / sum(n) if metric == "accuracy" else 1 / len(n) for n in tested]
+        return "the commonest class", fmean(shares)
+
+
+def mean_estimate(runs: Sequence[StoredRun], metric: str) -> Estimate | None:
+    """The mean score on the runs' headline tests, or on source validation if they have none.
+
+    Its bounds are the means of Wilson's bounds, which hold also for tests that share images.
+    """
+    found = []
+    for run in runs:
+        intervals = headline.intervals_of(run.result, metric)
+        found += [(run.tests[name][metric], *intervals[name]) for name in run.headline_tests]
+        if not run.tests and run.result["validation"]:
+            found.append((run.result["validation"][metric], *intervals[None]))
+    return Estimate(*np.mean(found, axis=0).tolist()) if found else None
+
+
+def mean_validation(runs: Sequence[StoredRun], metric: str) -> float | None:
+    """The mean of the runs' source validation scores. `None` if all of them are withheld."""
+    scores = [run.result["validation"][metric] for run in runs if run.result["validation"]]
+    return fmean(scores) if scores else None
+
+
+def mean_analysis(runs: Sequence[StoredRun], key: str) -> float | None:
+    """The mean of one number in the runs' analyses of source validation. `None` if one lacks it."""
+    values: list[Any] = [(run.analysis.get("validation") or {}).get(key) for run in runs]
+    return None if None in values else float(np.mean(values))
+
+
+def weakest_site(runs: Sequence[StoredRun], metric: str) -> Weakest | None:
+    """The source or the test with the lowest mean score over the runs."""
+    by_site = defaultdict(list)
+    for run in runs:
+        for name, scores in (validation_by_site(run.result, run.records) | run.tests).items():
+            by_site[f"test {name}" if name in run.tests else name].append(scores)
+    sites = [
+        Weakest(name, fmean(one[metric] for one in scores), scores[0]["count"])
+        for name, scores in by_site.items()
+    ]
+    return min(sites, key=lambda site: site.score, default=None)
+
+
+def best_and_baselines(rows: Mapping[str, Sequence[StoredRun]]) -> list[str]:
+    """From a comparison's rows, best first: the best federated row, and then its baselines.
+
+    The baselines are the rows of `local` and `pooled`, and FedAvg's or else the runner-up.
+    """
+    references = [name for name in rows if rows[name][0].settings.method in REFERENCE_METHODS]
+    best, *others = [name for name in rows if name not in references] or references
+    rival = ["fedavg"] if "fedavg" in others else others[:1]
+    return list(dict.fromkeys([best, *references, *rival]))
