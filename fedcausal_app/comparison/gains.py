@@ -8,22 +8,29 @@ from typing import Any
 from fedcausal_app.comparison.summary import Finished, RowSummary, TableSummary
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import unseen_tests
-from fedcausal_app.evaluation.resampling import BySeed, estimate, mean_score
+from fedcausal_app.evaluation.resampling import Answers, BySeed, estimate, mean_score
 from fedcausal_app.experiment.alone import folder_of, model_folders
 from fedcausal_app.experiment.answers import Scored, read_answers
 
 Record = dict[str, Any]
+Reader = Callable[[Path], dict[Scored, Answers]]  # from a run's folder to its answers
+Chooser = Callable[[Finished, str], list[Scored]]  # from a run and a site to the splits to score
 
 
 def add_intervals(table: TableSummary) -> None:
     """Fill in the table's `intervals` and `gains`, for the rows that have all of their runs."""
     rows = [row for row in table.rows if row.status == "done"]
-    intervals = _Intervals(is_balanced=table.metric == "balanced_accuracy")
+    is_balanced = table.metric == "balanced_accuracy"
+    read = cache(read_answers)
     for row in rows:
         try:
-            table.intervals += intervals.at_unseen_sites(row, _reference("pooled", row, rows))
+            if all(scored := _on_tests(row, read)):
+                record = {"method": row.label, **estimate(scored, is_balanced)._asdict()}
+                pooled = _reference("pooled", row, rows)
+                gap = pooled and estimate(scored, is_balanced, minus=_on_tests(pooled, read))
+                table.intervals.append(record | {"against_pooled": gap and gap._asdict()})
             if local := _reference("local", row, rows):
-                table.gains += intervals.against_alone(row, local)
+                table.gains += _gains(row, local, is_balanced, read)
         except InputError as error:
             table.warnings.append(f"{row.label} has no intervals. {error}")
 
@@ -43,68 +50,50 @@ def _reference(method: str, row: RowSummary, rows: list[RowSummary]) -> RowSumma
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-class _Intervals:
-    """Makes the records of intervals and gains. It reads each run's answers once."""
+def _on_tests(row: RowSummary, read: Reader) -> BySeed:
+    """The row's answers at the unseen sites, or else on the sources' own tests."""
+    return [
+        [
+            read(folder)["test", name]
+            for run in runs
+            for folder in model_folders(Path(run.settings.out), run.result)
+            for name in unseen_tests(run.result, run.settings.source_p) or run.result["tests"]
+        ]
+        for runs in row.by_seed
+    ]
 
-    def __init__(self, is_balanced: bool) -> None:
-        self._is_balanced = is_balanced
-        self._answers = cache(read_answers)
 
-    def at_unseen_sites(self, row: RowSummary, pooled: RowSummary | None) -> Iterator[Record]:
-        """The row's mean at the unseen sites, or else on the sources' own tests."""
-        scored = self._on_tests(row)
-        if all(scored):
-            record = {"method": row.label, **estimate(scored, self._is_balanced)._asdict()}
-            gap = pooled and estimate(scored, self._is_balanced, minus=self._on_tests(pooled))
-            yield record | {"against_pooled": gap and gap._asdict()}
-
-    def against_alone(self, row: RowSummary, local: RowSummary) -> Iterator[Record]:
-        """For each source, what it gains on its own images and at the unseen sites."""
-        sites = sorted({site for run in local.by_seed[0] for site in run.result["alone"]})
-        for site in sites:
-            for images, choose in (("own", _own_images), ("unseen", _unseen_images)):
-                together, alone = self._paired(row, local, site, choose)
-                if not all(together):
-                    continue
+def _gains(row: RowSummary, local: RowSummary, is_balanced: bool, read: Reader) -> Iterator[Record]:
+    """For each source, what it gains on its own images and at the unseen sites."""
+    for site in sorted({site for run in local.by_seed[0] for site in run.result["alone"]}):
+        for images, choose in (("own", _own_images), ("unseen", _unseen_images)):
+            together, alone = _paired(row, local, site, choose, read)
+            if all(together):
                 yield {
                     "method": row.label,
                     "site": site,
                     "images": images,
-                    "alone": mean_score(alone, self._is_balanced),
-                    "together": mean_score(together, self._is_balanced),
-                    "gain": estimate(together, self._is_balanced, minus=alone)._asdict(),
+                    "alone": mean_score(alone, is_balanced),
+                    "together": mean_score(together, is_balanced),
+                    "gain": estimate(together, is_balanced, minus=alone)._asdict(),
                 }
 
-    def _paired(
-        self,
-        row: RowSummary,
-        local: RowSummary,
-        site: str,
-        choose: Callable[[Finished, str], list[Scored]],
-    ) -> tuple[BySeed, BySeed]:
-        """The row's answers and the site's own, from the runs in which the site was a source."""
-        together, alone = [], []
-        for runs, local_runs in zip(row.by_seed, local.by_seed, strict=True):
-            pairs = []
-            for run, by_itself in zip(runs, local_runs, strict=True):
-                if site in by_itself.result["alone"]:
-                    joint = self._answers(Path(run.settings.out))
-                    own = self._answers(folder_of(Path(by_itself.settings.out), site))
-                    pairs += [(joint[k], own[k]) for k in choose(by_itself, site) if k in joint]
-            together.append([first for first, _ in pairs])
-            alone.append([second for _, second in pairs])
-        return together, alone
 
-    def _on_tests(self, row: RowSummary) -> BySeed:
-        return [
-            [
-                self._answers(folder)["test", name]
-                for run in runs
-                for folder in model_folders(Path(run.settings.out), run.result)
-                for name in unseen_tests(run.result, run.settings.source_p) or run.result["tests"]
-            ]
-            for runs in row.by_seed
-        ]
+def _paired(
+    row: RowSummary, local: RowSummary, site: str, choose: Chooser, read: Reader
+) -> tuple[BySeed, BySeed]:
+    """The row's answers and the site's own, from the runs in which the site was a source."""
+    together, alone = [], []
+    for runs, local_runs in zip(row.by_seed, local.by_seed, strict=True):
+        pairs = []
+        for run, by_itself in zip(runs, local_runs, strict=True):
+            if site in by_itself.result["alone"]:
+                joint = read(Path(run.settings.out))
+                own = read(folder_of(Path(by_itself.settings.out), site))
+                pairs += [(joint[key], own[key]) for key in choose(by_itself, site) if key in joint]
+        together.append([first for first, _ in pairs])
+        alone.append([second for _, second in pairs])
+    return together, alone
 
 
 def _unseen_images(run: Finished, site: str) -> list[Scored]:

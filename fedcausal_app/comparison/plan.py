@@ -168,7 +168,8 @@ def _cell(
         settings = with_holdout(merge([given, point, {"seed": seed}]), holdout)
         words = [settings.method, Path(settings.data).name, holdout, f"seed{settings.seed}"]
         name = re.sub(r"[^A-Za-z0-9_+-]+", "-", "-".join(filter(None, words)))[:100]
-        key = json_sha256([identity(settings), survey.fingerprint(settings)])[:10]
+        data = survey.snapshot(settings)
+        key = json_sha256([identity(settings), data.fingerprint if data else None])[:10]
         return settings.model_copy(update={"out": str(out / "runs" / f"{name}-{key}")})
 
     candidates = {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fedcausal_app.comparison.plan import Cell, Row, Table
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.headline import leading_metric_of, unseen_tests
+from fedcausal_app.evaluation.runs import read_failure
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.run_folder import read_result, read_rounds, validation_by_site
@@ -98,10 +99,7 @@ class Outcomes:
 
     def failure(self, run: Settings) -> str | None:
         """Why the run failed, in one line. `None` if it has not failed."""
-        path = Path(run.out, "error.txt")
-        if self.result(run) or not path.exists():
-            return None
-        return path.read_text(encoding="utf-8", errors="replace").partition("\n")[0] or "unknown"
+        return None if self.result(run) else read_failure(Path(run.out))
 
     def choose(self, cell: Cell, first_seed_only: bool) -> str | None:
         """The grid's best point; `None` until its runs have ended. A failed point cannot win."""

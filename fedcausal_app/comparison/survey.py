@@ -26,13 +26,8 @@ class Survey:
         self._found: dict[object, _Found | None] = {}
         self._sites: dict[str, int] = {}
 
-    def fingerprint(self, settings: Settings) -> str | None:
-        """A hash of the data's content. `None` if the data is missing."""
-        snapshot = self.snapshot(settings)
-        return snapshot.fingerprint if snapshot else None
-
     def snapshot(self, settings: Settings) -> Snapshot | None:
-        """The data as it was first read, which each run is checked against."""
+        """The data as it was first read, which each run is checked against. `None` if missing."""
         found = self._find(settings)
         return found.snapshot if found else None
 

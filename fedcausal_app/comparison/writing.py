@@ -8,7 +8,7 @@ from typing import Any
 
 from fedcausal_app.comparison.summary import COSTS, METRICS, SPANS, Key, RowSummary, TableSummary
 from fedcausal_app.evaluation.headline import TITLES
-from fedcausal_app.evaluation.tables import ALL, as_markdown
+from fedcausal_app.evaluation.tables import ALL, as_markdown, markdown_table
 from fedcausal_app.names import name_key, printable
 from fedcausal_app.storage import as_text, atomic, write_json
 
@@ -101,10 +101,8 @@ def notes(table: TableSummary) -> Iterator[str]:
 
 def _published(row: RowSummary, key: Key) -> float | None:
     """A paper's figure. Copies of a dataset spell its domains in different ways."""
-    for (test, metric), value in row.published.items():
-        if (name_key(test), metric) == (name_key(key[0]), key[1]):
-            return value
-    return None
+    figures = {(name_key(test), metric): one for (test, metric), one in row.published.items()}
+    return figures.get((name_key(key[0]), key[1]))
 
 
 def _grid(table: TableSummary, headings: dict[Key, str]) -> Grid:
@@ -139,10 +137,7 @@ def _markdown(tables: Sequence[TableSummary]) -> str:
     blocks = [_LEGEND]
     for table in tables:
         for title, grid in grids(table).items():
-            blocks.append(f"## {as_markdown(title)}")
-            lines = [f"| {' | '.join(map(as_markdown, line))} |" for line in grid]
-            lines.insert(1, "|---" + "|--:" * (len(grid[0]) - 1) + "|")
-            blocks.append("\n".join(lines))
+            blocks += [f"## {as_markdown(title)}", markdown_table(grid)]
         blocks.append("\n".join(f"- {as_markdown(note)}" for note in notes(table)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -14,7 +14,7 @@ from fedcausal_app.evaluation.runs import Curve, StoredRun, Weakest
 
 ODDS_EDGES = np.sinh(np.linspace(-7, 7, 299)) / 12  # of log-odds, finest where most errors lie
 MOST_CLASSES = 100  # above it, the confusion matrix and the ROC histograms are too large to send
-_Z_ONE_SIDED = 1.644854
+_Z_ONE_SIDED = 1.644854  # the normal distribution's 95% quantile
 
 
 def site_sums(logs: Floats, labels: Indices, least: int) -> Arrays:

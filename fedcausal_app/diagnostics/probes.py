@@ -17,7 +17,7 @@ from fedcausal_app.methods.closed_form import solve
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.classifier import to_arrays
 
-_LATENTS = ("s", "z", "c")
+LATENTS = {"s": "s, content", "z": "z, style", "c": "c, concept"}  # and their names in a report
 _PENALTY = 0.1
 
 
@@ -25,7 +25,7 @@ def sums_to_fit(parts: Mapping[str, Tensor], labels: Indices, classes: int) -> A
     """A site's sums for a regression from each latent variable to the class."""
     targets = one_hot(torch.from_numpy(labels), classes).float()
     sums: dict[str, Tensor] = {}
-    for name in _LATENTS:
+    for name in LATENTS:
         if name in parts:
             inputs = pad(parts[name], (0, 1), value=1)
             sums |= {f"{name}/zz": fold(inputs.T @ inputs), f"{name}/zy": inputs.T @ targets}
@@ -47,7 +47,7 @@ def fit(fits: dict[str, Arrays], total: Arrays, labels: dict[str, int], is_poole
     """
     heads = {}
     count = max(labels.values()) + 1
-    for name in [name for name in _LATENTS if f"{name}/zz" in total]:
+    for name in [name for name in LATENTS if f"{name}/zz" in total]:
         targets = {"class": total[f"{name}/zy"]}
         if count > 1 and not is_pooled:
             # The inputs end with a 1, so the last row of their moments is their sum.

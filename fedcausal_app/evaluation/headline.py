@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fedcausal_app.evaluation.intervals import wilson_interval
+from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
 from fedcausal_app.names import name_key
 
 TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
@@ -48,24 +48,22 @@ def counts_in_test(result: Result, test: str) -> list[int]:
     return [count for name, count in counts.items() if name_key(name) in known]
 
 
-def score_interval(
-    scores: Mapping[str, Any], metric: str, class_counts: list[int]
-) -> tuple[float, float]:
-    """Wilson's 95% interval. For balanced accuracy, rare classes lower the effective count."""
+def with_interval(scores: Mapping[str, Any], metric: str, class_counts: list[int]) -> Estimate:
+    """A score with Wilson's interval. For balanced accuracy, rare classes widen the interval."""
     images = scores["count"]
     present = [count for count in class_counts if count]
     if metric == "balanced_accuracy" and present:
         images = len(present) ** 2 / sum(1 / count for count in present)
-    return wilson_interval(scores[metric], images)
+    return Estimate(scores[metric], *wilson_interval(scores[metric], images))
 
 
-def intervals_of(result: Result, metric: str) -> dict[str | None, tuple[float, float]]:
-    """`score_interval` for each of a run's tests, and under `None` for its source validation."""
-    found: dict[str | None, tuple[float, float]] = {}
+def estimates_of(result: Result, metric: str) -> dict[str | None, Estimate]:
+    """`with_interval` for a run's source validation, under `None`, and for each of its tests."""
+    found: dict[str | None, Estimate] = {}
     if validation := result["validation"]:
-        found[None] = score_interval(validation, metric, source_counts(result, ["validation"]))
+        found[None] = with_interval(validation, metric, source_counts(result, ["validation"]))
     for name, scores in result["tests"].items():
-        found[name] = score_interval(scores, metric, counts_in_test(result, name))
+        found[name] = with_interval(scores, metric, counts_in_test(result, name))
     return found
 
 

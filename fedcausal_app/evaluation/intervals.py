@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-_Z = 1.959964
+_Z = 1.959964  # the normal distribution's 97.5% quantile
 
 
 class Estimate(NamedTuple):

@@ -34,16 +34,14 @@ def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
 
 
 def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
-    """The mean one-against-rest area under the ROC curve; `None` if only one class occurs.
+    """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
+    from sklearn.metrics import roc_auc_score
 
-    It equals the mean of scikit-learn's `roc_auc_score` over the classes. That takes 8 to 20 times
-    as long, and a closed-form fit asks for the AUC of every candidate at every site.
-    """
     present = np.unique(labels)
     if len(present) < 2:
         return None
     odds = _log_odds(log_probabilities)
-    return float(np.mean([_area(odds[:, c], labels == c) for c in present]))
+    return float(np.mean([roc_auc_score(labels == c, np.nan_to_num(odds[:, c])) for c in present]))
 
 
 def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
@@ -59,13 +57,6 @@ def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
         rest[top] = logsumexp(others, axis=1)
         odds[start : start + step] = logs - rest
     return odds
-
-
-def _area(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
-    """The share of pairs in which the positive scores higher. A tie counts half."""
-    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
-    below = np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")
-    return float(below.mean() / (2 * len(negatives)))
 
 
 def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "") -> Metrics:

@@ -2,9 +2,6 @@
 
 Each draw resamples the patients, or the images where there are no groups, and the seeds. All runs
 in a figure are scored on the same draw, so what they share cancels in a difference.
-
-`scipy.stats.bootstrap` does not serve here. It refuses a sample of one, such as a single seed, and
-gives no interval if any draw misses every image of a small test.
 """
 
 import warnings
@@ -19,8 +16,7 @@ from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
 from fedcausal_app.evaluation.metrics import LogProbabilities
 
-_DRAWS = 2000
-_DRAWS_AT_ONCE = 100
+_DRAWS = {"n_resamples": 2000, "batch": 100}
 
 
 class Answers(NamedTuple):
@@ -43,22 +39,28 @@ BySeed = Sequence[Sequence[Answers]]  # a figure is the mean over a seed's split
 def mean_score(scored: BySeed, is_balanced: bool) -> float:
     """The accuracy or the balanced accuracy, as a mean over splits and then over seeds."""
     units = _units_of(scored)
-    return float(_Scorer(scored, units, is_balanced).by_seed(np.ones((len(units), 1))).mean())
+    return float(_scores_by_seed(scored, is_balanced, units, np.ones((len(units), 1))).mean())
 
 
 def estimate(scored: BySeed, is_balanced: bool, minus: BySeed = ()) -> Estimate:
     """`mean_score` with its interval. With `minus`, of the same seeds, the paired difference."""
+    from scipy.stats import bootstrap  # slow to import
+
     units = _units_of([*scored, *minus])
-    first, second = (_Scorer(side, units, is_balanced) for side in (scored, minus))
-    rng = np.random.default_rng(0)
-    drawn = []
-    for _ in range(_DRAWS // _DRAWS_AT_ONCE):
-        picks = rng.integers(len(units), size=(_DRAWS_AT_ONCE, len(units)))
-        counts = np.stack([np.bincount(one, minlength=len(units)) for one in picks], axis=1)
-        by_seed = first.by_seed(counts) - (second.by_seed(counts) if minus else 0)
-        seeds = rng.integers(len(scored), size=by_seed.shape)
-        drawn.append(np.take_along_axis(by_seed, seeds, axis=0).mean(axis=0))
-    low, high = np.nanpercentile(np.concatenate(drawn), [2.5, 97.5]).tolist()
+
+    def statistic(drawn_units: Indices, drawn_seeds: Indices, axis: int) -> NDArray[Any]:
+        counts = np.stack([np.bincount(one, minlength=len(units)) for one in drawn_units], axis=1)
+        scores = _scores_by_seed(scored, is_balanced, units, counts)
+        if minus:
+            scores -= _scores_by_seed(minus, is_balanced, units, counts)
+        return np.asarray(np.take_along_axis(scores.T, drawn_seeds, axis).mean(axis))
+
+    # SciPy needs two observations. A single seed that is listed twice resamples to itself.
+    samples = [range(count) if count > 1 else [0, 0] for count in (len(units), len(scored))]
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        found = bootstrap(samples, statistic, method="percentile", rng=0, **_DRAWS)
+    # A draw that misses every image of a small test has no score.
+    low, high = np.nanpercentile(found.bootstrap_distribution, [2.5, 97.5]).tolist()
 
     value = mean_score(scored, is_balanced) - (mean_score(minus, is_balanced) if minus else 0)
     # Resampling cannot show errors that no image had, so a perfect score would have no width.
@@ -71,26 +73,19 @@ def _units_of(scored: BySeed) -> Indices:
     return np.unique(np.concatenate([one.units for splits in scored for one in splits]))
 
 
-class _Scorer:
-    """Scores the answers as if each unit stood in them a given number of times."""
+def _scores_by_seed(
+    scored: BySeed, is_balanced: bool, units: Indices, counts: NDArray[Any]
+) -> NDArray[np.float64]:
+    """Scores as (seed, draw). `counts`, as (unit, draw), says how often each unit is drawn."""
 
-    def __init__(self, scored: BySeed, units: Indices, is_balanced: bool) -> None:
-        def tables(answers: Answers) -> tuple[csr_array, csr_array]:
-            """The right answers and all images, each counted by (class, unit)."""
-            labels = answers.labels if is_balanced else np.zeros_like(answers.labels)
-            rows = np.unique(labels, return_inverse=True)[1]
-            places = rows, np.searchsorted(units, answers.units)
-            shape = rows.max() + 1, len(units)
-            right = csr_array((answers.right.astype(float), places), shape)
-            return right, csr_array((np.ones(len(rows)), places), shape)
+    def score(answers: Answers) -> NDArray[Any]:
+        """One split's mean recall in each draw, over the classes that the draw has."""
+        labels = answers.labels if is_balanced else np.zeros_like(answers.labels)
+        places = labels, np.searchsorted(units, answers.units)
+        shape = labels.max() + 1, len(units)
+        right = csr_array((answers.right.astype(float), places), shape) @ counts
+        images = csr_array((np.ones(len(labels)), places), shape) @ counts
+        return np.asarray(np.nanmean(right / images, axis=0))
 
-        self._tables = [[tables(answers) for answers in splits] for splits in scored]
-
-    def by_seed(self, counts: NDArray[Any]) -> NDArray[np.float64]:
-        """Scores as (seed, draw), from counts as (unit, draw). Absent classes are left out."""
-        scores = []
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            for splits in self._tables:
-                recalls = [(right @ counts) / (images @ counts) for right, images in splits]
-                scores.append(np.nanmean([np.nanmean(one, axis=0) for one in recalls], axis=0))
-        return np.array(scores)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return np.array([np.nanmean([score(one) for one in splits], axis=0) for splits in scored])

@@ -40,7 +40,7 @@ class StoredRun:
     result: dict[str, Any]  # empty until it has finished
     analysis: dict[str, Any]
     sites: dict[str, Any]
-    error: str  # the first line of error.txt
+    error: str | None  # why it failed
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -67,9 +67,7 @@ class StoredRun:
             )
         records = read_rounds(folder) if (folder / "rounds.jsonl").exists() else []
         sites = (result or optional("checkpoint/run.json")).get("sites", {})
-        path = folder / "error.txt"
-        error = path.read_text(errors="replace").partition("\n")[0] if path.exists() else ""
-        return cls(folder, settings, records, result, analysis, sites, error)
+        return cls(folder, settings, records, result, analysis, sites, read_failure(folder))
 
     @property
     def tests(self) -> dict[str, Metrics]:
@@ -144,6 +142,13 @@ class StoredRun:
         return "the commonest class", fmean(shares)
 
 
+def read_failure(folder: Path) -> str | None:
+    """Why the run in `folder` failed, in one line. `None` if it has not failed."""
+    if not (path := folder / "error.txt").exists():
+        return None
+    return path.read_text(encoding="utf-8", errors="replace").partition("\n")[0] or "unknown"
+
+
 def mean_estimate(runs: Sequence[StoredRun], metric: str) -> Estimate | None:
     """The mean score on the runs' headline tests, or on source validation if they have none.
 
@@ -151,10 +156,8 @@ def mean_estimate(runs: Sequence[StoredRun], metric: str) -> Estimate | None:
     """
     found = []
     for run in runs:
-        intervals = headline.intervals_of(run.result, metric)
-        found += [(run.tests[name][metric], *intervals[name]) for name in run.headline_tests]
-        if not run.tests and run.result["validation"]:
-            found.append((run.result["validation"][metric], *intervals[None]))
+        estimates = headline.estimates_of(run.result, metric)
+        found += [estimates[name] for name in run.headline_tests] or estimates.values()
     return Estimate(*np.mean(found, axis=0).tolist()) if found else None
 
 

@@ -48,8 +48,16 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
-def score_grid(rows: Rows, columns: Mapping[str, str]) -> list[list[str]]:
-    """A header and a line for each row. `columns` maps each metric to its heading."""
+def markdown_table(grid: Sequence[Sequence[str]]) -> str:
+    """A header and its rows as Markdown. All columns but the first align right."""
+    header, *rows = (f"| {' | '.join(map(as_markdown, line))} |" for line in grid)
+    return "\n".join([header, "|---" + "|--:" * (len(grid[0]) - 1) + "|", *rows])
+
+
+def score_grid(rows: Rows, headings: Mapping[str, str], first: Sequence[str]) -> list[list[str]]:
+    """A header and a line for each row. The metrics in `first` lead, and empty ones are dropped."""
+    known = {key for _, scores in rows for key, value in scores.items() if value is not None}
+    columns = {key: headings[key] for key in [*first, *headings] if key in known}
     grid = [["", *columns.values(), "Images"]]
     for name, scores in rows:
         grid.append([name, *(percent(scores.get(key)) for key in columns), f"{scores['count']:,}"])
@@ -58,9 +66,7 @@ def score_grid(rows: Rows, columns: Mapping[str, str]) -> list[list[str]]:
 
 def metrics_table(scores: Rows, lead: str, title: str = "") -> Table:
     """A table of the metrics that any row has. `lead` comes first, then its zero-shot value."""
-    keys = [lead, "zero_shot", *_METRICS]
-    shown = [key for key in keys if any(metrics.get(key) is not None for _, metrics in scores)]
-    header, *lines = score_grid(scores, {key: _METRICS[key] for key in shown})
+    header, *lines = score_grid(scores, _METRICS, [lead, "zero_shot"])
     return table(header, lines, title)
 
 

@@ -1,7 +1,8 @@
 """The model card: the `README.md` in a model's folder."""
 
+from fedcausal_app.evaluation import tables
 from fedcausal_app.evaluation.headline import TITLES, Result, leading_metric_of
-from fedcausal_app.evaluation.tables import as_markdown, describe_privacy, score_grid, scores_of
+from fedcausal_app.evaluation.tables import as_markdown, describe_privacy
 
 _MOST_CLASSES = 50
 
@@ -20,8 +21,7 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         classes = [f"{name} ({n:,})" for name, n in zip(classes, class_counts, strict=True)]
     if len(classes) > _MOST_CLASSES:
         classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES:,} more"]
-    columns = {key: TITLES[key] for key in [leading_metric_of([result]), *TITLES]}
-    header, *rows = score_grid(scores_of(result), columns)
+    scores = tables.score_grid(tables.scores_of(result), TITLES, [leading_metric_of([result])])
     lines = [
         "# Image classifier",
         "",
@@ -36,9 +36,7 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         "",
         "## Results",
         "",
-        f"|{' | '.join(header)} |",
-        "|---|--:|--:|--:|",
-        *(f"| {' | '.join(map(as_markdown, row))} |" for row in rows),
+        tables.markdown_table(scores),
         "",
         "## Limits",
         "",

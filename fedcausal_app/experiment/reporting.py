@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedcausal_app.diagnostics.images import make_pictures
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.evaluation.headline import TITLES, leading_metric, score_interval
+from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
 from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.evaluation.tables import describe_kept, percent
 from fedcausal_app.events import tell
@@ -141,8 +141,8 @@ def _site_page(model: Model, folder: Path) -> Page:
     found = examining.analyse(model, split)
     metric = leading_metric([found["counts"]])
     label = f"{TITLES[metric]} here, adapted" if model.adapt else f"{TITLES[metric]} here"
-    interval = describe_interval(*score_interval(found["scores"], metric, found["counts"]))
-    fact = Fact(label, percent(found["scores"][metric]), interval)
+    score = with_interval(found["scores"], metric, found["counts"])
+    fact = Fact(label, percent(score.value), describe_interval(score))
     sections = [
         findings.errors_section({name: found}, model.classes),
         findings.causes_section({name: found}, {}),

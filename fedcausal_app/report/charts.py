@@ -1,4 +1,4 @@
-"""Five kinds of chart. Each holds its numbers, and is drawn from them alone."""
+"""The kinds of chart. Each holds its numbers, and is drawn from them alone."""
 
 import io
 import math
@@ -14,6 +14,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.runs import Curve
 from fedcausal_app.names import printable
 
@@ -155,6 +156,13 @@ def bars(
 
     height = 0.8 + len(groups) * (0.1 + 0.2 * len(kinds)) + _legend_height(kinds)
     return Chart(title, how, {"values": groups, "intervals": spans}, draw, height)
+
+
+def whiskers(title: str, how: str, estimates: Mapping[str, Estimate], unit: str, key: str) -> Chart:
+    """A bar for each estimate, with its interval. `key` names the bars' values in the numbers."""
+    values = {name: {key: one.value} for name, one in estimates.items()}
+    spans = {name: (one.low, one.high) for name, one in estimates.items()}
+    return bars(title, how, values, unit, spans=spans)
 
 
 def heatmap(

@@ -10,7 +10,7 @@ from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.tables import ALL, percent
 from fedcausal_app.report import charts
 from fedcausal_app.report.findings import SHORTCUT_HOW
-from fedcausal_app.report.headline import describe_gap, describe_interval, weakest_facts
+from fedcausal_app.report.headline import describe_interval, fact_to_compare, weakest_facts
 from fedcausal_app.report.page import Fact, Page, Section, Table
 from fedcausal_app.report.training_curves import P_HOW, against_p
 from fedcausal_app.storage import read_json
@@ -27,6 +27,7 @@ def comparison_page(folder: Path) -> Page:
         rows = _FinishedRows(table, folder)
         page.facts += rows.facts(f" on {title}" if len(tables) > 1 else "")
         page.warnings += [note for note in table["notes"] if note not in page.warnings]
+        # Release 0.1 stored no titles. It had these grids, or only the last.
         in_release_0_1 = [f"{title}: accuracy by test", f"{title}: summary"][-len(table["grids"]) :]
         names = table.get("grid_titles", in_release_0_1)
         grids = [Table(*pair) for pair in zip(names, table["grids"], strict=True)]
@@ -66,15 +67,14 @@ class _FinishedRows:
             return [Fact(self._label + where, "None", why)]
         name, *baselines = stored.best_and_baselines({one: self._runs[one] for one in self._scores})
         best = self._scores[name]
-        detail = f"{name}, the best method; {describe_interval(best.low, best.high)}"
+        detail = f"{name}, the best method; {describe_interval(best)}"
         facts = [Fact(self._label + where, percent(best.value), detail, starts_row=True)]
         if (validation := stored.mean_validation(self._runs[name], self._metric)) is not None:
-            gap = describe_gap(f"In the test, {name}", best.value, validation)
-            facts.append(Fact("Its source validation", percent(validation), gap))
+            subject = f"In the test, {name}"
+            facts.append(fact_to_compare("Its source validation", validation, subject, best.value))
         for base in baselines:
             score = self._scores[base].value
-            gap = describe_gap(name, best.value, score)
-            facts.append(Fact(f"Baseline: {base}", percent(score), gap))
+            facts.append(fact_to_compare(f"Baseline: {base}", score, name, best.value))
         return facts + weakest_facts(self._runs[name], self._metric)
 
     def figures(self) -> Iterator[charts.Chart]:
@@ -83,10 +83,8 @@ class _FinishedRows:
         if not done:
             return
         of = f", {self._table['title']}"
-        spans = {name: (one.low, one.high) for name, one in done.items()}
         how = "Whiskers are 95% intervals. Where they overlap, the order may be due to chance."
-        values = {name: {metric: one.value} for name, one in done.items()}
-        yield charts.bars(self._label + of, how, values, TITLES[metric], spans=spans)
+        yield charts.whiskers(self._label + of, how, done, TITLES[metric], metric)
 
         by_p = {name: against_p(self._accuracies(name)) for name in done}
         if next(iter(by_p.values()))[0]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedcausal_app.diagnostics import omissions
 from fedcausal_app.diagnostics.errors import MOST_CLASSES, roc_curves_by_area
+from fedcausal_app.diagnostics.probes import LATENTS
 from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section
 
@@ -110,7 +111,7 @@ def causes_section(groups: Groups, analysis: Mapping[str, Any]) -> Section:
         names = overlap["names"]
         section.charts.append(charts.heatmap("Mask overlap", how, names, names, overlap["cosines"]))
     probes = analysis.get("probes", {})
-    rows = {"s": "s, content", "z": "z, style", "c": "c, concept", "guessing": "guessing"}
+    rows = LATENTS | {"guessing": "guessing"}
     how = (
         "A linear probe's accuracy on held-out source images. If the model separates style from "
         "content, only z predicts the site, and only s and c predict the class."

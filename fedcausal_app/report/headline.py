@@ -3,24 +3,24 @@
 from fedcausal_app.diagnostics import errors, omissions
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import TITLES
-from fedcausal_app.evaluation.runs import StoredRun, mean_estimate, weakest_site
+from fedcausal_app.evaluation.intervals import Estimate
+from fedcausal_app.evaluation.runs import StoredRun, mean_estimate, mean_validation, weakest_site
 from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.evaluation.tables import describe_privacy, percent
 from fedcausal_app.names import some_of
 from fedcausal_app.report.page import Fact
 
 
-def describe_gap(subject: str, score: float, other: float) -> str:
-    """A sentence such as "This model scores 2.5 percentage points higher than this"."""
-    direction = "lower" if score < other else "higher"
-    return (
-        f"{subject} scores {100 * abs(score - other):.1f} percentage points {direction} than this"
-    )
+def fact_to_compare(label: str, score: float, subject: str, its_score: float) -> Fact:
+    """A tile for `score`, which says how much higher or lower `subject` scores."""
+    direction = "lower" if its_score < score else "higher"
+    gap = f"{100 * abs(its_score - score):.1f} percentage points {direction}"
+    return Fact(label, percent(score), f"{subject} scores {gap} than this")
 
 
-def describe_interval(low: float, high: float) -> str:
+def describe_interval(estimate: Estimate) -> str:
     """Text such as "95% interval 71.0% to 80.2%"."""
-    return f"95% interval {percent(low)} to {percent(high)}"
+    return f"95% interval {percent(estimate.low)} to {percent(estimate.high)}"
 
 
 def facts_of(run: StoredRun, baseline: StoredRun | None) -> list[Fact]:
@@ -36,14 +36,13 @@ def facts_of(run: StoredRun, baseline: StoredRun | None) -> list[Fact]:
         label = f"{title} at unseen sites" if run.unseen else f"{title} on the sources' own tests"
         if run.result["adapted"]:
             label += ", adapted to them"
-        detail = f"{describe_interval(found.low, found.high)}, on {some_of(run.headline_tests, 3)}"
+        detail = f"{describe_interval(found)}, on {some_of(run.headline_tests, 3)}"
         facts.append(Fact(label, percent(found.value), detail))
-        if validation := run.result["validation"]:
-            gap = describe_gap("In the test, the model", found.value, validation[run.metric])
-            facts.append(Fact("Source validation", percent(validation[run.metric]), gap))
+        if (score := mean_validation([run], run.metric)) is not None:
+            subject = "In the test, the model"
+            facts.append(fact_to_compare("Source validation", score, subject, found.value))
         name, score = run.baseline(baseline)
-        gap = describe_gap("The model", found.value, score)
-        facts.append(Fact(f"Baseline: {name}", percent(score), gap))
+        facts.append(fact_to_compare(f"Baseline: {name}", score, "The model", found.value))
     elif found:
         detail = f"{title}, about {percent(found.low)} to {percent(found.high)}"
         detail += ". No unseen site was tested"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import islice
 
-from fedcausal_app.evaluation.headline import TITLES, intervals_of
+from fedcausal_app.evaluation.headline import TITLES, estimates_of
 from fedcausal_app.evaluation.runs import Curve, StoredRun
 from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.evaluation.tables import score_grid, scores_alone, scores_of
@@ -30,8 +30,7 @@ def scores_section(run: StoredRun) -> Section:
     section = Section("Scores")
     if not (rows := scores_of(run.result) if run.result else []):
         return section
-    keys = [key for key in [run.metric, *_COLUMNS] if any(key in one for _, one in rows)]
-    grid = score_grid([*rows, *scores_alone(run.result)], {key: _COLUMNS[key] for key in keys})
+    grid = score_grid([*rows, *scores_alone(run.result)], _COLUMNS, [run.metric])
     section.tables.append(Table("Every test", grid))
 
     if run.tests and run.tests.keys().isdisjoint(run.sites):  # a coloured benchmark
@@ -40,13 +39,12 @@ def scores_section(run: StoredRun) -> Section:
             series[text] = against_p({n: test[key] for n, test in run.tests.items() if key in test})
         section.charts.append(charts.lines("Accuracy against p", P_HOW, series, "p", "Accuracy"))
     elif run.tests:
-        shown = dict(rows[:_MOST_BARS])
-        spans = dict(zip(shown, intervals_of(run.result, run.metric).values(), strict=False))
+        estimates = estimates_of(run.result, run.metric).values()
+        shown = {name: one for (name, _), one in zip(rows[:_MOST_BARS], estimates, strict=False)}
         how = "Whiskers are 95% intervals. They allow for the sample of images, not for the seed."
         how += charts.cut_note(_MOST_BARS, len(rows), "tests")
         title = TITLES[run.metric]
-        values = {name: {title: one[run.metric]} for name, one in shown.items()}
-        section.charts.append(charts.bars(f"{title} by test", how, values, title, spans=spans))
+        section.charts.append(charts.whiskers(f"{title} by test", how, shown, title, title))
     return section
 
 

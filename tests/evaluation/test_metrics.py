@@ -2,25 +2,26 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn import metrics
 
 from fedcausal_app.datasets import Split
 from fedcausal_app.evaluation.metrics import auc, score, score_split
 from fedcausal_app.evaluation.selection import is_better, mean_over_sites
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("error")
 @given(st.integers(0, 999), st.integers(2, 6), st.integers(2, 40))
 def test_scores_agree_with_independent_ones(seed, classes, count):
     rng = np.random.default_rng(seed)
     probabilities, labels = rng.dirichlet(np.ones(classes), count), rng.integers(0, classes, count)
     predicted, present = probabilities.argmax(axis=1), np.unique(labels)
+    right = predicted == labels
+    f1 = [2 * right[labels == c].sum() / (sum(labels == c) + sum(predicted == c)) for c in present]
     assert score(np.log(probabilities), labels) == pytest.approx(
         {
-            "accuracy": metrics.accuracy_score(labels, predicted),
-            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted),
-            "macro_f1": metrics.f1_score(labels, predicted, labels=present, average="macro"),
-            "loss": metrics.log_loss(labels, probabilities, labels=range(classes)),
+            "accuracy": right.sum() / count,
+            "balanced_accuracy": np.mean([right[labels == c].mean() for c in present]),
+            "macro_f1": np.mean(f1),
+            "loss": -np.log(probabilities[np.arange(count), labels]).mean(),
             "count": count,
         }
     )
@@ -35,6 +36,17 @@ def test_scores_agree_with_independent_ones(seed, classes, count):
 def test_auc_ranks_predictions_whose_probabilities_round_to_one():
     log_probabilities = np.float32([[-margin, 0] for margin in (30, 40, 50, 60)])
     assert auc(log_probabilities, np.array([0, 0, 1, 1])) == 1
+
+
+def test_auc_takes_ties_and_probabilities_of_zero():
+    certain, even = [0, -np.inf], np.log([0.5, 0.5])
+    assert auc(np.float32([certain, even, even, certain[::-1]]), np.array([0, 0, 1, 1])) == 0.875
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_image_of_each_of_many_classes_gives_no_warning():
+    log_probabilities, labels = np.log(np.eye(30) * 0.7 + 0.01), np.arange(30)
+    assert score(log_probabilities, labels)["macro_f1"] == auc(log_probabilities, labels) == 1
 
 
 def test_worst_and_minority_accuracy():

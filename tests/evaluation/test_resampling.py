@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import bootstrap
+from scipy.stats import binom, bootstrap
 from sklearn.metrics import recall_score
 
 from fedcausal_app.evaluation.resampling import Answers, estimate
@@ -35,6 +35,19 @@ def test_a_paired_difference_has_scipys_interval():
         for right in (FIRST, SECOND)
     ]
     assert found.value == pytest.approx(scores[0] - scores[1])
+
+
+def test_an_accuracy_has_the_binomial_distributions_interval():
+    found = estimate([[answers(FIRST)]], False)
+    expected = np.array(binom.interval(0.95, len(FIRST), FIRST.mean())) / len(FIRST)
+    assert (found.low, found.high) == pytest.approx(expected, abs=0.004)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tiny_test_has_an_interval():
+    assert estimate([[answers(np.ones(1, bool))]], True) == pytest.approx((1, 0.207, 1), abs=1e-3)
+    apart = [[answers(np.array([right]), np.array([right], int))] for right in (True, False)]
+    assert estimate(apart, False) == (0.5, 0, 1)  # many draws miss one seed's only image
 
 
 def test_a_patients_images_count_as_one_draw():
