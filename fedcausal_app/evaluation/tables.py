@@ -50,8 +50,12 @@ def percent(value: float | None) -> str:
 
 def markdown_table(grid: Sequence[Sequence[str]]) -> str:
     """A header and its rows as Markdown. All columns but the first align right."""
-    header, *rows = (f"| {' | '.join(map(as_markdown, line))} |" for line in grid)
+    header, *rows = ("|" + "".join(map(_markdown_cell, line)) for line in grid)
     return "\n".join([header, "|---" + "|--:" * (len(grid[0]) - 1) + "|", *rows])
+
+
+def _markdown_cell(text: str) -> str:
+    return f" {as_markdown(text)} |" if text else " |"
 
 
 def score_grid(rows: Rows, headings: Mapping[str, str], first: Sequence[str]) -> list[list[str]]:
