@@ -154,7 +154,7 @@ def mean_estimate(runs: Sequence[StoredRun], metric: str) -> Estimate | None:
 
     Its bounds are the means of Wilson's bounds, which hold also for tests that share images.
     """
-    found = []
+    found: list[Estimate] = []
     for run in runs:
         estimates = headline.estimates_of(run.result, metric)
         found += [estimates[name] for name in run.headline_tests] or estimates.values()
