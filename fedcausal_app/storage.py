@@ -1,6 +1,5 @@
 """Files that are whole or absent, and that carry a format version."""
 
-import codecs
 import errno
 import hashlib
 import json
@@ -10,13 +9,17 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from fedcausal_app.errors import DamagedFileError, InputError, one_line
 
 FORMAT = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -82,13 +85,12 @@ def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
 
 
 def decode_text(raw: bytes) -> str:
-    """Text as editors and spreadsheets save it."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+    """Decode UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Raises `UnicodeError`."""
+    # Names and codes are not prose, so no reading is refused or ranked for looking odd.
+    readings = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    if not readings:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return str(max(readings, key=lambda reading: reading.multi_byte_usage))  # UTF-8, where it fits
 
 
 def as_text(cell: str) -> str:

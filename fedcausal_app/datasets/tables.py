@@ -40,7 +40,7 @@ def read_table(
                 yield line, {column: cells[place] for column, place in places.items()}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (UnicodeDecodeError, csv.Error) as error:
+    except (UnicodeError, csv.Error) as error:
         raise InputError(f"{path} is not a CSV file ({error}). Save it as CSV in UTF-8.") from None
 
 

@@ -54,7 +54,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}{line}: {error.problem}. Write one `key: value` a line, indented with spaces."
         ) from None
-    except (yaml.YAMLError, UnicodeDecodeError):
+    except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{path} is not a text file. Save it as YAML in UTF-8.") from None
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{path} is not plain YAML. Write one `key: value` a line.") from None
