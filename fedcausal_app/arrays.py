@@ -85,7 +85,7 @@ def join(groups: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
 
 def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
     """One group of what `join` merged."""
-    if lazily := getattr(arrays, "select", None):  # they lie on disk, and stay there
+    if lazily := getattr(arrays, "select", None):  # arrays that are kept on disk are not loaded
         return cast(dict[str, Value], lazily(group))
     prefix = f"{group}/"
     return {

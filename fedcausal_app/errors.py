@@ -7,7 +7,8 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ class RunError(RuntimeError):
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     """The valid name that `name` most likely misspells, or gives only a part of."""
-    folded, by_folded = name.casefold(), {candidate.casefold(): candidate for candidate in valid}
+    folded = name.casefold()
+    by_folded = {candidate.casefold(): candidate for candidate in valid}
     matches = difflib.get_close_matches(folded, by_folded, n=1)
     matches += [candidate for candidate in by_folded if folded in re.split(r"[\W_]", candidate)]
     return by_folded[matches[0]] if matches else None
@@ -56,6 +58,17 @@ def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> Input
 def one_line(error: BaseException) -> str:
     """Another library's error, with its type, fit for the middle of a message."""
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+@contextmanager
+def as_input_error(message: Callable[[str], str]) -> Iterator[None]:
+    """Turn any other error into an `InputError`, whose text `message` makes from its `one_line`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # parsers, hubs and model libraries raise nearly anything
+        raise InputError(message(one_line(error))) from error
 
 
 def describe_os_error(error: OSError) -> str:

@@ -25,9 +25,9 @@ _listener: ContextVar[EventSink | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(report: EventSink) -> Iterator[None]:
-    """Give `report` the events of the sites that run in this thread."""
-    token = _listener.set(report)
+def listening(sink: EventSink) -> Iterator[None]:
+    """Give `sink` the events of the sites that run in this thread."""
+    token = _listener.set(sink)
     try:
         yield
     finally:
@@ -36,8 +36,8 @@ def listening(report: EventSink) -> Iterator[None]:
 
 def tell(kind: str, text: str) -> None:
     """Give the user a `note` or a `warning`."""
-    if report := _listener.get():
-        report({"event": kind, "text": text})
+    if sink := _listener.get():
+        sink({"event": kind, "text": text})
     else:
         logging.getLogger("flwr").log(logging.INFO if kind == "note" else logging.WARNING, text)
 
@@ -57,13 +57,13 @@ def print_event(event: Event) -> None:
     print(f"{EVENT_MARK}{json.dumps(event)}", flush=True)
 
 
-def pass_on(event: Event, report: EventSink) -> bool:
+def pass_on(event: Event, sink: EventSink) -> bool:
     """Report an event of another process, or raise it. Returns whether the run has ended."""
     if event["event"] == "bad-input":
         raise InputError(event["text"])
     if event["event"] == "failed":
         raise RunError(event["text"], event["details"])
-    report(event)
+    sink(event)
     return bool(event["event"] == "finished")
 
 
@@ -73,13 +73,14 @@ class Job:
         self._told = self._logged = time.monotonic()
 
     def advance(self, count: int) -> None:
-        event, now = self._event, time.monotonic()
+        event = self._event
+        now = time.monotonic()
         event["done"] += count
         if now - self._told < _SECONDS_BETWEEN_EVENTS and event["done"] != event["total"]:
             return
         self._told = now
-        if report := _listener.get():
-            report(dict(event))
+        if sink := _listener.get():
+            sink(dict(event))
         elif path := os.environ.get(EVENTS_VARIABLE):
             append_event(path, event)
         elif now - self._logged > _SECONDS_BETWEEN_LOG_LINES:

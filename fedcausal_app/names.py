@@ -37,7 +37,8 @@ def folder_name(name: str) -> str:
 
 def some_of(names: Iterable[str], most: int = 8) -> str:
     listed = sorted(names)
-    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
 
 
 def printable(text: str) -> str:

@@ -37,14 +37,16 @@ def entries() -> Iterator[Entry]:
                 if path.is_file():
                     by_stem[path.with_suffix("")].append((path, path.stat()))
         for files in by_stem.values():
-            used, size = max(one.st_mtime for _, one in files), sum(one.st_size for _, one in files)
+            used = max(status.st_mtime for _, status in files)
+            size = sum(status.st_size for _, status in files)
             yield Entry(used, size, kind, [path for path, _ in files])
 
 
 def trim(most_bytes: int | None, unused_days: float | None) -> list[Entry]:
     """Remove entries, the least recently used first, until both limits hold. Returns them."""
     found = sorted(entry for entry in entries() if entry.kind not in KEPT)
-    size, removed = sum(entry.size for entry in found), []
+    size = sum(entry.size for entry in found)
+    removed = []
     for entry in found:
         is_old = unused_days is not None and time.time() - entry.used > unused_days * 86_400
         if is_old or (most_bytes is not None and size > most_bytes):

@@ -12,8 +12,8 @@ from typing import Any
 
 from fedcausal_app.errors import InputError, import_named
 from fedcausal_app.events import tell
-from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather, names_python_object
+from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import user_path
 
 _MARKS = ("rounds.jsonl", "comparison.json")  # of a run's and of a comparison's folder
@@ -23,7 +23,7 @@ class UntrustedCodeError(InputError):
     """Going on would run code that came with a model or a run."""
 
 
-def check_code_of(settings: Settings, folder: Path, trust_code: bool) -> None:
+def check_code_of(settings: DataSettings, folder: Path, trust_code: bool) -> None:
     """`import_stored`, for the method and the dataset that the run in `folder` names."""
     import_stored("method", settings.algorithm, folder, trust_code)
     if names_python_object(settings.data):
@@ -81,8 +81,8 @@ def _own_folders(folder: Path) -> list[Path]:
 
 def _lies_in(path: Path, folder: Path) -> bool:
     """By its name or through any links, which can lead out of a folder as well as into it."""
-    steps = (Path(os.path.abspath(path)), *Path(os.path.abspath(path)).parents)
-    return any(step.resolve().is_relative_to(folder.resolve()) for step in steps)
+    named = Path(os.path.abspath(path))
+    return any(step.resolve().is_relative_to(folder.resolve()) for step in (named, *named.parents))
 
 
 def _files_behind(module: str, places: Sequence[str]) -> Iterator[Path]:

@@ -18,7 +18,7 @@ TEXTS = [
     "path,label\na.png,café\n",
     "path;label\r\na.png;5 µm ± 1° – “É”\r\n",
     "path,label\na.png,×猫×\n",
-    "target: ракa猫😀",
+    "target: дждa猫😀",
     "# coding: cp1252\ntarget: ñ\n",
     "a\0\x1b\x7f\té\x0c\n",
     "path,label\n" + "a.png,x\n" * 1000 + "b.png,é\n",

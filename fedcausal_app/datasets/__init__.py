@@ -1,6 +1,7 @@
 """Images, and how they are dealt to sites. Nothing here knows of methods or of Flower."""
 
 from pathlib import Path
+from typing import Any
 
 from fedcausal_app.datasets import colored, waterbirds
 from fedcausal_app.datasets.cards import read_card
@@ -13,45 +14,47 @@ from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.snapshot import check_listing, is_held
 from fedcausal_app.datasets.types import FederatedData, SiteData, Split
 from fedcausal_app.errors import InputError, nearest
-from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.layers import names_python_object
-from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.settings.schema import AT_SITES, DataSettings
 
 __all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "read_collection"]
 
 
-def open_data(settings: Settings) -> FederatedData:
+def open_data(settings: DataSettings) -> FederatedData:
     """Find the data and name its sites. No image is decoded yet."""
     data = _open_sites(settings)
     return PooledData(data) if settings.method == "pooled" else data
 
 
-def _open_sites(settings: Settings) -> FederatedData:
-    card = read_shipped("card", settings.data) if settings.data in shipped("card") else {}
-    protocol = card.get("protocol", {})
-    if is_held() and not has_domains(settings):  # these benchmarks read their files themselves
+def _open_sites(settings: DataSettings) -> FederatedData:
+    card = _card(settings)
+    if has_domains(settings):
+        collection = read_collection(settings)
+        check_listing(collection)
+        official_tests = card.get("protocol", {}).get("official-tests")
+        return DomainData(collection, settings, bool(official_tests))
+    if is_held():  # the other benchmarks read their files themselves
         check_listing(read_collection(settings))
-    match protocol.get("kind"):
-        case "colored":
-            return colored.ColoredData(card, settings)
-        case "waterbirds":
-            return waterbirds.WaterbirdsData(card, settings)
-    collection = read_collection(settings)
-    check_listing(collection)
-    return DomainData(collection, settings, bool(protocol.get("official-tests")))
+    if card["protocol"]["kind"] == "colored":
+        return colored.ColoredData(card, settings)
+    return waterbirds.WaterbirdsData(card, settings)
 
 
-def has_domains(settings: Settings) -> bool:
-    """False for the benchmarks that are tested at each p instead."""
-    is_card = settings.data in shipped("card")
-    return not is_card or read_shipped("card", settings.data)["protocol"]["kind"] == "domains"
+def _card(settings: DataSettings) -> dict[str, Any]:
+    """The benchmark's card, or nothing for a user's own data."""
+    return read_shipped("card", settings.data) if settings.data in shipped("card") else {}
 
 
-def read_collection(settings: Settings) -> Collection:
-    """Every labelled image of the data, before any protocol."""
-    if settings.data in shipped("card"):
-        card = read_shipped("card", settings.data)
+def has_domains(settings: DataSettings) -> bool:
+    """Whether the data is split by domain. The benchmarks with a shortcut are tested at each p."""
+    card = _card(settings)
+    return not card or card["protocol"]["kind"] == "domains"
+
+
+def read_collection(settings: DataSettings) -> Collection:
+    """List every labelled image that `settings.data` names, before any split."""
+    if card := _card(settings):
         match card["protocol"]["kind"]:
             case "colored":
                 return colored.as_collection(card, settings)

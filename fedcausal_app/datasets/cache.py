@@ -64,7 +64,7 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 
 def mark_used(path: Path) -> None:
-    """Trimming the cache goes by this time."""
+    """Note that a cache file was just used, so that trimming removes others first."""
     with suppress(OSError):  # the cache may be read-only
         os.utime(path)
 
@@ -134,7 +134,7 @@ def _build(
 ) -> list[str]:
     """Decode into the cache, and return the hashes of what was read.
 
-    They name the entry. It is not the `planned` one if a file changed since they were first taken.
+    The hashes name the entry, so it is not the `planned` one if a file has changed meanwhile.
     """
     shape = (3, preprocessing.size, preprocessing.size)
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(sources), *shape)}

@@ -12,7 +12,7 @@ from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.names import name_key
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import user_path
 
 _may_download = ContextVar("may_download", default=True)
@@ -42,9 +42,11 @@ def is_at_hand(card: Spec) -> bool:
 
 def obtain(dataset: Spec) -> tuple[Spec, Path]:
     """The layout and the folder in which a set lies."""
-    root, failure = data_folder(), ""
-    can_download = "download" in dataset and _may_download.get() and not is_offline()
-    if not find_layout(root, dataset) and can_download:
+    root = data_folder()
+    failure = ""
+    if "download" in dataset and not _may_download.get():
+        failure = ", and a run would try to download it"
+    elif "download" in dataset and not is_offline() and not find_layout(root, dataset):
         try:
             download(dataset["download"], root)
         except Exception as error:  # networks, hubs and archives raise unrelated types
@@ -52,16 +54,15 @@ def obtain(dataset: Spec) -> tuple[Spec, Path]:
     if found := find_layout(root, dataset):
         return found
     place = dataset["layouts"][0]["at"][0]
-    if "download" in dataset and not _may_download.get():
-        failure = ", and a run would try to download it"
     raise MissingDataError(
         f"{dataset['name']} is not in {root / place}{failure}. Put {dataset['by-hand']} there, or "
         f"set FEDCAUSAL_DATA to the folder that holds {place}."
     )
 
 
-def read_card(card: Spec, settings: Settings) -> Collection:
-    collection, sets = Collection([]), card["sets"]
+def read_card(card: Spec, settings: DataSettings) -> Collection:
+    collection = Collection([])
+    sets = card["sets"]
     if card["protocol"].get("any-domains"):
         sets = _sets_to_use(sets, settings, collection.warnings)
     for dataset in sets:
@@ -74,8 +75,8 @@ def read_card(card: Spec, settings: Settings) -> Collection:
     return collection
 
 
-def _sets_to_use(sets: list[Spec], settings: Settings, warnings: list[str]) -> list[Spec]:
-    """Those that are named, or else those at hand, if they are enough to hold one out."""
+def _sets_to_use(sets: list[Spec], settings: DataSettings, warnings: list[str]) -> list[Spec]:
+    """The named sets, or else those on this machine. With under two, also those that download."""
     named = {name_key(name) for name in (*settings.domains, *settings.target)}
     present = [one for one in sets if find_layout(data_folder(), one)]
     if len(present) < 2:

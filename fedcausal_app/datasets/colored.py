@@ -5,68 +5,63 @@ colour (green for class 0, red for class 1), and otherwise the other one.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.formats import Labelled
 from fedcausal_app.datasets.images import crop_and_resize_grey
 from fedcausal_app.datasets.layouts import Spec, read_arrays
-from fedcausal_app.datasets.partitions import (
-    deal_by_subset,
-    draw_subsets,
-    hold_out,
-    train_and_validation,
-)
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_rng
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
 RED, GREEN = 0, 1
-_LARGEST_KEPT = 64
+_LARGEST_KEPT = 64  # px; larger images are resized batch by batch
 
 
 class ColoredData:
     """Each source has a few kinds of each class and a high p. The target tests every p."""
 
-    def __init__(self, card: Spec, settings: Settings) -> None:
+    def __init__(self, card: Spec, settings: DataSettings) -> None:
         check_no_target(settings)
         self._settings = settings
         self._classes = tuple(card["classes"])
-        self._protocol = card["protocol"]
+        self._rng = partial(derive_rng, settings.seed)
         self._train, self._test = _read_grey(card, settings)
 
         clients = settings.clients or 1
-        rng, size = self._rng("subsets"), int(self._protocol["kinds-per-class"])
-        low, high = (draw_subsets(kinds, size, clients, rng) for kinds in (range(5), range(5, 10)))
+        size = int(card["protocol"]["kinds-per-class"])
+        rng = self._rng("subsets")
+        low = partitions.draw_subsets(range(5), size, clients, rng)
+        high = partitions.draw_subsets(range(5, 10), size, clients, rng)
         self.subsets = [first + second for first, second in zip(low, high, strict=True)]
-        self._hands = deal_by_subset(self._train[1], self.subsets, self._rng("deal"))
-        if min(map(len, self._hands)) < 2:
+        self._rows = partitions.partition_by_subset(self._train[1], self.subsets, self._rng("deal"))
+        if min(map(len, self._rows)) < 2:
             raise InputError(
                 f"{settings.data!r} has too few images for {clients} clients. Lower 'clients'."
             )
         self.sources = [f"client-{index}" for index in range(clients)]
         self.targets = ["test"]
 
-    def _rng(self, *purpose: str) -> np.random.Generator:
-        return derive_rng(self._settings.seed, *purpose)
-
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         if site in self.targets:
             return SiteData(self._classes, self._tests(preprocessing))
-        hand = self._hands[self.sources.index(site)]
-        images, kinds = self._train[0][hand], self._train[1][hand]
+        rows = self._rows[self.sources.index(site)]
+        images, kinds = self._train[0][rows], self._train[1][rows]
         rng = self._rng(site, "colour")
         p = draw_source_p(self._settings, rng)
         agrees = rng.random(len(kinds)) < p
         painted = _choose_colours(_Painted(images, preprocessing), kinds, agrees)
         share = self._settings.validation_share
-        splits = train_and_validation(painted, share, self._rng(site, "validation"))
+        splits = partitions.train_and_validation(painted, share, self._rng(site, "validation"))
         return SiteData(self._classes, splits)
 
     def _tests(self, preprocessing: Preprocessing) -> dict[str, Split]:
@@ -75,15 +70,14 @@ class ColoredData:
         subsets = tuple(np.isin(kinds, subset) for subset in np.unique(self.subsets, axis=0))
         # One draw serves every p, so the tests differ by colour alone and not by luck.
         draw = self._rng("test", "colour").random(len(kinds))
-        return {
-            name_of_test(p): replace(
-                _choose_colours(store, kinds, draw < p), subsets=subsets, minority=None
-            )
-            for p in self._settings.test_p
-        }
+        tests = {}
+        for p in self._settings.test_p:
+            painted = _choose_colours(store, kinds, draw < p)
+            tests[name_of_test(p)] = replace(painted, subsets=subsets, minority=None)
+        return tests
 
 
-def _read_grey(card: Spec, settings: Settings) -> tuple[Labelled, Labelled]:
+def _read_grey(card: Spec, settings: DataSettings) -> tuple[Labelled, Labelled]:
     """The training and the test images, each with its kind from 0 to 9."""
     if "sets" in card:
         parts = dict(read_arrays(*obtain(card["sets"][0]), settings))
@@ -93,20 +87,17 @@ def _read_grey(card: Spec, settings: Settings) -> tuple[Labelled, Labelled]:
     values, kinds = load_digits(return_X_y=True)
     images = np.rint(values.reshape(-1, 8, 8) * 255 / 16).astype(np.uint8)
     # The same test images for every seed, as with a dataset that has an official split.
-    train, test = hold_out(kinds, 0.2, np.random.default_rng(0))
+    train, test = partitions.hold_out(kinds, 0.2, np.random.default_rng(0))
     return (images[train], kinds[train]), (images[test], kinds[test])
 
 
-def as_collection(card: Spec, settings: Settings) -> Collection:
+def as_collection(card: Spec, settings: DataSettings) -> Collection:
     """The grey images, before they are painted."""
-    parts = zip(("train", "test"), _read_grey(card, settings), strict=True)
-    return Collection(
-        [
-            Record(image, card["classes"][int(kind >= 5)], settings.data, part)
-            for part, (images, kinds) in parts
-            for image, kind in zip(images, kinds, strict=True)
-        ]
-    )
+    records = []
+    for part, (images, kinds) in zip(("train", "test"), _read_grey(card, settings), strict=True):
+        for image, kind in zip(images, kinds, strict=True):
+            records.append(Record(image, card["classes"][int(kind >= 5)], settings.data, part))
+    return Collection(records)
 
 
 class _Painted:

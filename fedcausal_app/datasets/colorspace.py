@@ -1,4 +1,4 @@
-"""Turn any decoded image into what a viewer shows on a white page: upright, 8-bit sRGB."""
+"""Turn any decoded image into upright 8-bit sRGB, as it would look on a white page."""
 
 import io
 from contextlib import suppress
@@ -12,10 +12,10 @@ _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 _WHITES = (255, 4095, 65535)
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image) -> Image.Image:
     is_inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
     image.load()
-    with suppress(Exception):  # viewers show a picture whose metadata is broken
+    with suppress(Exception):  # broken metadata does not make a picture unreadable
         image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
     if image.mode[0] in "IF":
@@ -27,7 +27,7 @@ def as_seen(image: Image.Image) -> Image.Image:
         image, alpha = image.convert("L" if is_grey else "RGB"), image.getchannel("A")
     elif image.mode not in ("L", "RGB", "CMYK", "LAB"):
         image = image.convert("RGB")
-    transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
+    transform = _profile_transform(profile, image.mode) if isinstance(profile, bytes) else None
     image = transform.apply(image) if transform else image.convert("RGB")
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
@@ -53,7 +53,7 @@ def _to_8_bits(image: Image.Image, is_inverted: bool) -> Image.Image:
 
 
 @lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "srgb" in ImageCms.getProfileDescription(source).lower():

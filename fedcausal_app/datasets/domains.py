@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, shelve
+from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, decode_domain
 from fedcausal_app.datasets.partitioner import Partitioner, check_enough
 from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.types import Indices, SiteData
+from fedcausal_app.datasets.types import SiteData
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_rng
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
 
 class DomainData:
@@ -26,7 +26,7 @@ class DomainData:
     def __init__(
         self,
         collection: Collection,
-        settings: Settings,
+        settings: DataSettings,
         official_tests: bool = False,
         is_whole: bool = True,
     ) -> None:
@@ -49,19 +49,18 @@ class DomainData:
                 "'test-share' holds images out of a domain that trains."
             )
 
-        self._records = {
-            name: self._sample(name, domains[name], official_tests) for name in sources
-        }
+        self._records = {d: self._sample(d, domains[d], official_tests) for d in sources}
         for name in held_out:
-            is_cut = official_tests and parts[name]
-            if official_tests and not is_cut:
+            self._records[name] = domains[name]
+            if official_tests and parts[name]:
+                self._records[name] = list(filter(_is_test, domains[name]))
+            elif official_tests:
                 collection.warnings.append(
                     f"{name!r} has no test part, so all of it is tested. Check that no source "
                     "was made from the same originals."
                 )
-            self._records[name] = [r for r in domains[name] if not is_cut or _is_test(r)]
-        self._seats = self._seat_clients(sources) if sources else {}
-        self._domain_of = {site: name for name, sites in self._seats.items() for site in sites}
+        self._sites_of = self._name_sites(sources) if sources else {}
+        self._domain_of = {site: name for name, sites in self._sites_of.items() for site in sites}
         self.sources = list(self._domain_of)
         self._domain_of |= {name: name for name in held_out}
         for name in sources:
@@ -71,10 +70,11 @@ class DomainData:
                 is_alone = is_whole and len(sources) == 1 and part not in domains
                 self._domain_of[part if is_alone else f"{name}/{part}"] = name
         self.targets = sorted(self._domain_of.keys() - set(self.sources))
-        self._shelves: dict[tuple[str, Preprocessing], DecodedDomain] = {}
-        self._dealer: Partitioner | None = None
+        self._decoded: dict[tuple[str, Preprocessing], DecodedDomain] = {}
+        self._partitioner: Partitioner | None = None
 
     def _sample(self, domain: str, records: list[Record], without_test: bool) -> list[Record]:
+        """A source's records, with those outside its test part cut to `images-per-domain`."""
         tests = [] if without_test else [record for record in records if _is_test(record)]
         pool = [record for record in records if not _is_test(record)]
         if (count := self._settings.images_per_domain) and count < len(pool):
@@ -83,7 +83,8 @@ class DomainData:
             pool = [pool[position] for position in pick(labels, count, rng)]
         return pool + tests
 
-    def _seat_clients(self, domains: list[str]) -> dict[str, list[str]]:
+    def _name_sites(self, domains: list[str]) -> dict[str, list[str]]:
+        """The names of the training sites of each source domain."""
         settings = self._settings
         counts = list(settings.clients_per_domain)
         if len(counts) == 1:
@@ -100,65 +101,59 @@ class DomainData:
                 f"{settings.clients} clients cannot hold {len(domains)} source domains. "
                 f"Set 'clients' to {len(domains)} or more."
             )
-        seats = {}
+        sites = {}
         for domain, count in zip(domains, counts, strict=True):
             check_enough(domain, sum(not _is_test(r) for r in self._records[domain]), count)
-            seats[domain] = [f"{domain}/{seat}" for seat in range(count)] if count > 1 else [domain]
-        return seats
+            sites[domain] = [f"{domain}/{n}" for n in range(count)] if count > 1 else [domain]
+        return sites
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         domain = self._domain_of[site]
-        shelf = self._shelf(domain, preprocessing)  # first, so that processes decode side by side
-        sources = {name: self._shelf(name, preprocessing) for name in self._seats}
-        dealer = self._dealer = self._dealer or Partitioner(sources, self._seats, self._settings)
-        if site in dealer.sites:
-            splits = {name: shelf.images.take(rows) for name, rows in dealer.sites[site].items()}
-            data = SiteData(shelf.classes, splits, domain=domain)
+        decoded = self._decode(domain, preprocessing)  # first, so processes decode side by side
+        if self._partitioner is None:
+            sources = {name: self._decode(name, preprocessing) for name in self._sites_of}
+            self._partitioner = Partitioner(sources, self._sites_of, self._settings)
+        if positions := self._partitioner.sites.get(site):
+            splits = {name: decoded.images.take(rows) for name, rows in positions.items()}
+            data = SiteData(decoded.classes, splits, domain=domain)
         else:
-            tested = dealer.tests.get(domain, np.arange(len(shelf.records)))
-            data = self._test(site, shelf, tested, sources, dealer)
-        if site == self._seats.get(domain, [domain])[0]:  # each file is reported once
-            data = replace(data, skipped=shelf.skipped)
+            data = self._load_test(site, decoded, self._partitioner)
+        if site == self._sites_of.get(domain, [domain])[0]:  # each file is reported once
+            data = replace(data, skipped=decoded.skipped)
         if site == (self.sources or self.targets)[0]:
             skipped = data.skipped | self._collection.skipped
             data = replace(data, skipped=skipped, warnings=self._collection.warnings)
         return data
 
-    def _shelf(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
-        if (domain, preprocessing) not in self._shelves:
-            shelf = shelve(domain, self._records[domain], preprocessing)
-            check_readable(domain, len(shelf.records), shelf.skipped, self._settings)
-            self._shelves[domain, preprocessing] = shelf
-        return self._shelves[domain, preprocessing]
+    def _decode(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
+        if (domain, preprocessing) not in self._decoded:
+            decoded = decode_domain(domain, self._records[domain], preprocessing)
+            check_readable(domain, len(decoded.records), decoded.skipped, self._settings)
+            self._decoded[domain, preprocessing] = decoded
+        return self._decoded[domain, preprocessing]
 
-    def _test(
-        self,
-        site: str,
-        shelf: DecodedDomain,
-        tested: Indices,
-        sources: dict[str, DecodedDomain],
-        dealer: Partitioner,
-    ) -> SiteData:
+    def _load_test(self, site: str, decoded: DecodedDomain, partitioner: Partitioner) -> SiteData:
+        """A target's images. Those whose pixels or group a source has too are marked or dropped."""
         pictures: set[bytes] = set()
         groups: set[str] = set()
-        for source, splits in dealer.sites.items():
-            used, rows = sources[self._domain_of[source]], np.concatenate(list(splits.values()))
+        for source, splits in partitioner.sites.items():
+            used = partitioner.domains[self._domain_of[source]]
+            rows = np.concatenate(list(splits.values()))
             pictures.update(used.pictures[rows].tolist())
             groups.update(name_key(used.records[row].group) for row in rows)
-        is_copy = np.array([one in pictures for one in shelf.pictures[tested].tolist()], bool)
         groups.discard("")
-        is_kin = np.array([name_key(shelf.records[row].group) in groups for row in tested], bool)
-        is_seen, warnings = is_copy | is_kin, []
-        images = shelf.images.take(tested)
+        tested = partitioner.tests.get(self._domain_of[site], np.arange(len(decoded.records)))
+        is_copy = np.array([one in pictures for one in decoded.pictures[tested].tolist()], bool)
+        in_group = [name_key(decoded.records[row].group) in groups for row in tested]
+        is_seen = is_copy | np.array(in_group, bool)
+        images = decoded.images.take(tested)
+        warnings = []
         if is_seen.any():
-            how = (
-                "also stand in"
-                if is_seen.sum() == is_copy.sum()
-                else "share pixels or a group with"
-            )
+            how = "also stand in" if is_copy[is_seen].all() else "share pixels or a group with"
             leak = f"{is_seen.sum():,} of the {len(tested):,} images of {site!r} {how} a source"
             if self._settings.duplicates == "drop":
-                images, warnings = images.take(np.flatnonzero(~is_seen)), [f"{leak}: left out."]
+                images = images.take(np.flatnonzero(~is_seen))
+                warnings = [f"{leak}: left out."]
             else:
                 images = replace(images, novel=~is_seen)
                 warnings = [f"{leak}, which flatters its score. duplicates=drop leaves them out."]
@@ -166,7 +161,7 @@ class DomainData:
             raise InputError(
                 f"No image is left to test {site!r} on. Add images that no source has."
             )
-        return SiteData(shelf.classes, {site: images}, {}, self._domain_of[site], warnings)
+        return SiteData(decoded.classes, {site: images}, {}, self._domain_of[site], warnings)
 
 
 def _is_test(record: Record) -> bool:

@@ -1,9 +1,9 @@
 """Download a benchmark. It gets its folder only once it is whole and checked."""
 
 import hashlib
+import math
 import os
 import shutil
-import tarfile
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,7 +47,7 @@ def _fetch(url: str, path: Path, md5: str | None) -> None:
     digest = hashlib.md5(usedforsecurity=False)
     with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, path.open("wb") as file:
         size = int(reply.headers.get("Content-Length") or 0)
-        job = Job(f"Downloading {path.name}", -(-size // _MEGABYTE), "MB")
+        job = Job(f"Downloading {path.name}", math.ceil(size / _MEGABYTE), "MB")
         while chunk := reply.read(_MEGABYTE):
             file.write(chunk)
             digest.update(chunk)
@@ -57,8 +57,7 @@ def _fetch(url: str, path: Path, md5: str | None) -> None:
     if md5 and digest.hexdigest() != md5:
         raise OSError(f"{url} has the MD5 {digest.hexdigest()}, not the published {md5}")
     if path.name.endswith((".tar", ".tar.gz")):
-        with tarfile.open(path) as archive:
-            archive.extractall(path.parent, filter="data")
+        shutil.unpack_archive(path, path.parent, filter="data")
         path.unlink()
 
 

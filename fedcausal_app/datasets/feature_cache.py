@@ -27,7 +27,7 @@ class FeatureCache:
 
     def __init__(self, recipe: object) -> None:
         self._folder = cache_folder() / "features" / json_sha256(recipe)
-        self._places: dict[bytes, tuple[Path, int]] = {}
+        self._places: dict[bytes, tuple[Path, int]] = {}  # an image's shard and row
         self._indexed: set[Path] = set()
 
     @contextmanager
@@ -35,12 +35,9 @@ class FeatureCache:
         """Make other processes that want the same images wait, instead of encoding them too."""
         name = hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:2]
         with writing_cache(self._folder):
-            lock = FileLock(self._folder / f"{name}.lock")
-            lock.acquire()
-        try:
+            held = FileLock(self._folder / f"{name}.lock").acquire()
+        with held:
             yield
-        finally:
-            lock.release()
 
     def lacking(self, digests: Sequence[bytes]) -> list[bytes]:
         self._index_new_shards()
@@ -80,13 +77,11 @@ class FeatureCache:
                 self._discard(path)
 
     def _open(self, path: Path) -> Features | None:
-        try:
+        with suppress(InputError):  # absent or damaged
             shard = read_arrays(path)
-        except InputError:
-            shard = {}
-        if sha256(shard) == path.stem:
-            mark_used(path)
-            return shard["features"]
+            if sha256(shard) == path.stem:
+                mark_used(path)
+                return shard["features"]
         self._discard(path)
         return None
 

@@ -14,6 +14,9 @@ _WRAPPERS = {"images", "imgs", "kfold"}
 _ANNOTATIONS = {"masks", "labels", "annotations"}  # where they lie beside `images`
 _LAYOUTS = "<domain>/<class>/<image> or <class>/<image>"
 
+_Folder = tuple[str, ...]  # the names from the root down to it
+_Tree = dict[_Folder, set[str]]  # the names of each folder's subfolders
+
 
 class _Leaf(NamedTuple):
     """A folder that holds images."""
@@ -28,10 +31,9 @@ def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
     warnings: list[str] = []
     leaves = _find_leaves(root, warnings)
     if has_domains is None:
-        sizes = [0, 0]
-        for leaf in leaves:
-            sizes[len(leaf.levels) >= 2] += len(leaf.images) * bool(leaf.levels)
-        has_domains = sizes[1] > sizes[0]
+        shallow = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) == 1)
+        deep = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) > 1)
+        has_domains = deep > shallow
     depth = 2 if has_domains else 1
     placed = [leaf for leaf in leaves if len(leaf.levels) >= depth]
     if not placed:
@@ -55,26 +57,20 @@ def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
 
 
 def _shares_no_class(leaves: Sequence[_Leaf]) -> str | None:
+    """A domain, if any, none of whose classes another domain has."""
     pairs = {(leaf.levels[0], name_key(leaf.levels[1])) for leaf in leaves}
-    homes, domains = Counter(name for _, name in pairs), {domain for domain, _ in pairs}
+    homes = Counter(name for _, name in pairs)
+    domains = {domain for domain, _ in pairs}
     apart = domains - {domain for domain, name in pairs if homes[name] > 1}
     return min(apart) if apart and len(domains) > 1 else None
 
 
 def _find_leaves(root: Path, warnings: list[str]) -> list[_Leaf]:
-    images: defaultdict[tuple[str, ...], list[Path]] = defaultdict(list)
+    images: defaultdict[_Folder, list[Path]] = defaultdict(list)
     for image in find_images(root):
         images[image.parts[len(root.parts) : -1]].append(image)
     children = _children(images)
-    masks = [
-        path
-        for path in images
-        if any(
-            name.lower() in _ANNOTATIONS and _WRAPPERS & {n.lower() for n in children[path[:depth]]}
-            for depth, name in enumerate(path)
-        )
-    ]
-    if masks:
+    if masks := [path for path in images if _is_annotation(path, children)]:
         warnings.append(
             f"Folders beside `images`, such as {root.joinpath(*masks[0])}, are ignored."
         )
@@ -87,9 +83,8 @@ def _find_leaves(root: Path, warnings: list[str]) -> list[_Leaf]:
         levels, part = [], ""
         for depth, name in enumerate(path):
             is_alone = len(children[path[:depth]]) == 1
-            if part_of(name) and (
-                path[:depth] in with_parts or (is_alone and depth in part_depths)
-            ):
+            is_part_level = path[:depth] in with_parts or (is_alone and depth in part_depths)
+            if part_of(name) and is_part_level:
                 part = part or name  # unzipping can leave train/train
             elif not (is_alone and name.lower() in _WRAPPERS):
                 levels.append(name)
@@ -97,18 +92,27 @@ def _find_leaves(root: Path, warnings: list[str]) -> list[_Leaf]:
     return sorted(leaves, key=lambda leaf: leaf.images[0].parts[:-1])
 
 
-def _children(paths: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], set[str]]:
-    children: dict[tuple[str, ...], set[str]] = {}
+def _is_annotation(path: _Folder, children: _Tree) -> bool:
+    """Whether it lies in a folder such as `masks` that has one such as `images` beside it."""
+    return any(
+        name.lower() in _ANNOTATIONS and _WRAPPERS & {n.lower() for n in children[path[:depth]]}
+        for depth, name in enumerate(path)
+    )
+
+
+def _children(paths: Iterable[_Folder]) -> _Tree:
+    children: _Tree = {}
     for path in paths:
         for depth, name in enumerate(path):
             children.setdefault(path[:depth], set()).add(name)
     return children
 
 
-def _holds_parts(
-    root: Path, folder: tuple[str, ...], children: dict[tuple[str, ...], set[str]]
-) -> bool:
-    """A lone `train` full of images is a class. So is one among `car` and `plane`."""
+def _holds_parts(root: Path, folder: _Folder, children: _Tree) -> bool:
+    """Whether the folder's children are splits, such as `train` and `test`.
+
+    A lone `train` full of images is a class. So is one among `car` and `plane`.
+    """
     names = children[folder]
     nested = [name for name in names if (*folder, name) in children]
     parts = [name for name in nested if part_of(name)]
@@ -121,6 +125,7 @@ def _holds_parts(
 
 
 def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
+    """Refuse siblings that spell one name, and a root that lies one level too high."""
     siblings: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
     for levels, part, _ in leaves:
         for level in range(depth):

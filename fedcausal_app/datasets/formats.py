@@ -4,27 +4,23 @@ import bz2
 import gzip
 import pickletools
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedcausal_app.datasets.types import Indices, Pixels
-from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.errors import InputError, as_input_error
 
 Labelled = tuple[Pixels, Indices]  # (N, height, width) or (N, height, width, 3)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file can make a parser raise nearly anything
-        raise InputError(f"Cannot read {path} ({one_line(error)}). Download it again.") from error
+def reading(path: Path) -> AbstractContextManager[None]:
+    """Turn whatever a parser raises on a damaged file into an `InputError` that names `path`."""
+    return as_input_error(lambda reason: f"Cannot read {path} ({reason}). Download it again.")
 
 
 def _paired(images: Any, labels: Any) -> Labelled:
@@ -56,8 +52,6 @@ def read_idx(images: Path, labels: Path) -> Labelled:
 
 def read_libsvm(path: Path) -> Labelled:
     """USPS, with pixels from -1 to 1, and with each digit's label one too high."""
-    from io import BytesIO
-
     from sklearn.datasets import load_svmlight_file
 
     values, labels = load_svmlight_file(BytesIO(_unpacked(path)), n_features=256, zero_based=False)
@@ -110,7 +104,8 @@ def read_cifar(paths: Sequence[Path], labels_key: str) -> Labelled:
     for path in paths:
         with reading(path):
             if path.suffix == ".bin":
-                rows = np.fromfile(path, np.uint8).reshape(-1, 3073 + (labels_key != "labels"))
+                label_bytes = 1 if labels_key == "labels" else 2  # CIFAR-100 has a coarse one too
+                rows = np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3072)
                 pixels, numbers = rows[:, -3072:], rows[:, -3073].tolist()
             else:
                 values = _pickled_values(path)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedcausal_app.datasets.colorspace import as_seen
+from fedcausal_app.datasets.colorspace import to_srgb
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
@@ -62,7 +62,7 @@ def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Ima
         ):
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
-            return as_seen(image)
+            return to_srgb(image)
     except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
         raise
     except Image.DecompressionBombError:
@@ -81,7 +81,7 @@ def read_image(source: Source, preprocessing: Preprocessing) -> Pixels:
 
 def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
     """`read_image`, for an image that is already open."""
-    return to_pixels(as_seen(image), preprocessing)
+    return to_pixels(to_srgb(image), preprocessing)
 
 
 def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
@@ -91,7 +91,8 @@ def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    (left, top, right, bottom), size = _box(image.size, preprocessing), preprocessing.size
+    left, top, right, bottom = _box(image.size, preprocessing)
+    size = preprocessing.size
     # Across and then down. Left to itself, Pillow's order and so its rounding vary by version.
     narrow = image.resize((size, image.height), resampling, box=(left, 0, right, image.height))
     return narrow.resize((size, size), resampling, box=(0, top, size, bottom))
@@ -111,7 +112,6 @@ def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels
 
 def _box(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[float, float, float, float]:
     width, height = size
-    across, down = (
-        side * preprocessing.crop for side in (size if preprocessing.squeeze else [min(size)] * 2)
-    )
+    across = (width if preprocessing.squeeze else min(size)) * preprocessing.crop
+    down = (height if preprocessing.squeeze else min(size)) * preprocessing.crop
     return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2

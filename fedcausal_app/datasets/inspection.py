@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from fedcausal_app.datasets.decoded import shelve
+from fedcausal_app.datasets.decoded import decode_domain
 from fedcausal_app.datasets.records import Collection, describe
 from fedcausal_app.names import name_key, spellings
 from fedcausal_app.preprocessing import Preprocessing
@@ -14,28 +14,25 @@ _SMALLEST = Preprocessing(1, interpolation="nearest")  # only the hashes matter 
 
 def inspect_collection(collection: Collection) -> dict[str, Any]:
     """`docs/data.md` describes the result."""
-    shelves = {
-        domain: shelve(domain, records, _SMALLEST)
-        for domain, records in collection.by_domain().items()
-    }
-    classes = spellings(name for shelf in shelves.values() for name in shelf.classes)
+    by_domain = collection.by_domain()
+    decoded = {name: decode_domain(name, records, _SMALLEST) for name, records in by_domain.items()}
+    classes = spellings(name for one in decoded.values() for name in one.classes)
+    skipped = dict(collection.skipped)
     domains: defaultdict[str, Counter[str]] = defaultdict(Counter)
     pictures: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # by domain or split
     labelled: defaultdict[bytes, dict[str, str]] = defaultdict(dict)
-    for domain, shelf in shelves.items():
-        parts = spellings(record.part for record in shelf.records)
-        for row, (record, picture) in enumerate(
-            zip(shelf.records, shelf.pictures.tolist(), strict=True)
-        ):
+    for domain, one in decoded.items():
+        skipped |= one.skipped
+        parts = spellings(record.part for record in one.records)
+        hashes = one.pictures.tolist()
+        for row, (record, picture) in enumerate(zip(one.records, hashes, strict=True)):
             part, label = parts[name_key(record.part)], classes[name_key(record.label)]
-            name = part if part and len(shelves) == 1 else "/".join(filter(None, [domain, part]))
-            domains[name if len(shelves) == 1 else domain][label] += 1
+            name = part if part and len(decoded) == 1 else "/".join(filter(None, [domain, part]))
+            domains[name if len(decoded) == 1 else domain][label] += 1
             pictures[name][picture] += 1
             labelled[picture].setdefault(label, describe(record, row))
 
-    skipped = collection.skipped | {
-        k: v for one in shelves.values() for k, v in one.skipped.items()
-    }
+    repeats = {name: counts.total() - len(counts) for name, counts in pictures.items()}
     return {
         "format": FORMAT,
         "classes": list(classes.values()),
@@ -49,9 +46,7 @@ def inspect_collection(collection: Collection) -> dict[str, Any]:
         "imbalance": {name: max(c.values()) / min(c.values()) for name, c in domains.items()},
         "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
         "duplicates": {
-            "repeats": {
-                name: c.total() - len(c) for name, c in pictures.items() if c.total() > len(c)
-            },
+            "repeats": {name: count for name, count in repeats.items() if count},
             "shared": _shared(pictures),
             "conflicts": [labels for labels in labelled.values() if len(labels) > 1],
         },
@@ -60,6 +55,7 @@ def inspect_collection(collection: Collection) -> dict[str, Any]:
 
 
 def _shared(pictures: dict[str, Counter[bytes]]) -> list[dict[str, Any]]:
+    """For each pair of splits, how many images of the first are also in the second."""
     homes: defaultdict[bytes, list[str]] = defaultdict(list)
     for name, counts in pictures.items():
         for picture in counts:

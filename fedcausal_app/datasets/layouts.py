@@ -1,7 +1,7 @@
 """The layouts in which a benchmark may lie on disk. A card lists those that it knows."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,17 @@ from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.names import name_key
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
-Spec = Mapping[str, Any]
+Spec = Mapping[str, Any]  # a card, or one of its sets or layouts
 
 
 def locate(root: Path, relative: str) -> Path | None:
     """`root/relative`, however its names are typed. A file may also be there as `.gz`."""
     for name in Path(relative).parts:
         present = sorted(os.listdir(root)) if root.is_dir() else []
-        alike = [
-            one for one in present if name_key(one) in (name_key(name), name_key(f"{name}.gz"))
-        ]
+        keys = (name_key(name), name_key(f"{name}.gz"))
+        alike = [one for one in present if name_key(one) in keys]
         if not alike:
             return None
         root /= name if name in alike else alike[0]
@@ -33,19 +32,17 @@ def find_layout(root: Path, dataset: Spec) -> tuple[Spec, Path] | None:
     """The first of a set's layouts that is there whole, and its folder."""
     for layout in dataset["layouts"]:
         needed = [name for names in layout.get("files", {}).values() for name in names]
+        needed += layout.get("has", [])
         for place in layout["at"]:
             folder = locate(root, place)
-            is_there = folder and folder.is_dir() and any(folder.iterdir())
-            if (
-                folder
-                and is_there
-                and all(locate(folder, n) for n in needed + layout.get("has", []))
-            ):
+            if not (folder and folder.is_dir() and any(folder.iterdir())):
+                continue
+            if all(locate(folder, name) for name in needed):
                 return layout, folder
     return None
 
 
-def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: Settings) -> Collection:
+def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: DataSettings) -> Collection:
     """A set's records. Those of a set that is one domain get the set's name as their domain."""
     domain = dataset.get("domain")
     if layout["reader"] == "folders":
@@ -57,18 +54,16 @@ def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: Settings) -
         return collection
     if layout["reader"] in _LISTS:
         with formats.reading(folder):
-            return Collection(
-                [Record(*row[:2], domain or "", row[2]) for row in _LISTS[layout["reader"]](folder)]
-            )
+            return Collection(list(_LISTS[layout["reader"]](folder, domain or "")))
 
-    records, classes = [], dataset.get("classes")
+    classes = dataset.get("classes")
+    records = []
     for name, (images, labels) in read_arrays(layout, folder, settings):
         with formats.reading(folder):
             names = [classes[label] if classes else str(label) for label in labels]
         where = (domain, name) if domain else (name, "test")
-        records += [
-            Record(image, label, *where) for image, label in zip(images, names, strict=True)
-        ]
+        for image, label in zip(images, names, strict=True):
+            records.append(Record(image, label, *where))
     return Collection(records)
 
 
@@ -79,7 +74,7 @@ def _with_class_names(records: list[Record], classes: list[str]) -> list[Record]
 
 
 def read_arrays(
-    layout: Spec, folder: Path, settings: Settings
+    layout: Spec, folder: Path, settings: DataSettings
 ) -> Iterator[tuple[str, formats.Labelled]]:
     """Each part of a layout that keeps its images in arrays."""
     for part, names in layout["files"].items():
@@ -97,26 +92,22 @@ def read_arrays(
                 case "cifar":
                     found = formats.read_cifar(paths, layout["labels"])
                 case _:
-                    found = formats.read_corruption(
-                        paths[0], folder / "labels.npy", settings.severity
-                    )
+                    labels = folder / "labels.npy"
+                    found = formats.read_corruption(paths[0], labels, settings.severity)
         yield part, found
 
 
-def _mnist_m_lists(folder: Path) -> Iterator[tuple[Path, str, str]]:
+def _mnist_m_lists(folder: Path, domain: str) -> Iterator[Record]:
     for part in ("train", "test"):
         words = (folder / f"mnist_m_{part}_labels.txt").read_text().split()
         for name, label in zip(words[::2], words[1::2], strict=True):
-            yield folder / f"mnist_m_{part}" / name, label, part
+            yield Record(folder / f"mnist_m_{part}" / name, label, domain, part)
 
 
-def _labels_in_names(folder: Path) -> Iterator[tuple[Path, str, str]]:
+def _labels_in_names(folder: Path, domain: str) -> Iterator[Record]:
     for part in ("train", "test"):
         for path in find_images(folder / f"{part}_images"):
-            yield path, path.stem.rpartition("_")[2], part
+            yield Record(path, path.stem.rpartition("_")[2], domain, part)
 
 
-_LISTS: dict[str, Callable[[Path], Iterator[tuple[Path, str, str]]]] = {
-    "mnist-m": _mnist_m_lists,
-    "label-in-name": _labels_in_names,
-}
+_LISTS = {"mnist-m": _mnist_m_lists, "label-in-name": _labels_in_names}

@@ -1,6 +1,7 @@
 """A CSV manifest: a row for each image."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from unicodedata import normalize
@@ -26,14 +27,15 @@ _BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 
 
 def read_manifest(path: Path) -> Collection:
-    find, collection = _Finder(path.parent), Collection([])
+    collection = Collection([])
+    listing = cache(_list_folder)  # each folder is listed once
     seen: dict[Path, tuple[int, Record]] = {}
     for line, cells in read_table(path, _COLUMNS, required=("path", "label")):
         cells = {key: "" if cell.lower() in _BLANKS else cell for key, cell in cells.items()}
         if not cells["path"]:
             collection.skipped[f"{path}, line {line}"] = "no path"
             continue
-        image = find(cells["path"])
+        image = _find_file(path.parent, cells["path"], listing)
         if not cells["label"]:
             collection.skipped[str(image)] = f"no label in line {line}"
             continue
@@ -52,15 +54,10 @@ def read_manifest(path: Path) -> Collection:
     # By path, so that sorting the sheet changes no result.
     records = [seen[image][1] for image in sorted(seen)]
     _check(records, path)
-    parts = {
-        name_key(record.group): record.part for record in records if record.part and record.group
-    }
-    collection.records = [
-        one._replace(
-            domain=one.domain or "images", part=one.part or parts.get(name_key(one.group), "")
-        )
-        for one in records
-    ]
+    part_of_group = {name_key(one.group): one.part for one in records if one.part and one.group}
+    for record in records:
+        part = record.part or part_of_group.get(name_key(record.group), "")
+        collection.records.append(record._replace(domain=record.domain or "images", part=part))
     return collection
 
 
@@ -76,43 +73,35 @@ def _check(records: list[Record], where: Path) -> None:
     sides: dict[str, str] = {}
     for record in records:
         side = part_of(record.part)
-        if (
-            record.group
-            and side
-            and (other := sides.setdefault(name_key(record.group), side)) != side
-        ):
+        if not (record.group and side):
+            continue
+        if (other := sides.setdefault(name_key(record.group), side)) != side:
             raise InputError(
                 f"{where}: group {record.group!r} is in both {other} and {side}. Put it in one, "
                 "or remove the split column."
             )
 
 
-class _Finder:
-    """Finds a file as Windows would: with either slash, and in any letter case."""
+def _find_file(root: Path, text: str, listing: Callable[[Path], dict[str, list[str]]]) -> Path:
+    """Find a file as Windows would: with either slash, and in any letter case."""
+    exact = root / user_path(text)
+    if os.path.lexists(exact):
+        return exact
+    wanted = root / text.replace("\\", "/")
+    found = Path(wanted.anchor)
+    for name in wanted.relative_to(found).parts:
+        matches = listing(found).get(_folded(name), [])
+        found /= matches[0] if len(matches) == 1 else name
+    return found
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._listing = cache(self._list)
 
-    def __call__(self, text: str) -> Path:
-        exact = self._root / user_path(text)
-        if os.path.lexists(exact):
-            return exact
-        wanted = self._root / text.replace("\\", "/")
-        found = Path(wanted.anchor)
-        for name in wanted.parts[bool(wanted.anchor) :]:
-            matches = self._listing(found).get(_folded(name), [])
-            found /= matches[0] if len(matches) == 1 else name
-        return found
-
-    @staticmethod
-    def _list(folder: Path) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name in (
-            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
-        ):
+def _list_folder(folder: Path) -> dict[str, list[str]]:
+    """The names in a folder, grouped by their case-folded form."""
+    names: dict[str, list[str]] = {}
+    if os.path.isdir(folder) and os.access(folder, os.R_OK):
+        for name in os.listdir(folder):
             names.setdefault(_folded(name), []).append(name)
-        return names
+    return names
 
 
 def _folded(name: str) -> str:

@@ -11,9 +11,9 @@ from fedcausal_app.datasets.types import SiteData
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
-# These deal a shared folder to simulated sites.
+# The settings that divide a shared folder among simulated sites.
 SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "classes_per_client")
 
 
@@ -28,13 +28,14 @@ class OneSite:
     """A run can hold out a site that trains, but cannot make one train that only evaluates."""
 
     def __init__(
-        self, name: str, path: Path, trains: bool, domain: str | None, settings: Settings
+        self, name: str, path: Path, trains: bool, domain: str | None, settings: DataSettings
     ) -> None:
         is_target = not trains or name_key(name) in map(name_key, settings.target)
-        own = {key: Settings.model_fields[key].default for key in SIMULATION_ONLY}
-        settings = settings.model_copy(update=own | {"target": (name,) * is_target})
+        own = {key: DataSettings.model_fields[key].default for key in SIMULATION_ONLY}
+        settings = settings.model_copy(update=own | {"target": (name,) if is_target else ()})
         self._data = DomainData(read_site(name, path), settings, is_whole=False)
-        self.sources, self.targets, self._domain = self._data.sources, self._data.targets, domain
+        self.sources, self.targets = self._data.sources, self._data.targets
+        self._domain = domain
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         data = self._data.load(site, preprocessing)

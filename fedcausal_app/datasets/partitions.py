@@ -17,37 +17,37 @@ def _shuffled_by_class(labels: Indices, rng: np.random.Generator) -> Indices:
     return order[np.argsort(labels[order], kind="stable")]
 
 
-def by_owner(owner: Indices, hands: int) -> list[Indices]:
+def by_owner(owner: Indices, clients: int) -> list[Indices]:
     order = np.argsort(owner, kind="stable")
-    return np.split(order, np.searchsorted(owner[order], range(hands)))[1:]
+    return np.split(order, np.searchsorted(owner[order], range(clients)))[1:]
 
 
-def deal(labels: Indices, hands: int, rng: np.random.Generator) -> list[Indices]:
-    """Positions for each hand, equal to within one image in size and in every class."""
+def partition_evenly(labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    """Positions for each client, equal to within one image in size and in every class."""
     order = _shuffled_by_class(labels, rng)
-    return [np.sort(order[hand::hands]) for hand in range(hands)]
+    return [np.sort(order[client::clients]) for client in range(clients)]
 
 
-def deal_by_shares(
+def partition_by_shares(
     labels: Indices, shares: np.ndarray, least: int, rng: np.random.Generator
 ) -> list[Indices]:
-    """Give each hand `shares[class, hand]` of each class, and then `least` images at the least.
+    """Give each client `shares[class, client]` of each class, and then `least` images at the least.
 
-    A hand that falls short takes from the fullest, so a small α needs no second draw.
+    A client that falls short takes from the fullest, so a small α needs no second draw.
     """
     owner = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         positions = rng.permutation(np.flatnonzero(labels == label))
         ends = np.rint(np.cumsum(shares[label])[:-1] * len(positions))
         owner[positions] = np.searchsorted(ends, np.arange(len(positions)), side="right")
-    hands = [rng.permutation(hand).tolist() for hand in by_owner(owner, shares.shape[1])]
-    sizes = np.array([len(hand) for hand in hands])
-    for short in np.repeat(np.arange(len(hands)), (least - sizes).clip(0)):
+    shards = [rng.permutation(shard).tolist() for shard in by_owner(owner, shares.shape[1])]
+    sizes = np.array([len(shard) for shard in shards])
+    for short in np.repeat(np.arange(len(shards)), (least - sizes).clip(0)):
         fullest = sizes.argmax()
-        hands[short].append(hands[fullest].pop())
+        shards[short].append(shards[fullest].pop())
         sizes[fullest] -= 1
         sizes[short] += 1
-    return [np.sort(np.array(hand, np.int64)) for hand in hands]
+    return [np.sort(np.array(shard, np.int64)) for shard in shards]
 
 
 def pick(labels: Indices, count: int, rng: np.random.Generator) -> Indices:
@@ -88,7 +88,7 @@ def draw_subsets(
     return subsets
 
 
-def deal_by_subset(
+def partition_by_subset(
     kinds: Indices, subsets: Sequence[Sequence[int]], rng: np.random.Generator
 ) -> list[Indices]:
     """Share the images of each kind evenly among the clients whose subset has it."""

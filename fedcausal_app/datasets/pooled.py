@@ -21,15 +21,16 @@ class PooledData:
     def __init__(self, data: FederatedData) -> None:
         if POOLED in data.targets:
             raise InputError(f"A target is called {POOLED!r}, like the pooled site. Rename it.")
-        self._data, self.members = data, data.sources
+        self._data = data
+        self.members = data.sources
         self.sources, self.targets = [POOLED], data.targets
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         members = [self._data.load(name, preprocessing) for name in self.members]
         if site != POOLED:
             target = self._data.load(site, preprocessing)
-            is_a_members = target.domain and target.domain in {one.domain for one in members}
-            return replace(target, domain=POOLED) if is_a_members else target
+            is_known = target.domain and target.domain in {one.domain for one in members}
+            return replace(target, domain=POOLED) if is_known else target
 
         classes = tuple(spellings(name for one in members for name in one.classes).values())
         parts = [

@@ -11,12 +11,10 @@ import numpy as np
 from PIL import Image
 
 from fedcausal_app.datasets.cache import writing_cache
-from fedcausal_app.datasets.colorspace import as_seen
+from fedcausal_app.datasets.colorspace import to_srgb
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, import_named, one_line
 from fedcausal_app.storage import atomic, cache_folder, user_path
-
-_COLUMNS = ("image", "label", "site", "split", "group")
 
 
 def import_dataset(name: str) -> Any:
@@ -27,9 +25,10 @@ def import_dataset(name: str) -> Any:
 
 def export_dataset(dataset: Any) -> Path:
     """The manifest of a dataset, or of a mapping from site or split names to datasets."""
-    folder, text = cache_folder().absolute() / "datasets", io.StringIO()
+    folder = cache_folder().absolute() / "datasets"
+    text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(_COLUMNS)
+    writer.writerow(["image", "label", "site", "split", "group"])
     named = dataset if isinstance(dataset, Mapping) else {"": dataset}
     are_splits = all(part_of(str(name)) for name in named)
     with writing_cache(folder):
@@ -62,9 +61,8 @@ def _items(dataset: Any) -> Iterator[Any]:
 
 def _cells(item: Any) -> list[Any]:
     if isinstance(item, Mapping):
-        item = [item["image"], item["label"], item.get("site", item.get("domain"))] + [
-            item.get(column) for column in _COLUMNS[3:]
-        ]
+        site = item.get("site", item.get("domain"))
+        item = (item["image"], item["label"], site, item.get("split"), item.get("group"))
     image, label, *rest = item
     return [image, label, *(_plain(cell) for cell in [*rest, None, None, None][:3])]
 
@@ -98,8 +96,8 @@ def _save(image: Any, folder: Path, place: str) -> Path:
     if isinstance(image, str | Path):
         return user_path(image).absolute()
     file = io.BytesIO()
-    as_seen(_to_image(image)).save(file, "PNG", compress_level=1, icc_profile=None)
-    # Its place is in its name, because a manifest takes rows with one path for one image.
+    to_srgb(_to_image(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    # Equal images need files of their own, because a manifest merges rows with the same path.
     name = hashlib.sha256(place.encode() + file.getvalue()).hexdigest()[:32]
     return _write(folder / name[:2] / f"{name}.png", file.getvalue())
 

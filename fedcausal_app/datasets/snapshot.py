@@ -36,8 +36,8 @@ class Snapshot:
     def of(cls, collection: Collection, domains: tuple[str, ...]) -> Self:
         records = _in_domains(collection, domains)
         hashes = [content_hash(record.image) for record in records]
-        contents = [(one, *record[1:]) for one, record in zip(hashes, records, strict=True)]
-        return cls(domains, json_sha256(contents), _listing(records), _numbers(records, hashes))
+        rows = _rows(hashes, records)
+        return cls(domains, json_sha256(rows), _listing(records), _numbers(rows))
 
 
 _held: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
@@ -67,7 +67,7 @@ def check_listing(collection: Collection) -> None:
 def check_contents(records: Sequence[Record], hashes: Sequence[str]) -> None:
     """That the bytes that were decoded, which have these `hashes`, are the same."""
     snapshot = _held.get()
-    if snapshot and not np.isin(_numbers(records, hashes), snapshot.images).all():
+    if snapshot and not np.isin(_numbers(_rows(hashes, records)), snapshot.images).all():
         raise InputError(_CHANGED)
 
 
@@ -77,13 +77,15 @@ def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
     return [record for records in chosen for record in records]
 
 
+def _rows(images: Sequence[str], records: Sequence[Record]) -> list[tuple[str, ...]]:
+    """The records, with a text in place of each image."""
+    return [(image, *record[1:]) for image, record in zip(images, records, strict=True)]
+
+
 def _listing(records: Sequence[Record]) -> str:
-    def name(record: Record) -> str:
-        return str(record.image) if isinstance(record.image, Path) else content_hash(record.image)
-
-    return json_sha256([(name(record), *record[1:]) for record in records])
+    names = [str(r.image) if isinstance(r.image, Path) else content_hash(r.image) for r in records]
+    return json_sha256(_rows(names, records))
 
 
-def _numbers(records: Sequence[Record], hashes: Sequence[str]) -> Indices:
-    pairs = zip(hashes, records, strict=True)
-    return np.array([derive_seed(0, one, *record[1:]) for one, record in pairs], np.int64)
+def _numbers(rows: Sequence[tuple[str, ...]]) -> Indices:
+    return np.array([derive_seed(0, *row) for row in rows], np.int64)

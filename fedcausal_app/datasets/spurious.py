@@ -3,13 +3,13 @@
 import numpy as np
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
 _FOR_DOMAINS = ["target", "domains", "clients_per_domain", "dirichlet", "classes_per_client"]
 _FOR_DOMAINS += ["test_share", "images_per_domain"]
 
 
-def check_no_target(settings: Settings) -> None:
+def check_no_target(settings: DataSettings) -> None:
     if key := next((key for key in _FOR_DOMAINS if getattr(settings, key)), None):
         raise InputError(
             f"{settings.data!r} has no domains to hold out or deal: it has its own protocol, and "
@@ -17,7 +17,7 @@ def check_no_target(settings: Settings) -> None:
         )
 
 
-def draw_source_p(settings: Settings, rng: np.random.Generator) -> float:
+def draw_source_p(settings: DataSettings, rng: np.random.Generator) -> float:
     return rng.uniform(min(settings.source_p), max(settings.source_p))
 
 

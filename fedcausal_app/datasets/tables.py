@@ -27,17 +27,17 @@ def read_table(
         reader = csv.reader(lines[header + 1 :], delimiter=delimiter, skipinitialspace=True)
         names = _cells(lines[header], delimiter)
         for cells in reader:
-            line, cells = header + 1 + reader.line_num, [cell.strip() for cell in cells]
-            if any(cells[len(names) :]) or any(
-                "\n" in cells[i] for i in places.values() if i < len(cells)
-            ):
+            line = header + 1 + reader.line_num
+            cells = [cell.strip() for cell in cells]
+            padded = cells + [""] * len(names)
+            row = {column: padded[place] for column, place in places.items()}
+            if any(cells[len(names) :]) or any("\n" in cell for cell in row.values()):
                 raise InputError(
                     f"{path}, line {line}: its cells do not match the header. Close each quote, "
                     f"and put quotes around a cell that holds {delimiter!r}."
                 )
             if any(cells) and cells != names:  # joined files repeat their header
-                cells += [""] * len(names)
-                yield line, {column: cells[place] for column, place in places.items()}
+                yield line, row
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (UnicodeError, csv.Error) as error:
@@ -52,6 +52,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _find_header(
     path: Path, lines: list[str], columns: Mapping[str, Iterable[str]], required: list[str]
 ) -> tuple[int, str, dict[str, int]]:
+    """The header's index among the lines, the delimiter, and each column's position."""
     for number, line in enumerate(lines[:_LAST_HEADER_LINE]):
         for delimiter in ",;\t|":
             keys = [name_key(cell) for cell in _cells(line, delimiter)]

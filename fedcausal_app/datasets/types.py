@@ -31,9 +31,9 @@ class Split:
     subsets: tuple[NDArray[np.bool_], ...] = ()
     # The rows on which a benchmark's shortcut points to the wrong label.
     minority: NDArray[np.bool_] | None = None
-    # Where some rows of a test also stand in a source, the others.
+    # The rows of a test that no source has, if a source has some of the others.
     novel: NDArray[np.bool_] | None = None
-    # For each row, a number for its patient or else its picture, which is the same in every run.
+    # For each row, a hash of its group (such as a patient), or else of its pixels.
     units: Indices | None = None
 
     def __len__(self) -> int:
@@ -59,9 +59,8 @@ class Split:
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
         """Number the labels by the shared class list, and leave out classes that it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
-        labels = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)[
-            self.labels
-        ]
+        renumbered = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)
+        labels = renumbered[self.labels]
         return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
 
 
@@ -72,7 +71,7 @@ class SiteData:
     classes: tuple[str, ...]
     splits: dict[str, Split]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it could not be read
-    domain: str | None = None  # shared by the sites that were dealt one domain's images
+    domain: str | None = None  # shared by the sites that divide one domain's images
     warnings: list[str] = field(default_factory=list)
 
 
@@ -82,4 +81,3 @@ class FederatedData(Protocol):
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         """One site's images. The result never depends on which were loaded before."""
-        ...

@@ -9,6 +9,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.storage import user_path
 
 DEEPEST = 32
+_LISTED_SUFFIXES = SUFFIXES | FOREIGN_SUFFIXES
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
 _LITTER |= {"system volume information"}
 
@@ -34,9 +35,7 @@ def find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
             continue
         if is_folder:
             yield from find_images(folder / name, (*ancestors, real))
-        elif (
-            suffix := os.path.splitext(name)[1].lower()
-        ) in SUFFIXES or suffix in FOREIGN_SUFFIXES:
+        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES:
             yield folder / name
 
 

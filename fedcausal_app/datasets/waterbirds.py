@@ -5,6 +5,7 @@ With probability p a waterbird is on water and a landbird on land.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,12 @@ import numpy as np
 
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
-from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, firsts, shelve
+from fedcausal_app.datasets.decoded import (
+    DecodedDomain,
+    check_readable,
+    decode_domain,
+    first_occurrences,
+)
 from fedcausal_app.datasets.formats import reading
 from fedcausal_app.datasets.layouts import Spec
 from fedcausal_app.datasets.records import Collage, Collection, Record, Source
@@ -24,7 +30,7 @@ from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_rng
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 
 CLASSES = ("landbird", "waterbird")
 
@@ -71,7 +77,8 @@ def _rebuilt(protocol: Spec, cub: Path, masks: Path, places: Path) -> list[Bird]
     for number, name in names.items():
         # By substring, as in the official set, where "tern" also catches Eastern Towhee.
         label = any(word in name.partition("/")[0].lower() for word in protocol["waterbirds"])
-        is_test, mask = trains[number] == "0", (masks / name).with_suffix(".png")
+        is_test = trains[number] == "0"
+        mask = (masks / name).with_suffix(".png")
         for place in (0, 1):
             collage = Collage(cub / "images" / name, mask, next(backgrounds[place, is_test]))
             birds.append(Bird(collage, name, int(label), place, is_test))
@@ -79,39 +86,42 @@ def _rebuilt(protocol: Spec, cub: Path, masks: Path, places: Path) -> list[Bird]
 
 
 def as_collection(birds: list[Bird]) -> Collection:
-    return Collection(
-        [
-            Record(bird.image, CLASSES[bird.label], ("land", "water")[bird.place], part)
-            for bird in birds
-            if (part := "test" if bird.is_test else "train")
-        ]
-    )
+    records = []
+    for bird in birds:
+        part = "test" if bird.is_test else "train"
+        records.append(Record(bird.image, CLASSES[bird.label], ("land", "water")[bird.place], part))
+    return Collection(records)
 
 
 class WaterbirdsData:
-    def __init__(self, card: Spec, settings: Settings) -> None:
+    def __init__(self, card: Spec, settings: DataSettings) -> None:
         check_no_target(settings)
-        self._settings, self._birds = settings, read_birds(card)
-        self._shelves: dict[bool, DecodedDomain] = {}
+        self._settings = settings
+        self._birds = read_birds(card)
+        self._rng = partial(derive_rng, settings.seed)
+        self._decoded: dict[bool, DecodedDomain] = {}  # by whether it is the test part
         self._photo = np.unique([bird.photo for bird in self._birds], return_inverse=True)[1]
         species = [bird.photo.partition("/")[0] for bird in self._birds]
         self._species = np.unique(species, return_inverse=True)[1]
         self._label, place, self._is_test = np.array([bird[2:] for bird in self._birds]).T
         self._agrees = self._label == place
 
-        clients, rng = settings.clients or 1, self._rng("species")
+        clients = settings.clients or 1
+        rng = self._rng("species")
         self.subsets: list[list[int]] = [[] for _ in range(clients)]
         for label, count in enumerate(map(int, card["protocol"]["shared-species"])):
             kinds = rng.permutation(np.unique(self._species[self._label == label])).tolist()
             for client, subset in enumerate(self.subsets):
                 subset += kinds[:count] + kinds[count + client :: clients]
         trains = np.flatnonzero(self._is_test == 0)
-        heads = trains[firsts(self._photo[trains])]
-        hands = partitions.deal_by_subset(self._species[heads], self.subsets, self._rng("deal"))
+        heads = trains[first_occurrences(self._photo[trains])]
+        parts = partitions.partition_by_subset(
+            self._species[heads], self.subsets, self._rng("deal")
+        )
         self.sources, self.targets = [f"client-{index}" for index in range(clients)], ["test"]
         self._chosen = {}
-        for site, hand in zip(self.sources, hands, strict=True):
-            own = trains[np.isin(self._photo[trains], self._photo[heads[hand]])]
+        for site, part in zip(self.sources, parts, strict=True):
+            own = trains[np.isin(self._photo[trains], self._photo[heads[part]])]
             rng = self._rng(site, "places")
             self._chosen[site] = self._at(draw_source_p(settings, rng), own, rng, is_test=False)
         if min(map(len, self._chosen.values())) < 2:
@@ -120,11 +130,8 @@ class WaterbirdsData:
                 "Lower 'clients', or use the card waterbirds-rebuilt."
             )
 
-    def _rng(self, *purpose: str) -> np.random.Generator:
-        return derive_rng(self._settings.seed, *purpose)
-
     def _at(self, p: float, rows: Indices, rng: np.random.Generator, is_test: bool) -> Indices:
-        """The most of `rows`, each bird once, with a share p of each class agreeing."""
+        """As many of `rows` as can be, each bird once, with a share p on its class's background."""
         chosen = []
         for label in (0, 1):
             own = rng.permutation(rows[self._label[rows] == label])
@@ -142,24 +149,24 @@ class WaterbirdsData:
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         is_test = site in self.targets
         rows = np.flatnonzero(self._is_test == is_test)
-        if is_test not in self._shelves:
+        if is_test not in self._decoded:
             records = as_collection([self._birds[row] for row in rows]).records
-            shelf = shelve("test" if is_test else "train", records, preprocessing)
-            check_readable(self._settings.data, len(shelf.records), shelf.skipped, self._settings)
-            self._shelves[is_test] = shelf
-        shelf = self._shelves[is_test]
-        readable = rows[shelf.images.rows]
-        skipped = shelf.skipped if site in (self.sources[0], "test") else {}
+            domain = decode_domain("test" if is_test else "train", records, preprocessing)
+            check_readable(self._settings.data, len(domain.records), domain.skipped, self._settings)
+            self._decoded[is_test] = domain
+        domain = self._decoded[is_test]
+        readable = rows[domain.images.rows]
+        skipped = domain.skipped if site in (self.sources[0], "test") else {}
         if not is_test:
-            images = replace(shelf.images, minority=~self._agrees[readable])
+            images = replace(domain.images, minority=~self._agrees[readable])
             images = images.take(np.flatnonzero(np.isin(readable, self._chosen[site])))
-            share, rng = self._settings.validation_share, self._rng(site, "validation")
-            return SiteData(
-                shelf.classes, partitions.train_and_validation(images, share, rng), skipped
-            )
+            share = self._settings.validation_share
+            splits = partitions.train_and_validation(images, share, self._rng(site, "validation"))
+            return SiteData(domain.classes, splits, skipped)
         subsets = tuple(np.isin(self._species[readable], subset) for subset in self.subsets)
-        images, tests = replace(shelf.images, subsets=subsets), {}
+        images = replace(domain.images, subsets=subsets)
+        tests = {}
         for p in self._settings.test_p:
             chosen = self._at(p, readable, self._rng("test"), is_test=True)
             tests[name_of_test(p)] = images.take(np.searchsorted(readable, chosen))
-        return SiteData(shelf.classes, tests, skipped)
+        return SiteData(domain.classes, tests, skipped)

@@ -12,15 +12,15 @@ _ROWS = 1024  # of the similarity matrix, at a time
 
 
 def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
-    """Alike images come to agree, and the site's lean toward some classes is taken away."""
+    """Smooth log-probabilities over similar images, and remove the site's bias toward classes."""
     scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
     count, classes = scores.shape
-    if count < classes:  # too few to tell a lean from chance
+    if count < classes:  # too few to tell a bias from chance
         return log_probabilities
     # With few images of a class, the nearest ones would belong to other classes.
     if neighbours := min(_NEIGHBOURS, count // (3 * classes)):
         scores = _smooth(features, scores, neighbours)
-    return _remove_lean(scores).log_softmax(dim=1)
+    return _remove_bias(scores).log_softmax(dim=1)
 
 
 def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
@@ -34,25 +34,27 @@ def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
         ]
     )
     is_mutual = (nearest[nearest] == images[:, None, None]).any(dim=2, keepdim=True)
-    own, smoothed = _OWN_SHARE * neighbours, scores
+    own = _OWN_SHARE * neighbours
+    smoothed = scores
     for _ in range(_STEPS):
-        heard = (smoothed[nearest] * is_mutual).sum(dim=1)
-        smoothed = (own * scores + heard) / (own + is_mutual.sum(dim=1))
+        around = (smoothed[nearest] * is_mutual).sum(dim=1)
+        smoothed = (own * scores + around) / (own + is_mutual.sum(dim=1))
     return smoothed
 
 
-def _remove_lean(scores: Tensor) -> Tensor:
+def _remove_bias(scores: Tensor) -> Tensor:
     """Subtract the part of the mean score that the site's class shares do not explain.
 
     Subtracting all of it would force the classes to be equally common.
     """
-    classes, corrected = scores.shape[1], scores
+    classes = scores.shape[1]
+    corrected = scores
     for _ in range(_STEPS):
         best, labels = corrected.max(dim=1)
         lead = best.mean() * classes / (classes - 1)  # of an image's class over the others
         shares = one_hot(labels, classes).float().mean(dim=0)
         corrected = scores - scores.mean(dim=0) + lead * (shares - 1 / classes)
-    # Where the mean outweighs all that varies, the images are of one class, and it is no lean.
+    # Where the mean outweighs all that varies, the images are of one class, and it is no bias.
     varying = scores.var(dim=0).sum()
     share = varying / (varying + scores.mean(dim=0).square().sum()).clamp(min=1e-12)
     low, high = _VARYING_SHARES

@@ -1,5 +1,6 @@
 """What a model learns from source validation data beside its weights: when to doubt itself."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,7 +16,7 @@ _MOST_SKETCHED = 512
 
 def sketch(features: Tensor) -> Tensor:
     """Evenly spaced features, at unit length."""
-    return normalize(features[:, :: -(-features.shape[1] // _MOST_SKETCHED)].float())
+    return normalize(features[:, :: math.ceil(features.shape[1] / _MOST_SKETCHED)].float())
 
 
 @dataclass(frozen=True)

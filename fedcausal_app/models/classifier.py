@@ -70,7 +70,8 @@ class Classifier(nn.Module):
         With a `stride`, the features of every so-manyth image are kept.
         """
         self.eval()
-        outputs, embeddings, outliers, kept, seen = [], [], [], [], 0
+        outputs, embeddings, outliers, kept = [], [], [], []
+        seen = 0
         for batch in batches:
             logits, features = self.predict(to_inputs(batch, self.backbone.mean.device), views)
             outputs.append(logits.float().log_softmax(dim=1))
@@ -96,11 +97,9 @@ class Classifier(nn.Module):
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Through pinned memory on CUDA, so that the copy does not wait for the steps before it."""
     tensor = torch.from_numpy(array)
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else tensor.to(device)
-    )
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def to_inputs(batch: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
@@ -111,11 +110,12 @@ def to_inputs(batch: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
     """A copy, since a state dict's tensors go on changing. NumPy has no bfloat16."""
-    wide = {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in tensors.items()}
-    layout = torch.contiguous_format
-    return {
-        n: t.detach().to("cpu", copy=True, memory_format=layout).numpy() for n, t in wide.items()
-    }
+    arrays = {}
+    for name, tensor in tensors.items():
+        wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+        copy = wide.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        arrays[name] = copy.numpy()
+    return arrays
 
 
 def to_tensors(arrays: Arrays) -> dict[str, Tensor]:

@@ -27,7 +27,7 @@ class Encoder:
     pretrained: bool
     weights_sha256: str
     files_sha256: str  # of the configuration too
-    # Features of a fixed image. With the weights' hash, they know the encoder under another name.
+    # Features of a fixed image. With the weights' hash, they identify it under any name.
     probe: list[float]
     width: int
     preprocessing: Preprocessing
@@ -82,9 +82,10 @@ def describe_encoder(
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, compatibility)
-        pins = *_identify(name, pretrained, backbone), _probe(backbone)
+        hashes = _identify(name, pretrained, backbone)
+        probe = _probe(backbone)
         return Encoder(
-            name, pretrained, *pins, backbone.width, backbone.preprocessing, compatibility
+            name, pretrained, *hashes, probe, backbone.width, backbone.preprocessing, compatibility
         )
 
     if not (pretrained and is_published(name)):

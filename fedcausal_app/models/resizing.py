@@ -28,7 +28,8 @@ def crop_and_resize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """From (image, height, width, 3) bytes to (image, 3, size, size) whole numbers."""
     rows, columns = (torch.arange(side).double() for side in images.shape[1:3])
     shorter = torch.minimum(rows[-1], columns[-1]) + 1
-    crop, size = torch.tensor(preprocessing.crop, dtype=torch.float64), preprocessing.size
+    crop = torch.tensor(preprocessing.crop, dtype=torch.float64)
+    size = preprocessing.size
 
     def resize_last(values: Tensor, positions: Tensor) -> Tensor:
         side = positions[-1] + 1

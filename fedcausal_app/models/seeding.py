@@ -8,14 +8,15 @@ import torch
 
 def borrowed_stream(device: torch.device | None = None) -> AbstractContextManager[None]:
     """Put the global stream, which initialisers and dropout use, back as it was afterwards."""
-    accelerators = [] if device is None or device.type == "cpu" else [device]
-    kind = accelerators[0].type if accelerators else "cuda"
-    return torch.random.fork_rng(accelerators, device_type=kind)
+    if device is None or device.type == "cpu":
+        return torch.random.fork_rng([], device_type="cuda")
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     is_cpu = device is None or device.type == "cpu"
+    set_seed = torch.default_generator.manual_seed if is_cpu else torch.manual_seed
     with borrowed_stream(device):
-        (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
+        set_seed(seed)
         yield

@@ -8,20 +8,20 @@ from fedcausal_app.errors import unknown
 from fedcausal_app.models import BACKBONES, small
 from fedcausal_app.models.libraries.base import Network
 
-# prefix: (package, class)
+# prefix: (the packages that compute its features, its class)
 _LIBRARIES = {
-    "hf": ("transformers", "from_transformers:TransformersNetwork"),
-    "open_clip": ("open_clip_torch", "from_open_clip:OpenClipNetwork"),
-    "timm": ("timm", "from_timm:TimmNetwork"),
-    "torchvision": ("torchvision", "from_torchvision:TorchvisionNetwork"),
+    "hf": (["transformers"], "from_transformers:TransformersNetwork"),
+    "open_clip": (["open_clip_torch", "timm"], "from_open_clip:OpenClipNetwork"),
+    "timm": (["timm"], "from_timm:TimmNetwork"),
+    "torchvision": (["torchvision"], "from_torchvision:TorchvisionNetwork"),
 }
 
 
 def software_behind(name: str) -> list[str]:
     """The versions that can change what a network computes from the same weights."""
     prefix = name.partition(":")[0]
-    packages = ["torch", *_LIBRARIES.get(prefix, ())[:1]]
-    return [version(package) for package in packages + ["timm"] * (prefix == "open_clip")]
+    packages = _LIBRARIES[prefix][0] if prefix in _LIBRARIES else []
+    return [version(package) for package in ["torch", *packages]]
 
 
 def find_network(name: str, compatibility: Release = LATEST) -> Network:

@@ -1,8 +1,8 @@
 """What every library provides: a network's files, and the network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
@@ -10,20 +10,20 @@ from typing import ClassVar
 from torch import nn
 
 from fedcausal_app.compatibility import Release
-from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.storage import file_sha256, json_sha256
 
 
 class Network(ABC):
-    offline_options: ClassVar[str]
+    offline_options: ClassVar[str]  # the advice for a machine without a network
 
     def __init__(self, name: str, compatibility: Release) -> None:
         self.name, self.compatibility = name, compatibility
         self.model = name.partition(":")[2]
-        self.repository = after("hf-hub:", self.model)
-        path = after("local-dir:", self.model)
+        self.repository = _after("hf-hub:", self.model)
+        path = _after("local-dir:", self.model)
         self.folder = Path(path) if path else None
 
     @abstractmethod
@@ -65,32 +65,25 @@ class Network(ABC):
         whole = ["" if self.folder else self.name, *hashes.values()]
         return json_sha256(weights), json_sha256(whole)
 
-    @contextmanager
-    def downloading(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # hubs and proxies raise unrelated types
-            raise InputError(
-                f"Cannot get the pretrained weights of {self.name} ({_reason(error)}). Check "
-                f"the name and the network, {self.offline_options}, or name another backbone."
-            ) from error
+    def downloading(self) -> AbstractContextManager[None]:
+        """Turn a failed download into an `InputError` that says how to work without a network."""
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # libraries raise nearly anything on files not made for them
-            raise InputError(
-                f"Cannot build {self.name} ({one_line(error)[:200]}). Check 'image-size', and "
-                "that its files are whole and were saved by that library."
-            ) from error
+        def message(reason: str) -> str:
+            return (
+                f"Cannot get the pretrained weights of {self.name} "
+                f"({reason.removeprefix('OSError: ')}). Check the name and the network, "
+                f"{self.offline_options}, or name another backbone."
+            )
+
+        return as_input_error(message)
+
+    def building(self) -> AbstractContextManager[None]:
+        """Turn what a library raises on files that were not made for it into an `InputError`."""
+        fix = "Check 'image-size', and that its files are whole and were saved by that library."
+        return as_input_error(lambda reason: f"Cannot build {self.name} ({reason[:200]}). {fix}")
 
 
-def after(prefix: str, text: str) -> str | None:
+def _after(prefix: str, text: str) -> str | None:
     return text.removeprefix(prefix) if text.startswith(prefix) else None
 
 
@@ -113,10 +106,6 @@ def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
         f"{failures[0]}; on a machine with a network, `hf download {repository}` puts them in "
         "$HF_HOME, which can be copied"
     )
-
-
-def _reason(error: Exception) -> str:
-    return one_line(error).removeprefix("OSError: ")
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

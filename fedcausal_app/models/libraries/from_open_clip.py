@@ -68,7 +68,8 @@ class OpenClipNetwork(Network):
             open_clip.load_checkpoint(clip, str(self._weights()))
         config = clip.visual.preprocess_cfg | self.published
         side = config["size"] if isinstance(config["size"], int) else config["size"][0]
-        mean, std, squeeze = config["mean"], config["std"], config["resize_mode"] == "squash"
+        mean, std = config["mean"], config["std"]
+        squeeze = config["resize_mode"] == "squash"
         preprocessing = Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
         return _ImageTower(clip.visual), preprocessing
 

@@ -46,8 +46,7 @@ class TimmNetwork(Network):
         if self.folder or self.repository:
             folder = self.files()[0].parent
             name = f"local-dir:{folder}"
-            published = load_model_config_from_path(folder)[0]
-            is_fixed = published.get("fixed_input_size")
+            is_fixed = load_model_config_from_path(folder)[0].get("fixed_input_size")
         else:
             is_fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
             if pretrained:

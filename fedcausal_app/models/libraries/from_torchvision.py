@@ -30,7 +30,7 @@ class TorchvisionNetwork(Network):
 
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
         arguments = {}
-        if self.model in ("googlenet", "inception_v3"):  # with weights they rescale; be alike
+        if self.model in ("googlenet", "inception_v3"):  # they rescale with weights, so always do
             arguments = {"transform_input": True, "init_weights": False}
         weights = self.weights if pretrained else None
         network = models.get_model(self.model, weights=weights, **arguments)

@@ -32,24 +32,23 @@ class TransformersNetwork(Network):
 
     @property
     def has_text(self) -> bool:
-        if self.compatibility == FIRST:
-            return False
-        if self._family() not in _TEXT_FAMILIES:
+        if self.compatibility == FIRST or self._family() not in _TEXT_FAMILIES:
             return False
         return not self.folder or any((self.folder / name).exists() for name in _VOCABULARIES)
 
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
-        model, preprocessing = self._load(pretrained), self._preprocessing()
+        model = self._load(pretrained)
+        preprocessing = self._preprocessing()
         preprocessing = replace(preprocessing, size=size or preprocessing.size)
         # CLIP's image features meet its text features only after this layer.
         is_projected = self.compatibility != FIRST and self._family() == "clip"
         projection = model.visual_projection if is_projected else nn.Identity()
-        encoder = _Pooled(getattr(model, "vision_model", model), projection)
-        return encoder, preprocessing
+        return _Pooled(getattr(model, "vision_model", model), projection), preprocessing
 
     def build_text(self, pretrained: bool) -> TextTower:
         model, tokenizer = self._load(pretrained), self._tokenizer()
-        text, is_clip = model.text_model, self._family() == "clip"
+        text = model.text_model
+        is_clip = self._family() == "clip"
         projection = model.text_projection if is_clip else nn.Identity()
 
         def tokenize(texts: list[str]) -> Tensor:
@@ -92,9 +91,8 @@ class TransformersNetwork(Network):
         transformers.logging.set_verbosity_error()  # it reports the classifier that we leave out
         transformers.logging.disable_progress_bar()
         if not pretrained:
-            config = transformers.AutoConfig.from_pretrained(
-                self._configuration(), **_OWN_CODE_ONLY
-            )
+            folder = self._configuration()
+            config = transformers.AutoConfig.from_pretrained(folder, **_OWN_CODE_ONLY)
             return transformers.AutoModel.from_config(config, dtype="float32", **_OWN_CODE_ONLY)
         model, report = transformers.AutoModel.from_pretrained(
             self.files()[0].parent, dtype="float32", output_loading_info=True, **_OWN_CODE_ONLY

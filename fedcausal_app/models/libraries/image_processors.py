@@ -82,7 +82,8 @@ def _measure_colours(process: Process, interpolation: str) -> Preprocessing:
 
 def _measure_crop(process: Process, found: Preprocessing) -> Preprocessing:
     """From a picture twice as wide as high, whose red rises across it and whose green downward."""
-    size, rising = found.size, Image.linear_gradient("L").resize((1024, 1024))
+    size = found.size
+    rising = Image.linear_gradient("L").resize((1024, 1024))
     ramps = Image.merge("RGB", [rising.transpose(Image.Transpose.TRANSPOSE), rising, rising])
     red, green, _ = _as_rgb(process(ramps.resize((2048, 1024))), found)
     positions = np.arange(size) / size * 256 / 255  # a whole ramp passes through 256 levels

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedcausal_app import InputError
 from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.partitions import deal_by_shares
+from fedcausal_app.datasets.partitions import partition_by_shares
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
@@ -18,7 +18,7 @@ def picture(number):
     return np.array([[[number // 256, number % 256, 0]]], np.uint8)
 
 
-def dealt(records, **settings):
+def partitioned(records, **settings):
     """The numbers of the pictures in each site's splits."""
     data, found = DomainData(Collection(records), Settings(**settings)), {}
     for site in data.sources + data.targets:
@@ -44,7 +44,7 @@ def test_splits_are_seeded_disjoint_and_complete_and_no_unit_straddles_one(
     ]
     settings = {"clients_per_domain": clients, "test_share": test_share, "seed": seed, **skew}
     try:
-        found = dealt(records, **settings)
+        found = partitioned(records, **settings)
     except InputError as error:
         refusal = str(error)
     else:
@@ -53,7 +53,7 @@ def test_splits_are_seeded_disjoint_and_complete_and_no_unit_straddles_one(
         assert "cannot be split" in refusal
         assert "dirichlet" in skew
         return
-    assert found == dealt(records, **settings)
+    assert found == partitioned(records, **settings)
     assert sorted(n for split in found.values() for n in split) == sorted(numbers)
     assert all(found.values())
     sides = {(group[n] or n, side) for (_, side), split in found.items() for n in split}
@@ -61,19 +61,19 @@ def test_splits_are_seeded_disjoint_and_complete_and_no_unit_straddles_one(
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.sampled_from([1e-3, 0.1, 10]), st.integers(0, 9))
-def test_any_skew_leaves_every_hand_its_least(seed, hands, alpha, spare):
+def test_any_skew_leaves_every_client_its_least(seed, clients, alpha, spare):
     rng = np.random.default_rng(seed)
-    labels = rng.integers(4, size=2 * hands + spare)
-    found = deal_by_shares(labels, rng.dirichlet([alpha] * hands, 4), 2, rng)
+    labels = rng.integers(4, size=2 * clients + spare)
+    found = partition_by_shares(labels, rng.dirichlet([alpha] * clients, 4), 2, rng)
     assert sorted(np.concatenate(found)) == list(range(len(labels)))
-    assert [len(hand) >= 2 for hand in found] == [True] * hands
+    assert [len(part) >= 2 for part in found] == [True] * clients
 
 
 RECORDS = [Record(picture(number), str(number % 50), "a") for number in range(5000)]
 
 
 def class_counts(**settings):
-    found = dealt(RECORDS, **settings)
+    found = partitioned(RECORDS, **settings)
     sites = [
         found[site, "train"] + found[site, "validation"] for site, side in found if side == "train"
     ]
@@ -91,11 +91,11 @@ def test_class_subsets():
 
 
 def test_the_papers_shares_and_a_sample():
-    found = dealt(RECORDS, validation_share=0.2, test_share=0.2, images_per_domain=1000)
+    found = partitioned(RECORDS, validation_share=0.2, test_share=0.2, images_per_domain=1000)
     assert [len(split) for split in found.values()] == [600, 200, 200]
 
 
 def test_domains_that_are_copies_of_each_other_keep_their_validation_share():
-    found = dealt(RECORDS[:500] + [one._replace(domain="b") for one in RECORDS[:500]])
+    found = partitioned(RECORDS[:500] + [one._replace(domain="b") for one in RECORDS[:500]])
     assert found["a", "validation"] == found["b", "validation"]
     assert len(found["a", "validation"]) == 100
