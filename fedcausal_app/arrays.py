@@ -20,7 +20,10 @@ _BLOCK = 2**15  # values, whose products then stay in the processor's cache
 
 
 def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
-    """Average in the order given and in float64. Integer buffers stay integers."""
+    """The weighted average of several sets of weights, summed in float64 in the order given.
+
+    Every array keeps its dtype, so integer buffers are rounded.
+    """
     shares = np.asarray(weights, dtype=np.float64) / np.sum(weights)
     mean: Arrays = {}
     for name, first in items[0].items():
@@ -36,13 +39,13 @@ def weighted_mean(items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
 
 
 def is_statistic(name: str, array: NDArray[Any]) -> bool:
-    """Whether it is a counter or a running statistic, which no gradient moves."""
+    """Whether the array is a counter or a running statistic, which no gradient updates."""
     is_running = name.endswith(("running_mean", "running_var"))
     return is_running or not np.issubdtype(array.dtype, np.floating)
 
 
 def clip_change(after: Arrays, before: Arrays, longest: float | None) -> Arrays:
-    """`after`, moved toward `before` until their learnt weights are at most `longest` apart."""
+    """`after`, with its update from `before` clipped to an L2 norm of `longest`."""
     if longest is None:
         return after
     learnt = [name for name, array in before.items() if not is_statistic(name, array)]
@@ -53,12 +56,12 @@ def clip_change(after: Arrays, before: Arrays, longest: float | None) -> Arrays:
 
 
 def length(arrays: Iterable[NDArray[Any]]) -> float:
-    """The Euclidean length of all their values together."""
+    """The L2 norm of all the arrays' values together."""
     return float(np.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays)))
 
 
 def total(items: Iterable[Arrays]) -> Arrays:
-    """Sum in the order given and in float64."""
+    """The sum of several sets of arrays, name by name, in float64 and in the order given."""
     sums: Arrays = {}
     for item in items:
         sums = {name: array.astype(np.float64) + sums.get(name, 0) for name, array in item.items()}
@@ -84,7 +87,7 @@ def join(groups: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
 
 
 def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
-    """One group of what `join` merged."""
+    """One group of the arrays that `join` merged, without the `group/` prefix."""
     if lazily := getattr(arrays, "select", None):  # arrays that are kept on disk are not loaded
         return cast(dict[str, Value], lazily(group))
     prefix = f"{group}/"
@@ -98,7 +101,7 @@ def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
 def write_arrays(
     path: Path, arrays: Arrays, sole_writer: bool = True, checked: bool = False
 ) -> None:
-    """A `checked` file holds a checksum, by which reading it finds damage."""
+    """Write a safetensors file atomically. If `checked`, a checksum in it reveals damage."""
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"format": str(FORMAT)} | ({"crc32": _checksum(contiguous)} if checked else {})
     with atomic(path, sole_writer) as scratch:
@@ -106,6 +109,7 @@ def write_arrays(
 
 
 def read_arrays(path: Path) -> Arrays:
+    """Read what `write_arrays` wrote. Raises `DamagedFileError` if it is missing or damaged."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()

@@ -1,4 +1,4 @@
-"""The two ways in which a command fails, and help with wording them."""
+"""The errors that users see, `InputError` and `RunError`, and helpers that word them."""
 
 import difflib
 import errno
@@ -26,7 +26,7 @@ class DamagedFileError(InputError):
 
 
 class RefusalError(InputError):
-    """A site will not take part. The message names none of its files, so it may leave the site."""
+    """A site declines to take part. The message names no file, so the server may see it."""
 
 
 class RunError(RuntimeError):
@@ -38,7 +38,7 @@ class RunError(RuntimeError):
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
-    """The valid name that `name` most likely misspells, or gives only a part of."""
+    """The valid name that `name` most likely misspells or abbreviates, if there is one."""
     folded = name.casefold()
     by_folded = {candidate.casefold(): candidate for candidate in valid}
     matches = difflib.get_close_matches(folded, by_folded, n=1)
@@ -56,7 +56,7 @@ def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> Input
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, with its type, fit for the middle of a message."""
+    """An error's type and text on one line, to quote inside a message."""
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
@@ -81,7 +81,11 @@ def describe_os_error(error: OSError) -> str:
 
 
 def import_named(kind: str, name: str, path: str | None = None) -> Any:
-    """The object at `package.module:name`. `path` says where it is, if its name does not."""
+    """Import the object `package.module:name`, also from the working folder.
+
+    With `path`, that is imported instead, and the working folder is not searched. `kind` and `name`
+    then only word the error.
+    """
     is_loaded = name.partition(":")[0] in sys.modules
     if path is None and not is_loaded and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that no file there can hide an installed package
@@ -95,6 +99,7 @@ def import_named(kind: str, name: str, path: str | None = None) -> Any:
 
 
 def as_run_error(error: Exception) -> RunError:
+    """Wrap any exception in a `RunError` that keeps its traceback."""
     if isinstance(error, RunError):
         return error
     summary = one_line(error)

@@ -1,4 +1,4 @@
-"""Show how far a site is with a long job, to whoever waits for the run."""
+"""Progress, notes and warnings, as events that reach the user from any site or process."""
 
 import json
 import logging
@@ -44,21 +44,23 @@ def tell(kind: str, text: str) -> None:
 
 @cache
 def warn_once(text: str) -> None:
-    """A warning that would otherwise come again for each site, round or run."""
+    """Give a warning once per process, and not again for each site, round or run."""
     tell("warning", text)
 
 
 def append_event(path: str, event: Event) -> None:
+    """Append an event to a file as one JSON line, for another process to read."""
     with open(path, "ab", buffering=0) as file:  # one write, so that processes do not interleave
         file.write(f"{json.dumps(event)}\n".encode())
 
 
 def print_event(event: Event) -> None:
+    """Print an event as a marked line, which the user's process finds in the ServerApp's log."""
     print(f"{EVENT_MARK}{json.dumps(event)}", flush=True)
 
 
 def pass_on(event: Event, sink: EventSink) -> bool:
-    """Report an event of another process, or raise it. Returns whether the run has ended."""
+    """Forward another process's event, or raise its error. Returns whether the run has ended."""
     if event["event"] == "bad-input":
         raise InputError(event["text"])
     if event["event"] == "failed":
@@ -68,11 +70,14 @@ def pass_on(event: Event, sink: EventSink) -> bool:
 
 
 class Job:
+    """A long task of `total` steps, whose progress the user sees."""
+
     def __init__(self, text: str, total: int, unit: str = "images") -> None:
         self._event: Event = {"event": "job", "text": text, "done": 0, "total": total, "unit": unit}
         self._told = self._logged = time.monotonic()
 
     def advance(self, count: int) -> None:
+        """Count `count` more steps as done, and report the progress at a limited rate."""
         event = self._event
         now = time.monotonic()
         event["done"] += count

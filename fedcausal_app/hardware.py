@@ -19,6 +19,7 @@ GPU_FLAG = '--federation-config "client-resources-num-gpus=0.5"'
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    """The device called `name`, or for `auto` the first that works of CUDA, MPS and the CPU."""
     available = {
         "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
         "mps": int(torch.backends.mps.is_available()),
@@ -61,7 +62,7 @@ def gpu_fault(device: str = "cuda") -> str | None:
 
 @cache
 def _has_nvidia_gpu() -> bool:
-    """By the driver's own program, which knows it also where PyTorch does not."""
+    """Ask `nvidia-smi`, which finds a GPU even where PyTorch does not."""
     try:
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
@@ -77,7 +78,7 @@ def _try_gpu(device: str) -> None:
 
 @contextmanager
 def repeatable(is_wanted: bool) -> Iterator[None]:
-    """Allow only algorithms that give the same result each time. A CPU's always do."""
+    """If wanted, let PyTorch use only deterministic algorithms within the block."""
     if not is_wanted or torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -90,7 +91,10 @@ def repeatable(is_wanted: bool) -> Iterator[None]:
 
 
 def choose_precision(name: str, device: torch.device, is_heavy: bool = False) -> str:
-    """On a CPU, only a heavy network gains more from bfloat16 than the conversions cost."""
+    """Resolve the precision `auto` to `fp32`, `bf16` or `fp16` for a device.
+
+    On a CPU, only a heavy network gains more from bfloat16 than the conversions cost.
+    """
     if name != "auto":
         return name
     if device.type == "cuda":
@@ -99,7 +103,7 @@ def choose_precision(name: str, device: torch.device, is_heavy: bool = False) ->
 
 
 def has_native_bf16() -> bool:
-    """Without these instructions, bfloat16 is slower than float32."""
+    """Whether the CPU has bfloat16 instructions, without which it is slower than float32."""
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return torch.backends.mkldnn.is_available() and any(
         getattr(torch.cpu, check, lambda: False)() for check in checks
@@ -118,6 +122,7 @@ def _blas() -> Any:
 
 @contextmanager
 def using_threads(threads: int | None) -> Iterator[None]:
+    """Limit PyTorch's and NumPy's CPU threads within the block. `None` changes nothing."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
@@ -128,5 +133,6 @@ def using_threads(threads: int | None) -> Iterator[None]:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    """`torch.autocast` at the given precision. It is off for `fp32`."""
     mixed = precision != "fp32"
     return torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed)

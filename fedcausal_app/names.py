@@ -1,4 +1,4 @@
-"""When two spellings are one name."""
+"""Compare and print the names of classes, domains and sites, however they were typed."""
 
 import hashlib
 import re
@@ -13,13 +13,13 @@ _SEPARATOR = re.compile(r"(?<=[^\W_])[ _-](?=[^\W\d_])|(?<=[^\W\d_])[ _-](?=\d)"
 
 @lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
-    """The same for `No Tumor`, `no_tumor` and `notumor`, and for `01`, `1` and `1.0`."""
+    """A key to compare names by: equal for `No Tumor` and `no_tumor`, or for `01` and `1.0`."""
     key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return re.sub(r"^0*(\d+?)(\.0+)?$", r"\1", _SEPARATOR.sub("", key))
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
-    """For each key, in order of key, its commonest spelling."""
+    """Map each `name_key` among `names` to its commonest spelling, sorted by key."""
     tidy: Counter[str] = Counter()
     for name, count in Counter(names).items():
         tidy[unicodedata.normalize("NFC", name).strip()] += count
@@ -36,6 +36,7 @@ def folder_name(name: str) -> str:
 
 
 def some_of(names: Iterable[str], most: int = 8) -> str:
+    """The first `most` names in sorted order, for a message: "a, b and 3 more"."""
     listed = sorted(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest

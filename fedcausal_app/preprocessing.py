@@ -1,4 +1,4 @@
-"""How a backbone wants its images."""
+"""The image size, crop and normalisation that a backbone expects."""
 
 from dataclasses import dataclass
 

@@ -13,4 +13,5 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 
 def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:
+    """A NumPy generator for one purpose, seeded by `derive_seed`."""
     return np.random.default_rng(derive_seed(seed, *purpose))

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and that carry a format version."""
+"""Read and write files: atomic writes, locks, hashes and format versions."""
 
 import errno
 import hashlib
@@ -28,6 +28,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The path for an output. Raises `InputError` if it exists and may not be overwritten."""
     out = user_path(path)
     if os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
@@ -72,7 +73,7 @@ def set_aside(path: Path) -> Path:
 
 @contextmanager
 def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
-    """Hold a folder for this process alone, or refuse with the message `busy`."""
+    """Lock a folder against other processes, or raise `InputError(busy)` after `seconds`."""
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,21 +95,24 @@ def decode_text(raw: bytes) -> str:
 
 
 def as_text(cell: str) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
+    """Escape a CSV cell that a spreadsheet would take for a formula."""
     is_formula = cell.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
     return f"'{cell}" if is_formula else cell
 
 
 def file_sha256(path: Path) -> str:
+    """The SHA-256 of a file's bytes, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_sha256(content: object) -> str:
+    """The SHA-256 of a value's JSON form, in hex."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def check_format(version: object, path: Path) -> None:
+    """Raise `InputError` unless `version` is the format that this release reads."""
     if version is None:
         raise damaged(path, ValueError("it has no format number"))
     if str(version) != str(FORMAT):
@@ -119,12 +123,14 @@ def check_format(version: object, path: Path) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a JSON object atomically, with the format number added."""
     text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
     with atomic(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote. Raises `DamagedFileError` if it is missing or damaged."""
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

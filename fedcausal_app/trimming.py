@@ -1,4 +1,4 @@
-"""What the cache holds, and removing what was used longest ago."""
+"""List what the cache holds, and remove its least recently used entries."""
 
 import time
 from collections import defaultdict
@@ -20,7 +20,7 @@ KEPT = ("datasets", "sites")
 
 
 class Entry(NamedTuple):
-    """Files that are of use only together."""
+    """One item in the cache: files that are used, and removed, together."""
 
     used: float  # when a run last read them, in seconds since 1970
     size: int  # bytes
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
 
 
 def entries() -> Iterator[Entry]:
+    """Every entry in the cache, including the kinds that are never trimmed."""
     root = cache_folder()
     for kind, patterns in (_TRIMMED | dict.fromkeys(KEPT, ("**/*",))).items():
         by_stem = defaultdict(list)

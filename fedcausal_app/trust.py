@@ -24,14 +24,18 @@ class UntrustedCodeError(InputError):
 
 
 def check_code_of(settings: DataSettings, folder: Path, trust_code: bool) -> None:
-    """`import_stored`, for the method and the dataset that the run in `folder` names."""
+    """Import the method and dataset of the run in `folder`, under `import_stored`'s checks."""
     import_stored("method", settings.algorithm, folder, trust_code)
     if names_python_object(settings.data):
         import_stored("dataset", settings.data, folder, trust_code)
 
 
 def check_config(path: str | os.PathLike[str], flags: Mapping[str, Any], trust_code: bool) -> None:
-    """`import_stored` for what a run's config.yaml names, unless `flags` replace it."""
+    """Import the code that a stored run's config.yaml names, under `import_stored`'s checks.
+
+    A key that `flags` replace is passed over, and so is a file outside a run's or comparison's
+    folder.
+    """
     folder = user_path(path).absolute().parent
     if any((folder / mark).exists() for mark in _MARKS):
         stored = gather({"config": path})
@@ -69,7 +73,7 @@ def import_stored(kind: str, name: str, folder: Path, trust_code: bool) -> None:
 
 
 def _own_folders(folder: Path) -> list[Path]:
-    """The folder, and the run and comparison around it, both as it is named and where it lies."""
+    """The folder and any run or comparison around it, with links both kept and resolved."""
     own = []
     for place in (Path(os.path.abspath(folder)), folder.resolve()):
         own.append(place)
@@ -80,7 +84,7 @@ def _own_folders(folder: Path) -> list[Path]:
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
-    """By its name or through any links, which can lead out of a folder as well as into it."""
+    """Whether `path` is in `folder` by name or through links, which can lead out as well as in."""
     named = Path(os.path.abspath(path))
     return any(step.resolve().is_relative_to(folder.resolve()) for step in (named, *named.parents))
 

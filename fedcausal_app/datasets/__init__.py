@@ -1,4 +1,4 @@
-"""Images, and how they are dealt to sites. Nothing here knows of methods or of Flower."""
+"""Read labelled images and partition them among sites, independently of methods and Flower."""
 
 from pathlib import Path
 from typing import Any

@@ -32,6 +32,8 @@ _READER_VERSION = 4
 
 
 class Decoded(NamedTuple):
+    """A list of images after decoding, one row for each. An unreadable image's row is black."""
+
     store: Pixels  # mapped from disk
     pictures: list[str]  # a hash of each row's pixels at full size: equal for duplicates
     unreadable: dict[int, str]  # row: reason
@@ -39,7 +41,7 @@ class Decoded(NamedTuple):
 
 
 def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: str) -> Decoded:
-    """From the cache, which needs no right to write, or else decoded into it."""
+    """Load the images from the cache, or decode them into it. A hit needs no right to write."""
     contents = [content_hash(source) for source in sources]
     store = _store_of(contents, preprocessing)
     if decoded := _open_if_whole(store, contents):
@@ -53,6 +55,7 @@ def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: st
 
 @contextmanager
 def writing_cache(folder: Path) -> Iterator[None]:
+    """Create a cache folder, and turn an `OSError` within the block into advice for the user."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -70,7 +73,11 @@ def mark_used(path: Path) -> None:
 
 
 def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> str:
-    """For a file that cannot be read it is the reason, so it changes once the file can be."""
+    """A hash of an image's bytes, without decoding it.
+
+    For a file that cannot be read it is the reason instead, so it changes once the file can be
+    read.
+    """
     if isinstance(source, Collage):
         return "".join(content_hash(path, read) for path in source)
     if isinstance(source, Corrupted):

@@ -1,4 +1,4 @@
-"""Find the sets that a card names, or download them, or say what to put where."""
+"""Benchmark cards: find the datasets that a card lists, download them, or say where to put them."""
 
 import os
 from collections.abc import Iterator
@@ -19,11 +19,12 @@ _may_download = ContextVar("may_download", default=True)
 
 
 class MissingDataError(InputError):
-    """A card's set is not on this machine."""
+    """A dataset that a card lists is not on this machine."""
 
 
 @contextmanager
 def without_downloads(applies: bool = True) -> Iterator[None]:
+    """If it `applies`, missing data raises `MissingDataError` in the block and is not fetched."""
     token = _may_download.set(not applies)
     try:
         yield
@@ -32,16 +33,17 @@ def without_downloads(applies: bool = True) -> Iterator[None]:
 
 
 def data_folder() -> Path:
+    """Where benchmarks are kept: `$FEDCAUSAL_DATA`, or `~/.local/share/fedcausal`."""
     return user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
 
 
 def is_at_hand(card: Spec) -> bool:
-    """Whether any of the card's data is on this machine. One without sets brings its own."""
+    """Whether any of the card's data is on this machine. A card that lists none needs none."""
     return "sets" not in card or any(find_layout(data_folder(), one) for one in card["sets"])
 
 
 def obtain(dataset: Spec) -> tuple[Spec, Path]:
-    """The layout and the folder in which a set lies."""
+    """The layout and folder of one of a card's datasets, which is downloaded if need be."""
     root = data_folder()
     failure = ""
     if "download" in dataset and not _may_download.get():
@@ -61,6 +63,7 @@ def obtain(dataset: Spec) -> tuple[Spec, Path]:
 
 
 def read_card(card: Spec, settings: DataSettings) -> Collection:
+    """List the labelled images of a benchmark that is split by domain."""
     collection = Collection([])
     sets = card["sets"]
     if card["protocol"].get("any-domains"):

@@ -1,7 +1,8 @@
-"""The spurious-correlation protocol of FedUni's appendix D.
+"""The coloured benchmarks, by the spurious-correlation protocol of FedUni's appendix D.
 
-Kinds 0 to 4 are class 0 and kinds 5 to 9 are class 1. With probability p an image has its class's
-colour (green for class 0, red for class 1), and otherwise the other one.
+A kind is one of the ten original labels. Kinds 0 to 4 are class 0 and kinds 5 to 9 are class 1.
+With probability p an image has its class's colour (green for class 0, red for class 1), and
+otherwise the other one.
 """
 
 from dataclasses import replace
@@ -28,7 +29,10 @@ _LARGEST_KEPT = 64  # px; larger images are resized batch by batch
 
 
 class ColoredData:
-    """Each source has a few kinds of each class and a high p. The target tests every p."""
+    """A coloured benchmark as `FederatedData`.
+
+    Each source has a few kinds of each class and a high p. The one target is tested at every p.
+    """
 
     def __init__(self, card: Spec, settings: DataSettings) -> None:
         check_no_target(settings)
@@ -101,7 +105,7 @@ def as_collection(card: Spec, settings: DataSettings) -> Collection:
 
 
 class _Painted:
-    """Image i in red at row 2i, and in green at row 2i + 1."""
+    """A `Store` of grey images in both colours: image i is red at row 2i and green at 2i + 1."""
 
     def __init__(self, images: Pixels, preprocessing: Preprocessing) -> None:
         self._images, self._preprocessing = images, preprocessing

@@ -13,6 +13,7 @@ _WHITES = (255, 4095, 65535)
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
+    """The image in RGB, with its EXIF rotation and colour profile applied, and laid on white."""
     is_inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
     image.load()
     with suppress(Exception):  # broken metadata does not make a picture unreadable

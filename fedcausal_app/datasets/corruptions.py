@@ -74,7 +74,10 @@ CORRUPTIONS: dict[str, Callable[[Colours, float, Random], Colours]] = {
 
 
 def corrupt(picture: Image.Image, corruption: str, severity: int) -> Image.Image:
-    """The picture's own pixels seed the noise, so that every run tests on the same images."""
+    """Apply one of `CORRUPTIONS` at a severity from 1 to 5.
+
+    The picture's own pixels seed the noise, so that every run tests on the same images.
+    """
     rng = derive_rng(severity, corruption, hashlib.sha256(picture.tobytes()).hexdigest())
     return _picture(CORRUPTIONS[corruption](np.asarray(picture) / 255, severity / 5, rng))
 

@@ -1,4 +1,4 @@
-"""A domain's images, decoded, and what ties images to one another."""
+"""Decode a domain's images, and find the duplicates and groups that must stay together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from fedcausal_app.settings.schema import DataSettings
 
 @dataclass(frozen=True)
 class DecodedDomain:
-    """The readable images of one domain. `records` and `pictures` follow `images`."""
+    """The readable images of one domain. `images`, `records` and `pictures` are in one order."""
 
     classes: tuple[str, ...]
     images: Split
@@ -31,6 +31,7 @@ class DecodedDomain:
 def check_readable(
     name: str, readable: int, skipped: dict[str, str], settings: DataSettings
 ) -> None:
+    """Raise `InputError` if more than the share `max-unreadable` of the files was skipped."""
     total, limit = readable + len(skipped), settings.max_unreadable
     if skipped and (len(skipped) > limit * total or not readable):
         path, reason = next(iter(skipped.items()))
@@ -44,6 +45,7 @@ def check_readable(
 def decode_domain(
     domain: str, records: Sequence[Record], preprocessing: Preprocessing
 ) -> DecodedDomain:
+    """Decode a domain's images through the cache, and number their classes."""
     decoded = decode_all([record.image for record in records], preprocessing, domain)
     check_contents(records, decoded.contents)
     rows = np.delete(np.arange(len(records)), list(decoded.unreadable))
@@ -66,7 +68,7 @@ def decode_domain(
 
 
 def number_units(domains: Mapping[str, DecodedDomain]) -> dict[str, Indices]:
-    """A unit number for each image. Duplicates and images of one group share a unit."""
+    """For each domain, a unit number for each image. Duplicates and groups share a unit."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -1,4 +1,4 @@
-"""Leave domains out: each target only tests, and each other domain is dealt to clients."""
+"""Leave-domains-out: a target domain only tests, and every other is divided among clients."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,9 +18,10 @@ from fedcausal_app.settings.schema import DataSettings
 
 
 class DomainData:
-    """With `official_tests`, a target is scored on its test part, and sources' go unused.
+    """A collection as `FederatedData`, with sites made from its domains.
 
-    Unless it `is_whole`, the federation has other domains, on other machines.
+    With `official_tests`, a target is scored only on its test part, and the sources' test parts are
+    not used. `is_whole` is false at a deployed site, where the other domains lie on other machines.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Download a benchmark. It gets its folder only once it is whole and checked."""
+"""Download a benchmark. Its folder appears only once it is complete and checked."""
 
 import hashlib
 import math
@@ -18,11 +18,12 @@ _MEGABYTE = 2**20
 
 
 def is_offline() -> bool:
+    """Whether `$FEDCAUSAL_OFFLINE` forbids downloads."""
     return os.environ.get("FEDCAUSAL_OFFLINE", "0").lower() not in ("", "0", "false", "no")
 
 
 def download(source: Mapping[str, Any], root: Path) -> None:
-    """Fill `root / source["into"]`. It raises whatever the network or the disk does."""
+    """Download a card's `source` into `root / source["into"]`. Errors are not caught."""
     target = root / source["into"]
     target.parent.mkdir(parents=True, exist_ok=True)
     staging = target.with_name(f".{target.name}.partial")

@@ -23,7 +23,10 @@ Features = NDArray[np.float32]
 
 
 class FeatureCache:
-    """`recipe` holds all that decides an image's features, other than its pixels."""
+    """A frozen encoder's features on disk, looked up by each image's digest.
+
+    `recipe` is any JSON value that holds all that decides the features, other than the pixels.
+    """
 
     def __init__(self, recipe: object) -> None:
         self._folder = cache_folder() / "features" / json_sha256(recipe)
@@ -40,6 +43,7 @@ class FeatureCache:
             yield
 
     def lacking(self, digests: Sequence[bytes]) -> list[bytes]:
+        """The digests for which the cache has no features."""
         self._index_new_shards()
         return [digest for digest in digests if digest not in self._places]
 
@@ -61,6 +65,7 @@ class FeatureCache:
         return sorted(missing)
 
     def write(self, digests: Sequence[bytes], features: Features) -> None:
+        """Store the features of these images as one new shard."""
         images = np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), -1)
         shard: Arrays = {"images": images, "features": features}
         with writing_cache(self._folder):

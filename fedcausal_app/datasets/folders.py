@@ -1,4 +1,4 @@
-"""A folder of images, whose layout says each one's domain, class and part."""
+"""Read a folder of images, whose subfolders give each image's domain, class and split."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,11 @@ class _Leaf(NamedTuple):
 
 
 def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
-    """Unless told, take the top folders for domains if most images lie two levels down or more."""
+    """List the images laid out as `<domain>/<class>/<image>` or as `<class>/<image>`.
+
+    If `has_domains` is unset, the top folders are domains when most images lie two or more levels
+    down.
+    """
     warnings: list[str] = []
     leaves = _find_leaves(root, warnings)
     if has_domains is None:

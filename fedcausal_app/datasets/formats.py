@@ -1,4 +1,4 @@
-"""The files in which benchmarks are published. Each reader gives images and their numbers."""
+"""Readers for the file formats of benchmarks. Each returns images and their class numbers."""
 
 import bz2
 import gzip
@@ -39,6 +39,8 @@ def _unpacked(path: Path) -> bytes:
 
 
 def read_idx(images: Path, labels: Path) -> Labelled:
+    """Read MNIST's IDX format, plain or compressed."""
+
     def read(path: Path, rank: int) -> Pixels:
         with reading(path):
             raw = _unpacked(path)
@@ -51,7 +53,7 @@ def read_idx(images: Path, labels: Path) -> Labelled:
 
 
 def read_libsvm(path: Path) -> Labelled:
-    """USPS, with pixels from -1 to 1, and with each digit's label one too high."""
+    """Read USPS in LIBSVM's format, where pixels run from -1 to 1 and labels from 1."""
     from sklearn.datasets import load_svmlight_file
 
     values, labels = load_svmlight_file(BytesIO(_unpacked(path)), n_features=256, zero_based=False)
@@ -59,6 +61,7 @@ def read_libsvm(path: Path) -> Labelled:
 
 
 def read_hdf5(path: Path, part: str) -> Labelled:
+    """Read the `train` or `test` part of USPS from an HDF5 file."""
     try:
         import h5py
     except ImportError:

@@ -27,6 +27,8 @@ FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw"}
 
 
 class UnreadableImageError(InputError):
+    """A file cannot be read as an image. `reason` says why, without the path."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"Cannot read {path} as an image ({reason}). Replace or remove it.")
         self.reason = reason
@@ -76,6 +78,7 @@ def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Ima
 
 
 def read_image(source: Source, preprocessing: Preprocessing) -> Pixels:
+    """Decode, crop and resize an image, to uint8 pixels of shape (3, size, size)."""
     return to_pixels(open_image(source), preprocessing)
 
 
@@ -85,11 +88,12 @@ def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
 
 
 def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
-    """An RGB picture as (3, size, size)."""
+    """Crop and resize an RGB picture, to uint8 pixels of shape (3, size, size)."""
     return np.asarray(crop_and_resize(picture, preprocessing)).transpose(2, 0, 1)
 
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The picture as a square of `preprocessing.size` pixels."""
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
     left, top, right, bottom = _box(image.size, preprocessing)
     size = preprocessing.size

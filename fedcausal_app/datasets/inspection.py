@@ -13,7 +13,7 @@ _SMALLEST = Preprocessing(1, interpolation="nearest")  # only the hashes matter 
 
 
 def inspect_collection(collection: Collection) -> dict[str, Any]:
-    """`docs/data.md` describes the result."""
+    """Count a dataset's classes, skipped files and duplicates. `docs/data.md` lists the keys."""
     by_domain = collection.by_domain()
     decoded = {name: decode_domain(name, records, _SMALLEST) for name, records in by_domain.items()}
     classes = spellings(name for one in decoded.values() for name in one.classes)

@@ -17,7 +17,7 @@ Spec = Mapping[str, Any]  # a card, or one of its sets or layouts
 
 
 def locate(root: Path, relative: str) -> Path | None:
-    """`root/relative`, however its names are typed. A file may also be there as `.gz`."""
+    """Find `root/relative` in any spelling of its names, or as `.gz`. `None` if it is absent."""
     for name in Path(relative).parts:
         present = sorted(os.listdir(root)) if root.is_dir() else []
         keys = (name_key(name), name_key(f"{name}.gz"))
@@ -29,7 +29,7 @@ def locate(root: Path, relative: str) -> Path | None:
 
 
 def find_layout(root: Path, dataset: Spec) -> tuple[Spec, Path] | None:
-    """The first of a set's layouts that is there whole, and its folder."""
+    """The first of a dataset's layouts whose files are all under `root`, and its folder."""
     for layout in dataset["layouts"]:
         needed = [name for names in layout.get("files", {}).values() for name in names]
         needed += layout.get("has", [])
@@ -43,7 +43,7 @@ def find_layout(root: Path, dataset: Spec) -> tuple[Spec, Path] | None:
 
 
 def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: DataSettings) -> Collection:
-    """A set's records. Those of a set that is one domain get the set's name as their domain."""
+    """List the labelled images of one of a card's datasets, from the layout in `folder`."""
     domain = dataset.get("domain")
     if layout["reader"] == "folders":
         collection = read_folder(folder, has_domains=not domain)
@@ -76,7 +76,7 @@ def _with_class_names(records: list[Record], classes: list[str]) -> list[Record]
 def read_arrays(
     layout: Spec, folder: Path, settings: DataSettings
 ) -> Iterator[tuple[str, formats.Labelled]]:
-    """Each part of a layout that keeps its images in arrays."""
+    """Yield the name, and the images and labels, of each part of a layout that holds arrays."""
     for part, names in layout["files"].items():
         paths = [locate(folder, name) or folder / name for name in names]
         with formats.reading(paths[0]):

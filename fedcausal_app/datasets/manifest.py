@@ -27,6 +27,7 @@ _BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 
 
 def read_manifest(path: Path) -> Collection:
+    """List the images of a CSV manifest. Rows without a path or a label are skipped."""
     collection = Collection([])
     listing = cache(_list_folder)  # each folder is listed once
     seen: dict[Path, tuple[int, Record]] = {}

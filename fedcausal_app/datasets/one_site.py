@@ -18,6 +18,7 @@ SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "cla
 
 
 def read_site(name: str, path: Path) -> Collection:
+    """List a deployed site's folder or manifest, as one domain called `name`."""
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Correct 'data' in the profile.")
     found = read_folder(path, has_domains=False) if path.is_dir() else read_manifest(path)
@@ -25,7 +26,10 @@ def read_site(name: str, path: Path) -> Collection:
 
 
 class OneSite:
-    """A run can hold out a site that trains, but cannot make one train that only evaluates."""
+    """A deployed site's own images as `FederatedData`.
+
+    A run can hold out a site that `trains` as a target, but cannot make any other site train.
+    """
 
     def __init__(
         self, name: str, path: Path, trains: bool, domain: str | None, settings: DataSettings

@@ -114,7 +114,7 @@ class Partitioner:
         check_enough(domain, len(heads), count, least)
         labels = self.domains[domain].images.labels[positions[heads]]
         classes = len(self.domains[domain].classes)
-        rng = self._rng(domain, "deal")  # anew, so that a given validation part is skewed alike
+        rng = self._rng(domain, "deal")  # anew, so a user's validation part gets the same skew
         if settings.dirichlet:
             shares = rng.dirichlet([settings.dirichlet] * count, classes)
             shards = partitions.partition_by_shares(labels, shares, least, rng)
@@ -140,6 +140,7 @@ class Partitioner:
 
 
 def check_enough(domain: str, images: int, clients: int, least: int = 2) -> None:
+    """Raise `InputError` unless the domain has `least` images for each client."""
     if images < least * clients:
         where = " on one side of its own split" if least == 1 else ""
         raise InputError(

@@ -1,4 +1,4 @@
-"""Seeded ways to divide images. Every one is disjoint and complete, and none draws again."""
+"""Seeded partitions of labelled images. Each is disjoint and complete, and needs no retry."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,7 @@ def _shuffled_by_class(labels: Indices, rng: np.random.Generator) -> Indices:
 
 
 def by_owner(owner: Indices, clients: int) -> list[Indices]:
+    """For each client, the positions at which `owner` holds its number."""
     order = np.argsort(owner, kind="stable")
     return np.split(order, np.searchsorted(owner[order], range(clients)))[1:]
 
@@ -31,7 +32,7 @@ def partition_evenly(labels: Indices, clients: int, rng: np.random.Generator) ->
 def partition_by_shares(
     labels: Indices, shares: np.ndarray, least: int, rng: np.random.Generator
 ) -> list[Indices]:
-    """Give each client `shares[class, client]` of each class, and then `least` images at the least.
+    """Give each client `shares[class, client]` of each class, and at least `least` images.
 
     A client that falls short takes from the fullest, so a small α needs no second draw.
     """
@@ -51,7 +52,7 @@ def partition_by_shares(
 
 
 def pick(labels: Indices, count: int, rng: np.random.Generator) -> Indices:
-    """`count` positions with classes in proportion. A class's only image is picked last."""
+    """A stratified sample of `count` positions. A class's only image is picked last."""
     order = _shuffled_by_class(labels, rng)
     shared = order[np.bincount(labels)[labels[order]] > 1] if len(labels) else order
     if len(shared) > count:
@@ -65,12 +66,13 @@ def share_of(total: int, share: float) -> int:
 
 
 def hold_out(labels: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
-    """The positions kept and those held out."""
+    """A stratified split: the positions that are kept, and the `share` that is held out."""
     held = pick(labels, share_of(len(labels), share), rng)
     return np.delete(np.arange(len(labels)), held), held
 
 
 def train_and_validation(images: Split, share: float, rng: np.random.Generator) -> dict[str, Split]:
+    """A stratified split into `train` and `validation`, which gets `share` of the images."""
     train, validation = hold_out(images.labels, share, rng)
     return {"train": images.take(train), "validation": images.take(validation)}
 
@@ -78,7 +80,7 @@ def train_and_validation(images: Split, share: float, rng: np.random.Generator) 
 def draw_subsets(
     kinds: Sequence[int], size: int, clients: int, rng: np.random.Generator
 ) -> list[list[int]]:
-    """`size` random kinds for each client. With enough clients, no kind is left without one."""
+    """Draw `size` of the classes `kinds` for each client, covering all if there are enough."""
     unused = rng.permutation(kinds).tolist()
     subsets = []
     for _ in range(clients):

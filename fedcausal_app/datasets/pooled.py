@@ -16,7 +16,7 @@ POOLED = "pooled"
 
 
 class PooledData:
-    """It trains and validates on the very images on which its `members` would."""
+    """`FederatedData` with one source, which joins the splits of all the sources in `members`."""
 
     def __init__(self, data: FederatedData) -> None:
         if POOLED in data.targets:

@@ -18,13 +18,16 @@ from fedcausal_app.storage import atomic, cache_folder, user_path
 
 
 def import_dataset(name: str) -> Any:
-    """`package.module:name`, which is a dataset or a function that returns one."""
+    """Import `package.module:name`, which is a dataset or a function that returns one."""
     found = import_named("dataset", name)
     return found() if callable(found) else found
 
 
 def export_dataset(dataset: Any) -> Path:
-    """The manifest of a dataset, or of a mapping from site or split names to datasets."""
+    """Write a dataset to the cache as PNG files, and return the path of their manifest.
+
+    `dataset` may also be a mapping from the names of sites or splits to datasets.
+    """
     folder = cache_folder().absolute() / "datasets"
     text = io.StringIO()
     writer = csv.writer(text)

@@ -38,6 +38,8 @@ class Collage(NamedTuple):
 
 
 class Corrupted(NamedTuple):
+    """A picture with one of `corruptions.CORRUPTIONS` applied to it."""
+
     picture: "Source"
     corruption: str
     severity: int
@@ -47,6 +49,8 @@ Source = Path | Pixels | Collage | Corrupted  # an array is (height, width) or (
 
 
 class Record(NamedTuple):
+    """One labelled image, not yet decoded."""
+
     image: Source
     label: str
     domain: str
@@ -56,6 +60,8 @@ class Record(NamedTuple):
 
 @dataclass
 class Collection:
+    """All the records that a reader found, with the files that it skipped and its warnings."""
+
     records: list[Record]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it has no record
     warnings: list[str] = field(default_factory=list)
@@ -76,17 +82,18 @@ class Collection:
 
 @lru_cache
 def part_of(name: str) -> Part | None:
+    """The split that a name such as `Training` or `val` stands for, if any."""
     return next((part for part, keys in _PARTS.items() if name_key(name) in keys), None)
 
 
 def describe(record: Record, row: int) -> str:
-    """Names an image in a message. `row` is its place in its domain."""
+    """How a message names an image: by its path, or else by its `row` in its domain."""
     image = record.image.picture if isinstance(record.image, Collage | Corrupted) else record.image
     return str(image) if isinstance(image, Path) else f"{record.domain}, image {row}"
 
 
 def check_distinct(names: Iterable[str], where: str) -> None:
-    """Refuse names that were set side by side, yet would be taken for one."""
+    """Raise `InputError` if two of the names differ only in how they are typed."""
     seen: dict[str, str] = {}
     for name in sorted(names):
         if (other := seen.setdefault(name_key(name), name)) != name:

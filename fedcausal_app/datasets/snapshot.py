@@ -1,4 +1,4 @@
-"""Hold a run to the data that a comparison saw when it named the run's folder by that data."""
+"""Check that every run of a comparison reads the data that the comparison began with."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ _CHANGED = (
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Some domains of a collection, as they were at one moment."""
+    """Hashes of some domains of a collection, as they were at one moment."""
 
     domains: tuple[str, ...]  # empty for all
     fingerprint: str  # of every image's content, label, domain, part and group
@@ -34,6 +34,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, collection: Collection, domains: tuple[str, ...]) -> Self:
+        """Take a snapshot of these domains, or of all if none is named. It reads every file."""
         records = _in_domains(collection, domains)
         hashes = [content_hash(record.image) for record in records]
         rows = _rows(hashes, records)
@@ -45,7 +46,7 @@ _held: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 @contextmanager
 def holding_to(snapshot: Snapshot | None) -> Iterator[None]:
-    """Within this, reading other data than the snapshot's raises `InputError`."""
+    """Within the block, reading other data than the snapshot's raises `InputError`."""
     token = _held.set(snapshot)
     try:
         yield
@@ -54,18 +55,19 @@ def holding_to(snapshot: Snapshot | None) -> Iterator[None]:
 
 
 def is_held() -> bool:
+    """Whether `holding_to` has set a snapshot."""
     return _held.get() is not None
 
 
 def check_listing(collection: Collection) -> None:
-    """That the same files are there, under the same labels."""
+    """Raise `InputError` if the files or labels differ from the current snapshot's, if any."""
     snapshot = _held.get()
     if snapshot and _listing(_in_domains(collection, snapshot.domains)) != snapshot.listing:
         raise InputError(_CHANGED)
 
 
 def check_contents(records: Sequence[Record], hashes: Sequence[str]) -> None:
-    """That the bytes that were decoded, which have these `hashes`, are the same."""
+    """Raise `InputError` if the decoded files' `hashes` are not in the current snapshot, if any."""
     snapshot = _held.get()
     if snapshot and not np.isin(_numbers(_rows(hashes, records)), snapshot.images).all():
         raise InputError(_CHANGED)

@@ -10,6 +10,7 @@ _FOR_DOMAINS += ["test_share", "images_per_domain"]
 
 
 def check_no_target(settings: DataSettings) -> None:
+    """Refuse the settings that apply only to data with domains, such as `target`."""
     if key := next((key for key in _FOR_DOMAINS if getattr(settings, key)), None):
         raise InputError(
             f"{settings.data!r} has no domains to hold out or deal: it has its own protocol, and "
@@ -18,8 +19,10 @@ def check_no_target(settings: DataSettings) -> None:
 
 
 def draw_source_p(settings: DataSettings, rng: np.random.Generator) -> float:
+    """Draw one source's p uniformly from the range `source-p`."""
     return rng.uniform(min(settings.source_p), max(settings.source_p))
 
 
 def name_of_test(p: float) -> str:
+    """The name of the test split at this p, such as `p=0.1`."""
     return f"p={float(p)}"

@@ -17,7 +17,11 @@ Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 def read_table(
     path: Path, columns: Mapping[str, Iterable[str]], required: Iterable[str]
 ) -> Iterator[Row]:
-    """The rows below the header, which is the first line that names the required columns."""
+    """Yield the line number and the cells of each row below the header.
+
+    `columns` maps each column to the names that it may have. The header is the first line that has
+    all the `required` columns.
+    """
     try:
         raw = path.read_bytes()
         if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

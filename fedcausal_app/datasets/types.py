@@ -22,7 +22,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of a store, which may be on disk. A site's splits share one store."""
+    """Labelled images, as rows of a store that may be on disk. A site's splits share a store."""
 
     store: Store
     rows: Indices
@@ -40,12 +40,15 @@ class Split:
         return len(self.rows)
 
     def inputs(self, positions: Indices | slice) -> NDArray[Any]:
+        """Load the images, or their cached features, at these positions."""
         return np.ascontiguousarray(self.store[self.rows[positions]])
 
     def chunks(self, size: int) -> Iterator[NDArray[Any]]:
+        """Yield all inputs in order, in batches of `size`."""
         return (self.inputs(slice(start, start + size)) for start in range(0, len(self), size))
 
     def take(self, positions: Indices) -> "Split":
+        """The subset at these positions. No image is copied."""
         return Split(
             self.store,
             self.rows[positions],
@@ -57,7 +60,7 @@ class Split:
         )
 
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
-        """Number the labels by the shared class list, and leave out classes that it lacks."""
+        """Renumber the labels from the class list `own` to `shared`, dropping classes it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
         renumbered = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)
         labels = renumbered[self.labels]
@@ -66,7 +69,7 @@ class Split:
 
 @dataclass(frozen=True)
 class SiteData:
-    """A source has the splits `train` and `validation`; a target has one for each test."""
+    """One site's images. A source has the splits `train` and `validation`, a target its tests."""
 
     classes: tuple[str, ...]
     splits: dict[str, Split]
@@ -76,6 +79,8 @@ class SiteData:
 
 
 class FederatedData(Protocol):
+    """A dataset divided into sites: `sources` train, and `targets` only test."""
+
     sources: list[str]
     targets: list[str]
 

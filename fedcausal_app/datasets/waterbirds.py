@@ -36,6 +36,8 @@ CLASSES = ("landbird", "waterbird")
 
 
 class Bird(NamedTuple):
+    """One image of a bird on a background."""
+
     image: Source
     photo: str  # `species/file`: the same for one bird on either background
     label: int
@@ -44,6 +46,7 @@ class Bird(NamedTuple):
 
 
 def read_birds(card: Spec) -> list[Bird]:
+    """List the official Waterbirds, or compose them from CUB and Places, as the card says."""
     folders = [obtain(dataset)[1] for dataset in card["sets"]]
     return _official(*folders) if len(folders) == 1 else _rebuilt(card["protocol"], *folders)
 
@@ -86,6 +89,7 @@ def _rebuilt(protocol: Spec, cub: Path, masks: Path, places: Path) -> list[Bird]
 
 
 def as_collection(birds: list[Bird]) -> Collection:
+    """The birds as records, with their background as the domain."""
     records = []
     for bird in birds:
         part = "test" if bird.is_test else "train"
@@ -94,6 +98,8 @@ def as_collection(birds: list[Bird]) -> Collection:
 
 
 class WaterbirdsData:
+    """Waterbirds as `FederatedData`. Sources differ in species, and the target tests each p."""
+
     def __init__(self, card: Spec, settings: DataSettings) -> None:
         check_no_target(settings)
         self._settings = settings
@@ -115,13 +121,12 @@ class WaterbirdsData:
                 subset += kinds[:count] + kinds[count + client :: clients]
         trains = np.flatnonzero(self._is_test == 0)
         heads = trains[first_occurrences(self._photo[trains])]
-        parts = partitions.partition_by_subset(
-            self._species[heads], self.subsets, self._rng("deal")
-        )
+        rng = self._rng("deal")
+        shards = partitions.partition_by_subset(self._species[heads], self.subsets, rng)
         self.sources, self.targets = [f"client-{index}" for index in range(clients)], ["test"]
         self._chosen = {}
-        for site, part in zip(self.sources, parts, strict=True):
-            own = trains[np.isin(self._photo[trains], self._photo[heads[part]])]
+        for site, shard in zip(self.sources, shards, strict=True):
+            own = trains[np.isin(self._photo[trains], self._photo[heads[shard]])]
             rng = self._rng(site, "places")
             self._chosen[site] = self._at(draw_source_p(settings, rng), own, rng, is_test=False)
         if min(map(len, self._chosen.values())) < 2:

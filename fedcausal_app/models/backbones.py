@@ -14,6 +14,8 @@ _SMALL_SIZE = 32
 
 
 class Backbone(nn.Module):
+    """A network with its input normalisation. It maps images in [0, 1] to `width` features."""
+
     mean: Tensor
     std: Tensor
 
@@ -24,6 +26,7 @@ class Backbone(nn.Module):
         self.set_preprocessing(preprocessing)
 
     def set_preprocessing(self, preprocessing: Preprocessing) -> None:
+        """Use this preprocessing from now on, including its mean and standard deviation."""
         self.preprocessing = preprocessing
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)

@@ -1,4 +1,4 @@
-"""What a model learns from source validation data beside its weights: when to doubt itself."""
+"""A model's confidence: temperature scaling, and a flag for images unlike the sources'."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,12 +15,14 @@ _MOST_SKETCHED = 512
 
 
 def sketch(features: Tensor) -> Tensor:
-    """Evenly spaced features, at unit length."""
+    """At most 512 evenly spaced features of each image, scaled to unit length."""
     return normalize(features[:, :: math.ceil(features.shape[1] / _MOST_SKETCHED)].float())
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The softmax temperature and the sources' feature subspace, fitted on validation data."""
+
     temperature: float = 1.0
     # The `mean` and the main `axes` of the sources' sketches, and the `limit` of distance within
     # which 99% of their images lie. Empty if they are not known.
@@ -31,7 +33,7 @@ class Calibration:
         return (scores / self.temperature).log_softmax(dim=1)
 
     def distance(self, features: Tensor) -> Tensor:
-        """How much of an image lies off the sources' main axes, over how much lies along them."""
+        """Each image's squared length outside the sources' PCA subspace, over that within it."""
         mean, axes = (
             torch.from_numpy(np.array(self.familiar[key], np.float32)).to(features.device)
             for key in ("mean", "axes")
@@ -41,4 +43,5 @@ class Calibration:
         return (centred.square().sum(dim=1) - along).clamp(min=0) / (along + 1e-12)
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:
+        """Whether each image's `distance` is above the limit that 99% of source images keep."""
         return self.distance(features) > float(self.familiar["limit"])

@@ -14,10 +14,13 @@ _FIRST_LOG_VARIANCE = -4.0
 
 
 class Gaussian(NamedTuple):
+    """A normal distribution with a diagonal covariance."""
+
     mean: Tensor
     log_variance: Tensor
 
     def sample(self, random: torch.Generator) -> Tensor:
+        """Draw by the reparameterisation trick, so that gradients reach mean and variance."""
         noise = torch.randn(self.mean.shape, generator=random, device=self.mean.device)
         return self.mean + (self.log_variance / 2).exp() * noise
 
@@ -29,6 +32,8 @@ class Gaussian(NamedTuple):
 
 
 class Latents(NamedTuple):
+    """Samples of content `s`, style `z` and concept `c`, and their loss."""
+
     s: Tensor
     z: Tensor
     c: Tensor
@@ -62,12 +67,15 @@ class _Prior(nn.Module):
 
 
 def standardise(features: Tensor) -> Tensor:
-    """Unit length, then stretched so that a coordinate's mean square is 1 at any width."""
+    """Scale each feature vector so that its coordinates have a mean square of 1."""
     return normalize(features.float()) * math.sqrt(features.shape[1])
 
 
 class CausalModule(nn.Module):
-    """Takes standardised features. Before any training the concept is its input."""
+    """A variational model that infers a concept from standardised features.
+
+    Before any training, the concept equals the input.
+    """
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -81,6 +89,7 @@ class CausalModule(nn.Module):
         return self.means(x)["c"]
 
     def means(self, x: Tensor) -> dict[str, Tensor]:
+        """The posterior means of `s`, `z` and `c`, by name."""
         s, z = self.q_s(x).mean, self.q_z(x).mean
         return {"s": s, "z": z, "c": self.q_c(s, z).mean}
 

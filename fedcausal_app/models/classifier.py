@@ -15,13 +15,15 @@ from fedcausal_app.models.views import Views
 
 
 class Inference(NamedTuple):
+    """What `Classifier.infer` returns: a row for each image, and features of a sample."""
+
     log_probabilities: NDArray[np.float32]
     outlier_scores: NDArray[np.float32] | None
     features: Tensor | None = None
 
 
 class Classifier(nn.Module):
-    """A method that predicts in another way overrides `classify`."""
+    """A backbone and a head. A method that predicts in another way overrides `classify`."""
 
     def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
@@ -29,15 +31,16 @@ class Classifier(nn.Module):
         self.head = head
 
     def classify(self, features: Tensor) -> Tensor:
+        """Logits from the backbone's features."""
         logits: Tensor = self.head(features)
         return logits
 
     def outlier_scores(self, features: Tensor) -> Tensor | None:
-        """Larger for images less like the sources', if the method can tell."""
+        """A score that is larger for images less like the sources', or `None` if it has none."""
         return None
 
     def parts(self, features: Tensor) -> dict[str, Tensor]:
-        """What the model makes of the features on its way to a prediction, for the report."""
+        """Intermediate representations of the features by name, for the report to analyse."""
         return {}
 
     def predict(self, images: Tensor, views: Views) -> tuple[Tensor, Tensor]:
@@ -50,24 +53,27 @@ class Classifier(nn.Module):
         return self.classify(self.backbone(images))
 
     def get_weights(self) -> Arrays:
-        """What travels and is saved. A part that must stay at its site lives in the method."""
+        """A NumPy copy of the state dict. What must stay at a site belongs in the method."""
         return to_arrays(self.state_dict())
 
     def set_weights(self, weights: Arrays) -> None:
+        """Load weights in the form that `get_weights` returns."""
         self.load_state_dict(to_tensors(weights))
 
     def log_probabilities(
         self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False
     ) -> NDArray[np.float32]:
+        """The log-probabilities from `infer`, as (image, class)."""
         return self.infer(batches, views, adapt).log_probabilities
 
     @torch.no_grad()
     def infer(
         self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False, stride: int = 0
     ) -> Inference:
-        """Predict in float32, so that a run's test and a later `predict` agree.
+        """Predict all batches in float32, so that a run's test and a later `predict` agree.
 
-        With a `stride`, the features of every so-manyth image are kept.
+        `adapt` applies `adapt_predictions`. With a `stride` of n, the features of every nth image
+        are kept.
         """
         self.eval()
         outputs, embeddings, outliers, kept = [], [], [], []
@@ -95,7 +101,7 @@ class Classifier(nn.Module):
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Through pinned memory on CUDA, so that the copy does not wait for the steps before it."""
+    """An array as a tensor on `device`. On CUDA, pinned memory makes the copy asynchronous."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -103,13 +109,13 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def to_inputs(batch: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """Pixels in [0, 1], or a frozen encoder's features as they are."""
+    """A batch as a model's input: pixels scaled to [0, 1], or cached features unchanged."""
     inputs = (batch if isinstance(batch, Tensor) else to_device(batch, device)).contiguous()
     return inputs / 255 if inputs.dtype == torch.uint8 else inputs
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
-    """A copy, since a state dict's tensors go on changing. NumPy has no bfloat16."""
+    """Copy tensors to NumPy arrays. bfloat16, which NumPy lacks, becomes float32."""
     arrays = {}
     for name, tensor in tensors.items():
         wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
@@ -119,6 +125,7 @@ def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 
 
 def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
+    """Arrays as CPU tensors, which share memory with those that are writable."""
     return {name: torch.from_numpy(np.require(a, requirements="W")) for name, a in arrays.items()}
 
 

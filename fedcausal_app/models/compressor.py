@@ -7,18 +7,21 @@ from fedcausal_app.models.classifier import Classifier
 
 
 class Compressor(nn.Sequential):
+    """An MLP that gives each feature a weight between 0 and 1."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__(
             nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Sigmoid()
         )
 
     def divide(self, features: Tensor) -> dict[str, Tensor]:
+        """The `mask`, and the parts of the features that it keeps and leaves inactive."""
         mask = self(features)
         return {"mask": mask, "kept": mask * features, "inactive": (1 - mask) * features}
 
 
 class CompressedClassifier(Classifier):
-    """Predicts ω(s(z) ⊙ z), with z the backbone's features."""
+    """A classifier whose head sees masked features: ω(s(z) ⊙ z) in the paper's symbols."""
 
     def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__(backbone, head)

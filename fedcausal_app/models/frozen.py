@@ -21,7 +21,7 @@ from fedcausal_app.storage import cache_folder, json_sha256, read_json, write_js
 
 @dataclass(frozen=True)
 class Encoder:
-    """Pins a frozen encoder by name and hash. Its weights are never sent or saved with a run."""
+    """Identifies a frozen encoder by name and hash. Its weights are never sent or saved."""
 
     name: str
     pretrained: bool
@@ -35,10 +35,12 @@ class Encoder:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
         values = values | {"preprocessing": Preprocessing(**values["preprocessing"])}
         return cls(**values)
 
     def load(self) -> Backbone:
+        """Build the frozen backbone. Raises `InputError` if its weights or features changed."""
         backbone = _build(self.name, self.preprocessing.size, self.pretrained, self.compatibility)
         backbone.set_preprocessing(self.preprocessing)
         if _identify(self.name, self.pretrained, backbone)[0] != self.weights_sha256:
@@ -78,7 +80,7 @@ def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
 def describe_encoder(
     name: str, size: int | None, pretrained: bool, compatibility: Release = LATEST
 ) -> Encoder:
-    """Pin an encoder. A pretrained one is built for this only once on a machine."""
+    """The `Encoder` for a backbone's name. For a pretrained one, it is cached on disk."""
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, compatibility)

@@ -66,6 +66,7 @@ class PerImageGenerator(nn.Module):
         return self.intervene(images, draws)
 
     def intervene(self, images: Tensor, draws: Intervention) -> Tensor:
+        """Make one counterfactual of each image from the given random draws."""
         hidden = self._convolve(images, self.encode, draws.encode, draws.encode_reach)
         hidden = instance_norm(hidden) + NOISE * draws.noise
         scale = REACH * (self.scale.tanh() + draws.scale)
@@ -99,7 +100,10 @@ class PerImageGenerator(nn.Module):
 
 
 class PrintedGenerator(nn.Module):
-    """The paper's form, with ordinary learnt kernels. It has one style, and fades under Eq. 5."""
+    """The generator as the paper prints it, with ordinary learnt kernels.
+
+    It gives all images one style, and its output fades under the loss of Eq. 5.
+    """
 
     def __init__(self) -> None:
         super().__init__()

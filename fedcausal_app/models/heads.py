@@ -6,6 +6,7 @@ from torch.nn.functional import normalize
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A linear layer whose weights and bias start at zero."""
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
@@ -13,7 +14,10 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class CosineHead(nn.Module):
-    """Scores by scaled cosine to each class's anchor, as CLIP does. A method's start sets both."""
+    """Logits as `scale` times the cosine to each class's anchor vector, as in CLIP.
+
+    A method's `start` sets the anchors and the scale. The anchors train only if `learnt`.
+    """
 
     anchors: Tensor
     scale: Tensor

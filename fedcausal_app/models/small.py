@@ -8,6 +8,7 @@ MLP_WIDTH = 256
 
 
 def mlp(size: int) -> tuple[nn.Module, int]:
+    """One hidden layer over the flattened pixels."""
     return nn.Sequential(nn.Flatten(), nn.Linear(3 * size**2, MLP_WIDTH), nn.ReLU()), MLP_WIDTH
 
 
@@ -30,6 +31,7 @@ def _to_vector(size: int) -> tuple[nn.Module, int]:
 
 
 def cnn(size: int) -> tuple[nn.Module, int]:
+    """Three convolutions and one dense layer."""
     to_vector, cells = _to_vector(size)
     return nn.Sequential(
         _convolution(3, 32, 3, pool=True),

@@ -21,7 +21,7 @@ class PromptError(InputError):
 
 
 class Prompts:
-    """The `template` with each of `names` in place of its {}.
+    """One sentence for each class: the `template` with the class's name in place of its {}.
 
     The words before the {} are the context, which learnt vectors can replace.
     """
@@ -103,6 +103,7 @@ def _shared_start(first: Tensor, second: Tensor) -> int:
 def load_prompts(
     backbone: str, pretrained: bool, device: torch.device, template: str, names: Sequence[str]
 ) -> Prompts:
+    """The `Prompts` for these classes, on the backbone's text tower, which is loaded once."""
     identity = find_network(backbone).identify()[1] if pretrained else ""
     return Prompts(_text_tower(backbone, identity, device), template, names)
 

@@ -23,6 +23,7 @@ class Views:
 
     @property
     def predicted(self) -> range:
+        """The numbers of the views that a prediction averages. View 0 is the image itself."""
         return range(1, self.predict + 1) if self.predict else range(1)
 
 

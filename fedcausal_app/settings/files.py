@@ -39,12 +39,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def _plain_spaces(text: str) -> str:
-    """Editors indent with tabs and web pages paste no-break spaces. YAML takes neither."""
+    """Turn indenting tabs and pasted no-break spaces into spaces, since YAML takes neither."""
     return re.sub(r"(?m)^[ \t\xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0].expandtabs()), text)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML mapping, with every scalar as text."""
+    """Read a YAML mapping. Every scalar stays text, except that an empty value is `None`."""
     try:
         content = yaml.load(_plain_spaces(decode_text(path.read_bytes())), _Loader)
     except OSError as error:
@@ -66,7 +66,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 @cache
 def shipped(kind: str) -> dict[str, Path]:
-    """The presets, profiles, cards or recipes, by name."""
+    """The built-in files of one kind (`preset`, `profile`, `card` or `recipe`), by name."""
     # A wheel holds these folders inside the package; a checkout or a Flower bundle, beside it.
     root = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
     return {path.stem: path for path in sorted((root / _FOLDERS[kind]).glob("*.yaml"))}
@@ -76,6 +76,7 @@ _read_once = cache(read_yaml)
 
 
 def read_shipped(kind: str, name: str) -> dict[str, Any]:
+    """The content of a shipped file, merged over the one that it `extends`."""
     paths = shipped(kind)
     if name not in paths:
         raise unknown(kind, name, paths)

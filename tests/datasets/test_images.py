@@ -31,7 +31,7 @@ EIGHT = Preprocessing(8)
     ],
     ids=lambda image: image.mode,
 )
-def test_modes_give_the_picture_that_a_viewer_shows(image):
+def test_every_mode_gives_the_same_picture_in_srgb(image):
     image.save("image.png")
     assert np.array_equal(read_image(Path("image.png"), EIGHT), [GREY] * 3)
 

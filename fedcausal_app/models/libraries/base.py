@@ -17,6 +17,8 @@ from fedcausal_app.storage import file_sha256, json_sha256
 
 
 class Network(ABC):
+    """A published model, named `library:model`. Each library has a subclass."""
+
     offline_options: ClassVar[str]  # the advice for a machine without a network
 
     def __init__(self, name: str, compatibility: Release) -> None:
@@ -44,6 +46,7 @@ class Network(ABC):
         raise InputError(f"{self.name} has no text tower. Name a CLIP or SigLIP backbone.")
 
     def files(self) -> list[Path]:
+        """The paths of its weights and configuration, from its folder or else downloaded."""
         if self.folder is None:
             with self.downloading():
                 return self.published_files()

@@ -21,6 +21,8 @@ _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "
 
 
 class OpenClipNetwork(Network):
+    """A CLIP-style model from open_clip. It always has a text tower."""
+
     offline_options = "give a folder as open_clip:local-dir:PATH"
 
     def __init__(self, name: str, compatibility: Release) -> None:

@@ -17,6 +17,8 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class TimmNetwork(Network):
+    """An image model from timm."""
+
     offline_options = "give a folder as timm:local-dir:PATH"
 
     def __init__(self, name: str, compatibility: Release) -> None:

@@ -13,6 +13,8 @@ from fedcausal_app.preprocessing import Preprocessing
 
 
 class TorchvisionNetwork(Network):
+    """A torchvision classifier, with its last layer removed."""
+
     offline_options = "copy them into $TORCH_HOME"
 
     def __init__(self, name: str, compatibility: Release) -> None:

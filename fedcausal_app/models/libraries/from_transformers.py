@@ -25,6 +25,8 @@ _OWN_CODE_ONLY: dict[str, Any] = {"trust_remote_code": False}
 
 
 class TransformersNetwork(Network):
+    """A vision model from transformers. CLIP and SigLIP also have a text tower."""
+
     offline_options = "give a folder as hf:local-dir:PATH"
 
     def published_files(self) -> list[Path]:

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class TextTower:
-    """The model's own logit for an image and a text is `scale` times their cosine, plus `bias`."""
+    """A text encoder with its tokenizer.
+
+    The model's own logit for an image and a text is `scale` times their cosine, plus `bias`.
+    """
 
     network: nn.Module  # holds the weights that `encode` uses
     tokenize: Callable[[list[str]], Tensor]  # texts to token ids, as (text, position)
