@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from fedcausal_app.errors import DamagedFileError, InputError, one_line
 
 FORMAT = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_CODECS = ["utf_8", "utf_16", "cp1252"]
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -87,11 +86,11 @@ def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
 
 def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Raises `UnicodeError`."""
-    # Names and codes are not prose, so no reading is refused or ranked for looking odd.
-    readings = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
-    if not readings:
+    # Names and codes are not prose. With no sample to judge, the first encoding that fits is taken.
+    found = from_bytes(raw, steps=1, chunk_size=0, cp_isolation=_CODECS, preemptive_behaviour=False)
+    if not found:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(max(readings, key=lambda reading: reading.multi_byte_usage))  # UTF-8, where it fits
+    return str(found.best())
 
 
 def as_text(cell: str) -> str:
