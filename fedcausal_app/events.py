@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from fedcausal_app.context import assigned
 from fedcausal_app.errors import InputError, RunError
 
 Event = dict[str, Any]
@@ -24,14 +25,9 @@ _SECONDS_BETWEEN_LOG_LINES = 15
 _listener: ContextVar[EventSink | None] = ContextVar("listener", default=None)
 
 
-@contextmanager
-def listening(sink: EventSink) -> Iterator[None]:
+def listening(sink: EventSink) -> AbstractContextManager[None]:
     """Give `sink` the events of the sites that run in this thread."""
-    token = _listener.set(sink)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+    return assigned(_listener, sink)
 
 
 def tell(kind: str, text: str) -> None:

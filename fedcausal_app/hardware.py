@@ -1,4 +1,4 @@
-"""Choose a site's device and precision, and its threads."""
+"""Choose a site's device and precision, and limit its CPU threads."""
 
 import os
 import subprocess

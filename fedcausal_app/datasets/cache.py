@@ -29,6 +29,7 @@ from fedcausal_app.storage import (
 
 # Raise this whenever `read_image` gives other pixels for the same file.
 _READER_VERSION = 4
+_ABSENT_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError)
 
 
 class Decoded(NamedTuple):
@@ -44,11 +45,11 @@ def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: st
     """Load the images from the cache, or decode them into it. A hit needs no right to write."""
     contents = [content_hash(source) for source in sources]
     store = _store_of(contents, preprocessing)
-    if decoded := _open_if_whole(store, contents):
-        return decoded
+    with suppress(*_ABSENT_OR_DAMAGED):
+        return _open(store, contents)
     with writing_cache(store.parent), FileLock(store.with_suffix(".lock")):
-        if decoded := _open_if_whole(store, contents):  # another process has just made it
-            return decoded
+        with suppress(*_ABSENT_OR_DAMAGED):  # another process may have just made it
+            return _open(store, contents)
         contents = _build(store, sources, preprocessing, Job(f"Reading {name}", len(sources)))
         return _open(_store_of(contents, preprocessing), contents)
 
@@ -100,13 +101,6 @@ def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
     digest = hashlib.sha256(repr(shape).encode())
     digest.update(raw)
     return digest.hexdigest()[:32]
-
-
-def _open_if_whole(store: Path, contents: list[str]) -> Decoded | None:
-    try:
-        return _open(store, contents)
-    except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
-        return None
 
 
 def _open(store: Path, contents: list[str]) -> Decoded:

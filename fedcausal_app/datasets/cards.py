@@ -1,11 +1,11 @@
 """Benchmark cards: find the datasets that a card lists, download them, or say where to put them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 
+from fedcausal_app.context import assigned
 from fedcausal_app.datasets.corruptions import corrupted_tests
 from fedcausal_app.datasets.download import download, is_offline
 from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
@@ -22,14 +22,9 @@ class MissingDataError(InputError):
     """A dataset that a card lists is not on this machine."""
 
 
-@contextmanager
-def without_downloads(applies: bool = True) -> Iterator[None]:
+def without_downloads(applies: bool = True) -> AbstractContextManager[None]:
     """If it `applies`, missing data raises `MissingDataError` in the block and is not fetched."""
-    token = _may_download.set(not applies)
-    try:
-        yield
-    finally:
-        _may_download.reset(token)
+    return assigned(_may_download, not applies)
 
 
 def data_folder() -> Path:
@@ -81,12 +76,13 @@ def read_card(card: Spec, settings: DataSettings) -> Collection:
 def _sets_to_use(sets: list[Spec], settings: DataSettings, warnings: list[str]) -> list[Spec]:
     """The named sets, or else those on this machine. With under two, also those that download."""
     named = {name_key(name) for name in (*settings.domains, *settings.target)}
+    if settings.domains:
+        return [one for one in sets if name_key(one["domain"]) in named]
     present = [one for one in sets if find_layout(data_folder(), one)]
     if len(present) < 2:
         present = [one for one in sets if one in present or "download" in one]
-    unasked = [] if settings.domains else present
-    used = [one for one in sets if one in unasked or name_key(one["domain"]) in named]
-    if (absent := [one["name"] for one in sets if one not in used]) and not settings.domains:
+    used = [one for one in sets if one in present or name_key(one["domain"]) in named]
+    if absent := [one["name"] for one in sets if one not in used]:
         warnings.append(
             f"{', '.join(absent)} are not in {data_folder()}, so this is not the paper's "
             "protocol. Name every domain in 'domains' to fetch them or be told how."

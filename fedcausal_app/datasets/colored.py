@@ -17,7 +17,7 @@ from fedcausal_app.datasets.formats import Labelled
 from fedcausal_app.datasets.images import crop_and_resize_grey
 from fedcausal_app.datasets.layouts import Spec, read_arrays
 from fedcausal_app.datasets.records import Collection, Record
-from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
+from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_domain_settings
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ class ColoredData:
     """
 
     def __init__(self, card: Spec, settings: DataSettings) -> None:
-        check_no_target(settings)
+        refuse_domain_settings(settings)
         self._settings = settings
         self._classes = tuple(card["classes"])
         self._rng = partial(derive_rng, settings.seed)
@@ -56,6 +56,7 @@ class ColoredData:
         self.targets = ["test"]
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        """A source's training and validation images, or the target's test at each p."""
         if site in self.targets:
             return SiteData(self._classes, self._tests(preprocessing))
         rows = self._rows[self.sources.index(site)]

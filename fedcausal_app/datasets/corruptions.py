@@ -41,7 +41,7 @@ def _motion_blur(x: Colours, level: float, rng: Random) -> Colours:
     return np.asarray(np.mean([shift(x, move, order=1, mode="nearest") for move in moves], axis=0))
 
 
-def _towards(x: Colours, axes: int | tuple[int, ...], factor: float) -> Colours:
+def _scale_spread(x: Colours, axes: int | tuple[int, ...], factor: float) -> Colours:
     mean = x.mean(axis=axes, keepdims=True)
     return np.asarray(mean + factor * (x - mean))
 
@@ -66,8 +66,8 @@ CORRUPTIONS: dict[str, Callable[[Colours, float, Random], Colours]] = {
     "gaussian_blur": _gaussian_blur,
     "motion_blur": _motion_blur,
     "brightness": lambda x, level, rng: x + 0.3 * level,
-    "contrast": lambda x, level, rng: _towards(x, (0, 1), 0.15**level),
-    "saturate": lambda x, level, rng: _towards(x, 2, 1 + 4 * level),
+    "contrast": lambda x, level, rng: _scale_spread(x, (0, 1), 0.15**level),
+    "saturate": lambda x, level, rng: _scale_spread(x, 2, 1 + 4 * level),
     "pixelate": _pixelate,
     "jpeg_compression": _jpeg,
 }

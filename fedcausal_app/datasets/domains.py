@@ -109,6 +109,7 @@ class DomainData:
         return sites
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        """One site's images. The first call decodes and partitions every source domain."""
         domain = self._domain_of[site]
         decoded = self._decode(domain, preprocessing)  # first, so processes decode side by side
         if self._partitioner is None:

@@ -70,8 +70,8 @@ def read_hdf5(path: Path, part: str) -> Labelled:
         return _paired(file[part]["data"][:].reshape(-1, 16, 16), file[part]["target"][:])
 
 
-def read_mat(path: Path, images_key: str, labels_key: str) -> Labelled:
-    """Digits in MATLAB's format. Keys that are numbers pick a row of the cell array `dataset`."""
+def read_mat(path: Path, images_key: str = "X", labels_key: str = "y") -> Labelled:
+    """Read digits in MATLAB's format. A number as key picks a row of the cell array `dataset`."""
     from scipy.io import loadmat
 
     if images_key.isdigit():
@@ -102,7 +102,7 @@ def _pickled_values(path: Path) -> list[str | int]:
 
 
 def read_cifar(paths: Sequence[Path], labels_key: str) -> Labelled:
-    """CIFAR's batches, in the Python or the binary version."""
+    """Read CIFAR's batches, in the Python or the binary version."""
     images, labels = [], []
     for path in paths:
         with reading(path):
@@ -122,7 +122,7 @@ def read_cifar(paths: Sequence[Path], labels_key: str) -> Labelled:
 
 
 def read_corruption(path: Path, labels: Path, severity: int) -> Labelled:
-    """One file of CIFAR-C, which holds the test set five times. Severity 0 takes all five."""
+    """Read a file of CIFAR-C, which holds the test set five times. Severity 0 takes all five."""
     images, numbers = _paired(np.load(path, mmap_mode="r"), np.load(labels))
     size = len(numbers) // 5
     rows = slice((severity - 1) * size, severity * size) if severity else slice(None)

@@ -1,4 +1,4 @@
-"""What is in a dataset, before any training."""
+"""Summarise a dataset for `fedcausal inspect`."""
 
 from collections import Counter, defaultdict
 from typing import Any
@@ -27,8 +27,11 @@ def inspect_collection(collection: Collection) -> dict[str, Any]:
         hashes = one.pictures.tolist()
         for row, (record, picture) in enumerate(zip(one.records, hashes, strict=True)):
             part, label = parts[name_key(record.part)], classes[name_key(record.label)]
-            name = part if part and len(decoded) == 1 else "/".join(filter(None, [domain, part]))
-            domains[name if len(decoded) == 1 else domain][label] += 1
+            if len(decoded) == 1:  # one domain is counted by split
+                group = name = part or domain
+            else:
+                group, name = domain, f"{domain}/{part}" if part else domain
+            domains[group][label] += 1
             pictures[name][picture] += 1
             labelled[picture].setdefault(label, describe(record, row))
 

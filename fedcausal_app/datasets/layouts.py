@@ -88,7 +88,7 @@ def read_arrays(
                 case "hdf5":
                     found = formats.read_hdf5(paths[0], part)
                 case "mat":
-                    found = formats.read_mat(paths[0], *layout.get("keys", {}).get(part, "Xy"))
+                    found = formats.read_mat(paths[0], *layout.get("keys", {}).get(part, ()))
                 case "cifar":
                     found = formats.read_cifar(paths, layout["labels"])
                 case _:

@@ -42,5 +42,6 @@ class OneSite:
         self._domain = domain
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        """The site's images, under the domain name that its profile gives, if any."""
         data = self._data.load(site, preprocessing)
         return replace(data, domain=self._domain or data.domain)

@@ -98,10 +98,10 @@ class Partitioner:
         self, domain: str, positions: Indices, side: int, share: float, rng: np.random.Generator
     ) -> None:
         """Put free units on `side`, until it has its share of those at `positions`."""
-        heads = positions[first_occurrences(self._units[domain][positions])]
-        sides = self._side[self._units[domain][heads]]
-        free = heads[sides == _FREE]
-        wanted = partitions.share_of(len(heads), share) - int(np.sum(sides == side))
+        firsts = positions[first_occurrences(self._units[domain][positions])]
+        sides = self._side[self._units[domain][firsts]]
+        free = firsts[sides == _FREE]
+        wanted = partitions.share_of(len(firsts), share) - int(np.sum(sides == side))
         labels = self.domains[domain].images.labels[free]
         picked = partitions.pick(labels, min(max(wanted, 0), len(free)), rng)
         self._side[self._units[domain][free[picked]]] = side
@@ -110,9 +110,9 @@ class Partitioner:
         """Divide `positions` among `count` clients, each of which gets at least `least` units."""
         settings = self._settings
         units = self._units[domain][positions]
-        heads = first_occurrences(units)  # one image stands for each unit
-        check_enough(domain, len(heads), count, least)
-        labels = self.domains[domain].images.labels[positions[heads]]
+        firsts = first_occurrences(units)  # one image stands for each unit
+        check_enough(domain, len(firsts), count, least)
+        labels = self.domains[domain].images.labels[positions[firsts]]
         classes = len(self.domains[domain].classes)
         rng = self._rng(domain, "deal")  # anew, so a user's validation part gets the same skew
         if settings.dirichlet:
@@ -135,7 +135,7 @@ class Partitioner:
             shards = partitions.partition_evenly(labels, count, rng)
         owner = np.empty(len(self._side), np.int64)
         for index, shard in enumerate(shards):
-            owner[units[heads[shard]]] = index
+            owner[units[firsts[shard]]] = index
         return [positions[shard] for shard in partitions.by_owner(owner[units], count)]
 
 

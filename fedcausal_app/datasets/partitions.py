@@ -54,10 +54,11 @@ def partition_by_shares(
 def pick(labels: Indices, count: int, rng: np.random.Generator) -> Indices:
     """A stratified sample of `count` positions. A class's only image is picked last."""
     order = _shuffled_by_class(labels, rng)
-    shared = order[np.bincount(labels)[labels[order]] > 1] if len(labels) else order
-    if len(shared) > count:
-        order = shared
-    return np.sort(order[((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)])
+    has_classmate = np.bincount(labels)[labels[order]] > 1
+    if has_classmate.sum() > count:
+        order = order[has_classmate]
+    evenly_spaced = (np.arange(count) + 0.5) * len(order) / max(count, 1)
+    return np.sort(order[evenly_spaced.astype(np.int64)])
 
 
 def share_of(total: int, share: float) -> int:

@@ -26,6 +26,7 @@ class PooledData:
         self.sources, self.targets = [POOLED], data.targets
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        """A target's own images, or for the pooled site those of all sources."""
         members = [self._data.load(name, preprocessing) for name in self.members]
         if site != POOLED:
             target = self._data.load(site, preprocessing)

@@ -67,7 +67,8 @@ def _cells(item: Any) -> list[Any]:
         site = item.get("site", item.get("domain"))
         item = (item["image"], item["label"], site, item.get("split"), item.get("group"))
     image, label, *rest = item
-    return [image, label, *(_plain(cell) for cell in [*rest, None, None, None][:3])]
+    optional = [_plain(cell) for cell in rest[:3]]  # site, split and group
+    return [image, label, *optional] + [""] * (3 - len(optional))
 
 
 def _plain(cell: Any) -> str:

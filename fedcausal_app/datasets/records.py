@@ -1,4 +1,4 @@
-"""Labelled images before any is decoded: what every reader gives."""
+"""`Record` and `Collection`: the list of labelled images that every reader returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,7 @@
 """Check that every run of a comparison reads the data that the comparison began with."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from fedcausal_app.context import assigned
 from fedcausal_app.datasets.cache import content_hash
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.types import Indices
@@ -44,14 +45,9 @@ class Snapshot:
 _held: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 
-@contextmanager
-def holding_to(snapshot: Snapshot | None) -> Iterator[None]:
+def holding_to(snapshot: Snapshot | None) -> AbstractContextManager[None]:
     """Within the block, reading other data than the snapshot's raises `InputError`."""
-    token = _held.set(snapshot)
-    try:
-        yield
-    finally:
-        _held.reset(token)
+    return assigned(_held, snapshot)
 
 
 def is_held() -> bool:
@@ -75,8 +71,8 @@ def check_contents(records: Sequence[Record], hashes: Sequence[str]) -> None:
 
 def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
     wanted = set(map(name_key, domains))
-    chosen = (v for k, v in collection.by_domain().items() if not wanted or name_key(k) in wanted)
-    return [record for records in chosen for record in records]
+    everything = [record for records in collection.by_domain().values() for record in records]
+    return [record for record in everything if not wanted or name_key(record.domain) in wanted]
 
 
 def _rows(images: Sequence[str], records: Sequence[Record]) -> list[tuple[str, ...]]:

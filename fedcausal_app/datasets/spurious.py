@@ -9,12 +9,12 @@ _FOR_DOMAINS = ["target", "domains", "clients_per_domain", "dirichlet", "classes
 _FOR_DOMAINS += ["test_share", "images_per_domain"]
 
 
-def check_no_target(settings: DataSettings) -> None:
+def refuse_domain_settings(settings: DataSettings) -> None:
     """Refuse the settings that apply only to data with domains, such as `target`."""
     if key := next((key for key in _FOR_DOMAINS if getattr(settings, key)), None):
         raise InputError(
-            f"{settings.data!r} has no domains to hold out or deal: it has its own protocol, and "
-            f"is tested at each 'test-p'. Leave {key.replace('_', '-')!r} unset."
+            f"{settings.data!r} has no domains to hold out or divide: it has its own protocol, "
+            f"and is tested at each 'test-p'. Leave {key.replace('_', '-')!r} unset."
         )
 
 

@@ -1,4 +1,4 @@
-"""What a dataset gives to a site."""
+"""`Split`, `SiteData` and `FederatedData`: the decoded images that a site works on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

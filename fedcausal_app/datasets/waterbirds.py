@@ -23,7 +23,7 @@ from fedcausal_app.datasets.decoded import (
 from fedcausal_app.datasets.formats import reading
 from fedcausal_app.datasets.layouts import Spec
 from fedcausal_app.datasets.records import Collage, Collection, Record, Source
-from fedcausal_app.datasets.spurious import check_no_target, draw_source_p, name_of_test
+from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_domain_settings
 from fedcausal_app.datasets.tables import read_table
 from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.datasets.walk import find_images
@@ -75,7 +75,8 @@ def _rebuilt(protocol: Spec, cub: Path, masks: Path, places: Path) -> list[Bird]
             raise InputError(f"{places} has too few images in {', '.join(kinds)}. Add them.")
         shuffled = [found[index] for index in np.random.RandomState(0).permutation(len(found))]
         # No background serves both training and the test.
-        backgrounds |= {(place, is_test): cycle(shuffled[is_test::2]) for is_test in (False, True)}
+        backgrounds[place, False] = cycle(shuffled[0::2])
+        backgrounds[place, True] = cycle(shuffled[1::2])
     birds = []
     for number, name in names.items():
         # By substring, as in the official set, where "tern" also catches Eastern Towhee.
@@ -101,7 +102,7 @@ class WaterbirdsData:
     """Waterbirds as `FederatedData`. Sources differ in species, and the target tests each p."""
 
     def __init__(self, card: Spec, settings: DataSettings) -> None:
-        check_no_target(settings)
+        refuse_domain_settings(settings)
         self._settings = settings
         self._birds = read_birds(card)
         self._rng = partial(derive_rng, settings.seed)
@@ -109,8 +110,9 @@ class WaterbirdsData:
         self._photo = np.unique([bird.photo for bird in self._birds], return_inverse=True)[1]
         species = [bird.photo.partition("/")[0] for bird in self._birds]
         self._species = np.unique(species, return_inverse=True)[1]
-        self._label, place, self._is_test = np.array([bird[2:] for bird in self._birds]).T
-        self._agrees = self._label == place
+        self._label = np.array([bird.label for bird in self._birds])
+        self._is_test = np.array([bird.is_test for bird in self._birds])
+        self._agrees = np.array([bird.label == bird.place for bird in self._birds])
 
         clients = settings.clients or 1
         rng = self._rng("species")
@@ -119,29 +121,29 @@ class WaterbirdsData:
             kinds = rng.permutation(np.unique(self._species[self._label == label])).tolist()
             for client, subset in enumerate(self.subsets):
                 subset += kinds[:count] + kinds[count + client :: clients]
-        trains = np.flatnonzero(self._is_test == 0)
-        heads = trains[first_occurrences(self._photo[trains])]
+        trains = np.flatnonzero(~self._is_test)
+        firsts = trains[first_occurrences(self._photo[trains])]
         rng = self._rng("deal")
-        shards = partitions.partition_by_subset(self._species[heads], self.subsets, rng)
+        shards = partitions.partition_by_subset(self._species[firsts], self.subsets, rng)
         self.sources, self.targets = [f"client-{index}" for index in range(clients)], ["test"]
         self._chosen = {}
         for site, shard in zip(self.sources, shards, strict=True):
-            own = trains[np.isin(self._photo[trains], self._photo[heads[shard]])]
+            own = trains[np.isin(self._photo[trains], self._photo[firsts[shard]])]
             rng = self._rng(site, "places")
-            self._chosen[site] = self._at(draw_source_p(settings, rng), own, rng, is_test=False)
+            self._chosen[site] = self._draw(draw_source_p(settings, rng), own, rng, is_test=False)
         if min(map(len, self._chosen.values())) < 2:
             raise InputError(
                 f"{settings.data!r} has too few images for {clients} clients at this 'source-p'. "
                 "Lower 'clients', or use the card waterbirds-rebuilt."
             )
 
-    def _at(self, p: float, rows: Indices, rng: np.random.Generator, is_test: bool) -> Indices:
+    def _draw(self, p: float, rows: Indices, rng: np.random.Generator, is_test: bool) -> Indices:
         """As many of `rows` as can be, each bird once, with a share p on its class's background."""
         chosen = []
         for label in (0, 1):
             own = rng.permutation(rows[self._label[rows] == label])
             agreeing, other = own[self._agrees[own]], own[~self._agrees[own]]
-            if is_test:  # the same number at every p
+            if is_test:  # a test has the same size at every p
                 total = min(len(agreeing), len(other))
             else:
                 limits = len(agreeing) / max(p, 1e-9), len(other) / max(1 - p, 1e-9)
@@ -152,6 +154,7 @@ class WaterbirdsData:
         return np.sort(np.concatenate(chosen))
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
+        """A source's training and validation birds, or the target's test at each p."""
         is_test = site in self.targets
         rows = np.flatnonzero(self._is_test == is_test)
         if is_test not in self._decoded:
@@ -172,6 +175,6 @@ class WaterbirdsData:
         images = replace(domain.images, subsets=subsets)
         tests = {}
         for p in self._settings.test_p:
-            chosen = self._at(p, readable, self._rng("test"), is_test=True)
+            chosen = self._draw(p, readable, self._rng("test"), is_test=True)
             tests[name_of_test(p)] = images.take(np.searchsorted(readable, chosen))
         return SiteData(domain.classes, tests, skipped)

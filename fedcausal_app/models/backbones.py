@@ -32,6 +32,7 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Features as (image, width), from images as (image, 3, size, size)."""
         if self.preprocessing.bgr:
             images = images.flip(1)
         features: Tensor = self.network((images - self.mean) / self.std)

@@ -50,6 +50,7 @@ class Classifier(nn.Module):
         return logits, torch.stack(features).mean(dim=0)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Logits as (image, class), from images in [0, 1]."""
         return self.classify(self.backbone(images))
 
     def get_weights(self) -> Arrays:

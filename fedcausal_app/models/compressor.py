@@ -28,8 +28,8 @@ class CompressedClassifier(Classifier):
         self.compressor = Compressor(backbone.width, max(backbone.width // 2, 1))
 
     def classify(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.compressor(features) * features)
-        return logits
+        """Logits from the masked features."""
+        return super().classify(self.compressor(features) * features)
 
     def parts(self, features: Tensor) -> dict[str, Tensor]:
         return self.compressor.divide(features)

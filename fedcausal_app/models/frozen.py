@@ -1,4 +1,4 @@
-"""A frozen encoder: what the server and the sites agree on, and its stand-in while heads train."""
+"""A frozen encoder's description, and the backbone that replaces it with cached features."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -64,9 +64,11 @@ class CachedBackbone(Backbone):
         super().__init__(nn.Identity(), encoder.width, encoder.preprocessing)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The cached features of the images themselves."""
         return images[:, 0]
 
     def view(self, images: Tensor, number: int, texture: float) -> Tensor:
+        """The cached features of view `number`."""
         return images[:, number]
 
 

@@ -33,7 +33,7 @@ def _normal(like: Tensor, shape: tuple[int, ...], random: torch.Generator) -> Te
 
 
 class PerImageGenerator(nn.Module):
-    """Draws fresh kernels and a fresh style for every image, around learnt centres.
+    """A generator that draws each image's kernels and style at random, around learnt means.
 
     `texture` is the chance that a kernel is 3x3 and so alters edges. Otherwise it is 1x1, and only
     mixes colours.
@@ -48,6 +48,8 @@ class PerImageGenerator(nn.Module):
         self.decode = nn.Parameter(torch.zeros(3, HIDDEN, 3, 3))
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
+        """One counterfactual of each image, with draws from `random`."""
+
         def normal(*shape: int) -> Tensor:
             return _normal(images, (len(images), *shape), random)
 
@@ -113,6 +115,7 @@ class PrintedGenerator(nn.Module):
         self.decode = nn.Conv2d(HIDDEN, 3, 3, padding=1, padding_mode="reflect")
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
+        """One counterfactual of each image, with noise from `random`."""
         hidden = instance_norm(self.encode(images))
         hidden = hidden + NOISE * _normal(hidden, hidden.shape, random)
         output: Tensor = self.decode(hidden * self.scale + self.shift)

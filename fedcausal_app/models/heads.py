@@ -32,6 +32,7 @@ class CosineHead(nn.Module):
         self.register_buffer("scale", torch.tensor(1.0))
 
     def forward(self, features: Tensor, anchors: Tensor | None = None) -> Tensor:
+        """Logits as (image, class). `anchors`, if given, replace the head's own."""
         anchors = self.anchors if anchors is None else anchors
         # At a scale of 100, half precision would blur the gaps between classes.
         with torch.autocast(features.device.type, enabled=False):
