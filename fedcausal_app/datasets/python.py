@@ -11,25 +11,27 @@ import numpy as np
 from PIL import Image
 
 from fedcausal_app.datasets.cache import writing_cache
-from fedcausal_app.datasets.colorspace import as_seen
+from fedcausal_app.datasets.colorspace import to_srgb
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, import_named, one_line
 from fedcausal_app.storage import atomic, cache_folder, user_path
 
-_COLUMNS = ("image", "label", "site", "split", "group")
-
 
 def import_dataset(name: str) -> Any:
-    """`package.module:name`, which is a dataset or a function that returns one."""
+    """Import `package.module:name`, which is a dataset or a function that returns one."""
     found = import_named("dataset", name)
     return found() if callable(found) else found
 
 
 def export_dataset(dataset: Any) -> Path:
-    """The manifest of a dataset, or of a mapping from site or split names to datasets."""
-    folder, text = cache_folder().absolute() / "datasets", io.StringIO()
+    """Write a dataset to the cache as PNG files, and return the path of their manifest.
+
+    `dataset` may also be a mapping from the names of sites or splits to datasets.
+    """
+    folder = cache_folder().absolute() / "datasets"
+    text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(_COLUMNS)
+    writer.writerow(["image", "label", "site", "split", "group"])
     named = dataset if isinstance(dataset, Mapping) else {"": dataset}
     are_splits = all(part_of(str(name)) for name in named)
     with writing_cache(folder):
@@ -62,11 +64,11 @@ def _items(dataset: Any) -> Iterator[Any]:
 
 def _cells(item: Any) -> list[Any]:
     if isinstance(item, Mapping):
-        item = [item["image"], item["label"], item.get("site", item.get("domain"))] + [
-            item.get(column) for column in _COLUMNS[3:]
-        ]
+        site = item.get("site", item.get("domain"))
+        item = (item["image"], item["label"], site, item.get("split"), item.get("group"))
     image, label, *rest = item
-    return [image, label, *(_plain(cell) for cell in [*rest, None, None, None][:3])]
+    optional = [_plain(cell) for cell in rest[:3]]  # site, split and group
+    return [image, label, *optional] + [""] * (3 - len(optional))
 
 
 def _plain(cell: Any) -> str:
@@ -98,8 +100,8 @@ def _save(image: Any, folder: Path, place: str) -> Path:
     if isinstance(image, str | Path):
         return user_path(image).absolute()
     file = io.BytesIO()
-    as_seen(_to_image(image)).save(file, "PNG", compress_level=1, icc_profile=None)
-    # Its place is in its name, because a manifest takes rows with one path for one image.
+    to_srgb(_to_image(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    # Equal images need files of their own, because a manifest merges rows with the same path.
     name = hashlib.sha256(place.encode() + file.getvalue()).hexdigest()[:32]
     return _write(folder / name[:2] / f"{name}.png", file.getvalue())
 

@@ -1,7 +1,7 @@
-"""Hold a run to the data that a comparison saw when it named the run's folder by that data."""
+"""Check that every run of a comparison reads the data that the comparison began with."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from fedcausal_app.context import assigned
 from fedcausal_app.datasets.cache import content_hash
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.types import Indices
@@ -25,7 +26,7 @@ _CHANGED = (
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Some domains of a collection, as they were at one moment."""
+    """Hashes of some domains of a collection, as they were at one moment."""
 
     domains: tuple[str, ...]  # empty for all
     fingerprint: str  # of every image's content, label, domain, part and group
@@ -34,56 +35,55 @@ class Snapshot:
 
     @classmethod
     def of(cls, collection: Collection, domains: tuple[str, ...]) -> Self:
+        """Take a snapshot of these domains, or of all if none is named. It reads every file."""
         records = _in_domains(collection, domains)
         hashes = [content_hash(record.image) for record in records]
-        contents = [(one, *record[1:]) for one, record in zip(hashes, records, strict=True)]
-        return cls(domains, json_sha256(contents), _listing(records), _numbers(records, hashes))
+        rows = _rows(hashes, records)
+        return cls(domains, json_sha256(rows), _listing(records), _numbers(rows))
 
 
 _held: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 
-@contextmanager
-def holding_to(snapshot: Snapshot | None) -> Iterator[None]:
-    """Within this, reading other data than the snapshot's raises `InputError`."""
-    token = _held.set(snapshot)
-    try:
-        yield
-    finally:
-        _held.reset(token)
+def holding_to(snapshot: Snapshot | None) -> AbstractContextManager[None]:
+    """Within the block, reading other data than the snapshot's raises `InputError`."""
+    return assigned(_held, snapshot)
 
 
 def is_held() -> bool:
+    """Whether `holding_to` has set a snapshot."""
     return _held.get() is not None
 
 
 def check_listing(collection: Collection) -> None:
-    """That the same files are there, under the same labels."""
+    """Raise `InputError` if the files or labels differ from the current snapshot's, if any."""
     snapshot = _held.get()
     if snapshot and _listing(_in_domains(collection, snapshot.domains)) != snapshot.listing:
         raise InputError(_CHANGED)
 
 
 def check_contents(records: Sequence[Record], hashes: Sequence[str]) -> None:
-    """That the bytes that were decoded, which have these `hashes`, are the same."""
+    """Raise `InputError` if the decoded files' `hashes` are not in the current snapshot, if any."""
     snapshot = _held.get()
-    if snapshot and not np.isin(_numbers(records, hashes), snapshot.images).all():
+    if snapshot and not np.isin(_numbers(_rows(hashes, records)), snapshot.images).all():
         raise InputError(_CHANGED)
 
 
 def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
     wanted = set(map(name_key, domains))
-    chosen = (v for k, v in collection.by_domain().items() if not wanted or name_key(k) in wanted)
-    return [record for records in chosen for record in records]
+    everything = [record for records in collection.by_domain().values() for record in records]
+    return [record for record in everything if not wanted or name_key(record.domain) in wanted]
+
+
+def _rows(images: Sequence[str], records: Sequence[Record]) -> list[tuple[str, ...]]:
+    """The records, with a text in place of each image."""
+    return [(image, *record[1:]) for image, record in zip(images, records, strict=True)]
 
 
 def _listing(records: Sequence[Record]) -> str:
-    def name(record: Record) -> str:
-        return str(record.image) if isinstance(record.image, Path) else content_hash(record.image)
-
-    return json_sha256([(name(record), *record[1:]) for record in records])
+    names = [str(r.image) if isinstance(r.image, Path) else content_hash(r.image) for r in records]
+    return json_sha256(_rows(names, records))
 
 
-def _numbers(records: Sequence[Record], hashes: Sequence[str]) -> Indices:
-    pairs = zip(hashes, records, strict=True)
-    return np.array([derive_seed(0, one, *record[1:]) for one, record in pairs], np.int64)
+def _numbers(rows: Sequence[tuple[str, ...]]) -> Indices:
+    return np.array([derive_seed(0, *row) for row in rows], np.int64)

@@ -17,7 +17,11 @@ Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 def read_table(
     path: Path, columns: Mapping[str, Iterable[str]], required: Iterable[str]
 ) -> Iterator[Row]:
-    """The rows below the header, which is the first line that names the required columns."""
+    """Yield the line number and the cells of each row below the header.
+
+    `columns` maps each column to the names that it may have. The header is the first line that has
+    all the `required` columns.
+    """
     try:
         raw = path.read_bytes()
         if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -27,20 +31,20 @@ def read_table(
         reader = csv.reader(lines[header + 1 :], delimiter=delimiter, skipinitialspace=True)
         names = _cells(lines[header], delimiter)
         for cells in reader:
-            line, cells = header + 1 + reader.line_num, [cell.strip() for cell in cells]
-            if any(cells[len(names) :]) or any(
-                "\n" in cells[i] for i in places.values() if i < len(cells)
-            ):
+            line = header + 1 + reader.line_num
+            cells = [cell.strip() for cell in cells]
+            padded = cells + [""] * len(names)
+            row = {column: padded[place] for column, place in places.items()}
+            if any(cells[len(names) :]) or any("\n" in cell for cell in row.values()):
                 raise InputError(
                     f"{path}, line {line}: its cells do not match the header. Close each quote, "
                     f"and put quotes around a cell that holds {delimiter!r}."
                 )
             if any(cells) and cells != names:  # joined files repeat their header
-                cells += [""] * len(names)
-                yield line, {column: cells[place] for column, place in places.items()}
+                yield line, row
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (UnicodeDecodeError, csv.Error) as error:
+    except (UnicodeError, csv.Error) as error:
         raise InputError(f"{path} is not a CSV file ({error}). Save it as CSV in UTF-8.") from None
 
 
@@ -52,6 +56,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _find_header(
     path: Path, lines: list[str], columns: Mapping[str, Iterable[str]], required: list[str]
 ) -> tuple[int, str, dict[str, int]]:
+    """The header's index among the lines, the delimiter, and each column's position."""
     for number, line in enumerate(lines[:_LAST_HEADER_LINE]):
         for delimiter in ",;\t|":
             keys = [name_key(cell) for cell in _cells(line, delimiter)]

@@ -14,6 +14,8 @@ _SMALL_SIZE = 32
 
 
 class Backbone(nn.Module):
+    """A network with its input normalisation. It maps images in [0, 1] to `width` features."""
+
     mean: Tensor
     std: Tensor
 
@@ -24,11 +26,13 @@ class Backbone(nn.Module):
         self.set_preprocessing(preprocessing)
 
     def set_preprocessing(self, preprocessing: Preprocessing) -> None:
+        """Use this preprocessing from now on, including its mean and standard deviation."""
         self.preprocessing = preprocessing
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Features as (image, width), from images as (image, 3, size, size)."""
         if self.preprocessing.bgr:
             images = images.flip(1)
         features: Tensor = self.network((images - self.mean) / self.std)

@@ -21,6 +21,8 @@ _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "
 
 
 class OpenClipNetwork(Network):
+    """A CLIP-style model from open_clip. It always has a text tower."""
+
     offline_options = "give a folder as open_clip:local-dir:PATH"
 
     def __init__(self, name: str, compatibility: Release) -> None:
@@ -68,7 +70,8 @@ class OpenClipNetwork(Network):
             open_clip.load_checkpoint(clip, str(self._weights()))
         config = clip.visual.preprocess_cfg | self.published
         side = config["size"] if isinstance(config["size"], int) else config["size"][0]
-        mean, std, squeeze = config["mean"], config["std"], config["resize_mode"] == "squash"
+        mean, std = config["mean"], config["std"]
+        squeeze = config["resize_mode"] == "squash"
         preprocessing = Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
         return _ImageTower(clip.visual), preprocessing
 
