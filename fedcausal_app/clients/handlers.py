@@ -11,8 +11,8 @@ from fedcausal_app.arrays import join
 from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import train
+from fedcausal_app.diagnostics.calibration import TEMPERATURES
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, spaced
-from fedcausal_app.diagnostics.sums import TEMPERATURES
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score_split
 from fedcausal_app.methods import registry

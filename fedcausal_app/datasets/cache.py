@@ -29,9 +29,12 @@ from fedcausal_app.storage import (
 
 # Raise this whenever `read_image` gives other pixels for the same file.
 _READER_VERSION = 4
+_ABSENT_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError)
 
 
 class Decoded(NamedTuple):
+    """A list of images after decoding, one row for each. An unreadable image's row is black."""
+
     store: Pixels  # mapped from disk
     pictures: list[str]  # a hash of each row's pixels at full size: equal for duplicates
     unreadable: dict[int, str]  # row: reason
@@ -39,20 +42,21 @@ class Decoded(NamedTuple):
 
 
 def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: str) -> Decoded:
-    """From the cache, which needs no right to write, or else decoded into it."""
+    """Load the images from the cache, or decode them into it. A hit needs no right to write."""
     contents = [content_hash(source) for source in sources]
     store = _store_of(contents, preprocessing)
-    if decoded := _open_if_whole(store, contents):
-        return decoded
+    with suppress(*_ABSENT_OR_DAMAGED):
+        return _open(store, contents)
     with writing_cache(store.parent), FileLock(store.with_suffix(".lock")):
-        if decoded := _open_if_whole(store, contents):  # another process has just made it
-            return decoded
+        with suppress(*_ABSENT_OR_DAMAGED):  # another process may have just made it
+            return _open(store, contents)
         contents = _build(store, sources, preprocessing, Job(f"Reading {name}", len(sources)))
         return _open(_store_of(contents, preprocessing), contents)
 
 
 @contextmanager
 def writing_cache(folder: Path) -> Iterator[None]:
+    """Create a cache folder, and turn an `OSError` within the block into advice for the user."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -64,13 +68,17 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 
 def mark_used(path: Path) -> None:
-    """Trimming the cache goes by this time."""
+    """Note that a cache file was just used, so that trimming removes others first."""
     with suppress(OSError):  # the cache may be read-only
         os.utime(path)
 
 
 def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> str:
-    """For a file that cannot be read it is the reason, so it changes once the file can be."""
+    """A hash of an image's bytes, without decoding it.
+
+    For a file that cannot be read it is the reason instead, so it changes once the file can be
+    read.
+    """
     if isinstance(source, Collage):
         return "".join(content_hash(path, read) for path in source)
     if isinstance(source, Corrupted):
@@ -93,13 +101,6 @@ def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
     digest = hashlib.sha256(repr(shape).encode())
     digest.update(raw)
     return digest.hexdigest()[:32]
-
-
-def _open_if_whole(store: Path, contents: list[str]) -> Decoded | None:
-    try:
-        return _open(store, contents)
-    except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
-        return None
 
 
 def _open(store: Path, contents: list[str]) -> Decoded:
@@ -134,7 +135,7 @@ def _build(
 ) -> list[str]:
     """Decode into the cache, and return the hashes of what was read.
 
-    They name the entry. It is not the `planned` one if a file changed since they were first taken.
+    The hashes name the entry, so it is not the `planned` one if a file has changed meanwhile.
     """
     shape = (3, preprocessing.size, preprocessing.size)
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(sources), *shape)}

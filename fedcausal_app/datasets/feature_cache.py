@@ -23,11 +23,14 @@ Features = NDArray[np.float32]
 
 
 class FeatureCache:
-    """`recipe` holds all that decides an image's features, other than its pixels."""
+    """A frozen encoder's features on disk, looked up by each image's digest.
+
+    `recipe` is any JSON value that holds all that decides the features, other than the pixels.
+    """
 
     def __init__(self, recipe: object) -> None:
         self._folder = cache_folder() / "features" / json_sha256(recipe)
-        self._places: dict[bytes, tuple[Path, int]] = {}
+        self._places: dict[bytes, tuple[Path, int]] = {}  # an image's shard and row
         self._indexed: set[Path] = set()
 
     @contextmanager
@@ -35,14 +38,12 @@ class FeatureCache:
         """Make other processes that want the same images wait, instead of encoding them too."""
         name = hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:2]
         with writing_cache(self._folder):
-            lock = FileLock(self._folder / f"{name}.lock")
-            lock.acquire()
-        try:
+            held = FileLock(self._folder / f"{name}.lock").acquire()
+        with held:
             yield
-        finally:
-            lock.release()
 
     def lacking(self, digests: Sequence[bytes]) -> list[bytes]:
+        """The digests for which the cache has no features."""
         self._index_new_shards()
         return [digest for digest in digests if digest not in self._places]
 
@@ -64,6 +65,7 @@ class FeatureCache:
         return sorted(missing)
 
     def write(self, digests: Sequence[bytes], features: Features) -> None:
+        """Store the features of these images as one new shard."""
         images = np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), -1)
         shard: Arrays = {"images": images, "features": features}
         with writing_cache(self._folder):
@@ -80,13 +82,11 @@ class FeatureCache:
                 self._discard(path)
 
     def _open(self, path: Path) -> Features | None:
-        try:
+        with suppress(InputError):  # absent or damaged
             shard = read_arrays(path)
-        except InputError:
-            shard = {}
-        if sha256(shard) == path.stem:
-            mark_used(path)
-            return shard["features"]
+            if sha256(shard) == path.stem:
+                mark_used(path)
+                return shard["features"]
         self._discard(path)
         return None
 

@@ -1,30 +1,26 @@
-"""The files in which benchmarks are published. Each reader gives images and their numbers."""
+"""Readers for the file formats of benchmarks. Each returns images and their class numbers."""
 
 import bz2
 import gzip
 import pickletools
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedcausal_app.datasets.types import Indices, Pixels
-from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.errors import InputError, as_input_error
 
 Labelled = tuple[Pixels, Indices]  # (N, height, width) or (N, height, width, 3)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file can make a parser raise nearly anything
-        raise InputError(f"Cannot read {path} ({one_line(error)}). Download it again.") from error
+def reading(path: Path) -> AbstractContextManager[None]:
+    """Turn whatever a parser raises on a damaged file into an `InputError` that names `path`."""
+    return as_input_error(lambda reason: f"Cannot read {path} ({reason}). Download it again.")
 
 
 def _paired(images: Any, labels: Any) -> Labelled:
@@ -43,6 +39,8 @@ def _unpacked(path: Path) -> bytes:
 
 
 def read_idx(images: Path, labels: Path) -> Labelled:
+    """Read MNIST's IDX format, plain or compressed."""
+
     def read(path: Path, rank: int) -> Pixels:
         with reading(path):
             raw = _unpacked(path)
@@ -55,9 +53,7 @@ def read_idx(images: Path, labels: Path) -> Labelled:
 
 
 def read_libsvm(path: Path) -> Labelled:
-    """USPS, with pixels from -1 to 1, and with each digit's label one too high."""
-    from io import BytesIO
-
+    """Read USPS in LIBSVM's format, where pixels run from -1 to 1 and labels from 1."""
     from sklearn.datasets import load_svmlight_file
 
     values, labels = load_svmlight_file(BytesIO(_unpacked(path)), n_features=256, zero_based=False)
@@ -65,6 +61,7 @@ def read_libsvm(path: Path) -> Labelled:
 
 
 def read_hdf5(path: Path, part: str) -> Labelled:
+    """Read the `train` or `test` part of USPS from an HDF5 file."""
     try:
         import h5py
     except ImportError:
@@ -73,8 +70,8 @@ def read_hdf5(path: Path, part: str) -> Labelled:
         return _paired(file[part]["data"][:].reshape(-1, 16, 16), file[part]["target"][:])
 
 
-def read_mat(path: Path, images_key: str, labels_key: str) -> Labelled:
-    """Digits in MATLAB's format. Keys that are numbers pick a row of the cell array `dataset`."""
+def read_mat(path: Path, images_key: str = "X", labels_key: str = "y") -> Labelled:
+    """Read digits in MATLAB's format. A number as key picks a row of the cell array `dataset`."""
     from scipy.io import loadmat
 
     if images_key.isdigit():
@@ -105,12 +102,13 @@ def _pickled_values(path: Path) -> list[str | int]:
 
 
 def read_cifar(paths: Sequence[Path], labels_key: str) -> Labelled:
-    """CIFAR's batches, in the Python or the binary version."""
+    """Read CIFAR's batches, in the Python or the binary version."""
     images, labels = [], []
     for path in paths:
         with reading(path):
             if path.suffix == ".bin":
-                rows = np.fromfile(path, np.uint8).reshape(-1, 3073 + (labels_key != "labels"))
+                label_bytes = 1 if labels_key == "labels" else 2  # CIFAR-100 has a coarse one too
+                rows = np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3072)
                 pixels, numbers = rows[:, -3072:], rows[:, -3073].tolist()
             else:
                 values = _pickled_values(path)
@@ -124,7 +122,7 @@ def read_cifar(paths: Sequence[Path], labels_key: str) -> Labelled:
 
 
 def read_corruption(path: Path, labels: Path, severity: int) -> Labelled:
-    """One file of CIFAR-C, which holds the test set five times. Severity 0 takes all five."""
+    """Read a file of CIFAR-C, which holds the test set five times. Severity 0 takes all five."""
     images, numbers = _paired(np.load(path, mmap_mode="r"), np.load(labels))
     size = len(numbers) // 5
     rows = slice((severity - 1) * size, severity * size) if severity else slice(None)

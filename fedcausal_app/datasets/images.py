@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedcausal_app.datasets.colorspace import as_seen
+from fedcausal_app.datasets.colorspace import to_srgb
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
@@ -27,6 +27,8 @@ FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw"}
 
 
 class UnreadableImageError(InputError):
+    """A file cannot be read as an image. `reason` says why, without the path."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"Cannot read {path} as an image ({reason}). Replace or remove it.")
         self.reason = reason
@@ -62,7 +64,7 @@ def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Ima
         ):
             if image.width * image.height > MOST_PIXELS:
                 raise too_large
-            return as_seen(image)
+            return to_srgb(image)
     except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
         raise
     except Image.DecompressionBombError:
@@ -76,22 +78,25 @@ def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Ima
 
 
 def read_image(source: Source, preprocessing: Preprocessing) -> Pixels:
+    """Decode, crop and resize an image, to uint8 pixels of shape (3, size, size)."""
     return to_pixels(open_image(source), preprocessing)
 
 
 def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
     """`read_image`, for an image that is already open."""
-    return to_pixels(as_seen(image), preprocessing)
+    return to_pixels(to_srgb(image), preprocessing)
 
 
 def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
-    """An RGB picture as (3, size, size)."""
+    """Crop and resize an RGB picture, to uint8 pixels of shape (3, size, size)."""
     return np.asarray(crop_and_resize(picture, preprocessing)).transpose(2, 0, 1)
 
 
 def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The picture as a square of `preprocessing.size` pixels."""
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    (left, top, right, bottom), size = _box(image.size, preprocessing), preprocessing.size
+    left, top, right, bottom = _box(image.size, preprocessing)
+    size = preprocessing.size
     # Across and then down. Left to itself, Pillow's order and so its rounding vary by version.
     narrow = image.resize((size, image.height), resampling, box=(left, 0, right, image.height))
     return narrow.resize((size, size), resampling, box=(0, top, size, bottom))
@@ -111,7 +116,6 @@ def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels
 
 def _box(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[float, float, float, float]:
     width, height = size
-    across, down = (
-        side * preprocessing.crop for side in (size if preprocessing.squeeze else [min(size)] * 2)
-    )
+    across = (width if preprocessing.squeeze else min(size)) * preprocessing.crop
+    down = (height if preprocessing.squeeze else min(size)) * preprocessing.crop
     return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2

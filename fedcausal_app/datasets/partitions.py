@@ -1,4 +1,4 @@
-"""Seeded ways to divide images. Every one is disjoint and complete, and none draws again."""
+"""Seeded partitions of labelled images. Each is disjoint and complete, and needs no retry."""
 
 from collections.abc import Sequence
 
@@ -17,46 +17,48 @@ def _shuffled_by_class(labels: Indices, rng: np.random.Generator) -> Indices:
     return order[np.argsort(labels[order], kind="stable")]
 
 
-def by_owner(owner: Indices, hands: int) -> list[Indices]:
+def by_owner(owner: Indices, clients: int) -> list[Indices]:
+    """For each client, the positions at which `owner` holds its number."""
     order = np.argsort(owner, kind="stable")
-    return np.split(order, np.searchsorted(owner[order], range(hands)))[1:]
+    return np.split(order, np.searchsorted(owner[order], range(clients)))[1:]
 
 
-def deal(labels: Indices, hands: int, rng: np.random.Generator) -> list[Indices]:
-    """Positions for each hand, equal to within one image in size and in every class."""
+def partition_evenly(labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    """Positions for each client, equal to within one image in size and in every class."""
     order = _shuffled_by_class(labels, rng)
-    return [np.sort(order[hand::hands]) for hand in range(hands)]
+    return [np.sort(order[client::clients]) for client in range(clients)]
 
 
-def deal_by_shares(
+def partition_by_shares(
     labels: Indices, shares: np.ndarray, least: int, rng: np.random.Generator
 ) -> list[Indices]:
-    """Give each hand `shares[class, hand]` of each class, and then `least` images at the least.
+    """Give each client `shares[class, client]` of each class, and at least `least` images.
 
-    A hand that falls short takes from the fullest, so a small α needs no second draw.
+    A client that falls short takes from the fullest, so a small α needs no second draw.
     """
     owner = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         positions = rng.permutation(np.flatnonzero(labels == label))
         ends = np.rint(np.cumsum(shares[label])[:-1] * len(positions))
         owner[positions] = np.searchsorted(ends, np.arange(len(positions)), side="right")
-    hands = [rng.permutation(hand).tolist() for hand in by_owner(owner, shares.shape[1])]
-    sizes = np.array([len(hand) for hand in hands])
-    for short in np.repeat(np.arange(len(hands)), (least - sizes).clip(0)):
+    shards = [rng.permutation(shard).tolist() for shard in by_owner(owner, shares.shape[1])]
+    sizes = np.array([len(shard) for shard in shards])
+    for short in np.repeat(np.arange(len(shards)), (least - sizes).clip(0)):
         fullest = sizes.argmax()
-        hands[short].append(hands[fullest].pop())
+        shards[short].append(shards[fullest].pop())
         sizes[fullest] -= 1
         sizes[short] += 1
-    return [np.sort(np.array(hand, np.int64)) for hand in hands]
+    return [np.sort(np.array(shard, np.int64)) for shard in shards]
 
 
 def pick(labels: Indices, count: int, rng: np.random.Generator) -> Indices:
-    """`count` positions with classes in proportion. A class's only image is picked last."""
+    """A stratified sample of `count` positions. A class's only image is picked last."""
     order = _shuffled_by_class(labels, rng)
-    shared = order[np.bincount(labels)[labels[order]] > 1] if len(labels) else order
-    if len(shared) > count:
-        order = shared
-    return np.sort(order[((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)])
+    has_classmate = np.bincount(labels)[labels[order]] > 1
+    if has_classmate.sum() > count:
+        order = order[has_classmate]
+    evenly_spaced = (np.arange(count) + 0.5) * len(order) / max(count, 1)
+    return np.sort(order[evenly_spaced.astype(np.int64)])
 
 
 def share_of(total: int, share: float) -> int:
@@ -65,12 +67,13 @@ def share_of(total: int, share: float) -> int:
 
 
 def hold_out(labels: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
-    """The positions kept and those held out."""
+    """A stratified split: the positions that are kept, and the `share` that is held out."""
     held = pick(labels, share_of(len(labels), share), rng)
     return np.delete(np.arange(len(labels)), held), held
 
 
 def train_and_validation(images: Split, share: float, rng: np.random.Generator) -> dict[str, Split]:
+    """A stratified split into `train` and `validation`, which gets `share` of the images."""
     train, validation = hold_out(images.labels, share, rng)
     return {"train": images.take(train), "validation": images.take(validation)}
 
@@ -78,7 +81,7 @@ def train_and_validation(images: Split, share: float, rng: np.random.Generator) 
 def draw_subsets(
     kinds: Sequence[int], size: int, clients: int, rng: np.random.Generator
 ) -> list[list[int]]:
-    """`size` random kinds for each client. With enough clients, no kind is left without one."""
+    """Draw `size` of the classes `kinds` for each client, covering all if there are enough."""
     unused = rng.permutation(kinds).tolist()
     subsets = []
     for _ in range(clients):
@@ -88,7 +91,7 @@ def draw_subsets(
     return subsets
 
 
-def deal_by_subset(
+def partition_by_subset(
     kinds: Indices, subsets: Sequence[Sequence[int]], rng: np.random.Generator
 ) -> list[Indices]:
     """Share the images of each kind evenly among the clients whose subset has it."""

@@ -1,4 +1,4 @@
-"""A frozen encoder: what the server and the sites agree on, and its stand-in while heads train."""
+"""A frozen encoder's description, and the backbone that replaces it with cached features."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -21,13 +21,13 @@ from fedcausal_app.storage import cache_folder, json_sha256, read_json, write_js
 
 @dataclass(frozen=True)
 class Encoder:
-    """Pins a frozen encoder by name and hash. Its weights are never sent or saved with a run."""
+    """Identifies a frozen encoder by name and hash. Its weights are never sent or saved."""
 
     name: str
     pretrained: bool
     weights_sha256: str
     files_sha256: str  # of the configuration too
-    # Features of a fixed image. With the weights' hash, they know the encoder under another name.
+    # Features of a fixed image. With the weights' hash, they identify it under any name.
     probe: list[float]
     width: int
     preprocessing: Preprocessing
@@ -35,10 +35,12 @@ class Encoder:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
         values = values | {"preprocessing": Preprocessing(**values["preprocessing"])}
         return cls(**values)
 
     def load(self) -> Backbone:
+        """Build the frozen backbone. Raises `InputError` if its weights or features changed."""
         backbone = _build(self.name, self.preprocessing.size, self.pretrained, self.compatibility)
         backbone.set_preprocessing(self.preprocessing)
         if _identify(self.name, self.pretrained, backbone)[0] != self.weights_sha256:
@@ -62,9 +64,11 @@ class CachedBackbone(Backbone):
         super().__init__(nn.Identity(), encoder.width, encoder.preprocessing)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The cached features of the images themselves."""
         return images[:, 0]
 
     def view(self, images: Tensor, number: int, texture: float) -> Tensor:
+        """The cached features of view `number`."""
         return images[:, number]
 
 
@@ -78,13 +82,14 @@ def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
 def describe_encoder(
     name: str, size: int | None, pretrained: bool, compatibility: Release = LATEST
 ) -> Encoder:
-    """Pin an encoder. A pretrained one is built for this only once on a machine."""
+    """The `Encoder` for a backbone's name. For a pretrained one, it is cached on disk."""
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, compatibility)
-        pins = *_identify(name, pretrained, backbone), _probe(backbone)
+        hashes = _identify(name, pretrained, backbone)
+        probe = _probe(backbone)
         return Encoder(
-            name, pretrained, *pins, backbone.width, backbone.preprocessing, compatibility
+            name, pretrained, *hashes, probe, backbone.width, backbone.preprocessing, compatibility
         )
 
     if not (pretrained and is_published(name)):

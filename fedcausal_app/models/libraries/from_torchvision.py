@@ -13,6 +13,8 @@ from fedcausal_app.preprocessing import Preprocessing
 
 
 class TorchvisionNetwork(Network):
+    """A torchvision classifier, with its last layer removed."""
+
     offline_options = "copy them into $TORCH_HOME"
 
     def __init__(self, name: str, compatibility: Release) -> None:
@@ -30,7 +32,7 @@ class TorchvisionNetwork(Network):
 
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
         arguments = {}
-        if self.model in ("googlenet", "inception_v3"):  # with weights they rescale; be alike
+        if self.model in ("googlenet", "inception_v3"):  # they rescale with weights, so always do
             arguments = {"transform_input": True, "init_weights": False}
         weights = self.weights if pretrained else None
         network = models.get_model(self.model, weights=weights, **arguments)
