@@ -2,9 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# With huge pages, glibc's malloc causes a third fewer page faults while torch is imported.
-PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 \
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK := tests/_flower tests/cli tests/datasets tests/deployment tests/engines tests/evaluation \
 	tests/protocol tests/settings tests/privacy/test_policy.py tests/test_arrays.py \
 	tests/methods/test_hooks.py \
