@@ -3,11 +3,12 @@
 import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.errors import InputError, nearest
+from fedcausal_app.errors import InputError
 from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
 from fedcausal_app.models import has_text, is_published
@@ -22,86 +23,109 @@ from fedcausal_app.settings.layers import (
     new_run_folder,
     with_absolute_paths,
 )
-from fedcausal_app.settings.schema import (
-    AT_SITES,
-    LOCAL_ENGINES,
-    OWN,
-    REFERENCE_METHODS,
-    Settings,
-    unknown_key,
-)
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, OWN, REFERENCE_METHODS, Settings
+from fedcausal_app.trust import check_config
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
 CLIP = "open_clip:ViT-B-32/openai"
 RESNET = "timm:resnet18.a1_in1k"
 
 
-def resolve(flags: Mapping[str, Any] | None = None, is_deployed: bool = False) -> Settings:
+def resolve(
+    flags: Mapping[str, Any] | None = None, is_deployed: bool = False, trust_code: bool = False
+) -> Settings:
     """Validate a user's settings and fill in the rest.
 
     Beside the schema's keys, `flags` may hold `config` (a YAML file) and `set` (`KEY=VALUE`
-    pairs). `None` and `""` mean "not given".
+    pairs). `None` and `""` mean "not given". It imports the method, and so torch, but only after
+    it has checked the keys and values. `trust_code` lets a run's `config.yaml` name a method in
+    that run's own folder.
     """
-    given = gather(flags or {})
-    _check_keys(given)
+    given = _read_flags(flags or {}, is_deployed)
+    chosen = Settings.from_flat(given)
+    if flags and flags.get("config"):
+        check_config(flags["config"], flags, trust_code)
+    given.pop("base-method", None)
+    if chosen.method in REFERENCE_METHODS:  # these get all the settings that their base would
+        if chosen.base_method.partition("+")[0] in REFERENCE_METHODS:
+            raise InputError(f"'base-method' cannot be {chosen.base_method}. Name one that trains.")
+        base = resolve(given | {"method": chosen.base_method})
+        settings = base.model_copy(update={"method": chosen.method, "base_method": base.method})
+    else:
+        settings = _with_defaults(given)
+    out = chosen.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
+    return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
+
+
+def given_settings(flags: Mapping[str, Any]) -> Settings:
+    """The user's settings alone, without those of the card, the method and the presets.
+
+    They are enough to find the data and the engine. Unlike `resolve`, this imports no method.
+    """
+    return with_absolute_paths(Settings.from_flat(_read_flags(flags, is_deployed=False)))
+
+
+def _read_flags(flags: Mapping[str, Any], is_deployed: bool) -> Layer:
+    """All that the user gave, as one layer, with shorthands spelt out."""
+    given = gather(flags)
+    for key in given:
+        registry.check_key(key)
     if "+" in str(given.get("method")):  # short for a method under a server rule
         given["method"], given["server-rule"] = str(given["method"]).split("+", 1)
     is_deployed |= given.get("engine", "ray") not in LOCAL_ENGINES
     if is_deployed or given.get("backbone") == OWN:
+        if given.get("method") == "pooled":
+            raise InputError(NO_POOLING)
         given.setdefault("data", AT_SITES)
     if isinstance(data := given.get("data"), str) and data in shipped("card"):
         given["data"] = _card_or_folder(data) if os.path.isdir(data) else data
+    for key in ("method", "backbone", "select-by"):  # `auto` leaves these to the weaker layers
+        if given.get(key) == "auto":
+            del given[key]
+    return given
+
+
+def _with_defaults(given: Layer) -> Settings:
+    """The user's settings, over those of the card, the method, the preset and the profile."""
     chosen = Settings.from_flat(given)
-    given.pop("base-method", None)
-    if chosen.method == "pooled" and (is_deployed or chosen.backbone == OWN):
-        raise InputError(NO_POOLING)
-    if chosen.method in REFERENCE_METHODS:
-        return _resolve_reference(given, chosen)
-    is_card = chosen.data in shipped("card")
-    card = read_shipped("card", chosen.data) if is_card else {}
-    is_like_folder = not is_card or card["protocol"]["kind"] != "colored"
-    if chosen.select_by == "minority" and (not is_card or card["protocol"]["kind"] == "domains"):
+    card = read_shipped("card", chosen.data) if chosen.data in shipped("card") else {}
+    protocol = card["protocol"]["kind"] if card else "domains"
+    if chosen.select_by == "minority" and protocol == "domains":
         raise InputError(
             "'select-by=minority' needs a benchmark that marks its shortcut, such as cmnist or "
             "waterbirds. Leave it unset."
         )
-    for key in ("backbone", "select-by"):  # `auto` leaves these to the card and the presets
-        if given.get(key) == "auto":
-            del given[key]
-    if chosen.method == "auto":
-        given["method"] = card.get("method", "fedcausal")
-    family = registry.family(str(given["method"]))
-    if family == "clip":
+    presets = read_shipped("preset", chosen.preset)["rules"] if chosen.preset else []
+    presets += read_shipped("profile", chosen.profile)["rules"] if chosen.profile else []
+    given.setdefault("method", card.get("method", "fedcausal"))
+    chosen = Settings.from_flat(given)
+    if chosen.method in registry.METHODS:  # a user's own is checked by `registry.create`
+        registry.check_options(chosen)
+
+    method = registry.load(chosen.method if chosen.inherits_traits else "fedavg")
+    if method.backbone_family == "clip":  # which no card's or preset's backbone may replace
         given.setdefault("backbone", _default_encoder(chosen))
-
-    layers: list[Layer] = []
-    names = [chosen.data] * is_card + ["folder"] * is_like_folder
-    layers.append({"select-by": "accuracy" if chosen.compatibility == FIRST else "balanced"})
-    settings = _with_backbone(merge([*layers, given]), family)
-    files = [
-        ("card", is_card and chosen.data),
-        ("preset", "defaults"),
-        ("preset", chosen.preset),
-        ("profile", chosen.profile),
+    # The names by which a rule's `when` can mean this run's method and data.
+    names = {"method": [method.name if chosen.inherits_traits else chosen.method]}
+    names["data"] = [chosen.data] if card else []
+    if protocol != "colored":
+        names["data"].append("folder")
+    layers: list[Layer] = [
+        {"select-by": "accuracy" if chosen.compatibility == FIRST else "balanced"}
     ]
-    for kind, name in files:
-        for rule in read_shipped(kind, name)["rules"] if name else []:
-            if any(_applies(rule, settings, data) for data in names):
+
+    def so_far() -> Settings:
+        return _with_backbone(merge([*layers, given]), method.backbone_family)
+
+    def apply(rules: list[dict[str, Any]]) -> None:
+        for rule in rules:
+            if _applies(rule.get("when", {}), so_far(), names):
                 layers.append(flatten(rule["settings"]))
-                settings = _with_backbone(merge([*layers, given]), family)
 
-    if settings.method in registry.METHODS:  # a user's is checked once it is loaded
-        registry.check_options(settings)
-    return with_absolute_paths(_with_out(settings))
-
-
-def _resolve_reference(given: Layer, chosen: Settings) -> Settings:
-    """`local` and `pooled` get all the settings that their base method would."""
-    if chosen.base_method.partition("+")[0] in REFERENCE_METHODS:
-        raise InputError(f"'base-method' cannot be {chosen.base_method}. Name one that trains.")
-    base = resolve(given | {"method": chosen.base_method})
-    own = {"method": chosen.method, "base_method": base.method, "out": chosen.out}
-    return with_absolute_paths(_with_out(base.model_copy(update=own)))
+    apply(card.get("rules", []))
+    layers.append(flatten(method.default_settings(so_far())))
+    apply(presets)
+    return so_far()
 
 
 def _card_or_folder(name: str) -> str:
@@ -119,21 +143,16 @@ def _card_or_folder(name: str) -> str:
     return str(folder)
 
 
-def _with_out(settings: Settings) -> Settings:
-    out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
-    return settings.model_copy(update={"out": str(out)})
-
-
-def _with_backbone(values: Layer, family: registry.Family) -> Settings:
+def _with_backbone(values: Layer, family: str) -> Settings:
     """The settings, with the backbone and whether it is frozen filled in for the method."""
     settings = Settings.from_flat(values)
     backbone, frozen = settings.backbone, settings.frozen
+    wants_frozen = family != "trained" if frozen is None else frozen
     if backbone == "auto":
-        is_frozen = frozen or (frozen is None and family != "trained")
-        backbone = _default_encoder(settings) if is_frozen else RESNET
+        backbone = _default_encoder(settings) if wants_frozen else RESNET
     if frozen is None:
-        needs = {"trained": False, "either": settings.pretrained}.get(family, True)
-        frozen = needs and is_published(backbone)
+        can_freeze = is_published(backbone) and (settings.pretrained or family != "either")
+        frozen = wants_frozen and can_freeze
     return Settings.from_flat(values | {"backbone": backbone, "frozen": frozen})
 
 
@@ -141,20 +160,13 @@ def _default_encoder(settings: Settings) -> str:
     return CLIP if settings.compatibility == FIRST else SIGLIP
 
 
-def _applies(rule: Mapping[str, Any], settings: Settings, data: str) -> bool:
-    """A rule's conditions are tried in order, so one on `text` goes last: it reads files."""
-    facts = settings.to_flat() | {"data": data}
-    for key, patterns in rule.get("when", {}).items():
+def _applies(when: dict[str, list[str]], settings: Settings, names: dict[str, list[str]]) -> bool:
+    """Whether a rule's conditions hold. One on `text` should stand last, since it reads files."""
+    facts = settings.to_flat()
+    for key, patterns in when.items():
         if key == "text":
             facts[key] = has_text(absolute_backbone(settings.backbone), settings.compatibility)
-        if not any(fnmatchcase(str(facts[key]).lower(), one.lower()) for one in patterns):
+        pairs = product(names.get(key, [str(facts[key])]), patterns)
+        if not any(fnmatchcase(fact.lower(), pattern.lower()) for fact, pattern in pairs):
             return False
     return True
-
-
-def _check_keys(given: Layer) -> None:
-    """Check the keys that belong to no method."""
-    common = list(Settings.describe())
-    for key in given:
-        if "." not in key and key not in common:
-            raise unknown_key(key, common if nearest(key, common) else registry.describe_options())

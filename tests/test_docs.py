@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import ROOT, call_main
+from support import ROOT, call_main, example
 
 from fedcausal_app.cli import app
 from fedcausal_app.cli.catalogue import TOPICS
@@ -38,7 +38,7 @@ def test_the_settings_page_matches_the_schema():
     rows = re.findall(
         r"^\| `(.*?)` \| `?(.*?)`? \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.M
     )
-    assert [list(row) for row in rows] == TOPICS["settings"]()
+    assert [list(row) for row in rows] == TOPICS["settings"](), "Run: python docs/generate.py"
 
 
 def test_links_lead_somewhere():
@@ -59,6 +59,7 @@ def commands_of(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_real_flags_and_settings(page):
+    Path("smooth.py").write_text(example("extending.md"))
     for words in commands_of(page):
         command = typer.main.get_command(app)
         while hasattr(command, "commands"):

@@ -31,8 +31,7 @@ class Estimator:
         if settings.local_steps:
             trained = self._survey.sites(settings) * settings.local_steps * settings.batch_size
         trained *= rounds * settings.fraction_train
-        entry = registry.METHODS.get(settings.algorithm)
-        passes = entry.passes if entry else 1
+        passes = registry.load(settings.algorithm).step_cost
         # The smallest network's step stands for a head's, and for the loop around any step.
         seconds = passes * trained / settings.batch_size * self._step_overhead()
         if settings.frozen:

@@ -89,7 +89,7 @@ def identity(settings: Settings) -> dict[str, Any]:
     for key, old in (("compatibility", FIRST), ("select-by", "accuracy")):
         if values.get(key) == old:
             del values[key]
-    values["dp."] = settings.dp.model_dump(mode="json") if settings.dp else {}
+    values["dp."] = method.settings.dp.model_dump(mode="json") if method.settings.dp else {}
     values["target"] = sorted(map(name_key, settings.target))
     return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
 

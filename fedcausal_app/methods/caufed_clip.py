@@ -6,39 +6,28 @@ the prompts' anchors are learnt directly. `docs/methods.md` says where we depart
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedcausal_app.arrays import total
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
+from fedcausal_app.methods.options import CauFedCLIPOptions
+from fedcausal_app.methods.prompts import SlowPrompt, first_release_rates, prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import CosineHead
-from fedcausal_app.settings import Options
-
-
-class CauFedCLIPOptions(Options):
-    causal: bool = Field(True, description="Infer s, z and c. Off, all three are the features.")
-    elbo: float = Field(1.0, ge=0, description="Weight of the negative ELBO (Eq. 7).")
-    g_prompt: float = Field(1.0, ge=0, description="Weight of s's loss to the G-prompt (Eq. 3).")
-    l_prompt: float = Field(1.0, ge=0, description="Weight of z's loss to the L-prompt (Eq. 3).")
-    learn_prompts: bool = Field(True, description="Off, both prompts stay as they start.")
-    prompt_lr: float = Field(2e-3, gt=0, description="Learning rate of the context vectors.")
-    hidden: int = Field(64, ge=1, description="Hidden units of each of the module's networks.")
-    scale: float = Field(20.0, gt=0, description="Of the cosines, where no text tower gives one.")
+from fedcausal_app.settings import Settings
 
 
 class ConceptClassifier(Classifier):
-    """Predicts from the concept alone."""
+    """Infers the concept from the features, and scores it against each class's anchor."""
 
     def __init__(self, backbone: Backbone, head: nn.Module, causal: CausalModule | None) -> None:
         super().__init__(backbone, head)
@@ -53,12 +42,20 @@ class ConceptClassifier(Classifier):
 
 
 class CauFedCLIP(FedAvg):
+    """Trains the causal module against a shared G-prompt and each site's private L-prompt."""
+
     name = "caufed-clip"
     options_type = CauFedCLIPOptions
     options: CauFedCLIPOptions
+    backbone_family = "clip"
+    sums_suffice = True
     starts_ready = True
     wants_text = True
     budget_shares: ClassVar = {"class sums": 0.1}
+
+    @classmethod
+    def default_settings(cls, settings: Settings) -> dict[str, Any]:
+        return super().default_settings(settings) | first_release_rates(settings)
 
     def check_settings(self) -> None:
         if self.settings.frozen and not (self.options.causal or self.options.learn_prompts):
@@ -152,13 +149,14 @@ class CauFedCLIP(FedAvg):
 
 
 def class_sums(local: LocalRound) -> Tensor:
+    """The sum of the site's standardised training features for each class."""
     features, labels = local.features("train")
     return one_hot(labels, len(local.classes)).float().T @ standardise(features)
 
 
 def prompt_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 3, with the images of one class as each other's positives instead of negatives."""
-    pairs, is_other = logits[:, labels], labels[:, None] != labels
-    positives = pairs.masked_fill(is_other, -torch.inf)
+    pairs = logits[:, labels]
+    positives = pairs.masked_fill(labels[:, None] != labels, -torch.inf)
     both_ways = [pairs.logsumexp(dim) - positives.logsumexp(dim) for dim in (0, 1)]
     return torch.stack(both_ways).mean()

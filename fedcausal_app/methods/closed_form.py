@@ -31,6 +31,8 @@ _VALUES_IN_A_MESSAGE = 2**20
 
 @dataclass(frozen=True)
 class Choice:
+    """One candidate for the closed form's settings, and the score that it reached."""
+
     weight: float  # of counterfactuals, against the images themselves
     penalty: float
     text: float = 0.0  # share of zero-shot's logits
@@ -43,8 +45,8 @@ def answer(local: LocalRound, question: str, views: Views, select_by: str) -> di
     if question == "images":
         return _moments(local, [[0]])
     if question == "counterfactuals":
-        singly = [[number] for number in range(1, views.train + 1)]
-        return _moments(local, [views.predicted] if views.predict else singly)
+        each_view = [[number] for number in range(1, views.train + 1)]
+        return _moments(local, [views.predicted] if views.predict else each_view)
     return _score_heads(local, question, views, select_by)  # the name of a split
 
 
@@ -54,11 +56,13 @@ def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[s
     if not is_known.any():
         nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
         return {"accuracy": nothing[:, 0], "loss": nothing, "sites": torch.zeros(())}
-    inputs, labels, minority = inputs[is_known], labels[is_known], local.minority(split)
+    inputs, labels = inputs[is_known], labels[is_known]
+    minority = local.minority(split)
     minority = None if minority is None else minority[is_known.cpu().numpy()]
     truth = labels.cpu().numpy()
     weights = image_weights(truth, minority, by)
-    loss_weights, scores, losses = torch.from_numpy(weights).float().to(local.device), [], []
+    loss_weights = torch.from_numpy(weights).float().to(local.device)
+    scores, losses = [], []
     for head in local.broadcast["heads"]:
         logits = inputs @ head.T
         area = auc(logits.log_softmax(dim=1).cpu().numpy(), truth) if by == "auc" else None
@@ -66,11 +70,7 @@ def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[s
         scores.append(float(weights[is_right].sum()) if area is None else area)
         by_scale = [cross_entropy(scale * logits, labels, reduction="none") for scale in _SCALES]
         losses.append(torch.stack(by_scale) @ loss_weights)
-    return {
-        "accuracy": torch.tensor(scores),
-        "loss": torch.stack(losses),
-        "sites": torch.ones(()),
-    }
+    return {"accuracy": torch.tensor(scores), "loss": torch.stack(losses), "sites": torch.ones(())}
 
 
 def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -83,6 +83,7 @@ def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor
 
 
 def _moments(local: LocalRound, groups: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+    """The class-balanced sums ZᵀZ and ZᵀY, averaged over `groups` of views."""
     zz = zy = torch.zeros((), device=local.device)
     for views in groups:
         z, labels = _inputs(local, "train", views)
@@ -97,8 +98,10 @@ def solve(sums: Arrays, penalties: Iterable[float], dtype: torch.dtype) -> list[
     mean, shares = zz[-1, :-1], zy[-1]
     covariance, cross = zz[:-1, :-1] - mean.outer(mean), zy[:-1] - mean.outer(shares)
     # The floor covers rounding in the sums, where all images are nearly alike.
-    variances, unit = covariance.diagonal().clone(), covariance.diagonal().mean().clamp(min=1e-3)
-    covariance, cross, heads = covariance.to(dtype), cross.to(dtype), []
+    unit = covariance.diagonal().mean().clamp(min=1e-3)
+    variances = covariance.diagonal().clone()
+    covariance, cross = covariance.to(dtype), cross.to(dtype)
+    heads = []
     for penalty in penalties:
         covariance.diagonal().copy_(variances + penalty * unit)
         factor, failed = torch.linalg.cholesky_ex(covariance)
@@ -109,7 +112,11 @@ def solve(sums: Arrays, penalties: Iterable[float], dtype: torch.dtype) -> list[
 
 
 class ClosedForm:
-    """The server's half. `weights` are the weights of counterfactuals to choose from."""
+    """Solves and scores the candidate heads, at the server.
+
+    Making one asks the sites for their sums. `weights` are the candidate weights of
+    counterfactuals.
+    """
 
     def __init__(self, state: ServerState, server: ServerRound, weights: Sequence[float]) -> None:
         self._state, self._server, self._weights = state, server, weights
@@ -133,10 +140,14 @@ class ClosedForm:
         self._known = (held > 0).sum(axis=0) - (held > 0) > 0
         self._leaves_out = held[self._known].sum() >= held.sum() / 2
         if not self._leaves_out:  # the validation splits then judge the fit to all sources
-            self._folds, self._known = [list(server.domains)], np.ones_like(self._known[:1])
+            self._folds = [list(server.domains)]
+            self._known = np.ones_like(self._known[:1])
 
     def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
-        """The head for all sources. `text` is zero-shot's, if it may be mixed in."""
+        """The best head, solved on all sources, and its settings.
+
+        `text` is the zero-shot head, if it may be mixed in.
+        """
         choices = [Choice(*pair) for pair in product(self._weights, penalties)]
         heads: list[list[Tensor]] = [[] for _ in self._folds]
         for left_out, weight in product(range(len(self._folds)), self._weights):
@@ -145,11 +156,12 @@ class ClosedForm:
         index, choice = self._best(choices, heads)
         (head,) = solve(self._mix(choice.weight, None), [choice.penalty], torch.float64)
         if text is not None:
-            scale, ridge = choice.scale, [of_fold[index] for of_fold in heads]
+            text = text / choice.scale
+            ridge = [of_fold[index] for of_fold in heads]
             choices = [replace(choice, text=share) for share in TEXT_SHARES]
-            heads = [[one.lerp(text / scale, share) for share in TEXT_SHARES] for one in ridge]
+            heads = [[one.lerp(text, share) for share in TEXT_SHARES] for one in ridge]
             _, choice = self._best(choices, heads)
-            head = head.lerp(text / scale, choice.text)
+            head = head.lerp(text, choice.text)
         return choice.scale * head, choice
 
     def _ask(
@@ -159,6 +171,7 @@ class ClosedForm:
         return self._server.ask(sites, question, state, shapes).values()
 
     def _mix(self, weight: float, left_out: int | None) -> Arrays:
+        """The sums of all folds but one, with `weight` on the counterfactuals."""
         shares = {"images": 1 - weight, "counterfactuals": weight}
         return total(
             {name: shares[kind] * array for name, array in sums.items()}
@@ -168,8 +181,12 @@ class ClosedForm:
         )
 
     def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
-        """Highest score, then lowest loss, as means over the sites. Rounding error is no lead."""
-        split, parts = "train" if self._leaves_out else "validation", []
+        """The candidate with the highest mean score, then the lowest loss, and its index.
+
+        Both are rounded first, so that rounding error decides nothing.
+        """
+        split = "train" if self._leaves_out else "validation"
+        parts = []
         at_once = max(_VALUES_IN_A_MESSAGE // heads[0][0].numel(), 1)
         for start in range(0, len(choices), at_once):
             answers: list[Arrays] = []

@@ -7,6 +7,8 @@ from fedcausal_app.methods.rounds import LocalRound
 
 
 class SiteGenerator:
+    """A generator network with its optimiser, restored from the site's private state."""
+
     def __init__(self, local: LocalRound, network: nn.Module, learns: bool, alpha: float) -> None:
         self.network = network.to(local.device).requires_grad_(learns)
         self._local, self._learns, self._alpha = local, learns, alpha
@@ -15,14 +17,16 @@ class SiteGenerator:
         restore(local.private, "generator", network, self._optimizer)
 
     def step(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """A counterfactual of each image, and the loss on which the generator then stepped."""
-        counterfactuals, losses = self.network(images, self._random), {}
+        """Make a counterfactual of each image, and train on them. Also returns the loss to log."""
+        counterfactuals = self.network(images, self._random)
+        losses = {}
         if self._learns:
             losses["generator"] = generator_loss(images, counterfactuals, self._alpha)
             self._local.descend(losses["generator"], self._optimizer)
         return counterfactuals.detach(), losses
 
     def save(self) -> None:
+        """Keep the network and its optimiser for the site's next round."""
         stash(self._local.private, "generator", self.network, self._optimizer)
 
 

@@ -6,35 +6,35 @@ Gaussian fitted to all the sources' features, so the target stays unseen.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from fedcausal_app.arrays import total
 from fedcausal_app.methods.fedclip import AdaptedClassifier, FedCLIP, pairing_loss
 from fedcausal_app.methods.local_state import restore, stash
+from fedcausal_app.methods.options import FAACLIPOptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, to_arrays
-from fedcausal_app.settings import Options
 
 _HIDDEN = 512
 
 
-class FAACLIPOptions(Options):
-    lambda_: float = Field(0.5, ge=0, description="λ: weight of the adversarial loss.")
-
-
 class FAACLIP(FedCLIP):
+    """FedCLIP, whose masked features must also fool a site's own adversary."""
+
     name = "faa-clip"
     options_type = FAACLIPOptions
     options: FAACLIPOptions
+    sums_suffice = True
+    first_release_settings: ClassVar = {}
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
-        hidden = nn.BatchNorm1d(backbone.width), nn.LeakyReLU()
+        hidden = [nn.BatchNorm1d(backbone.width), nn.LeakyReLU()]
         return AdaptedClassifier(backbone, len(classes), *hidden)
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
@@ -74,6 +74,7 @@ class FAACLIP(FedCLIP):
 
     @torch.no_grad()
     def reference(self, local: LocalRound, like: Tensor) -> Tensor:
+        """Masked features drawn from the sources' Gaussian, in the shape of `like`."""
         noise = torch.randn(like.shape, generator=self.random, device=local.device)
         features = local.broadcast["mean"] + noise @ local.broadcast["root"]
         adapter = local.model.get_submodule("adapter")
@@ -88,6 +89,7 @@ class FAACLIP(FedCLIP):
 
 
 def reverse_gradient(values: Tensor) -> Tensor:
+    """The same values, with the gradient negated."""
     return 2 * values.detach() - values
 
 

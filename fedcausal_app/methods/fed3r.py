@@ -3,27 +3,27 @@
 from dataclasses import replace
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from fedcausal_app.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import Fed3ROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.classifier import to_arrays
-from fedcausal_app.settings import Options
-
-
-class Fed3ROptions(Options):
-    lambda_: float = Field(0.01, gt=0, description="λ: the ridge penalty.")
 
 
 class Fed3R(FedAvg):
+    """Solves for the linear head from the sites' sums, and takes no rounds."""
+
     name = "fed3r"
     options_type = Fed3ROptions
     options: Fed3ROptions
     trains = False
+    backbone_family = "frozen"
+    sums_suffice = True
+    has_per_image_form = True
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         features, labels = local.features("train")

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError
-from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.rules import load_rule
 from fedcausal_app.models import has_text
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
@@ -22,21 +22,26 @@ from fedcausal_app.settings import Options, Settings
 class FedAvg:
     """Sites minimise cross-entropy, and the server averages their weights.
 
-    A method overrides the hooks in which it differs. A site makes a new instance for each message,
-    so attributes last one round. What must last longer goes in `local.private` or `ServerState`.
+    A method is a subclass. It sets the traits (class attributes) and overrides the hooks in which
+    it differs, and inherits all others. `docs/extending.md` describes both.
+
+    A site makes a new instance for each message, so attributes last one round. What must last
+    longer goes in `local.private` at a site, and in the `ServerState` at the server.
     """
 
-    name: ClassVar[str] = "fedavg"  # the prefix of the method's own settings
+    name: ClassVar[str] = "fedavg"  # the prefix of its own settings, and what presets match
     options_type: ClassVar[type[Options]] = Options
+    backbone_family: ClassVar[Literal["trained", "frozen", "either", "clip"]] = "trained"
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
     default_server_rule: ClassVar[str] = "mean"  # what `server-rule=auto` means
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
     takes_steps: ClassVar[bool] = True  # if not, a site's round is `start` and `finish` alone
-    # Whether the server's hooks work when each site's reply is replaced by the mean of all. A
-    # method that overrides one of them sets this itself, to be allowed in the privacy modes.
-    sums_suffice: ClassVar[bool] = True
-    # The share of a privacy budget for each question that `begin` asks, in order.
-    budget_shares: ClassVar[dict[str, float]] = {}
+    step_cost: ClassVar[float] = 1  # roughly, in FedAvg's steps
+    standardises_features: ClassVar[bool] = False  # before they reach the head
+    budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
+    # A subclass that overrides a hook loses these two, unless it sets them again.
+    sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
+    has_per_image_form: ClassVar[bool] = True  # `PerImage` may train in its place
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -47,14 +52,43 @@ class FedAvg:
             raise InputError(
                 f"{self.name} does not train for 'predict-views'. Unset it, or use fedcausal."
             )
-        self.server_rule = registry.create_rule(settings, self)
+        own = self.default_server_rule
+        rule = own if settings.server_rule == "auto" else settings.server_rule
+        if rule != own and (own != "mean" or not self.trains):
+            why = "is a server rule itself" if self.trains else "has no updates to join"
+            raise InputError(
+                f"{self.name} {why}, so it cannot run under {rule}. Unset 'server-rule'."
+            )
+        self.server_rule = load_rule(rule)(settings)
         self.check_settings()
 
+    @classmethod
+    def default_settings(cls, settings: Settings) -> dict[str, Any]:
+        """The settings that suit this method, with keys as users write them.
+
+        Called before a run starts. `settings` hold the card's and the user's values, with
+        `backbone` and `frozen` filled in. The result overrides the card; a preset, a profile and
+        the user override it. Add to what `super()` returns.
+        """
+        return {"rounds": 20, "lr": 1e-3, "lr-schedule": "cosine"} if settings.frozen else {}
+
     def check_settings(self) -> None:
-        """Raise `InputError` if the method cannot work with its settings."""
+        """Raise `InputError` if the method cannot work with `self.settings` and `self.options`.
+
+        Called whenever an instance is made, so it should be quick and read no files.
+        """
 
     def check_backbone(self) -> None:
-        """Raise `InputError` if it cannot work with its backbone, whose files this may read."""
+        """Raise `InputError` if the method cannot work with its backbone.
+
+        Called before the sites are contacted. It may read the backbone's files.
+        """
+
+    def prepare_for_privacy(self) -> None:
+        """Replace `self.options` with ones that the run's privacy mode allows.
+
+        Called on each new instance, under secure aggregation or differential privacy only.
+        """
 
     @cached_property
     def has_text(self) -> bool:
@@ -66,20 +100,24 @@ class FedAvg:
         """Whether the method makes prompts of the class names, given a text tower."""
         return False
 
-    def prepare_for_privacy(self) -> None:
-        """Change the options that the run's privacy mode rules out."""
-
     @property
     def asks_sites(self) -> bool:
+        """Whether the server calls `server.ask`. By default: whether `answer` is overridden."""
         return type(self).answer is not FedAvg.answer
 
     @property
     def starts_ready(self) -> bool:
-        """Whether `begin` gives a model that can be kept, as round 0."""
+        """Whether `begin` gives a usable model, which is then scored and may be kept as round 0."""
         return not self.trains
 
     @property
+    def options_allow_per_image(self) -> bool:
+        """False if the options put more than a linear layer after the backbone."""
+        return True
+
+    @property
     def views(self) -> Views:
+        """How many fixed counterfactuals of each image it trains on and predicts from."""
         return Views()
 
     def flat_options(self) -> dict[str, Any]:
@@ -91,63 +129,112 @@ class FedAvg:
         }
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        """The shared model: `backbone`, which gives `backbone.width` features, and a head.
+
+        Called at the server, at each site and when a saved model is loaded, so it must build the
+        same layers every time. A backbone parameter that it leaves with `requires_grad=False`
+        does not travel in the rounds.
+        """
         # A random head would send noise into a pretrained backbone in the first steps.
         return Classifier(backbone, zero_linear(backbone.width, len(classes)))
 
     # At a site
 
     def start(self, local: LocalRound) -> None:
-        """Prepare for the round's steps: make optimisers and read private state."""
+        """Prepare a site's round: make the optimisers, and read `local.private`.
+
+        Called before the first step, when `local.model` holds the server's weights. The default
+        `step` needs the `self.optimizer` that this makes.
+        """
         self.optimizer = local.optimizer(local.model.parameters())
 
     def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
+        """The scalar to minimise on one batch. The default `step` calls it, under autocast.
+
+        `images` are pixels, or cached features if the backbone is frozen; `local.model` takes
+        either. `labels` are indices into `local.classes`.
+        """
         return cross_entropy(local.model(images), labels)
 
     def adjust_gradients(self, local: LocalRound) -> None:
-        """Change the gradients of `loss` before the optimiser uses them."""
+        """Change the parameters' `.grad` in place.
+
+        The default `step` calls it between the backward pass and the optimiser's step.
+        """
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Train on one batch, and return the scalars to log."""
+        """Train on one batch, and return the scalars to log, by name.
+
+        Called for each batch, or each micro-batch. Override it to use several optimisers or
+        passes, and take every optimiser step through `local.descend`.
+        """
         with local.autocast():
             loss = self.loss(local, images, labels)
         local.descend(loss, self.optimizer, lambda: self.adjust_gradients(local))
         return {"loss": loss}
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
-        """Update private state, and return what to send beside the weights."""
+        """Update `local.private`, and return what to send beside the weights.
+
+        Called after the round's last step. The server finds the result in `update.extras`.
+        """
         return {}
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
-        """Reply to `ServerRound.ask`. Changes to the model or to private state are not kept."""
+        """The site's reply to `server.ask(sites, question, state)`.
+
+        `local.model` and `local.broadcast` come from that `state`. Changes to the model or to
+        `local.private` are not kept.
+        """
         raise NotImplementedError(f"{self.name} has no answer to {question!r}")
 
     # At the server
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        """Act once, before the first round."""
+        """The state that the first round starts from, given one with the initial weights.
+
+        Called before the first round. It is called again if a site is lost while it asks, and
+        not when a run resumes from a checkpoint.
+        """
         return state
 
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
-        """Act before the sites train, for example by asking them something."""
+        """The state that this round's sites train from.
+
+        Called at the start of every round, where it can ask the sites something first.
+        """
         return state
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
-        """The next state. `updates` have been checked, and are in site order."""
+        """The state after this round. By default, the server rule joins the updates' weights.
+
+        Called when the sites have trained, with the state that `prepare` returned. `updates` have
+        been checked, and are in site order. Sites that failed or were not sampled have none.
+        """
         weights = [self.weight_of_site(update.examples) for update in updates]
         return self.server_rule.aggregate(state, updates, weights, server)
 
     def choices(self, state: ServerState) -> dict[str, float]:
-        """What the method chose for itself, for `result.json`."""
+        """The values that the method chose for itself, for `choices` in `result.json`.
+
+        Called once, with the last round's state.
+        """
         return {}
 
     def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
-        """The mean of the updates' `weights` or `extras`, which a robust rule makes robust."""
+        """The weighted mean of the updates' `weights` or `extras`, for use in `aggregate`.
+
+        Under a robust server rule it is that rule's median or trimmed mean.
+        """
         weights = [self.weight_of_site(update.examples) for update in updates]
         return self.server_rule.average([getattr(update, part) for update in updates], weights)
 
     def weight_of_site(self, examples: int) -> int:
-        """How much a site of this many training images counts in an average."""
+        """How much a site with this many training images counts in an average.
+
+        Called at the server, and under secure aggregation at the sites too.
+        """
         rule = self.weighting if self.settings.weighting == "auto" else self.settings.weighting
         return examples if rule == "examples" else 1

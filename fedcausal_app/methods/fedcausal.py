@@ -7,10 +7,10 @@ It starts from the closed form, which also decides how much weight counterfactua
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
@@ -20,6 +20,7 @@ from fedcausal_app.events import tell
 from fedcausal_app.methods import closed_form, trial_round
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
 from fedcausal_app.models.backbones import Backbone
@@ -30,30 +31,7 @@ from fedcausal_app.models.generator import PerImageGenerator
 from fedcausal_app.models.heads import zero_linear
 from fedcausal_app.models.text import PromptError
 from fedcausal_app.models.views import Views
-from fedcausal_app.settings import Options
-
-
-class FedCausalOptions(Options):
-    closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
-    leave_out: bool = Field(True, description="Choose on left-out domains, not validation splits.")
-    trial_round: bool = Field(True, description="Lower `lr` if a trial round destroys that start.")
-    penalty: float | None = Field(None, ge=1e-3, description="Of the ridge. Unset: chosen.")
-    weight: float | None = Field(
-        None, ge=0, le=1, description="Of counterfactuals, against the images. Unset: chosen."
-    )
-    text: bool = Field(True, description="Mix zero-shot's logits into the start, if they help.")
-    views: int = Field(2, ge=1, le=64, description="Fixed counterfactuals of each source image.")
-    texture: float = Field(0.5, ge=0, le=1, description="As `feduni.texture`.")
-    train_generator: bool = Field(True, description="Update the generator, unless frozen.")
-    consistency: float = Field(
-        3.0,
-        ge=0,
-        description="Weight of an image's disagreement with its counterfactual.",
-    )
-    compressor: bool = Field(False, description="Mask inactive features.")
-    causal: bool = Field(False, description="Predict from the causal module's concept.")
-    elbo: float = Field(1.0, ge=0, description="Weight of the causal module's negative ELBO.")
-    hidden: int = Field(64, ge=1, description="Hidden units of the compressor and the module.")
+from fedcausal_app.settings import Settings
 
 
 class CausalClassifier(Classifier):
@@ -64,10 +42,12 @@ class CausalClassifier(Classifier):
         super().__init__(backbone, zero_linear(width, classes))
         self.compressor = Compressor(width, options.hidden) if options.compressor else None
         self.causal = CausalModule(width, options.hidden) if options.causal else None
-        for parameter in self.compressor[-2].parameters() if self.compressor else ():
-            nn.init.zeros_(parameter)
+        if self.compressor:
+            for parameter in self.compressor[-2].parameters():
+                nn.init.zeros_(parameter)
 
     def compress(self, features: Tensor) -> Tensor:
+        """The standardised features, masked by the compressor if there is one."""
         x = standardise(features)
         return standardise(self.compressor(x) * x) if self.compressor else x
 
@@ -81,9 +61,29 @@ class CausalClassifier(Classifier):
 
 
 class FedCausal(FedAvg):
+    """Starts from a closed-form linear head, then trains on images and their counterfactuals."""
+
     name = "fedcausal"
     options_type = FedCausalOptions
     options: FedCausalOptions
+    backbone_family = "either"
+    step_cost = 2.2
+    standardises_features = True
+    sums_suffice = True
+    has_per_image_form = True
+
+    @classmethod
+    def default_settings(cls, settings: Settings) -> dict[str, Any]:
+        defaults = super().default_settings(settings)
+        if settings.frozen:  # a closer fit to the sources costs accuracy at a new site
+            defaults["lr"] = 1e-4
+        if settings.predict_views:  # it then never predicts from the image itself
+            defaults[f"{cls.name}.consistency"] = 0
+        return defaults
+
+    @property
+    def options_allow_per_image(self) -> bool:
+        return not (self.options.compressor or self.options.causal)
 
     @property
     def starts_ready(self) -> bool:
@@ -120,6 +120,7 @@ class FedCausal(FedAvg):
         return CausalClassifier(backbone, len(classes), self.options)
 
     def weights_to_try(self) -> Sequence[float]:
+        """The candidates for the counterfactuals' share of the loss."""
         if self.options.weight is not None:
             return [self.options.weight]
         if self.settings.predict_views:  # a backbone trained on counterfactuals alone is unstable
@@ -129,20 +130,23 @@ class FedCausal(FedAvg):
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         if question == trial_round.QUESTION:
             return trial_round.answer(self, local)
-        is_first_release = self.settings.compatibility == FIRST
-        by = "accuracy" if is_first_release else self.settings.select_by
+        by = "accuracy" if self.settings.compatibility == FIRST else self.settings.select_by
         return closed_form.answer(local, question, self.views, by)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        weights, chosen = self.weights_to_try(), {}
+        weights = self.weights_to_try()
+        chosen = {}
         if not self.options.leave_out:
             server = replace(server, domains=dict.fromkeys(server.domains, "all"))
         if self.asks_sites:
-            head, choice = self.fit(closed_form.ClosedForm(state, server, weights), server.classes)
+            solver = closed_form.ClosedForm(state, server, weights)
+            penalties = [self.options.penalty] if self.options.penalty else closed_form.PENALTIES
+            head, choice = solver.fit(penalties, self.zero_shot_head(server.classes))
             weights = [choice.weight]
             if self.options.closed_form:
                 start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
-                state, chosen = replace(state, weights=state.weights | start), asdict(choice)
+                state = replace(state, weights=state.weights | start)
+                chosen = asdict(choice)
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}
         return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)
@@ -151,22 +155,16 @@ class FedCausal(FedAvg):
         """The state with a lower rate for the sites, if the run's would destroy the closed form."""
         settings, options = self.settings, self.options
         trains_backbone = settings.rounds and not settings.frozen
-        if not (trains_backbone and options.closed_form and options.trial_round):
-            return state
-        if settings.compatibility == FIRST:
-            return state
-        if (share := trial_round.find_rate_share(state, server)) == 1:
+        wants_trial = (
+            options.closed_form and options.trial_round and settings.compatibility != FIRST
+        )
+        share = trial_round.find_rate_share(state, server) if trains_backbone and wants_trial else 1
+        if share == 1:
             return state
         lr = share * settings.lr
         tell("note", f"A trial round at lr={settings.lr:g} destroyed the start. Using lr={lr:.2g}.")
         broadcast = state.broadcast | {"rate": np.asarray(share, np.float32)}
         return replace(state, broadcast=broadcast, memory=state.memory | {"lr": np.asarray(lr)})
-
-    def fit(
-        self, solver: closed_form.ClosedForm, classes: Sequence[str]
-    ) -> tuple[Tensor, closed_form.Choice]:
-        penalties = [self.options.penalty] if self.options.penalty else closed_form.PENALTIES
-        return solver.fit(penalties, self.zero_shot_head(classes))
 
     def zero_shot_head(self, classes: Sequence[str]) -> Tensor | None:
         """The linear head that gives zero-shot's logits, if there is text to make it from."""
@@ -187,7 +185,8 @@ class FedCausal(FedAvg):
     def start(self, local: LocalRound) -> None:
         lr = self.settings.lr * float(local.broadcast.get("rate", 1))
         self.optimizer = local.optimizer(local.model.parameters(), lr)
-        self.weight, self.random = float(local.broadcast["weight"]), local.random("latents")
+        self.weight = float(local.broadcast["weight"])
+        self.random = local.random("latents")
         self.generator = None
         if self.weight and not self.settings.frozen:
             network = PerImageGenerator(self.options.texture)
@@ -206,7 +205,8 @@ class FedCausal(FedAvg):
         with local.autocast():
             features = model.backbone(images)
 
-        concept, terms = model.compress(features), {}
+        concept = model.compress(features)
+        terms = {}
         if model.causal:
             _, _, concept, negative_elbo = model.causal.sample(concept, self.random)
             terms["elbo"] = options.elbo * negative_elbo

@@ -1,16 +1,20 @@
 """FedCLIP (Lu et al., IEEE Data Engineering Bulletin 2023): a shared mask on CLIP's features."""
 
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.methods.prompts import first_release_rates
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.methods.zero_shot import ZeroShot
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import CosineHead, zero_linear
+from fedcausal_app.settings import Settings
 
 
 class AdaptedClassifier(Classifier):
@@ -24,6 +28,7 @@ class AdaptedClassifier(Classifier):
         )
 
     def adapt(self, features: Tensor) -> Tensor:
+        """The features, times the adapter's mask."""
         mask: Tensor = self.adapter(features)
         return mask * features
 
@@ -32,8 +37,16 @@ class AdaptedClassifier(Classifier):
 
 
 class FedCLIP(ZeroShot):
+    """Trains an adapter on frozen features, with CLIP's contrastive loss."""
+
     name = "fedclip"
     trains = True
+    first_release_settings: ClassVar[dict[str, float]] = {"weight-decay": 0.2}  # as published
+
+    @classmethod
+    def default_settings(cls, settings: Settings) -> dict[str, Any]:
+        own = cls.first_release_settings if settings.compatibility == FIRST else {}
+        return super().default_settings(settings) | first_release_rates(settings) | own
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         return AdaptedClassifier(backbone, len(classes), nn.Tanh())
@@ -44,5 +57,6 @@ class FedCLIP(ZeroShot):
 
 def pairing_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """CLIP's loss: each image picks its own text out of the batch's, and each text its image."""
-    pairs, own = logits[:, labels], torch.arange(len(labels), device=labels.device)
+    pairs = logits[:, labels]
+    own = torch.arange(len(labels), device=labels.device)
     return (cross_entropy(pairs, own) + cross_entropy(pairs.T, own)) / 2

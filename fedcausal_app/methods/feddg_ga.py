@@ -7,24 +7,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import AdjustmentOptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import Mean
-from fedcausal_app.settings import Options, Settings
+from fedcausal_app.settings import Settings
 
 Floats = NDArray[np.float64]
 
 
-class AdjustmentOptions(Options):
-    step: float = Field(0.05, ge=0, description="d: the most that a site's weight rises a round.")
-
-
 class Adjustment(Mean):
+    """The server rule: a mean whose weights follow each site's generalisation gap.
+
+    The gap is the shared model's validation loss at the site, less that of its own last model.
+    """
+
     name = "feddg-ga"
     options_type = AdjustmentOptions
     options: AdjustmentOptions
@@ -62,11 +63,15 @@ class Adjustment(Mean):
 
 
 class FedDGGA(FedAvg):
+    """FedAvg under the server rule `Adjustment`."""
+
     name = default_server_rule = "feddg-ga"
     options_type = AdjustmentOptions
+    step_cost = 1.2
 
 
 def adjust(shares: Floats, gaps: Floats, step: float) -> Floats:
+    """The sites' next weights: moved by at most `step` toward large gaps, and summing to 1."""
     centred = gaps - gaps.mean()
     if not step or gaps.min() == gaps.max():
         return shares

@@ -4,36 +4,35 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedIIROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
-from fedcausal_app.settings import Options
-
-
-class FedIIROptions(Options):
-    gamma: float = Field(1e-3, ge=0, description="γ: weight of the gradient's distance.")
-    ema: float = Field(0.95, ge=0, lt=1, description="Share of the old mean gradient that is kept.")
 
 
 class FedIIR(FedAvg):
+    """Penalises the distance of a batch's head gradient from a running mean over the sites."""
+
     name = "fediir"
     options_type = FedIIROptions
     options: FedIIROptions
+    step_cost = 1.5
+    sums_suffice = True
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         features, labels = local.features("train")
-        head, weight = local.model.head, self.weight_of_site(local.examples)
+        weight = self.weight_of_site(local.examples)
+        head = local.model.head
         gradient = head_gradient(cross_entropy(head(features), labels), head).detach()
         return {"gradient": weight * gradient, "weight": torch.tensor(float(weight))}
 
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
-        sums, kept = total(server.ask(server.sampled, "gradient", state).values()), self.options.ema
+        sums = total(server.ask(server.sampled, "gradient", state).values())
         old, new = state.broadcast.get("gradient", 0), sums["gradient"] / sums["weight"]
-        mean = np.asarray(kept * old + (1 - kept) * new, np.float32)
+        mean = np.asarray(self.options.ema * old + (1 - self.options.ema) * new, np.float32)
         return replace(state, broadcast={"gradient": mean})
 
     def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
@@ -45,6 +44,6 @@ class FedIIR(FedAvg):
 
 
 def head_gradient(loss: Tensor, head: nn.Module) -> Tensor:
-    """As one vector, which can itself be differentiated."""
+    """The gradient of `loss` at the head, as one vector that can itself be differentiated."""
     gradients = torch.autograd.grad(loss, list(head.parameters()), create_graph=True)
     return torch.cat([gradient.flatten() for gradient in gradients])

@@ -2,22 +2,19 @@
 
 from collections.abc import Sequence
 
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedLNOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.settings import Options
-
-
-class FedLNOptions(Options):
-    temperature: float = Field(0.04, gt=0, description="τ: the logits get the length 1/τ.")
 
 
 class FedLN(FedAvg):
+    """FedAvg with `logit_norm_loss`, and a head that starts at random."""
+
     name = "fedln"
     options_type = FedLNOptions
     options: FedLNOptions
@@ -31,4 +28,5 @@ class FedLN(FedAvg):
 
 
 def logit_norm_loss(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """The cross-entropy of logits that are scaled to the length 1 / `temperature`."""
     return cross_entropy(logits / (temperature * (logits.norm(dim=1, keepdim=True) + 1e-7)), labels)

@@ -5,22 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from fedcausal_app.arrays import Arrays, is_statistic, weighted_mean
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import MatchingOptions
 from fedcausal_app.methods.rules import Mean
-from fedcausal_app.settings import Options
 
 Floats = NDArray[np.float64]
 
 
-class MatchingOptions(Options):
-    kappa: float = Field(0.5, ge=0, description="κ: how far from the mean update, in its lengths.")
-    lr: float = Field(1.0, gt=0, description="η: the server's learning rate.")
-
-
 class Matching(Mean):
+    """The server rule: steps along the mix of the updates that `matching_mixture` finds."""
+
     name = "fedomg"
     options_type = MatchingOptions
     options: MatchingOptions
@@ -29,18 +25,16 @@ class Matching(Mean):
         self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
     ) -> Arrays:
         def changes(name: str) -> Floats:
-            return (
-                np.stack([one[name].ravel() for one in trained], dtype=np.float64)
-                - before[name].ravel()
-            )
+            after = np.stack([one[name].ravel() for one in trained], dtype=np.float64)
+            return after - before[name].ravel()
 
         # Running statistics are averaged: a step beyond the sites could make a variance negative.
         combined = weighted_mean(trained, weights)
         learnt = [name for name, array in before.items() if not is_statistic(name, array)]
         scales = len(weights) * np.asarray(weights) / np.sum(weights)
-        gram = sum(
-            (block @ block.T for block in map(changes, learnt)), np.zeros((len(scales),) * 2)
-        )
+        gram = np.zeros((len(scales), len(scales)))
+        for block in map(changes, learnt):
+            gram += block @ block.T
         mixture = scales * matching_mixture(gram * np.outer(scales, scales), self.options.kappa)
         for name in learnt:
             step = self.options.lr * (mixture @ changes(name)).reshape(before[name].shape)
@@ -49,12 +43,17 @@ class Matching(Mean):
 
 
 class FedOMG(FedAvg):
+    """FedAvg under the server rule `Matching`."""
+
     name = default_server_rule = "fedomg"
     options_type = MatchingOptions
 
 
 def matching_mixture(gram: Floats, kappa: float) -> Floats:
-    """The step g₀ + κ‖g₀‖·g_λ/‖g_λ‖, as a weight for each update. `gram` has their products."""
+    """The step g₀ + κ‖g₀‖·g_λ/‖g_λ‖, as a weight for each update.
+
+    `gram` holds the updates' inner products, and g₀ is their mean.
+    """
     from scipy.optimize import minimize
 
     even = np.full(len(gram), 1 / len(gram))
@@ -67,7 +66,8 @@ def matching_mixture(gram: Floats, kappa: float) -> Floats:
         return mix @ gram @ even + kappa * length, gram @ (even + kappa * mix / length)
 
     simplex = {"type": "eq", "fun": lambda mix: mix.sum() - 1, "jac": np.ones_like}
-    bounds, options = [(0, 1)] * len(gram), {"ftol": 1e-12, "maxiter": 200}
+    bounds = [(0, 1)] * len(gram)
+    options = {"ftol": 1e-12, "maxiter": 200}
     mix = minimize(objective, even, jac=True, bounds=bounds, constraints=simplex, options=options).x
     length = np.sqrt(max(mix @ gram @ mix, 0))
     # Updates that cancel out give no direction to bend toward.

@@ -1,17 +1,13 @@
 """FedProx (Li et al., MLSys 2020): a site's loss gains (μ/2)·‖w - w_server‖²."""
 
-from pydantic import Field
-
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedProxOptions
 from fedcausal_app.methods.rounds import LocalRound
-from fedcausal_app.settings import Options
-
-
-class FedProxOptions(Options):
-    mu: float = Field(0.001, ge=0, description="μ: pull toward the server's weights.")
 
 
 class FedProx(FedAvg):
+    """Adds the proximal term's gradient, μ·(w - w_server), before each step."""
+
     name = "fedprox"
     options_type = FedProxOptions
     options: FedProxOptions

@@ -4,26 +4,24 @@ worst weights nearby."""
 from collections.abc import Sequence
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedSAMOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.seeding import borrowed_stream
-from fedcausal_app.settings import Options
-
-
-class FedSAMOptions(Options):
-    rho: float = Field(0.1, ge=0, description="ρ: the distance to the worst weights.")
 
 
 class FedSAM(FedAvg):
+    """Each step climbs a distance ρ up the loss, takes the gradient there, and steps back."""
+
     name = "fedsam"
     options_type = FedSAMOptions
     options: FedSAMOptions
+    step_cost = 2
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         if not self.options.rho or self.settings.compatibility == FIRST:
@@ -48,5 +46,6 @@ class FedSAM(FedAvg):
 
     @torch.no_grad()
     def adjust_gradients(self, local: LocalRound) -> None:
+        """Put the weights back, so that the optimiser steps from where the batch began."""
         for tensor, saved in self.saved:
             tensor.copy_(saved)

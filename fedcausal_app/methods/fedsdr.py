@@ -10,30 +10,27 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, one_hot, pad
 
 from fedcausal_app.arrays import join, select
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedSDROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.seeding import borrowed_stream
-from fedcausal_app.settings import Options
-
-
-class FedSDROptions(Options):
-    gamma: float = Field(1.0, ge=0, description="γ: weight of the dependence on shortcuts.")
-    lambda_: float = Field(1.0, ge=0, description="λ: reward for the environments' disagreement.")
-    alpha: float = Field(1.0, ge=0, description="α: the cap on that reward.")
 
 
 class FedSDR(FedAvg):
-    """The broadcast holds the shortcut model, and a head on its features for each environment."""
+    """Trains a second model to find shortcuts, and keeps the features uncorrelated with them.
+
+    The broadcast holds that model, and a head on its features for each domain.
+    """
 
     name = "fedsdr"
     options_type = FedSDROptions
     options: FedSDROptions
+    step_cost = 2
     sums_suffice = False  # it keeps a head for each domain
 
     def check_settings(self) -> None:
@@ -71,9 +68,8 @@ class FedSDR(FedAvg):
             features = model.backbone(images)
             loss = cross_entropy(model.head(features), labels)
         if options.gamma:
-            loss = loss + options.gamma * dependence(
-                features, shortcuts.detach(), labels, len(local.classes)
-            )
+            penalty = dependence(features, shortcuts.detach(), labels, len(local.classes))
+            loss = loss + options.gamma * penalty
         local.descend(loss, self.optimizer)
         return {"loss": loss, "discovery": discovery}
 
@@ -85,11 +81,8 @@ class FedSDR(FedAvg):
     ) -> ServerState:
         heads = {}
         for domain in {server.domains[update.site] for update in updates}:
-            own = [
-                replace(u, extras={"head": u.extras["head"]})
-                for u in updates
-                if server.domains[u.site] == domain
-            ]
+            members = [one for one in updates if server.domains[one.site] == domain]
+            own = [replace(one, extras={"head": one.extras["head"]}) for one in members]
             heads[domain] = self.average(own, "extras")["head"]
         shortcut = select(self.average(updates, "extras"), "shortcut")
         broadcast = state.broadcast | join({"shortcut": shortcut, "heads": heads})
@@ -98,13 +91,15 @@ class FedSDR(FedAvg):
 
 def environments_disagreement(logits: Tensor) -> Tensor:
     """The mean KL divergence over images and pairs of environments, in time linear in them."""
-    count, log_p = len(logits), logits.float().log_softmax(dim=2)
+    count = len(logits)
+    log_p = logits.float().log_softmax(dim=2)
     summed = (log_p.exp() * (count * log_p - log_p.sum(dim=0))).sum(dim=(0, 2))
     return summed.mean() / max(count * (count - 1), 1)
 
 
 def dependence(features: Tensor, shortcuts: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """The mean absolute covariance of the two, given the label."""
-    members, shortcuts = one_hot(labels, classes).float(), shortcuts.float()
+    """The mean absolute covariance of `features` and `shortcuts`, given the label."""
+    members = one_hot(labels, classes).float()
+    shortcuts = shortcuts.float()
     means = members.T @ shortcuts / members.sum(dim=0).clamp(min=1)[:, None]
     return (features.float().T @ (shortcuts - means[labels]) / len(labels)).abs().mean()

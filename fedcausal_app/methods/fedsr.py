@@ -5,37 +5,30 @@ import math
 from collections.abc import Sequence
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedSROptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.causal import Gaussian
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
-from fedcausal_app.settings import Options
-
-
-class FedSROptions(Options):
-    l2r: float = Field(0.01, ge=0, description="Weight of the representation's length.")
-    cmi: float = Field(0.001, ge=0, description="Weight of its divergence from its class's.")
-    width: int | None = Field(None, ge=1, description="Of the representation. Unset: backbone's.")
-    draws: int = Field(20, ge=1, le=1024, description="Samples that a prediction averages over.")
 
 
 class GaussianClassifier(Classifier):
+    """Encodes the features as a Gaussian, and averages its predictions over fixed draws."""
+
     noise: Tensor
 
     def __init__(self, backbone: Backbone, classes: int, options: FedSROptions) -> None:
         width = options.width or backbone.width
         super().__init__(backbone, zero_linear(width, classes))
         self.encode = nn.Linear(backbone.width, 2 * width)
-        # Each class's reference. They are averaged, so that all sites align to the same ones.
-        self.references = nn.Parameter(
-            torch.tensor([0.0, 1.0]).repeat_interleave(width).repeat(classes, 1)
-        )
+        # A Gaussian for each class. They are averaged, so that all sites align to the same ones.
+        reference = torch.tensor([0.0, 1.0]).repeat_interleave(width)
+        self.references = nn.Parameter(reference.repeat(classes, 1))
         # The same draws for every image, so that a prediction does not depend on its batch.
         self.register_buffer("noise", torch.randn(options.draws, 1, width))
 
@@ -46,6 +39,8 @@ class GaussianClassifier(Classifier):
 
 
 class FedSR(FedAvg):
+    """Adds penalties on the representation's length and its divergence from its class's."""
+
     name = "fedsr"
     options_type = FedSROptions
     options: FedSROptions
@@ -69,6 +64,6 @@ class FedSR(FedAvg):
 
 
 def as_gaussian(values: Tensor) -> Gaussian:
-    """The first half are means, and the softplus of the second half deviations."""
+    """Read the first half of each row as means, and the softplus of the rest as deviations."""
     mean, raw = values.float().chunk(2, dim=1)
     return Gaussian(mean, 2 * softplus(raw).clamp(min=1e-8).log())

@@ -5,46 +5,30 @@ Equation numbers are the paper's; `docs/methods.md` says where and why we depart
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FedUniOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.compressor import CompressedClassifier
 from fedcausal_app.models.generator import PerImageGenerator, PrintedGenerator
 from fedcausal_app.models.heads import zero_linear
-from fedcausal_app.settings import Options
-
-
-class FedUniOptions(Options):
-    generator: bool = Field(True, description="Train on counterfactuals (Eq. 14 and 15).")
-    generator_form: Literal["per-image", "printed"] = Field(
-        "per-image", description="`printed` is the paper's form, which degenerates."
-    )
-    train_generator: bool = Field(True, description="Update the generator (Eq. 7).")
-    texture: float = Field(
-        0.5, ge=0, le=1, description="Share of per-image kernels that alter edges, not only colour."
-    )
-    compressor: bool = Field(True, description="Mask inactive features (Eq. 13).")
-    adversarial: bool = Field(True, description="Keep masked-out features informative (Eq. 16).")
-    alpha: float = Field(0.1, ge=0, description="α: weight of the generator's norm penalty.")
-    beta: float = Field(1.0, ge=0, description="β: weight of the contrastive loss.")
-    lambda_: float = Field(0.01, ge=0, description="λ: weight of the compressor's second term.")
-    temperature: float = Field(0.1, gt=0, description="τ of the contrastive loss.")
 
 
 class FedUni(FedAvg):
+    """Each step trains the generator, then the extractor and classifier, then the compressor."""
+
     name = "feduni"
     options_type = FedUniOptions
     options: FedUniOptions
     weighting = "equal"
+    step_cost = 2.2
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         kind = CompressedClassifier if self.options.compressor else Classifier
@@ -94,9 +78,8 @@ class FedUni(FedAvg):
                 mask = model.compressor(original)
             terms.append(cross_entropy(model.head((1 - mask) * original), labels))  # Eq. 16
         if options.generator and options.beta:
-            terms.append(
-                options.beta * contrastive_loss(original, features[1], options.temperature)
-            )
+            contrast = contrastive_loss(original, features[1], options.temperature)
+            terms.append(options.beta * contrast)
         return torch.stack(terms).sum()
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:

@@ -7,30 +7,25 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import FOOGDOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
-from fedcausal_app.settings import Options
 
 Score = Callable[[Tensor], Tensor]
 _NOISE_LEVELS = 100  # evenly spaced in logarithm, from 0.01 to 1
 _LANGEVIN_STEPS = 10
 
 
-class FOOGDOptions(Options):
-    stein: float = Field(0.05, ge=0, description="λ_a: weight of the Stein discrepancy.")
-    mmd: float = Field(0.5, ge=0, description="λ_m: weight of the MMD to the score's own samples.")
-    hidden: int = Field(1024, ge=1, description="Hidden units of the score network.")
-
-
 class ScoredClassifier(Classifier):
+    """A linear classifier, and a score network on the same features."""
+
     def __init__(self, backbone: Backbone, classes: int, hidden: int) -> None:
         width = backbone.width
         super().__init__(backbone, zero_linear(width, classes))
@@ -44,9 +39,12 @@ class ScoredClassifier(Classifier):
 
 
 class FOOGD(FedAvg):
+    """Each step trains the classifier on images and restyled copies, then the score network."""
+
     name = "foogd"
     options_type = FOOGDOptions
     options: FOOGDOptions
+    step_cost = 2.3
 
     def check_settings(self) -> None:
         if self.settings.frozen:
@@ -63,7 +61,8 @@ class FOOGD(FedAvg):
         self.styles, self.noise = local.random("styles"), local.random("score")
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        options, both = self.options, torch.cat([images, mix_amplitudes(images, self.styles)])
+        options = self.options
+        both = torch.cat([images, mix_amplitudes(images, self.styles)])
         with local.autocast():
             features = local.model.backbone(both)
             loss = cross_entropy(local.model.head(features), labels.repeat(2))
@@ -90,8 +89,9 @@ def mix_amplitudes(images: Tensor, random: torch.Generator) -> Tensor:
 
 
 def stein_kernel(first: Tensor, second: Tensor, score: Score) -> Tensor:
-    """For every pair, with a Gaussian kernel whose bandwidth is by the median."""
-    distances, (s1, s2) = _squared_distances(first, second), (score(first), score(second))
+    """The Stein kernel of every pair, from a Gaussian kernel with the median bandwidth."""
+    distances = _squared_distances(first, second)
+    s1, s2 = score(first), score(second)
     bandwidth = (distances.detach().median() / math.log(len(first) + 1)).clamp(min=1e-6)
     own = (s1 * first).sum(dim=1)[:, None] + (s2 * second).sum(dim=1)
     along = own - s1 @ second.T - first @ s2.T  # (s1 - s2)·(first - second)
@@ -100,13 +100,16 @@ def stein_kernel(first: Tensor, second: Tensor, score: Score) -> Tensor:
 
 
 def denoising_loss(z: Tensor, score: Score, random: torch.Generator) -> Tensor:
+    """The denoising score matching loss, at a random noise level for each row of `z`."""
     levels = torch.randint(_NOISE_LEVELS, (len(z), 1), generator=random, device=z.device)
-    sigma, noise = 0.01 ** (levels / (_NOISE_LEVELS - 1)), _normal(z, random)
+    sigma = 0.01 ** (levels / (_NOISE_LEVELS - 1))
+    noise = _normal(z, random)
     error: Tensor = sigma * (score(z + sigma * noise) + noise)
     return error.square().sum(dim=1).mean() / 2
 
 
 def langevin(like: Tensor, score: Score, random: torch.Generator) -> Tensor:
+    """Samples of the score's density, in the shape of `like`, by Langevin dynamics."""
     samples = _normal(like, random)
     for _ in range(_LANGEVIN_STEPS):
         samples = samples + 0.005 * score(samples) + 0.1 * _normal(like, random)
@@ -114,9 +117,10 @@ def langevin(like: Tensor, score: Score, random: torch.Generator) -> Tensor:
 
 
 def squared_mmd(first: Tensor, second: Tensor) -> Tensor:
-    """The biased estimate, for two batches of one size."""
+    """The biased estimate of the squared maximum mean discrepancy of two equal batches."""
     pooled = torch.cat([first, second])
-    distances, count = _squared_distances(pooled, pooled), len(pooled)
+    distances = _squared_distances(pooled, pooled)
+    count = len(pooled)
     scaled = distances / (distances.detach().sum() / (count * (count - 1))).clamp(min=1e-6)
     signs = torch.cat([first.new_ones(len(first)), -second.new_ones(len(second))]) / len(first)
     return signs @ ((-scaled).exp() + (-2 * scaled).exp()) @ signs

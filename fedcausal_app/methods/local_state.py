@@ -9,17 +9,17 @@ from torch.optim import Optimizer
 def stash(
     private: dict[str, Tensor], name: str, module: nn.Module, optimizer: Optimizer | None = None
 ) -> None:
-    for key, tensor in module.state_dict().items():
-        private[f"{name}/weights/{key}"] = tensor
-    for index, slots in optimizer.state_dict()["state"].items() if optimizer else ():
-        for slot, tensor in slots.items():
-            private[f"{name}/optimizer/{index}/{slot}"] = tensor
+    """Save a module's weights, and its optimiser's state, in `local.private` under `name`."""
+    private |= module.state_dict(prefix=f"{name}/weights/")
+    if optimizer:
+        for index, slots in optimizer.state_dict()["state"].items():
+            private |= {f"{name}/optimizer/{index}/{slot}": slots[slot] for slot in slots}
 
 
 def restore(
     private: dict[str, Tensor], name: str, module: nn.Module, optimizer: Optimizer | None = None
 ) -> None:
-    """Undo `stash`; on a first visit, do nothing. The optimiser keeps this round's rate."""
+    """Load what `stash` saved, if anything. The optimiser keeps this round's learning rate."""
     weights: dict[str, Tensor] = {}
     moments: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in private.items():

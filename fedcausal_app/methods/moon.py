@@ -5,26 +5,21 @@ from collections.abc import Sequence
 from copy import deepcopy
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy, softplus
 
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.local_state import restore, stash
+from fedcausal_app.methods.options import MoonOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
-from fedcausal_app.settings import Options
-
-
-class MoonOptions(Options):
-    mu: float = Field(1.0, ge=0, description="μ: weight of the contrastive loss.")
-    temperature: float = Field(0.5, gt=0, description="τ of the contrastive loss.")
-    projection: int = Field(256, ge=0, description="Width of the projection. 0: there is none.")
 
 
 class ProjectedClassifier(Classifier):
+    """A linear head after a two-layer projection, or after none if `outputs` is 0."""
+
     def __init__(self, backbone: Backbone, classes: int, outputs: int) -> None:
         width = backbone.width
         super().__init__(backbone, zero_linear(outputs or width, classes))
@@ -37,9 +32,12 @@ class ProjectedClassifier(Classifier):
 
 
 class Moon(FedAvg):
+    """Adds `model_contrast` to the loss, from a site's second round on."""
+
     name = "moon"
     options_type = MoonOptions
     options: MoonOptions
+    step_cost = 1.7
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         return ProjectedClassifier(backbone, len(classes), self.options.projection)
@@ -70,5 +68,6 @@ class Moon(FedAvg):
 
 
 def model_contrast(own: Tensor, received: Tensor, last: Tensor, temperature: float) -> Tensor:
+    """MOON's loss: low where `own` is nearer to `received` than to `last`, by cosine."""
     lead = cosine_similarity(own, last) - cosine_similarity(own, received)
     return softplus(lead / temperature).mean()

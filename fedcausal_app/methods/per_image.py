@@ -24,17 +24,19 @@ from fedcausal_app.models.classifier import Classifier, to_arrays
 
 # An image's unit length is split between its features and its count, which needs far less.
 _FEATURES, _COUNT = math.sqrt(0.9), math.sqrt(0.1)
-_PENALTY = 1.0  # as `closed_form.PENALTIES`, of which none can be chosen for free
+_PENALTY = 1.0  # fixed, since choosing among `closed_form.PENALTIES` would cost budget
 _SCALE = 10.0  # turns ridge scores into logits
 
 
 class PerImage(FedAvg):
+    """Trains in place of `method` under `dp.unit=image`, with that method's model and options."""
+
     takes_steps = False
     budget_shares: ClassVar = {"class sums": 0.3, "moments": 0.6}
 
     def __init__(self, method: FedAvg) -> None:
-        vars(self).update(vars(method), name=method.name)
-        self._method, self._is_standardised = method, method.name == "fedcausal"
+        vars(self).update(vars(method), name=method.name)  # its settings, options and server rule
+        self._method = method
 
     @property
     def starts_ready(self) -> bool:
@@ -51,9 +53,8 @@ class PerImage(FedAvg):
         if question == "class sums":
             members = one_hot(labels.cpu(), len(local.classes)).double()
             return {"sums": members.T @ pad(_FEATURES * unit, (0, 1), value=_COUNT)}
-        centred = _shortened(
-            (unit - local.broadcast["centre"].cpu()) / float(local.broadcast["radius"])
-        )
+        offsets = unit - local.broadcast["centre"].cpu()
+        centred = _shortened(offsets / float(local.broadcast["radius"]))
         return {"moments": fold(centred.T @ centred)}
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
@@ -61,17 +62,17 @@ class PerImage(FedAvg):
         features, labels = local.features("train")
         assert self.settings.dp
         with torch.no_grad():
-            errors = local.model.classify(features).softmax(dim=1) - one_hot(
-                labels, len(local.classes)
-            )
-        inputs = standardise(features) if self._is_standardised else features
-        inputs, errors = pad(inputs.cpu().double(), (0, 1), value=1), errors.cpu().double()
+            predicted = local.model.classify(features).softmax(dim=1)
+        errors = (predicted - one_hot(labels, len(local.classes))).cpu().double()
+        inputs = standardise(features) if self._method.standardises_features else features
+        inputs = pad(inputs.cpu().double(), (0, 1), value=1)
         lengths = errors.norm(dim=1) * inputs.norm(dim=1)
         return {"gradient": (errors / lengths.clamp(min=self.settings.dp.clip)[:, None]).T @ inputs}
 
     # At the server
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
+        """Solve the ridge regression from two noisy sums, if the method starts from one."""
         if not self.starts_ready:
             return state
         noise = {}
@@ -83,11 +84,13 @@ class PerImage(FedAvg):
 
         released = torch.from_numpy(ask("class sums", {}))
         sums, counts = released[:, :-1] / _FEATURES, (released[:, -1] / _COUNT).clamp(min=1)
-        width, images = sums.shape[1], float(counts.sum())
+        width = sums.shape[1]
+        images = float(counts.sum())
         mean = _shortened(sums.sum(dim=0, keepdim=True) / images)[0]
         # Around their mean the features are shorter, so the same noise hides less of them. A head
         # on raw features can have no bias, and so no centre.
-        centre = (mean if self._is_standardised else torch.zeros_like(mean)).float()
+        has_bias = self._method.standardises_features
+        centre = (mean if has_bias else torch.zeros_like(mean)).float()
         radius = math.sqrt(max(1 - float(centre @ centre), 0.01))
         sent = {"centre": centre.numpy(), "radius": np.asarray(radius, np.float32)}
         moments = unfold(ask("moments", sent))
@@ -101,7 +104,7 @@ class PerImage(FedAvg):
         trust = 1 / (1 + width * (noise["class sums"] / (counts * radius)) ** 2)
         means = trust[:, None] * (sums / counts[:, None] - mean)
         weight = _SCALE * (means - means.mean(dim=0)) @ inverse / len(counts)
-        bias = -weight @ (mean + means.mean(dim=0)) * self._is_standardised
+        bias = -weight @ (mean + means.mean(dim=0)) * (1.0 if has_bias else 0.0)
         head = {"head.weight": weight.float() / math.sqrt(width), "head.bias": bias.float()}
         return replace(state, weights=state.weights | to_arrays(head))
 
@@ -109,13 +112,11 @@ class PerImage(FedAvg):
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         """One step of Adam, which needs no knowledge of how many images there are."""
-        gradient, memory = total(update.extras for update in updates)["gradient"], state.memory
-        first, second = self.settings.momentum, self.settings.adam_beta2
-        mean = first * memory.get("mean", 0) + (1 - first) * gradient
-        square = second * memory.get("square", 0) + (1 - second) * gradient**2
-        direction = (
-            mean / (1 - first**server.number) / np.sqrt(square / (1 - second**server.number))
-        )
+        gradient = total(update.extras for update in updates)["gradient"]
+        beta1, beta2 = self.settings.momentum, self.settings.adam_beta2
+        mean = beta1 * state.memory.get("mean", 0) + (1 - beta1) * gradient
+        square = beta2 * state.memory.get("square", 0) + (1 - beta2) * gradient**2
+        direction = mean / (1 - beta1**server.number) / np.sqrt(square / (1 - beta2**server.number))
         step = (self.settings.lr * direction).astype(np.float32)
         head = {"head.weight": step[:, :-1], "head.bias": step[:, -1]}
         weights = state.weights | {name: state.weights[name] - head[name] for name in head}
@@ -123,5 +124,6 @@ class PerImage(FedAvg):
 
 
 def _shortened(rows: Tensor) -> Tensor:
+    """Each row, scaled down to length 1 if it is longer."""
     shortened: Tensor = rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
     return shortened

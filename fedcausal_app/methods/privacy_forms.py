@@ -1,31 +1,56 @@
-"""Which form of a method runs in the privacy modes, and why some cannot."""
+"""Which form of a method runs in the privacy modes, and why some methods cannot."""
 
 from importlib.util import find_spec
+from inspect import getmembers, isfunction
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.per_image import PerImage
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.schema import PER_IMAGE_METHODS
-
-_SERVER_HOOKS = {"begin", "prepare", "aggregate"}
 
 
-def private_form(kind: type[FedAvg], settings: Settings) -> FedAvg:
-    dp, method = settings.dp, kind(settings)
-    mode = "dp.epsilon" if dp else "secure-aggregation"
+def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
+    """The method as it runs under secure aggregation or differential privacy.
+
+    It fills in `dp.unit`, and raises `InputError` if the mode cannot protect this method.
+    """
+    allows_per_image = _allows_per_image(method_type, settings)
+    if settings.dp and settings.dp.unit == "auto":
+        options = settings.options | {"dp.unit": "image" if allows_per_image else "site"}
+        settings = settings.model_copy(update={"options": options})
+    method = method_type(settings)
+    mode = "dp.epsilon" if settings.dp else "secure-aggregation"
     if (rule := method.server_rule.name) != "mean":
         raise InputError(
             f"{rule} needs each site's own update, which {mode!r} hides. Use the mean."
         )
-    if not _sums_suffice(kind):
+    if not _trait_covers(method_type, "sums_suffice", {"begin", "prepare", "aggregate"}):
         raise InputError(
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
             "server only sums or averages, give its class `sums_suffice = True`."
         )
     method.prepare_for_privacy()
-    if not dp:
+    if not settings.dp:
         return method
+    _check_dp_settings(settings)
+    if settings.dp.unit == "site":
+        if method.asks_sites and not method.budget_shares:
+            raise InputError(
+                f"{method.name} asks the sites for statistics that a whole site's noise would "
+                "destroy. Use another method."
+            )
+        return method
+    if not (allows_per_image and method.options_allow_per_image):
+        raise InputError(
+            "Only a linear head on a frozen encoder can bound each image's effect: "
+            "fedcausal, fed3r, fedavg with frozen=true. Use one, or set dp.unit=site."
+        )
+    if settings.predict_views:
+        raise InputError("dp.unit=image trains on no counterfactuals. Unset 'predict-views'.")
+    return PerImage(method)
+
+
+def _check_dp_settings(settings: Settings) -> None:
     if settings.clip_norm:
         raise InputError(
             "'clip-norm' would shrink the noise. Unset it: 'dp.clip' bounds an update."
@@ -37,36 +62,20 @@ def private_form(kind: type[FedAvg], settings: Settings) -> FedAvg:
             "'test-share' and 'images-per-domain' pick source images outside the privacy budget. "
             "Unset them."
         )
-    return _per_image(method) if dp.unit == "image" else _per_site(method)
 
 
-def _sums_suffice(kind: type[FedAvg]) -> bool:
-    for ancestor in kind.__mro__:
-        if "sums_suffice" in vars(ancestor):
-            return kind.sums_suffice
-        is_ours = ancestor.__module__.startswith(f"{__package__}.")
-        if not is_ours and _SERVER_HOOKS & vars(ancestor).keys():
-            break
-    return False
+def _allows_per_image(method_type: type[FedAvg], settings: Settings) -> bool:
+    """`PerImage` trains in the method's place, so it would ignore a subclass's own functions."""
+    if not (settings.dp and settings.frozen and settings.inherits_traits):
+        return False
+    functions = {name for name, _ in getmembers(method_type, isfunction)}
+    ignored = functions - {"check_settings", "check_backbone"}
+    return _trait_covers(method_type, "has_per_image_form", ignored)
 
 
-def _per_site(method: FedAvg) -> FedAvg:
-    if method.asks_sites and not method.budget_shares:
-        raise InputError(
-            f"{method.name} asks the sites for statistics that a whole site's noise would destroy. "
-            "Use another method."
-        )
-    return method
-
-
-def _per_image(method: FedAvg) -> FedAvg:
-    settings, options = method.settings, method.options
-    has_more = any(getattr(options, part, False) for part in ("compressor", "causal"))
-    if not settings.frozen or settings.method not in PER_IMAGE_METHODS or has_more:
-        raise InputError(
-            "Only a linear head on a frozen encoder can bound each image's effect: "
-            f"{', '.join(PER_IMAGE_METHODS)} with frozen=true. Use one, or set dp.unit=site."
-        )
-    if settings.predict_views:
-        raise InputError("dp.unit=image trains on no counterfactuals. Unset 'predict-views'.")
-    return PerImage(method)
+def _trait_covers(method_type: type[FedAvg], trait: str, hooks: set[str]) -> bool:
+    """Whether the trait is true, and was set in or below each class that defines one of `hooks`."""
+    promising = [cls for cls in method_type.__mro__ if vars(cls).get(trait)]
+    covered = {ancestor for cls in promising for ancestor in cls.__mro__}
+    defining = {cls for cls in method_type.__mro__ if hooks & vars(cls).keys()}
+    return bool(getattr(method_type, trait)) and defining <= covered

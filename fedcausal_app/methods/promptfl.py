@@ -1,34 +1,39 @@
 """PromptFL (Guo et al., IEEE TMC 2023): sites learn one prompt together, and nothing else."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.methods.options import PromptFLOptions
 from fedcausal_app.methods.prompts import prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.zero_shot import ZeroShot
 from fedcausal_app.models.text import Prompts
 from fedcausal_app.seeds import derive_seed
-from fedcausal_app.settings import Options
-
-
-class PromptFLOptions(Options):
-    tokens: int = Field(
-        16, ge=0, le=48, description="Context vectors, drawn at random. 0: the words of `prompt`."
-    )
-    words: str | None = Field(None, description="Start from these words instead.")
+from fedcausal_app.settings import Settings
 
 
 class PromptFL(ZeroShot):
+    """Trains a prompt's context vectors through the frozen text tower, and averages them."""
+
     name = "promptfl"
     options_type = PromptFLOptions
     options: PromptFLOptions
     trains = True
+    sums_suffice = True
+
+    @classmethod
+    def default_settings(cls, settings: Settings) -> dict[str, Any]:
+        if settings.compatibility == FIRST:  # as published
+            return super().default_settings(settings) | {"optimizer": "sgd", "weight-decay": 5e-4}
+        return super().default_settings(settings) | {"lr": 3e-2, f"{cls.name}.tokens": 0}
 
     def prompts(self, classes: Sequence[str], device: str | torch.device = "cpu") -> Prompts:
+        """The classes' prompts, with `words`, or a placeholder for each token, as the context."""
         words = self.options.words or " ".join(["x"] * self.options.tokens)
         return prompts_for(self.settings, classes, torch.device(device), words)
 

@@ -11,18 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import unknown
 from fedcausal_app.methods.rounds import LocalRound, ServerState
+from fedcausal_app.models import has_text
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.text import Prompts, load_prompts
 from fedcausal_app.names import name_key
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.layers import Layer, absolute_backbone
+from fedcausal_app.settings.schema import ModelSettings
 
 _CPU = torch.device("cpu")
 
 
+def first_release_rates(settings: ModelSettings) -> Layer:
+    """The published optimiser settings for CLIP, under `compatibility=0.1`. Otherwise nothing."""
+    if settings.compatibility != FIRST or not has_text(absolute_backbone(settings.backbone), FIRST):
+        return {}
+    return {"lr": 5e-5, "lr-schedule": "constant", "adam-beta2": 0.98, "weight-decay": 0.02}
+
+
 def prompts_for(
-    settings: Settings, classes: Sequence[str], device: torch.device = _CPU, words: str = ""
+    settings: ModelSettings, classes: Sequence[str], device: torch.device = _CPU, words: str = ""
 ) -> Prompts:
     """The run's prompts. `words` replace those that its template has before the class."""
     template = f"{words} {{}}{settings.prompt.partition('{}')[2]}" if words else settings.prompt
@@ -30,13 +40,14 @@ def prompts_for(
     return load_prompts(settings.backbone, settings.pretrained, device, template, names)
 
 
-def described(settings: Settings, classes: Sequence[str]) -> list[str]:
+def described(settings: ModelSettings, classes: Sequence[str]) -> list[str]:
     """Each class's description, or else its name. A description of no class is an error."""
 
     def key(name: str) -> str:
         return name_key(name.replace("_", "-"))  # as a setting's key is spelt
 
-    texts, known = {}, set(map(key, classes))
+    known = set(map(key, classes))
+    texts = {}
     for name, text in settings.descriptions.items():
         if key(name) not in known:
             raise unknown("class in 'descriptions':", name, classes)
@@ -48,12 +59,12 @@ def described(settings: Settings, classes: Sequence[str]) -> list[str]:
 def anchor_weights(prompts: Prompts, context: Tensor | None = None) -> Arrays:
     """The weights of a `CosineHead` for these prompts."""
     # SigLIP's bias is the same for every class, so no softmax over the classes depends on it.
-    anchors, scale = prompts.distinct_anchors(context), torch.tensor(prompts.scale)
-    return to_arrays({"head.anchors": anchors, "head.scale": scale})
+    anchors = prompts.distinct_anchors(context)
+    return to_arrays({"head.anchors": anchors, "head.scale": torch.tensor(prompts.scale)})
 
 
 def with_context(state: ServerState, prompts: Prompts, context: Tensor) -> ServerState:
-    """The state that shares `context`, with the anchors that it gives."""
+    """The state with `context` as its broadcast, and that context's anchors in its head."""
     weights = state.weights | anchor_weights(prompts, context)
     return replace(state, weights=weights, broadcast=to_arrays({"context": context}))
 
@@ -77,12 +88,15 @@ class SlowPrompt:
         self._seen = self._steps = 0
 
     def before_step(self, images: int) -> None:
+        """Count a batch of this many images. After a whole pass, step the prompt first."""
         if self._seen >= self._local.examples:
             self.descend()
             self._encode()
-        self._seen, self._steps = self._seen + images, self._steps + 1
+        self._seen += images
+        self._steps += 1
 
     def descend(self) -> None:
+        """Step the context on the mean of the gradients gathered at the anchors."""
         if self.anchors.grad is not None:
             # Not finite after an overflow in half precision, which the head's optimiser skips.
             gradient = self.anchors.grad.nan_to_num(0, 0, 0) / self._steps

@@ -6,27 +6,24 @@ Each site counts once, since a site can claim any size.
 from collections.abc import Sequence
 
 import numpy as np
-from pydantic import Field
 
 from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.methods.options import TrimmedMeanOptions
 from fedcausal_app.methods.rules import Mean
-from fedcausal_app.settings import Options
 
 
 class Median(Mean):
+    """The median of each value over the sites."""
+
     name = "median"
 
     def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
         return trimmed_mean(items, (len(items) - 1) // 2)
 
 
-class TrimmedMeanOptions(Options):
-    share: float = Field(
-        0.2, gt=0, lt=0.5, description="Of the sites, cut from each end. At least one of three."
-    )
-
-
 class TrimmedMean(Mean):
+    """The mean of each value over the sites, without its highest and lowest."""
+
     name = "trimmed-mean"
     options_type = TrimmedMeanOptions
     options: TrimmedMeanOptions
@@ -37,7 +34,7 @@ class TrimmedMean(Mean):
 
 
 def trimmed_mean(items: Sequence[Arrays], cut: int) -> Arrays:
-    """Of each value, without its `cut` lowest and `cut` highest."""
+    """The mean of each value over `items`, without its `cut` lowest and `cut` highest."""
     mean: Arrays = {}
     for name in items[0]:
         middle = np.sort(np.stack([item[name] for item in items]), axis=0)[cut : len(items) - cut]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,18 +13,15 @@ from torch import Tensor
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.classifier import Classifier
 
-if TYPE_CHECKING:
-    from fedcausal_app.methods.fedavg import FedAvg
-
 Shapes = dict[str, tuple[int, ...]]
 
 
 class LocalRound(Protocol):
-    """One site in one round. The site's runtime provides it."""
+    """The `local` argument of a method's hooks: one site in one round."""
 
     site: str
     domain: str
-    number: int
+    number: int  # of the round, from 1
     classes: list[str]
     device: torch.device
     model: Classifier  # holds the server's weights when the round starts
@@ -33,38 +30,33 @@ class LocalRound(Protocol):
 
     @property
     def examples(self) -> int:
-        """The site's training images."""
-        ...
+        """The number of the site's training images."""
 
     def random(self, purpose: str) -> torch.Generator:
-        """A stream on the site's device that is this site's, this round's and this purpose's."""
-        ...
+        """A generator on the site's device, seeded by the run, site, round and `purpose`."""
 
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over `train` or `validation`, in order and without augmentation."""
-        ...
+        """The (images, labels) of `train` or `validation`, in order and without augmentation."""
 
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
-        """The backbone's features of a whole split, or of one view of it, and the labels."""
-        ...
+        """The backbone's features of a whole split, and the labels.
+
+        View 0 is the images themselves, and the others are fixed counterfactuals of them.
+        """
 
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         """Which of a split's images a benchmark's shortcut gets wrong, if it marks them."""
-        ...
 
-    def train(self, method: "FedAvg") -> dict[str, float]:
-        """Take a round's steps with the method, and return the mean of each scalar it logged."""
-        ...
+    def train(self, method: Any) -> dict[str, float]:
+        """Run a `FedAvg`'s `start` and a round of its steps. Returns each logged scalar's mean."""
 
     def optimizer(
         self, parameters: Iterable[Tensor], lr: float | None = None
     ) -> torch.optim.Optimizer:
         """A fresh optimiser as the settings describe it. The schedule applies to `lr` too."""
-        ...
 
     def autocast(self) -> AbstractContextManager[object]:
-        """The run's precision, for a forward pass."""
-        ...
+        """A context for forward passes, in the run's precision."""
 
     def descend(
         self,
@@ -72,18 +64,20 @@ class LocalRound(Protocol):
         optimizer: torch.optim.Optimizer,
         correct: Callable[[], None] | None = None,
     ) -> None:
-        """One step. `correct` may change the true, unscaled gradients before it is taken."""
-        ...
+        """Backpropagate `loss` and step `optimizer`, with loss scaling and micro-batches handled.
+
+        `correct` is called before the step, and may change the unscaled gradients.
+        """
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a site sends after training."""
+    """What a site sends after training. `weights` is its whole model's `state_dict`."""
 
     site: str
     weights: Arrays
-    examples: int
-    extras: Arrays = field(default_factory=dict)
+    examples: int  # the site's training images
+    extras: Arrays = field(default_factory=dict)  # what `FedAvg.finish` returned
 
 
 @dataclass(frozen=True)
@@ -96,6 +90,11 @@ class ServerState:
 
 
 class Ask(Protocol):
+    """The type of `server.ask`, which puts a named question to some source sites.
+
+    Each gets the state's weights and broadcast, and replies through `FedAvg.answer`.
+    """
+
     def __call__(
         self,
         sites: Iterable[str],
@@ -104,20 +103,18 @@ class Ask(Protocol):
         /,
         shapes: Shapes | None = None,
     ) -> dict[str, Arrays]:
-        """An answer that does not have these `shapes`, or else most sites', is left out."""
-        ...
+        """The answers by site, less those whose shapes are not `shapes` (unset: most sites')."""
 
 
 @dataclass(frozen=True)
 class ServerRound:
-    """What the server knows of the round at hand."""
+    """The `server` argument of a method's hooks: what the server knows of this round."""
 
-    number: int
+    number: int  # 0 in `begin`
     classes: list[str]
     class_counts: list[int]  # training images of each class, over all sources
     domains: dict[str, str]  # of every source; a site of unknown domain is its own
     examples: dict[str, int]  # training images of every source, sampled or not
     sampled: list[str]  # the sources that train in this round
-    # Put a named question to some sources, which reply through `FedAvg.answer`.
     ask: Ask
-    noise: Callable[[], float] = float  # the deviation in the last answers' sum, under privacy
+    noise: Callable[[], float] = float  # under DP, the noise multiplier of the last answers' sum

@@ -1,14 +1,39 @@
-"""Server rules: how the sites' weights become the next model. Any method can take any rule."""
+"""Server rules: how the sites' weights become the next model. Any method can take any rule.
+
+Importing this module imports no torch, so that the rules can be listed quickly.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
-
-from torch import Tensor
+from typing import TYPE_CHECKING, ClassVar
 
 from fedcausal_app.arrays import Arrays, weighted_mean
-from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.errors import import_named, unknown
 from fedcausal_app.settings import Options, Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+
+# Each rule's `module:Class` in this package, and its line in `fedcausal list rules`.
+RULES = {
+    "mean": ("rules:Mean", "The weighted mean."),
+    "median": ("robust:Median", "The median of each value."),
+    "trimmed-mean": ("robust:TrimmedMean", "The mean of each value without its extremes."),
+    "fedomg": ("fedomg:Matching", "FedOMG's gradient matching."),
+    "feddg-ga": ("feddg_ga:Adjustment", "FedDG-GA's learnt weights."),
+}
+
+
+def load_rule(name: str) -> type[Mean]:
+    """The class of the server rule of this name."""
+    if name not in RULES:
+        raise unknown("server rule", name, RULES)
+    rule: type[Mean] = import_named("server rule", name, f"{__package__}.{RULES[name][0]}")
+    return rule
 
 
 class Mean:
@@ -22,18 +47,20 @@ class Mean:
         self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
 
     def before_training(self, local: LocalRound) -> None:
-        """At a site, while the model still has the server's weights."""
+        """Called at a site before its steps, while the model has the server's weights."""
 
     def after_training(self, local: LocalRound) -> dict[str, Tensor]:
-        """At a site: what to send beside the method's own extras."""
+        """Called at a site after its steps. Returns what to add to the update's `extras`."""
         return {}
 
     def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+        """Join one dict of arrays from each site into one. Robust rules override this."""
         return weighted_mean(items, weights)
 
     def combine(
         self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
     ) -> Arrays:
+        """The next weights, from the round's starting weights and each site's trained ones."""
         return self.average(trained, weights)
 
     def aggregate(
@@ -43,6 +70,6 @@ class Mean:
         weights: Sequence[float],
         server: ServerRound,
     ) -> ServerState:
-        """`weights` are those that the method gives to the updates."""
+        """The next state. `weights` says how much the method counts each update."""
         trained = [update.weights for update in updates]
         return replace(state, weights=self.combine(state.weights, trained, weights))

@@ -16,7 +16,10 @@ from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, U
 
 
 class Scaffold(FedAvg):
+    """Adds the shared control variate to each gradient, and subtracts the site's own."""
+
     name = "scaffold"
+    sums_suffice = True
 
     def start(self, local: LocalRound) -> None:
         super().start(local)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 
 def fold(matrix: Tensor) -> Tensor:
+    """The upper triangle of a symmetric matrix, row by row, as a vector."""
     return matrix[torch.ones_like(matrix, dtype=torch.bool).triu()]
 
 
 def unfold(triangle: NDArray[Any]) -> Tensor:
+    """The float64 symmetric matrix that `fold` gave this vector for."""
     side = math.isqrt(2 * len(triangle))
     matrix = np.zeros((side, side))
     upper = np.triu(np.ones((side, side), dtype=bool))

@@ -16,8 +16,8 @@ from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, S
 
 QUESTION = "trial round"
 _SHARES = tuple(4.0**-power for power in range(7))  # of the run's rate
-# Shares of the start's accuracy. A backbone that learns from scratch gains by a rough first round,
-# so only a collapse lowers the rate. It is then lowered until the start is safe.
+# Shares of the start's accuracy. A backbone that learns from scratch gains from a rough first
+# round, so the rate is lowered only after a collapse, and then until the start is safe.
 _COLLAPSED, _SAFE = 0.25, 0.95
 
 
@@ -29,7 +29,7 @@ def answer(method: FedAvg, local: LocalRound) -> dict[str, Tensor]:
 
 
 def find_rate_share(state: ServerState, server: ServerRound) -> float:
-    """The share of the learning rate to train with. Each trial costs the sites one round."""
+    """The factor for the learning rate, at most 1. Each trial costs the sites one round."""
     shapes: Shapes = {"before": (), "after": ()}
     for share in _SHARES:
         trial = replace(state, broadcast=state.broadcast | {"rate": np.asarray(share, np.float32)})

@@ -17,6 +17,8 @@ class ZeroShot(FedAvg):
     """Picks the class whose prompt, such as "a photo of a dog.", is nearest to the image."""
 
     name = "zero-shot"
+    backbone_family = "clip"
+    sums_suffice = True
     trains = False
     starts_ready = True
     wants_text = True

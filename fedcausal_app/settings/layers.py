@@ -10,26 +10,16 @@ from typing import Any
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.files import read_yaml, shipped
-from fedcausal_app.settings.schema import (
-    AT_SITES,
-    LOCAL_ENGINES,
-    Settings,
-)
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, RIVALS, Settings
 from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
-# Each pair is one choice: a user's epochs must displace a preset's steps.
-_RIVALS = [
-    ("local-steps", "local-epochs"),
-    ("clients", "clients-per-domain"),
-    ("dirichlet", "classes-per-client"),
-]
 _DEEPEST_NESTING = 3
 NO_POOLING = "pooled needs all images on one machine. Simulate it, with the engine ray or inline."
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    """Sites and Flower's SuperLink run in other folders than the user does."""
+    """The settings with absolute paths, since sites and the SuperLink run in other folders."""
     data = settings.data
     is_name = data in shipped("card") or data == AT_SITES or names_python_object(data)
     return settings.model_copy(
@@ -43,7 +33,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
 
 
 def gather(flags: Mapping[str, Any]) -> Layer:
-    """The file's settings, the pairs and the flags, as one layer."""
+    """The `config` file, the `set` pairs and the other flags as one layer. Later ones win."""
     given = flatten(flags)
     given = merge([parse_pairs(given.pop("set", [])), given])
     if "config" in given:
@@ -55,6 +45,7 @@ def gather(flags: Mapping[str, Any]) -> Layer:
 
 
 def names_python_object(data: str) -> bool:
+    """Whether the text has the form `package.module:name`, and is not a path that exists."""
     return bool(re.fullmatch(r"[\w.]{2,}:[\w.]+", data)) and not os.path.exists(data)
 
 
@@ -65,7 +56,7 @@ def absolute_backbone(name: str) -> str:
 
 
 def absolute_engine(name: str) -> str:
-    """A deployment's folder can stand for its connection."""
+    """The engine's name, or an absolute path if it names a deployment's folder."""
     is_folder = name not in LOCAL_ENGINES and user_path(name).is_dir()
     return _absolute(name) if is_folder else name
 
@@ -75,6 +66,7 @@ def _absolute(path: str | Path) -> str:
 
 
 def new_run_folder(label: str) -> Path:
+    """A new path under `runs/`, named by the time and `label`. It is not created."""
     label = re.sub(r"[^\w-]+", "-", label)
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}")
 
@@ -99,6 +91,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Laye
 
 
 def parse_pairs(pairs: str | Iterable[str]) -> Layer:
+    """The layer that `KEY=VALUE` texts give."""
     if isinstance(pairs, str):  # from a run config, as "lr=0.1,target=a,b"
         pairs = re.split(r"[,\s]+(?=[\w.-]+=)", pairs.strip())
     values: Layer = {}
@@ -111,9 +104,10 @@ def parse_pairs(pairs: str | Iterable[str]) -> Layer:
 
 
 def merge(layers: Iterable[Layer]) -> Layer:
+    """One layer, in which later ones win. A key also displaces its rival, as epochs do steps."""
     merged: Layer = {}
     for layer in layers:
-        for rivals in _RIVALS:
+        for rivals in RIVALS:
             if any(key in layer for key in rivals):
                 merged = {key: value for key, value in merged.items() if key not in rivals}
         merged |= layer

@@ -17,12 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from fedcausal_app.compatibility import LATEST, Release
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
 
 
 class Options(BaseModel):
-    """A frozen group of settings, spelt with hyphens outside Python."""
+    """A frozen, validated group of settings. Outside Python, keys have hyphens for `_`."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -69,16 +69,17 @@ class Options(BaseModel):
 
 
 def unknown_key(key: str, valid: Iterable[str]) -> InputError:
+    """The error for a key that is not among `valid`, with the nearest as a suggestion."""
     return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
 
 
 def is_list(value: object) -> TypeGuard[Iterable[object]]:
-    """A list, a tuple, a range or a NumPy array."""
+    """Whether the value is a list, a tuple, a range or a NumPy array."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def split_commas(value: object) -> tuple[str, ...]:
-    """Flower's run config has no lists, so commas separate names everywhere."""
+    """The names in a text or a list, split at commas, since Flower's run config has no lists."""
     items = value if is_list(value) else [value]
     names = [name.strip() for item in items for name in str(item).split(",")]
     return tuple(name for name in names if name)
@@ -111,21 +112,26 @@ Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 LOCAL_ENGINES = ("ray", "inline")
-PER_IMAGE_METHODS = ("fedcausal", "fed3r", "fedavg")  # on a frozen encoder, they fit a linear head
-# Yardsticks for a federation: each runs `base-method` on other sites than the federation's.
+# Kinds of run to measure a federation against. Each trains with `base-method`.
 REFERENCE_METHODS = {
     "local": "Each source trains alone: what no federation would give.",
     "pooled": "All sources' images as one site: what sharing them would give.",
 }
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
-OWN = "own"  # stands for `backbone` where each site does
+OWN = "own"  # stands for `backbone` where each site brings its own
+# The two keys of a pair answer one question, so only one of them can be set.
+RIVALS = [
+    ("local-steps", "local-epochs"),
+    ("clients", "clients-per-domain"),
+    ("dirichlet", "classes-per-client"),
+]
 
 
 class Privacy(Options):
     """Differential privacy. Users write its keys as `dp.epsilon`."""
 
-    epsilon: float = Field(gt=0, le=1e4, description="The whole run's budget. Unset: no noise.")
-    delta: float = Field(1e-6, gt=0, lt=1, description="Keep it far below 1 / images.")
+    epsilon: float = Field(gt=0, le=1e4, description="ε of the whole run. Unset: no noise.")
+    delta: float = Field(1e-6, gt=0, lt=1, description="δ. Keep it far below 1 / images.")
     unit: Literal["auto", "image", "site"] = Field(
         "auto", description="What is protected. `auto`: each image, where the method allows it."
     )
@@ -139,8 +145,7 @@ class CommonSettings(Options):
     """What every part of a run may depend on."""
 
     method: str = Field(
-        "auto",
-        description="A name or `package.module:Class`. `auto`: a card's own, else `fedcausal`.",
+        "auto", description="A name or `package.module:Class`. `auto`: the card's, or `fedcausal`."
     )
     base_method: str = Field("auto", description="The method that `local` and `pooled` run.")
     alone: str | None = Field(None, description="Train this source alone, as `local` does each.")
@@ -154,9 +159,14 @@ class CommonSettings(Options):
         """The method that trains: `base-method` for `local` and `pooled`, and else `method`."""
         return self.base_method if self.method in REFERENCE_METHODS else self.method
 
+    @property
+    def inherits_traits(self) -> bool:
+        """False for a user's own method under release 0.1, which gave it no inherited defaults."""
+        return ":" not in self.algorithm or self.compatibility != FIRST
+
 
 class DataSettings(CommonSettings):
-    """Which images there are, and how they are dealt to sites."""
+    """Which images there are, and how they are divided among sites."""
 
     data: str = Field(
         "colored-digits",
@@ -196,9 +206,9 @@ class DataSettings(CommonSettings):
         description="How often a benchmark's shortcut holds at a source: one, or a range.",
     )
     test_p: Chances = Field(
-        tuple(tenth / 10 for tenth in range(11)), description="The same, for each of its tests."
+        tuple(tenth / 10 for tenth in range(11)), description="How often it holds in each test."
     )
-    severity: int = Field(5, ge=0, le=5, description="Of CIFAR-C's corruptions. 0 takes all five.")
+    severity: int = Field(5, ge=0, le=5, description="CIFAR-C's corruption level. 0: all five.")
 
 
 class ModelSettings(CommonSettings):
@@ -226,10 +236,7 @@ class ModelSettings(CommonSettings):
     )
 
     predict_views: int = Field(
-        0,
-        ge=0,
-        le=64,
-        description="`fedcausal` only. Appearance means nothing: predict from N counterfactuals.",
+        0, ge=0, le=64, description="Predict from N counterfactuals of an image. `fedcausal` only."
     )
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
 
@@ -248,8 +255,7 @@ class TrainingSettings(ModelSettings):
         "auto", description="The score that picks rounds and settings. `auto`: `balanced`."
     )
     server_rule: str = Field(
-        "auto",
-        description="How updates are joined: one of `fedcausal list rules`. `auto`: by the method.",
+        "auto", description="Joins the updates: see `fedcausal list rules`. `auto`: by the method."
     )
     weighting: Literal["auto", "examples", "equal"] = Field(
         "auto", description="A site's weight in the average. `auto`: as in the method's paper."
@@ -264,7 +270,7 @@ class TrainingSettings(ModelSettings):
         None, ge=1, description="Passes over a site's images in a round. Neither set: one pass."
     )
     batch_size: int = Field(32, ge=1, description="Images in a training batch.")
-    optimizer: Literal["adam", "sgd"] = Field("adam", description="It starts fresh each round.")
+    optimizer: Literal["adam", "sgd"] = Field("adam", description="A new one in each round.")
     lr: float = Field(5e-4, gt=0, description="Learning rate.")
     lr_schedule: Literal["constant", "cosine"] = Field(
         "constant", description="`cosine` lowers the rate from round to round, toward zero."
@@ -307,7 +313,7 @@ class HardwareSettings(Options):
 
     device: Device = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU.")
     precision: Precision = Field(
-        "auto", description="Of the backbone. `auto`: half where that is quicker, else `fp32`."
+        "auto", description="The backbone's number format. `auto`: half where that is quicker."
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each site. Unset: a share of the cores."
@@ -324,26 +330,23 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
     A function that needs only one group of them names that group's class in its signature.
     """
 
-    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
-
     report: bool = Field(True, description="Write `report.html` when the run ends.")
     report_images: bool = Field(True, description="Let a simulation's report show some images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
+    # Last, so that it is listed beside `dp.*`.
+    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
 
     # The chosen method's own settings, which users write as `feduni.beta`.
     options: dict[str, Any] = Field({}, exclude=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.local_steps and self.local_epochs:
-            raise ValueError("Set either 'local-steps' or 'local-epochs', not both")
-        if self.clients and self.clients_per_domain:
-            raise ValueError("Set either 'clients' or 'clients-per-domain', not both")
-        if self.dirichlet and self.classes_per_client:
-            raise ValueError("Set either 'dirichlet' or 'classes-per-client', not both")
+        for pair in RIVALS:
+            if all(getattr(self, key.replace("-", "_")) for key in pair):
+                raise ValueError(f"Set either {pair[0]!r} or {pair[1]!r}, not both")
         if self.validation_share + self.test_share >= 1:
             raise ValueError("'validation-share' and 'test-share' leave nothing to train on")
         if self.frozen and self.augment == "standard":
@@ -363,17 +366,19 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
 
     @property
     def dp(self) -> Privacy | None:
+        """The `dp.*` settings, or `None` without differential privacy.
+
+        Their `unit` may be `auto`, except in the `settings` of a method from `registry.create`.
+        """
         if not (given := self.options_of("dp")):
             return None
         if "epsilon" not in given and given.keys() <= Privacy.model_fields.keys():
             raise InputError(f"'dp.{min(given)}' does nothing without a budget. Set 'dp.epsilon'.")
-        dp = Privacy.parse({"epsilon": 1} | given, "dp.")
-        per_image = self.frozen and self.method in PER_IMAGE_METHODS
-        unit = dp.unit if dp.unit != "auto" else "image" if per_image else "site"
-        return dp.model_copy(update={"unit": unit})
+        return Privacy.parse({"epsilon": 1} | given, "dp.")  # so that a misspelt key is told first
 
     @property
     def is_private(self) -> bool:
+        """Whether secure aggregation or differential privacy is on."""
         return self.secure_aggregation or self.dp is not None
 
     def to_flat(self) -> dict[str, Any]:
@@ -384,21 +389,21 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
+        """Validate settings as users write them. Unlike `resolve`, it applies no presets."""
         common = {key: value for key, value in values.items() if "." not in key}
-        options, descriptions = {}, {}
-        for key in [key for key in values if key not in common]:
-            if key.startswith("descriptions."):
-                descriptions[key.removeprefix("descriptions.")] = values[key]
-            else:
-                options[key] = values[key]
+        descriptions = _below("descriptions", values)
+        dotted = [key for key in values if "." in key and not key.startswith("descriptions.")]
+        options = {key: values[key] for key in dotted}
         settings = cls.parse({"descriptions": descriptions, **common, "options": options})
         _ = settings.dp  # checks its keys
         return settings
 
     def options_of(self, method: str) -> dict[str, Any]:
-        prefix = f"{method}."
-        return {
-            key.removeprefix(prefix): value
-            for key, value in self.options.items()
-            if key.startswith(prefix)
-        }
+        """The values given as `method.KEY`, by `KEY`, not yet validated."""
+        return _below(method, self.options)
+
+
+def _below(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values whose keys are `group.KEY`, by `KEY`."""
+    prefix = f"{group}."
+    return {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}

@@ -255,7 +255,8 @@ class SiteStrategy(Strategy):
     def _adopt(self, settings: Settings) -> None:
         if not registry.load(settings.algorithm).trains:
             settings = settings.model_copy(update={"rounds": 0})
-        self.settings, self.method = settings, registry.create(settings)
+        self.method = registry.create(settings)
+        self.settings = self.method.settings
         if self._aggregator:
             if settings.is_private:
                 raise InputError("The privacy modes hide the updates that 'aggregator' needs.")

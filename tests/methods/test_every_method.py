@@ -15,9 +15,10 @@ from fedcausal_app.methods import registry
 
 # Each method on each kind of backbone that it is made for.
 KINDS = {"trained": ["mlp"], "frozen": ["clip"], "clip": ["clip"], "either": ["mlp", "clip"]}
-CASES = [(name, kind) for name, entry in registry.METHODS.items() for kind in KINDS[entry.family]]
+FAMILIES = {name: registry.load(name).backbone_family for name in registry.METHODS}
+CASES = [(name, kind) for name, family in FAMILIES.items() for kind in KINDS[family]]
 CASES += [("caufed-clip", "mlp")]
-ON_CLIP_TOO = [name for name, entry in registry.METHODS.items() if entry.family == "trained"]
+ON_CLIP_TOO = [name for name, family in FAMILIES.items() if family == "trained"]
 
 
 @pytest.fixture(params=CASES, ids="-".join)

@@ -1,4 +1,6 @@
 import codecs
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -7,8 +9,9 @@ from support import ROOT
 
 from fedcausal_app import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.resolution import CLIP, RESNET, SIGLIP, resolve
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings import Options, Settings
 from fedcausal_app.settings.files import shipped
 
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
@@ -138,7 +141,7 @@ def test_the_run_config_declares_every_key_as_unset():
         "resume",
         *Settings.describe(),
         *registry.describe_options(),
-    }
+    }, "Run: python docs/generate.py"
     assert resolve(flat | {"out": "run"}) == resolve({"out": "run"})
 
 
@@ -150,4 +153,46 @@ def test_pairs_in_one_run_config_string():
 @pytest.mark.parametrize("name", registry.METHODS | registry.RULES)
 def test_the_options_that_are_read_without_torch_are_the_methods_own(name):
     real = registry.load(name) if name in registry.METHODS else registry.load_rule(name)
-    assert registry.options_type(name).model_json_schema() == real.options_type.model_json_schema()
+    assert real.name == name
+    assert OPTIONS.get(name, Options) is real.options_type, "See OPTIONS in methods/options.py"
+
+
+def test_typos_are_told_before_torch_is_imported():
+    program = """
+import sys
+from fedcausal_app import InputError
+from fedcausal_app.resolution import given_settings, resolve
+
+given_settings({"data": "cmnist", "method": "feduni"})
+for pair in sys.argv[1:]:
+    try:
+        resolve({"set": pair})
+    except InputError:
+        continue
+    sys.exit(f"{pair} was accepted")
+sys.exit("torch" in sys.modules and "torch was imported")
+"""
+    typos = ["method=fedunu", "method=no_such:Method", "method=local,base-method=fedunu", "lr=fast"]
+    typos += ["batchsize=3", "feduni.lamda=3", "fedunu.beta=3", "feduni.beta=-1", "dp.epsilom=1"]
+    typos += ["preset=papr", "profile=gpo", "method=fedavg+medain"]
+    done = subprocess.run([sys.executable, "-c", program, *typos], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_preset_of_defaults_changes_nothing():
+    flags = {"data": "images", "out": "run"}
+    named = resolve(flags | {"preset": "defaults"})
+    assert named.model_copy(update={"preset": None}) == resolve(flags)
+
+
+def test_a_method_in_a_runs_folder_is_imported_only_if_trusted(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("received").mkdir()
+    Path("received/rounds.jsonl").touch()
+    Path("received/config.yaml").write_text("method: received.own:FedAvg")
+    Path("received/own.py").write_text("from fedcausal_app.methods.fedavg import FedAvg")
+    with pytest.raises(InputError, match="--trust-code"):
+        resolve({"config": "received/config.yaml"})
+    assert "received.own" not in sys.modules
+    resolve({"config": "received/config.yaml"}, trust_code=True)
+    assert sys.modules.pop("received.own")
