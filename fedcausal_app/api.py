@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
     from fedcausal_app.inference.model import Model
     from fedcausal_app.run_folder import Run
-    from fedcausal_app.settings import Settings
 
 
 def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> Run:
@@ -22,8 +21,10 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     `data` may also be a dataset of (image, label), or a dict of one for each site.
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
-    resolved = _resolve(settings)  # first, so that a typo is told at once
-    _check_config(settings, trust_code)
+    from fedcausal_app.resolution import resolve
+
+    # First, so that a typo fails before the slow imports.
+    resolved = resolve(_with_exported_data(settings), trust_code=trust_code)
 
     from fedcausal_app.engines import launch
     from fedcausal_app.experiment.progress import showing
@@ -77,9 +78,11 @@ def compare(
     from fedcausal_app.settings import new_run_folder
     from fedcausal_app.settings.layers import gather
     from fedcausal_app.storage import user_path
+    from fedcausal_app.trust import check_config
 
     common = gather(_with_exported_data(settings))
-    _check_config(settings | {"method": methods or recipe}, trust_code)
+    if config := settings.get("config"):
+        check_config(config, settings | {"method": methods or recipe}, trust_code)
     # One run's config.yaml can then serve as the base of a comparison.
     own = {key: common.pop(key, None) for key in ("method", "target", "seed", "out")}
     values = {"methods": methods or own["method"], "targets": target or own["target"]}
@@ -103,21 +106,10 @@ def inspect(data: Any, **settings: Any) -> dict[str, Any]:
     """What `fedcausal inspect --json` prints."""
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import inspect_collection
+    from fedcausal_app.resolution import given_settings
 
-    return inspect_collection(read_collection(_resolve(settings | {"data": data})))
-
-
-def _resolve(settings: dict[str, Any]) -> Settings:
-    from fedcausal_app.resolution import resolve
-
-    return resolve(_with_exported_data(settings))
-
-
-def _check_config(flags: dict[str, Any], trust_code: bool) -> None:
-    from fedcausal_app.trust import check_config
-
-    if config := flags.get("config"):
-        check_config(config, flags, trust_code)
+    flags = _with_exported_data(settings | {"data": data})
+    return inspect_collection(read_collection(given_settings(flags)))
 
 
 def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:

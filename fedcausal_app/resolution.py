@@ -41,10 +41,11 @@ def resolve(
     it has checked the keys and values. `trust_code` lets a run's `config.yaml` name a method in
     that run's own folder.
     """
-    given = _read_flags(flags or {}, is_deployed)
+    flags = flags or {}
+    given = _read_flags(flags, is_deployed)
     chosen = Settings.from_flat(given)
-    if flags and flags.get("config"):
-        check_config(flags["config"], flags, trust_code)
+    if config := flags.get("config"):
+        check_config(config, flags, trust_code)
     given.pop("base-method", None)
     if chosen.method in REFERENCE_METHODS:  # these get all the settings that their base would
         if chosen.base_method.partition("+")[0] in REFERENCE_METHODS:
@@ -60,7 +61,7 @@ def resolve(
 def given_settings(flags: Mapping[str, Any]) -> Settings:
     """The user's settings alone, without those of the card, the method and the presets.
 
-    They are enough to find the data and the engine. Unlike `resolve`, this imports no method.
+    They are enough to find the data. Unlike `resolve`, this imports no method.
     """
     return with_absolute_paths(Settings.from_flat(_read_flags(flags, is_deployed=False)))
 

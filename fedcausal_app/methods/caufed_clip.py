@@ -45,7 +45,6 @@ class CauFedCLIP(FedAvg):
     """Trains the causal module against a shared G-prompt and each site's private L-prompt."""
 
     name = "caufed-clip"
-    options_type = CauFedCLIPOptions
     options: CauFedCLIPOptions
     backbone_family = "clip"
     sums_suffice = True

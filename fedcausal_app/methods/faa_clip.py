@@ -28,7 +28,6 @@ class FAACLIP(FedCLIP):
     """FedCLIP, whose masked features must also fool a site's own adversary."""
 
     name = "faa-clip"
-    options_type = FAACLIPOptions
     options: FAACLIPOptions
     sums_suffice = True
     first_release_settings: ClassVar = {}

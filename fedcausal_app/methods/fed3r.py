@@ -18,7 +18,6 @@ class Fed3R(FedAvg):
     """Solves for the linear head from the sites' sums, and takes no rounds."""
 
     name = "fed3r"
-    options_type = Fed3ROptions
     options: Fed3ROptions
     trains = False
     backbone_family = "frozen"

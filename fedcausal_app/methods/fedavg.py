@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import InputError
+from fedcausal_app.methods.configurable import Configurable
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import load_rule
 from fedcausal_app.models import has_text
@@ -16,10 +17,10 @@ from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
 from fedcausal_app.models.views import Views
-from fedcausal_app.settings import Options, Settings
+from fedcausal_app.settings import Settings
 
 
-class FedAvg:
+class FedAvg(Configurable):
     """Sites minimise cross-entropy, and the server averages their weights.
 
     A method is a subclass. It sets the traits (class attributes) and overrides the hooks in which
@@ -30,7 +31,6 @@ class FedAvg:
     """
 
     name: ClassVar[str] = "fedavg"  # the prefix of its own settings, and what presets match
-    options_type: ClassVar[type[Options]] = Options
     backbone_family: ClassVar[Literal["trained", "frozen", "either", "clip"]] = "trained"
     weighting: ClassVar[str] = "examples"  # what `weighting=auto` means
     default_server_rule: ClassVar[str] = "mean"  # what `server-rule=auto` means
@@ -44,8 +44,7 @@ class FedAvg:
     has_per_image_form: ClassVar[bool] = True  # `PerImage` may train in its place
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
+        super().__init__(settings)
         if settings.rounds == 0 and not self.starts_ready:
             raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
         if settings.predict_views != self.views.predict:
@@ -132,7 +131,7 @@ class FedAvg:
         """The shared model: `backbone`, which gives `backbone.width` features, and a head.
 
         Called at the server, at each site and when a saved model is loaded, so it must build the
-        same layers every time. A backbone parameter that it leaves with `requires_grad=False`
+        same layers every time. A parameter that it leaves with `requires_grad=False`
         does not travel in the rounds.
         """
         # A random head would send noise into a pretrained backbone in the first steps.

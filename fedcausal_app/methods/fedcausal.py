@@ -64,7 +64,6 @@ class FedCausal(FedAvg):
     """Starts from a closed-form linear head, then trains on images and their counterfactuals."""
 
     name = "fedcausal"
-    options_type = FedCausalOptions
     options: FedCausalOptions
     backbone_family = "either"
     step_cost = 2.2

@@ -27,7 +27,6 @@ class Adjustment(Mean):
     """
 
     name = "feddg-ga"
-    options_type = AdjustmentOptions
     options: AdjustmentOptions
 
     def __init__(self, settings: Settings) -> None:
@@ -66,7 +65,7 @@ class FedDGGA(FedAvg):
     """FedAvg under the server rule `Adjustment`."""
 
     name = default_server_rule = "feddg-ga"
-    options_type = AdjustmentOptions
+    options: AdjustmentOptions
     step_cost = 1.2
 
 

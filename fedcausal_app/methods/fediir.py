@@ -17,7 +17,6 @@ class FedIIR(FedAvg):
     """Penalises the distance of a batch's head gradient from a running mean over the sites."""
 
     name = "fediir"
-    options_type = FedIIROptions
     options: FedIIROptions
     step_cost = 1.5
     sums_suffice = True

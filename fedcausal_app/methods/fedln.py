@@ -16,7 +16,6 @@ class FedLN(FedAvg):
     """FedAvg with `logit_norm_loss`, and a head that starts at random."""
 
     name = "fedln"
-    options_type = FedLNOptions
     options: FedLNOptions
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:

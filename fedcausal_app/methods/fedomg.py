@@ -18,7 +18,6 @@ class Matching(Mean):
     """The server rule: steps along the mix of the updates that `matching_mixture` finds."""
 
     name = "fedomg"
-    options_type = MatchingOptions
     options: MatchingOptions
 
     def combine(
@@ -46,7 +45,7 @@ class FedOMG(FedAvg):
     """FedAvg under the server rule `Matching`."""
 
     name = default_server_rule = "fedomg"
-    options_type = MatchingOptions
+    options: MatchingOptions
 
 
 def matching_mixture(gram: Floats, kappa: float) -> Floats:

@@ -9,7 +9,6 @@ class FedProx(FedAvg):
     """Adds the proximal term's gradient, μ·(w - w_server), before each step."""
 
     name = "fedprox"
-    options_type = FedProxOptions
     options: FedProxOptions
 
     def start(self, local: LocalRound) -> None:

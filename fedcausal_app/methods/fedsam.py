@@ -19,7 +19,6 @@ class FedSAM(FedAvg):
     """Each step climbs a distance ρ up the loss, takes the gradient there, and steps back."""
 
     name = "fedsam"
-    options_type = FedSAMOptions
     options: FedSAMOptions
     step_cost = 2
 

@@ -19,16 +19,17 @@ from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedSDROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.seeding import borrowed_stream
+from fedcausal_app.plan import frozen_names
 
 
 class FedSDR(FedAvg):
     """Trains a second model to find shortcuts, and keeps the features uncorrelated with them.
 
-    The broadcast holds that model, and a head on its features for each domain.
+    That model starts as a copy of the shared one. The broadcast holds its weights, except the
+    frozen ones, and a head on its features for each domain.
     """
 
     name = "fedsdr"
-    options_type = FedSDROptions
     options: FedSDROptions
     step_cost = 2
     sums_suffice = False  # it keeps a head for each domain
@@ -40,12 +41,12 @@ class FedSDR(FedAvg):
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         head = np.pad(np.zeros_like(state.weights["head.weight"]), [(0, 0), (0, 1)])  # with a bias
         heads = dict.fromkeys(sorted(set(server.domains.values())), head)
-        return replace(state, broadcast=join({"shortcut": state.weights, "heads": heads}))
+        return replace(state, broadcast=join({"heads": heads}))
 
     def start(self, local: LocalRound) -> None:
         super().start(local)
         self.shortcut = deepcopy(local.model)
-        self.shortcut.load_state_dict(select(local.broadcast, "shortcut"))
+        self.shortcut.load_state_dict(select(local.broadcast, "shortcut"), strict=False)
         heads = select(local.broadcast, "heads")
         self.heads = torch.stack([heads[domain] for domain in sorted(heads)])
         self.own_head = heads[local.domain].clone().requires_grad_()
@@ -74,7 +75,9 @@ class FedSDR(FedAvg):
         return {"loss": loss, "discovery": discovery}
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
-        return join({"shortcut": self.shortcut.state_dict()}) | {"head": self.own_head}
+        frozen = frozen_names(self.shortcut)
+        changed = {n: one for n, one in self.shortcut.state_dict().items() if n not in frozen}
+        return join({"shortcut": changed}) | {"head": self.own_head}
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound

@@ -42,7 +42,6 @@ class FedSR(FedAvg):
     """Adds penalties on the representation's length and its divergence from its class's."""
 
     name = "fedsr"
-    options_type = FedSROptions
     options: FedSROptions
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:

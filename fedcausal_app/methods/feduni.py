@@ -25,7 +25,6 @@ class FedUni(FedAvg):
     """Each step trains the generator, then the extractor and classifier, then the compressor."""
 
     name = "feduni"
-    options_type = FedUniOptions
     options: FedUniOptions
     weighting = "equal"
     step_cost = 2.2

@@ -42,7 +42,6 @@ class FOOGD(FedAvg):
     """Each step trains the classifier on images and restyled copies, then the score network."""
 
     name = "foogd"
-    options_type = FOOGDOptions
     options: FOOGDOptions
     step_cost = 2.3
 

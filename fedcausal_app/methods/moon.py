@@ -35,7 +35,6 @@ class Moon(FedAvg):
     """Adds `model_contrast` to the loss, from a site's second round on."""
 
     name = "moon"
-    options_type = MoonOptions
     options: MoonOptions
     step_cost = 1.7
 

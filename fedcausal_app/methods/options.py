@@ -9,8 +9,19 @@ from pydantic import Field
 
 from fedcausal_app.settings import Options
 
+OPTIONS: dict[str, type[Options]] = {}  # the classes below, by their prefix
 
-class FedCausalOptions(Options):
+
+class BuiltInOptions(Options):
+    """Adds each subclass to `OPTIONS`. `prefix` is the `name` of its method or server rule."""
+
+    def __init_subclass__(cls, prefix: str | None = None) -> None:
+        super().__init_subclass__()
+        if prefix:  # a user's subclass has none
+            OPTIONS[prefix] = cls
+
+
+class FedCausalOptions(BuiltInOptions, prefix="fedcausal"):
     """The settings that users write as `fedcausal.KEY`."""
 
     closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
@@ -31,7 +42,7 @@ class FedCausalOptions(Options):
     hidden: int = Field(64, ge=1, description="Hidden units of the compressor and the module.")
 
 
-class FedUniOptions(Options):
+class FedUniOptions(BuiltInOptions, prefix="feduni"):
     """The settings that users write as `feduni.KEY`."""
 
     generator: bool = Field(True, description="Train on counterfactuals (Eq. 14 and 15).")
@@ -50,7 +61,7 @@ class FedUniOptions(Options):
     temperature: float = Field(0.1, gt=0, description="τ of the contrastive loss.")
 
 
-class CauFedCLIPOptions(Options):
+class CauFedCLIPOptions(BuiltInOptions, prefix="caufed-clip"):
     """The settings that users write as `caufed-clip.KEY`."""
 
     causal: bool = Field(True, description="Infer s, z and c. Off, all three are the features.")
@@ -63,13 +74,13 @@ class CauFedCLIPOptions(Options):
     scale: float = Field(20.0, gt=0, description="The logit scale, if no text tower gives one.")
 
 
-class FedProxOptions(Options):
+class FedProxOptions(BuiltInOptions, prefix="fedprox"):
     """The settings that users write as `fedprox.KEY`."""
 
     mu: float = Field(0.001, ge=0, description="μ: pull toward the server's weights.")
 
 
-class MoonOptions(Options):
+class MoonOptions(BuiltInOptions, prefix="moon"):
     """The settings that users write as `moon.KEY`."""
 
     mu: float = Field(1.0, ge=0, description="μ: weight of the contrastive loss.")
@@ -77,7 +88,7 @@ class MoonOptions(Options):
     projection: int = Field(256, ge=0, description="Width of the projection. 0: there is none.")
 
 
-class FedSROptions(Options):
+class FedSROptions(BuiltInOptions, prefix="fedsr"):
     """The settings that users write as `fedsr.KEY`."""
 
     l2r: float = Field(0.01, ge=0, description="Weight of the representation's length.")
@@ -86,20 +97,20 @@ class FedSROptions(Options):
     draws: int = Field(20, ge=1, le=1024, description="Samples that a prediction averages over.")
 
 
-class FedIIROptions(Options):
+class FedIIROptions(BuiltInOptions, prefix="fediir"):
     """The settings that users write as `fediir.KEY`."""
 
     gamma: float = Field(1e-3, ge=0, description="γ: weight of the gradient's distance.")
     ema: float = Field(0.95, ge=0, lt=1, description="Share of the old mean gradient that is kept.")
 
 
-class AdjustmentOptions(Options):
+class AdjustmentOptions(BuiltInOptions, prefix="feddg-ga"):
     """The settings that users write as `feddg-ga.KEY`."""
 
     step: float = Field(0.05, ge=0, description="d: the most that a site's weight rises a round.")
 
 
-class FedSDROptions(Options):
+class FedSDROptions(BuiltInOptions, prefix="fedsdr"):
     """The settings that users write as `fedsdr.KEY`."""
 
     gamma: float = Field(1.0, ge=0, description="γ: weight of the dependence on shortcuts.")
@@ -107,13 +118,13 @@ class FedSDROptions(Options):
     alpha: float = Field(1.0, ge=0, description="α: the cap on that reward.")
 
 
-class FedLNOptions(Options):
+class FedLNOptions(BuiltInOptions, prefix="fedln"):
     """The settings that users write as `fedln.KEY`."""
 
     temperature: float = Field(0.04, gt=0, description="τ: the logits get the length 1/τ.")
 
 
-class FOOGDOptions(Options):
+class FOOGDOptions(BuiltInOptions, prefix="foogd"):
     """The settings that users write as `foogd.KEY`."""
 
     stein: float = Field(0.05, ge=0, description="λ_a: weight of the Stein discrepancy.")
@@ -121,26 +132,26 @@ class FOOGDOptions(Options):
     hidden: int = Field(1024, ge=1, description="Hidden units of the score network.")
 
 
-class FedSAMOptions(Options):
+class FedSAMOptions(BuiltInOptions, prefix="fedsam"):
     """The settings that users write as `fedsam.KEY`."""
 
     rho: float = Field(0.1, ge=0, description="ρ: the distance to the worst weights.")
 
 
-class MatchingOptions(Options):
+class MatchingOptions(BuiltInOptions, prefix="fedomg"):
     """The settings that users write as `fedomg.KEY`."""
 
     kappa: float = Field(0.5, ge=0, description="κ: how far from the mean update, in its lengths.")
     lr: float = Field(1.0, gt=0, description="η: the server's learning rate.")
 
 
-class Fed3ROptions(Options):
+class Fed3ROptions(BuiltInOptions, prefix="fed3r"):
     """The settings that users write as `fed3r.KEY`."""
 
     lambda_: float = Field(0.01, gt=0, description="λ: the ridge penalty.")
 
 
-class PromptFLOptions(Options):
+class PromptFLOptions(BuiltInOptions, prefix="promptfl"):
     """The settings that users write as `promptfl.KEY`."""
 
     tokens: int = Field(
@@ -149,37 +160,15 @@ class PromptFLOptions(Options):
     words: str | None = Field(None, description="Start the context from these words.")
 
 
-class FAACLIPOptions(Options):
+class FAACLIPOptions(BuiltInOptions, prefix="faa-clip"):
     """The settings that users write as `faa-clip.KEY`."""
 
     lambda_: float = Field(0.5, ge=0, description="λ: weight of the adversarial loss.")
 
 
-class TrimmedMeanOptions(Options):
+class TrimmedMeanOptions(BuiltInOptions, prefix="trimmed-mean"):
     """The settings that users write as `trimmed-mean.KEY`."""
 
     share: float = Field(
         0.2, gt=0, lt=0.5, description="Share cut from each end. At least 1 site, if there are 3."
     )
-
-
-# By the `name` of the method or rule. One without settings needs no line.
-OPTIONS: dict[str, type[Options]] = {
-    "fedcausal": FedCausalOptions,
-    "feduni": FedUniOptions,
-    "caufed-clip": CauFedCLIPOptions,
-    "fedprox": FedProxOptions,
-    "moon": MoonOptions,
-    "fedsr": FedSROptions,
-    "fediir": FedIIROptions,
-    "feddg-ga": AdjustmentOptions,
-    "fedsdr": FedSDROptions,
-    "fedln": FedLNOptions,
-    "foogd": FOOGDOptions,
-    "fedsam": FedSAMOptions,
-    "fedomg": MatchingOptions,
-    "fed3r": Fed3ROptions,
-    "promptfl": PromptFLOptions,
-    "faa-clip": FAACLIPOptions,
-    "trimmed-mean": TrimmedMeanOptions,
-}

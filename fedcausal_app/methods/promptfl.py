@@ -21,7 +21,6 @@ class PromptFL(ZeroShot):
     """Trains a prompt's context vectors through the frozen text tower, and averages them."""
 
     name = "promptfl"
-    options_type = PromptFLOptions
     options: PromptFLOptions
     trains = True
     sums_suffice = True

@@ -25,7 +25,6 @@ class TrimmedMean(Mean):
     """The mean of each value over the sites, without its highest and lowest."""
 
     name = "trimmed-mean"
-    options_type = TrimmedMeanOptions
     options: TrimmedMeanOptions
 
     def average(self, items: Sequence[Arrays], weights: Sequence[float]) -> Arrays:

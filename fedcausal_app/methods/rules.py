@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from fedcausal_app.arrays import Arrays, weighted_mean
 from fedcausal_app.errors import import_named, unknown
-from fedcausal_app.settings import Options, Settings
+from fedcausal_app.methods.configurable import Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,15 +36,10 @@ def load_rule(name: str) -> type[Mean]:
     return rule
 
 
-class Mean:
+class Mean(Configurable):
     """The weighted mean, and the base class of every rule."""
 
-    name: ClassVar[str] = "mean"  # the prefix of the rule's own settings
-    options_type: ClassVar[type[Options]] = Options
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
+    name = "mean"
 
     def before_training(self, local: LocalRound) -> None:
         """Called at a site before its steps, while the model has the server's weights."""

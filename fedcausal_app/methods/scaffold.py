@@ -16,21 +16,25 @@ from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, U
 
 
 class Scaffold(FedAvg):
-    """Adds the shared control variate to each gradient, and subtracts the site's own."""
+    """Adds the shared control variate to each gradient, and subtracts the site's own.
+
+    Only the parameters that train have a variate.
+    """
 
     name = "scaffold"
     sums_suffice = True
 
     def start(self, local: LocalRound) -> None:
         super().start(local)
-        self.sums = {name: torch.zeros_like(p) for name, p in local.model.named_parameters()}
+        self.trainable = {n: p for n, p in local.model.named_parameters() if p.requires_grad}
+        self.sums = {name: torch.zeros_like(p) for name, p in self.trainable.items()}
         self.own = {name: local.private.get(f"variate/{name}", 0.0) for name in self.sums}
         self.corrections = {n: local.broadcast.get(n, 0.0) - own for n, own in self.own.items()}
         self.steps = 0
 
     def adjust_gradients(self, local: LocalRound) -> None:
         self.steps += 1
-        for name, parameter in local.model.named_parameters():
+        for name, parameter in self.trainable.items():
             if parameter.grad is not None:
                 # Not finite after an overflow in half precision, which the optimiser skips.
                 self.sums[name] += parameter.grad.nan_to_num(0, 0, 0)

@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 from fedcausal_app.protocol import replies
 from fedcausal_app.protocol.replies import Reply, SiteInfo
-from fedcausal_app.settings.schema import Privacy, Settings
+from fedcausal_app.settings.schema import Privacy, PrivacySettings
 
 R = TypeVar("R", bound=Reply)
 
@@ -72,7 +72,7 @@ class PrivacyPolicy:
     dp: Privacy | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: PrivacySettings) -> Self:
         """The policy that a run's settings ask for."""
         return cls(settings.secure_aggregation, settings.dp)
 

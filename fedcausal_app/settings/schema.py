@@ -153,6 +153,12 @@ class CommonSettings(Options):
     compatibility: Annotated[Release, BeforeValidator(str)] = Field(
         LATEST, description="The release whose behaviour holds. A stored run keeps its own."
     )
+    # The keys with a dot, such as `feduni.beta` and `dp.epsilon`.
+    options: dict[str, Any] = Field({}, exclude=True)
+
+    def options_of(self, prefix: str) -> dict[str, Any]:
+        """The values given as `prefix.KEY`, by `KEY`, not yet validated."""
+        return _below(prefix, self.options)
 
     @property
     def algorithm(self) -> str:
@@ -324,7 +330,30 @@ class HardwareSettings(Options):
     deterministic: bool = Field(False, description="Make CUDA repeat exactly. It can be slower.")
 
 
-class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings):
+class PrivacySettings(CommonSettings):
+    """The privacy modes."""
+
+    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
+
+    @property
+    def dp(self) -> Privacy | None:
+        """The `dp.*` settings, or `None` without differential privacy.
+
+        Their `unit` may be `auto`, except in the `settings` of a method from `registry.create`.
+        """
+        if not (given := self.options_of("dp")):
+            return None
+        if "epsilon" not in given and given.keys() <= Privacy.model_fields.keys():
+            raise InputError(f"'dp.{min(given)}' does nothing without a budget. Set 'dp.epsilon'.")
+        return Privacy.parse({"epsilon": 1} | given, "dp.")  # so that a misspelt key is told first
+
+    @property
+    def is_private(self) -> bool:
+        """Whether secure aggregation or differential privacy is on."""
+        return self.secure_aggregation or self.dp is not None
+
+
+class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettings, DataSettings):
     """All settings of one run, as `resolution.resolve` gives them.
 
     A function that needs only one group of them names that group's class in its signature.
@@ -336,11 +365,6 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
-    # Last, so that it is listed beside `dp.*`.
-    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
-
-    # The chosen method's own settings, which users write as `feduni.beta`.
-    options: dict[str, Any] = Field({}, exclude=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -364,23 +388,6 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
             )
         return self
 
-    @property
-    def dp(self) -> Privacy | None:
-        """The `dp.*` settings, or `None` without differential privacy.
-
-        Their `unit` may be `auto`, except in the `settings` of a method from `registry.create`.
-        """
-        if not (given := self.options_of("dp")):
-            return None
-        if "epsilon" not in given and given.keys() <= Privacy.model_fields.keys():
-            raise InputError(f"'dp.{min(given)}' does nothing without a budget. Set 'dp.epsilon'.")
-        return Privacy.parse({"epsilon": 1} | given, "dp.")  # so that a misspelt key is told first
-
-    @property
-    def is_private(self) -> bool:
-        """Whether secure aggregation or differential privacy is on."""
-        return self.secure_aggregation or self.dp is not None
-
     def to_flat(self) -> dict[str, Any]:
         """The settings as users write them."""
         flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions"})
@@ -397,10 +404,6 @@ class Settings(HardwareSettings, EngineSettings, TrainingSettings, DataSettings)
         settings = cls.parse({"descriptions": descriptions, **common, "options": options})
         _ = settings.dp  # checks its keys
         return settings
-
-    def options_of(self, method: str) -> dict[str, Any]:
-        """The values given as `method.KEY`, by `KEY`, not yet validated."""
-        return _below(method, self.options)
 
 
 def _below(group: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,7 +83,8 @@ CASES += [{"method": "user_methods:SendsDoubles"}]
 @pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(map(str, case.values())))
 def test_it_runs_and_predicts(case, domains, clip):
     settings = FOLDER_RUN | {"data": domains, "device": "mps", "local_steps": 1}
-    if registry.METHODS.get(case["method"], registry.METHODS["fedcausal"]).family != "trained":
+    name = case["method"] if case["method"] in registry.METHODS else "fedcausal"
+    if registry.load(name).backbone_family != "trained":
         settings |= {"backbone": f"open_clip:local-dir:{clip}", "image_size": None}
     with Emulation():
         run = fedcausal_app.run(**settings | case, quorum=1)

@@ -1,4 +1,4 @@
-"""A subclass inherits a method's traits and defaults, but no promise about code that it replaces."""
+"""A subclass inherits a method's traits and defaults, but no promise about replaced code."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from fedcausal_app.arrays import sha256
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.options import OPTIONS, FedProxOptions
 from fedcausal_app.privacy import noise
 from fedcausal_app.resolution import RESNET, resolve
 from fedcausal_app.strategies import SiteStrategy
@@ -115,3 +116,19 @@ def test_under_release_0_1_a_users_method_inherits_no_defaults(derive):
     assert resolve(old | FROZEN_DP).lr == 1e-3
     assert resolve(old | {"data": "cmnist", "preset": "cpu"}).lr == 5e-3
     assert (unit_of(**old), unit_of(method="fedcausal", compatibility="0.1")) == ("site", "image")
+
+
+def test_an_annotation_names_the_options_as_the_attribute_does(derive):
+    flags = {"method": CHILD, "brake.keep": 0.5}
+    derive("fedavg", name="brake", __annotations__={"options": user_methods.BrakeOptions})
+    assert registry.create(resolve(flags)).options.keep == 0.5
+
+
+def test_a_users_options_may_extend_built_in_ones(derive):
+    class MoreOptions(FedProxOptions):
+        more: int = 1
+
+    derive("fedprox", options_type=MoreOptions)
+    options = registry.create(resolve({"method": CHILD, "fedprox.more": 2})).options
+    assert (options.mu, options.more) == (0.001, 2)
+    assert OPTIONS["fedprox"] is FedProxOptions

@@ -33,7 +33,7 @@ def declared(owner):
 
 
 def test_every_hook_and_trait_is_there_with_its_real_signature():
-    assert documented("Hooks") | documented("Traits") == declared(FedAvg)
+    assert documented("Hooks") | documented("Traits") == declared(FedAvg) | {"options_type"}
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_pairs_in_one_run_config_string():
 def test_the_options_that_are_read_without_torch_are_the_methods_own(name):
     real = registry.load(name) if name in registry.METHODS else registry.load_rule(name)
     assert real.name == name
-    assert OPTIONS.get(name, Options) is real.options_type, "See OPTIONS in methods/options.py"
+    assert OPTIONS.get(name, Options) is real.options_type, "Check its `prefix` in options.py"
 
 
 def test_typos_are_told_before_torch_is_imported():
