@@ -20,9 +20,9 @@ class Entry(NamedTuple):
 
 
 METHODS = {
-    "fedcausal": Entry("fedcausal:FedCausal", "Start from the closed form; weigh counterfactuals."),
+    "fedcausal": Entry("fedcausal:FedCausal", "Solve for the head, then train on counterfactuals."),
     "feduni": Entry("feduni:FedUni", "Train on private counterfactuals; mask inactive features."),
-    "caufed-clip": Entry("caufed_clip:CauFedCLIP", "Infer a concept under prompts; predict by it."),
+    "caufed-clip": Entry("caufed_clip:CauFedCLIP", "Learn prompts and a causal module over CLIP."),
     "fedavg": Entry("fedavg:FedAvg", "Average the sites' weights."),
     "fedprox": Entry("fedprox:FedProx", "Pull each site toward the shared weights."),
     "scaffold": Entry("scaffold:Scaffold", "Cancel drift with control variates."),
