@@ -1,6 +1,5 @@
-"""Files that are whole or absent, and that carry a format version."""
+"""Read and write files: atomic writes, locks, hashes and format versions."""
 
-import codecs
 import errno
 import hashlib
 import json
@@ -13,10 +12,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from fedcausal_app.errors import DamagedFileError, InputError, one_line
 
 FORMAT = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_CODECS = ["utf_8", "utf_16", "cp1252"]
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -25,6 +27,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The path for an output. Raises `InputError` if it exists and may not be overwritten."""
     out = user_path(path)
     if os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
@@ -69,7 +72,7 @@ def set_aside(path: Path) -> Path:
 
 @contextmanager
 def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
-    """Hold a folder for this process alone, or refuse with the message `busy`."""
+    """Lock a folder against other processes, or raise `InputError(busy)` after `seconds`."""
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,31 +85,33 @@ def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
 
 
 def decode_text(raw: bytes) -> str:
-    """Text as editors and spreadsheets save it."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+    """Decode UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Raises `UnicodeError`."""
+    # Names and codes are not prose. With no sample to judge, the first encoding that fits is taken.
+    found = from_bytes(raw, steps=1, chunk_size=0, cp_isolation=_CODECS, preemptive_behaviour=False)
+    if not found:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return str(found.best())
 
 
 def as_text(cell: str) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
+    """Escape a CSV cell that a spreadsheet would take for a formula."""
     is_formula = cell.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
     return f"'{cell}" if is_formula else cell
 
 
 def file_sha256(path: Path) -> str:
+    """The SHA-256 of a file's bytes, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_sha256(content: object) -> str:
+    """The SHA-256 of a value's JSON form, in hex."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def check_format(version: object, path: Path) -> None:
+    """Raise `InputError` unless `version` is the format that this release reads."""
     if version is None:
         raise damaged(path, ValueError("it has no format number"))
     if str(version) != str(FORMAT):
@@ -117,12 +122,14 @@ def check_format(version: object, path: Path) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a JSON object atomically, with the format number added."""
     text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
     with atomic(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote. Raises `DamagedFileError` if it is missing or damaged."""
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""What the cache holds, and removing what was used longest ago."""
+"""List what the cache holds, and remove its least recently used entries."""
 
 import time
 from collections import defaultdict
@@ -20,7 +20,7 @@ KEPT = ("datasets", "sites")
 
 
 class Entry(NamedTuple):
-    """Files that are of use only together."""
+    """One item in the cache: files that are used, and removed, together."""
 
     used: float  # when a run last read them, in seconds since 1970
     size: int  # bytes
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
 
 
 def entries() -> Iterator[Entry]:
+    """Every entry in the cache, including the kinds that are never trimmed."""
     root = cache_folder()
     for kind, patterns in (_TRIMMED | dict.fromkeys(KEPT, ("**/*",))).items():
         by_stem = defaultdict(list)
@@ -37,14 +38,16 @@ def entries() -> Iterator[Entry]:
                 if path.is_file():
                     by_stem[path.with_suffix("")].append((path, path.stat()))
         for files in by_stem.values():
-            used, size = max(one.st_mtime for _, one in files), sum(one.st_size for _, one in files)
+            used = max(status.st_mtime for _, status in files)
+            size = sum(status.st_size for _, status in files)
             yield Entry(used, size, kind, [path for path, _ in files])
 
 
 def trim(most_bytes: int | None, unused_days: float | None) -> list[Entry]:
     """Remove entries, the least recently used first, until both limits hold. Returns them."""
     found = sorted(entry for entry in entries() if entry.kind not in KEPT)
-    size, removed = sum(entry.size for entry in found), []
+    size = sum(entry.size for entry in found)
+    removed = []
     for entry in found:
         is_old = unused_days is not None and time.time() - entry.used > unused_days * 86_400
         if is_old or (most_bytes is not None and size > most_bytes):

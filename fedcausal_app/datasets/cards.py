@@ -1,50 +1,49 @@
-"""Find the sets that a card names, or download them, or say what to put where."""
+"""Benchmark cards: find the datasets that a card lists, download them, or say where to put them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 
+from fedcausal_app.context import assigned
 from fedcausal_app.datasets.corruptions import corrupted_tests
 from fedcausal_app.datasets.download import download, is_offline
 from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.names import name_key
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import user_path
 
 _may_download = ContextVar("may_download", default=True)
 
 
 class MissingDataError(InputError):
-    """A card's set is not on this machine."""
+    """A dataset that a card lists is not on this machine."""
 
 
-@contextmanager
-def without_downloads(applies: bool = True) -> Iterator[None]:
-    token = _may_download.set(not applies)
-    try:
-        yield
-    finally:
-        _may_download.reset(token)
+def without_downloads(applies: bool = True) -> AbstractContextManager[None]:
+    """If it `applies`, missing data raises `MissingDataError` in the block and is not fetched."""
+    return assigned(_may_download, not applies)
 
 
 def data_folder() -> Path:
+    """Where benchmarks are kept: `$FEDCAUSAL_DATA`, or `~/.local/share/fedcausal`."""
     return user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
 
 
 def is_at_hand(card: Spec) -> bool:
-    """Whether any of the card's data is on this machine. One without sets brings its own."""
+    """Whether any of the card's data is on this machine. A card that lists none needs none."""
     return "sets" not in card or any(find_layout(data_folder(), one) for one in card["sets"])
 
 
 def obtain(dataset: Spec) -> tuple[Spec, Path]:
-    """The layout and the folder in which a set lies."""
-    root, failure = data_folder(), ""
-    can_download = "download" in dataset and _may_download.get() and not is_offline()
-    if not find_layout(root, dataset) and can_download:
+    """The layout and folder of one of a card's datasets, which is downloaded if need be."""
+    root = data_folder()
+    failure = ""
+    if "download" in dataset and not _may_download.get():
+        failure = ", and a run would try to download it"
+    elif "download" in dataset and not is_offline() and not find_layout(root, dataset):
         try:
             download(dataset["download"], root)
         except Exception as error:  # networks, hubs and archives raise unrelated types
@@ -52,16 +51,16 @@ def obtain(dataset: Spec) -> tuple[Spec, Path]:
     if found := find_layout(root, dataset):
         return found
     place = dataset["layouts"][0]["at"][0]
-    if "download" in dataset and not _may_download.get():
-        failure = ", and a run would try to download it"
     raise MissingDataError(
         f"{dataset['name']} is not in {root / place}{failure}. Put {dataset['by-hand']} there, or "
         f"set FEDCAUSAL_DATA to the folder that holds {place}."
     )
 
 
-def read_card(card: Spec, settings: Settings) -> Collection:
-    collection, sets = Collection([]), card["sets"]
+def read_card(card: Spec, settings: DataSettings) -> Collection:
+    """List the labelled images of a benchmark that is split by domain."""
+    collection = Collection([])
+    sets = card["sets"]
     if card["protocol"].get("any-domains"):
         sets = _sets_to_use(sets, settings, collection.warnings)
     for dataset in sets:
@@ -74,15 +73,16 @@ def read_card(card: Spec, settings: Settings) -> Collection:
     return collection
 
 
-def _sets_to_use(sets: list[Spec], settings: Settings, warnings: list[str]) -> list[Spec]:
-    """Those that are named, or else those at hand, if they are enough to hold one out."""
+def _sets_to_use(sets: list[Spec], settings: DataSettings, warnings: list[str]) -> list[Spec]:
+    """The named sets, or else those on this machine. With under two, also those that download."""
     named = {name_key(name) for name in (*settings.domains, *settings.target)}
+    if settings.domains:
+        return [one for one in sets if name_key(one["domain"]) in named]
     present = [one for one in sets if find_layout(data_folder(), one)]
     if len(present) < 2:
         present = [one for one in sets if one in present or "download" in one]
-    unasked = [] if settings.domains else present
-    used = [one for one in sets if one in unasked or name_key(one["domain"]) in named]
-    if (absent := [one["name"] for one in sets if one not in used]) and not settings.domains:
+    used = [one for one in sets if one in present or name_key(one["domain"]) in named]
+    if absent := [one["name"] for one in sets if one not in used]:
         warnings.append(
             f"{', '.join(absent)} are not in {data_folder()}, so this is not the paper's "
             "protocol. Name every domain in 'domains' to fetch them or be told how."

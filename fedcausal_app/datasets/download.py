@@ -1,9 +1,9 @@
-"""Download a benchmark. It gets its folder only once it is whole and checked."""
+"""Download a benchmark. Its folder appears only once it is complete and checked."""
 
 import hashlib
+import math
 import os
 import shutil
-import tarfile
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,11 +18,12 @@ _MEGABYTE = 2**20
 
 
 def is_offline() -> bool:
+    """Whether `$FEDCAUSAL_OFFLINE` forbids downloads."""
     return os.environ.get("FEDCAUSAL_OFFLINE", "0").lower() not in ("", "0", "false", "no")
 
 
 def download(source: Mapping[str, Any], root: Path) -> None:
-    """Fill `root / source["into"]`. It raises whatever the network or the disk does."""
+    """Download a card's `source` into `root / source["into"]`. Errors are not caught."""
     target = root / source["into"]
     target.parent.mkdir(parents=True, exist_ok=True)
     staging = target.with_name(f".{target.name}.partial")
@@ -47,7 +48,7 @@ def _fetch(url: str, path: Path, md5: str | None) -> None:
     digest = hashlib.md5(usedforsecurity=False)
     with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, path.open("wb") as file:
         size = int(reply.headers.get("Content-Length") or 0)
-        job = Job(f"Downloading {path.name}", -(-size // _MEGABYTE), "MB")
+        job = Job(f"Downloading {path.name}", math.ceil(size / _MEGABYTE), "MB")
         while chunk := reply.read(_MEGABYTE):
             file.write(chunk)
             digest.update(chunk)
@@ -57,8 +58,7 @@ def _fetch(url: str, path: Path, md5: str | None) -> None:
     if md5 and digest.hexdigest() != md5:
         raise OSError(f"{url} has the MD5 {digest.hexdigest()}, not the published {md5}")
     if path.name.endswith((".tar", ".tar.gz")):
-        with tarfile.open(path) as archive:
-            archive.extractall(path.parent, filter="data")
+        shutil.unpack_archive(path, path.parent, filter="data")
         path.unlink()
 
 

@@ -1,4 +1,4 @@
-"""What a dataset gives to a site."""
+"""`Split`, `SiteData` and `FederatedData`: the decoded images that a site works on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of a store, which may be on disk. A site's splits share one store."""
+    """Labelled images, as rows of a store that may be on disk. A site's splits share a store."""
 
     store: Store
     rows: Indices
@@ -31,21 +31,24 @@ class Split:
     subsets: tuple[NDArray[np.bool_], ...] = ()
     # The rows on which a benchmark's shortcut points to the wrong label.
     minority: NDArray[np.bool_] | None = None
-    # Where some rows of a test also stand in a source, the others.
+    # The rows of a test that no source has, if a source has some of the others.
     novel: NDArray[np.bool_] | None = None
-    # For each row, a number for its patient or else its picture, which is the same in every run.
+    # For each row, a hash of its group (such as a patient), or else of its pixels.
     units: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def inputs(self, positions: Indices | slice) -> NDArray[Any]:
+        """Load the images, or their cached features, at these positions."""
         return np.ascontiguousarray(self.store[self.rows[positions]])
 
     def chunks(self, size: int) -> Iterator[NDArray[Any]]:
+        """Yield all inputs in order, in batches of `size`."""
         return (self.inputs(slice(start, start + size)) for start in range(0, len(self), size))
 
     def take(self, positions: Indices) -> "Split":
+        """The subset at these positions. No image is copied."""
         return Split(
             self.store,
             self.rows[positions],
@@ -57,29 +60,29 @@ class Split:
         )
 
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
-        """Number the labels by the shared class list, and leave out classes that it lacks."""
+        """Renumber the labels from the class list `own` to `shared`, dropping classes it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
-        labels = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)[
-            self.labels
-        ]
+        renumbered = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)
+        labels = renumbered[self.labels]
         return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
 
 
 @dataclass(frozen=True)
 class SiteData:
-    """A source has the splits `train` and `validation`; a target has one for each test."""
+    """One site's images. A source has the splits `train` and `validation`, a target its tests."""
 
     classes: tuple[str, ...]
     splits: dict[str, Split]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it could not be read
-    domain: str | None = None  # shared by the sites that were dealt one domain's images
+    domain: str | None = None  # shared by the sites that divide one domain's images
     warnings: list[str] = field(default_factory=list)
 
 
 class FederatedData(Protocol):
+    """A dataset divided into sites: `sources` train, and `targets` only test."""
+
     sources: list[str]
     targets: list[str]
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:
         """One site's images. The result never depends on which were loaded before."""
-        ...

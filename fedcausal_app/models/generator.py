@@ -33,7 +33,7 @@ def _normal(like: Tensor, shape: tuple[int, ...], random: torch.Generator) -> Te
 
 
 class PerImageGenerator(nn.Module):
-    """Draws fresh kernels and a fresh style for every image, around learnt centres.
+    """A generator that draws each image's kernels and style at random, around learnt means.
 
     `texture` is the chance that a kernel is 3x3 and so alters edges. Otherwise it is 1x1, and only
     mixes colours.
@@ -48,6 +48,8 @@ class PerImageGenerator(nn.Module):
         self.decode = nn.Parameter(torch.zeros(3, HIDDEN, 3, 3))
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
+        """One counterfactual of each image, with draws from `random`."""
+
         def normal(*shape: int) -> Tensor:
             return _normal(images, (len(images), *shape), random)
 
@@ -66,6 +68,7 @@ class PerImageGenerator(nn.Module):
         return self.intervene(images, draws)
 
     def intervene(self, images: Tensor, draws: Intervention) -> Tensor:
+        """Make one counterfactual of each image from the given random draws."""
         hidden = self._convolve(images, self.encode, draws.encode, draws.encode_reach)
         hidden = instance_norm(hidden) + NOISE * draws.noise
         scale = REACH * (self.scale.tanh() + draws.scale)
@@ -99,7 +102,10 @@ class PerImageGenerator(nn.Module):
 
 
 class PrintedGenerator(nn.Module):
-    """The paper's form, with ordinary learnt kernels. It has one style, and fades under Eq. 5."""
+    """The generator as the paper prints it, with ordinary learnt kernels.
+
+    It gives all images one style, and its output fades under the loss of Eq. 5.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,6 +115,7 @@ class PrintedGenerator(nn.Module):
         self.decode = nn.Conv2d(HIDDEN, 3, 3, padding=1, padding_mode="reflect")
 
     def forward(self, images: Tensor, random: torch.Generator) -> Tensor:
+        """One counterfactual of each image, with noise from `random`."""
         hidden = instance_norm(self.encode(images))
         hidden = hidden + NOISE * _normal(hidden, hidden.shape, random)
         output: Tensor = self.decode(hidden * self.scale + self.shift)
