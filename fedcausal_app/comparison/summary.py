@@ -14,6 +14,7 @@ from fedcausal_app.evaluation.headline import leading_metric_of, unseen_tests
 from fedcausal_app.evaluation.runs import read_failure
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.evaluation.tables import ALL
+from fedcausal_app.methods import registry
 from fedcausal_app.run_folder import read_result, read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged
@@ -142,7 +143,8 @@ def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
     """The table's figures, from the runs that have finished so far."""
     rows = [_summarise_row(table, row, outcomes) for row in table.rows]
     results = [run.result for row in rows for runs in row.by_seed for run in runs]
-    warnings = dict.fromkeys(text for result in results for text in result["warnings"])
+    caveats = filter(None, (registry.load(run.algorithm).caveat for run in table.runs()))
+    warnings = dict.fromkeys([*caveats, *(text for one in results for text in one["warnings"])])
     for run in map(Path, dict.fromkeys(one.out for one in table.runs())):
         for aside in sorted([*run.parent.glob(f"{run.name}.damaged-*"), *run.glob("*.damaged-*")]):
             place = aside.relative_to(run.parent.parent)

@@ -94,8 +94,6 @@ def notes(table: TableSummary) -> Iterator[str]:
             yield f"{row.label} failed in runs/{folder}: {why}"
         if row.waiting:
             yield f"{row.label} has runs to go."
-    if any(row.label.startswith("fedsdr") for row in table.rows):
-        yield "fedsdr is a reconstruction: its authors' code is not public."
     yield from table.warnings
 
 

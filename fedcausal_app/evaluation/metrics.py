@@ -35,13 +35,19 @@ def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
 
 def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
     """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
-    from sklearn.metrics import roc_auc_score
-
     present = np.unique(labels)
     if len(present) < 2:
         return None
     odds = _log_odds(log_probabilities)
-    return float(np.mean([roc_auc_score(labels == c, np.nan_to_num(odds[:, c])) for c in present]))
+    return float(np.mean([_area(odds[labels == c, c], odds[labels != c, c]) for c in present]))
+
+
+def _area(positives: NDArray[Any], negatives: NDArray[Any]) -> float:
+    """The area is the Mann-Whitney U for each pair. It is quicker so than by `roc_auc_score`."""
+    from scipy.stats import mannwhitneyu  # slow to import
+
+    samples = (np.sort(one).astype(np.float64) for one in (positives, negatives))
+    return float(mannwhitneyu(*samples, method="asymptotic")[0] / len(positives) / len(negatives))
 
 
 def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:

@@ -37,6 +37,7 @@ class FedAvg(Configurable):
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
     takes_steps: ClassVar[bool] = True  # if not, a site's round is `start` and `finish` alone
     step_cost: ClassVar[float] = 1  # roughly, in FedAvg's steps
+    caveat: ClassVar[str] = ""  # printed below a comparison that has this method
     standardises_features: ClassVar[bool] = False  # before they reach the head
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
     # A subclass that overrides a hook loses these two, unless it sets them again.

@@ -31,6 +31,7 @@ class FedSDR(FedAvg):
 
     name = "fedsdr"
     options: FedSDROptions
+    caveat = "fedsdr is a reconstruction: its authors' code is not public."
     step_cost = 2
     sums_suffice = False  # it keeps a head for each domain
 
