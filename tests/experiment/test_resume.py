@@ -14,7 +14,6 @@ from fedcausal_app import InputError, RunError
 from fedcausal_app import run_folder as folder
 from fedcausal_app.arrays import sha256
 from fedcausal_app.report.charts import Chart
-from fedcausal_app.strategies import SiteStrategy
 
 
 def resume(run, **changes):
@@ -157,7 +156,7 @@ def test_a_result_describes_the_model_beside_it_at_every_moment_of_an_extension(
     monkeypatch.setattr(Path, "replace", watched)
     before = run.result
     with monkeypatch.context() as patch:
-        patch.setattr(SiteStrategy, "examine", failing)
+        patch.setattr("fedcausal_app.experiment.training.score_at_targets", failing)
         with pytest.raises(KeyboardInterrupt):
             resume(run, rounds=8)
     assert run.result == before
