@@ -87,3 +87,10 @@ class Job:
         elif now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             logging.getLogger("flwr").info("%(text)s: %(done)d/%(total)d %(unit)s", event)
             self._logged = now
+
+
+def duration(seconds: float) -> str:
+    """A rough length of time, such as "4 min"."""
+    if seconds < 60:
+        return f"{max(round(seconds), 1)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} hours"

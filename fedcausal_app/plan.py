@@ -11,6 +11,7 @@ from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
@@ -26,7 +27,7 @@ class Plan:
     run_id: str  # our own, because Flower's changes when a run is submitted again
     settings: Settings
     preprocessing: Preprocessing
-    encoder: Encoder | None = None  # if the backbone is frozen
+    encoder: Encoder | None = None  # if the backbone is frozen or tuned
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
 
     @property
@@ -53,16 +54,21 @@ def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, B
     if settings.backbone == OWN:
         return Plan(run_id, settings, Preprocessing(settings.image_size or 1)), None
     chosen = settings.backbone, settings.image_size, settings.pretrained, settings.compatibility
-    encoder = describe_encoder(*chosen) if settings.frozen else None
+    encoder = describe_encoder(*chosen) if settings.frozen or settings.is_tuned else None
     with seeded(derive_seed(settings.seed, "backbone")):
-        backbone = CachedBackbone(encoder) if encoder else build_backbone(*chosen)
+        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*chosen)
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
     return Plan(run_id, settings, backbone.preprocessing, encoder, pin), backbone
 
 
+def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:
+    """The model's backbone where the pretrained weights stay frozen. It holds none of them."""
+    return TunedBackbone(encoder.load(), settings) if settings.is_tuned else CachedBackbone(encoder)
+
+
 def frozen_names(model: nn.Module) -> list[str]:
-    """The parameters that take no gradient. They stay in the model, but need not travel."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    return [name for name, parameter in parameters if not parameter.requires_grad]
+    """The model's weights that take no gradient. They stay in it, but need not travel."""
+    parameters, weights = model.named_parameters(remove_duplicate=False), model.state_dict()
+    return [name for name, one in parameters if not one.requires_grad and name in weights]

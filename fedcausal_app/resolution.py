@@ -23,7 +23,14 @@ from fedcausal_app.settings.layers import (
     new_run_folder,
     with_absolute_paths,
 )
-from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, OWN, REFERENCE_METHODS, Settings
+from fedcausal_app.settings.schema import (
+    AT_SITES,
+    IF_TUNED,
+    LOCAL_ENGINES,
+    OWN,
+    REFERENCE_METHODS,
+    Settings,
+)
 from fedcausal_app.trust import check_config
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
@@ -53,7 +60,7 @@ def resolve(
         base = resolve(given | {"method": chosen.base_method})
         settings = base.model_copy(update={"method": chosen.method, "base_method": base.method})
     else:
-        settings = _with_defaults(given)
+        settings = _with_settings_if_tuned(_with_defaults(given), given)
     out = chosen.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
     return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
 
@@ -86,6 +93,20 @@ def _read_flags(flags: Mapping[str, Any], is_deployed: bool) -> Layer:
     return given
 
 
+def _with_settings_if_tuned(settings: Settings, given: Layer) -> Settings:
+    """If `tune=auto` may choose LoRA, add the defaults that would differ then, as `if-tuned.*`."""
+    if settings.tune != "auto" or not settings.frozen or settings.compatibility == FIRST:
+        return settings
+    if not registry.load(settings.algorithm).chooses_tuning:
+        return settings
+    if "frozen" in given and "tune" not in given:  # the user asked for a fixed backbone
+        return settings.model_copy(update={"tune": "head"})
+    own, tuned = settings.to_flat(), _with_defaults(given | {"tune": "lora"}).to_flat()
+    differing = {key for key in tuned if tuned[key] != own.get(key)} - {"tune", "frozen"}
+    changes = {f"{IF_TUNED}.{key}": tuned[key] for key in sorted(differing)}
+    return settings.model_copy(update={"options": changes | settings.options})
+
+
 def _with_defaults(given: Layer) -> Settings:
     """The user's settings, over those of the card, the method, the preset and the profile."""
     chosen = Settings.from_flat(given)
@@ -104,6 +125,8 @@ def _with_defaults(given: Layer) -> Settings:
         registry.check_options(chosen)
 
     method = registry.load(chosen.method if chosen.inherits_traits else "fedavg")
+    if chosen.is_tuned and not method.trains:  # so that one comparison can have both kinds
+        given = given | {"tune": "head"}
     if method.backbone_family == "clip":  # which no card's or preset's backbone may replace
         given.setdefault("backbone", _default_encoder(chosen))
     # The names by which a rule's `when` can mean this run's method and data.
@@ -148,6 +171,10 @@ def _with_backbone(values: Layer, family: str) -> Settings:
     """The settings, with the backbone and whether it is frozen filled in for the method."""
     settings = Settings.from_flat(values)
     backbone, frozen = settings.backbone, settings.frozen
+    if settings.is_tuned:  # the images pass through it in every step, so nothing is cached
+        backbone = _default_encoder(settings) if backbone == "auto" else backbone
+        return Settings.from_flat(values | {"backbone": backbone, "frozen": False})
+    frozen = True if settings.tune == "head" else frozen
     wants_frozen = family != "trained" if frozen is None else frozen
     if backbone == "auto":
         backbone = _default_encoder(settings) if wants_frozen else RESNET

@@ -11,15 +11,15 @@ rules:
     settings: {lr: 2e-2}
   - when: {data: [cmnist, cfmnist], method: [fedcausal], frozen: [false]}
     settings: {lr: 3e-3}
-  - when: {data: [folder], frozen: [false]}
+  - when: {data: [folder], frozen: [false], tune: [auto]}
     settings: {rounds: 40, local-steps: 10, batch-size: 32, lr: 1e-3}
-  - when: {data: [folder], frozen: [false], backbone: ["timm:*", "torchvision:*"]}
+  - when: {data: [folder], frozen: [false], tune: [auto], backbone: ["timm:*", "torchvision:*"]}
     settings: {image-size: 96, rounds: 12, lr: 5e-4, feduni.beta: 0.2}
-  - when: {frozen: [false], backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
+  - when: {frozen: [false], tune: [auto], backbone: ["timm:resnet*.a1_in1k"]}  # these weights need a high rate
     settings: {lr: 4e-3}
-  - when: {data: [folder], frozen: [false], backbone: ["hf:microsoft/resnet-18"]}
+  - when: {data: [folder], frozen: [false], tune: [auto], backbone: ["hf:microsoft/resnet-18"]}
     settings: {image-size: 128, rounds: 12, batch-size: 16, lr: 8e-4, feduni.beta: 0.2}
-  - when: {data: [folder], frozen: [false], backbone: ["hf:microsoft/resnet-18"], method: [fedcausal]}
+  - when: {data: [folder], frozen: [false], tune: [auto], backbone: ["hf:microsoft/resnet-18"], method: [fedcausal]}
     settings: {lr: 1e-4, batch-norm: fixed}
   - when: {data: [digits], backbone: [alexnet]}
     settings: {backbone: cnn}
@@ -30,6 +30,12 @@ rules:
   - when: {frozen: [true], backbone: ["timm:resnet*", "torchvision:resnet*"]}
     settings: {image-size: 160}
   - when: {frozen: [true], backbone: ["hf:facebook/dinov2-*"]}
+    settings: {image-size: 154}
+  - when: {tune: [lora, last-blocks]}
+    settings: {rounds: 16, local-steps: 3, validate-every: 16}
+  - when: {tune: [lora, last-blocks], backbone: ["timm:resnet*", "torchvision:resnet*"]}
+    settings: {image-size: 160}
+  - when: {tune: [lora, last-blocks], backbone: ["hf:facebook/dinov2-*"]}
     settings: {image-size: 154}
   - when: {data: [cmnist, cfmnist, colored-digits], frozen: [true], backbone: ["*:resnet*"]}
     settings: {image-size: 32}

@@ -64,7 +64,7 @@ class DeployedSite:
             trains = profile.role == "train"
             data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
             runtime = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
-            if plan.encoder and runtime.device.type == "cpu":
+            if runtime.holds_features and runtime.device.type == "cpu":
                 forecast = EncodingForecast()
                 forecast.add(plan, data)
                 forecast.announce()

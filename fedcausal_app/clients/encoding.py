@@ -1,10 +1,12 @@
 """Work on a site's images that is done once: a frozen encoder's features, and fixed views."""
 
 import hashlib
-from dataclasses import asdict, replace
+import time
+from dataclasses import asdict, astuple, replace
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.datasets.feature_cache import FeatureCache, Features
@@ -33,7 +35,7 @@ class SiteEncoder:
         self._encoder, self._views = encoder, views
         self._device, self._precision = device, precision
         self._network: Backbone | None = None
-        self._caches: dict[int, FeatureCache] = {}
+        self._caches: dict[str, FeatureCache] = {}
         largest = min(inference_batch(encoder.preprocessing.size), 256)
         self._batch = 2 ** int(np.log2(largest)) * (8 if device.type == "cuda" else 1)
 
@@ -44,7 +46,10 @@ class SiteEncoder:
     def encode(self, site: str, data: SiteData) -> SiteData:
         """The same splits, whose stores hold features as (image, view, feature)."""
         images = _all_images(data)
-        features = self._features(site, images, self._count_views(data))
+        digests, count = _digests(images.store, images.rows), self._count_views(data)
+        features = np.empty((len(images), count, self._encoder.width), np.float32)
+        for view in range(count):
+            features[:, view] = self._fill(site, images, digests, view, self._views)
         splits = {
             name: replace(split, store=features, rows=np.searchsorted(images.rows, split.rows))
             for name, split in data.splits.items()
@@ -58,50 +63,70 @@ class SiteEncoder:
         return {
             (view, digest)
             for view in range(self._count_views(data))
-            for digest in self._cache(view).lacking(digests)
+            for digest in self._cache(view, self._views).lacking(digests)
         }
 
     def _count_views(self, data: SiteData) -> int:
         # Validation images get the training views too, since another seed will train on them.
         return 1 + max(self._views.predict, self._views.train if "train" in data.splits else 0)
 
-    def _features(self, site: str, images: Split, views: int) -> Features:
-        digests = _digests(images.store, images.rows)
-        features = np.empty((len(images), views, self._encoder.width), np.float32)
-        for view in range(views):
-            cache, found = self._cache(view), features[:, view]
-            if not cache.read(digests, found):  # without a lock, so the cache may be read-only
-                continue
-            with cache.locked(digests):
-                missing = cache.read(digests, found)  # another process may have added some
-                which = f", view {view} of {views - 1}" if view else ""
-                job = Job(f"Encoding {site}{which}", len(missing))
-                size = _BATCHES_IN_A_SHARD * self._batch
-                for start in range(0, len(missing), size):
-                    shard = missing[start : start + size]
-                    for offset in range(0, len(shard), self._batch):
-                        batch = np.array(shard[offset : offset + self._batch])
-                        found[batch] = self._run(images.inputs(batch), view)
-                        job.advance(len(batch))
-                    cache.write([digests[position] for position in shard], found[shard])
-        return features
+    def features(self, site: str, images: Split, view: int, views: Views) -> Features:
+        """The features of one view of each image. What the cache lacks is computed and kept."""
+        return self._fill(site, images, _digests(images.store, images.rows), view, views)
 
-    def _cache(self, view: int) -> FeatureCache:
-        if view not in self._caches:
-            encoder, counterfactual = self._encoder, view and [view, self._views.texture]
+    def cost(self) -> tuple[float, float]:
+        """The floating-point operations for one image, and the seconds that it takes here."""
+        size = self._encoder.preprocessing.size
+        blank = np.zeros((1, 3, size, size), np.uint8)
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            self._loaded()(to_inputs(blank, self._device))
+        times = []
+        for _ in range(2):  # the first pass is slower
+            started = time.perf_counter()
+            self._run(blank, 0, self._views, min(self._batch, 64))
+            times.append((time.perf_counter() - started) / min(self._batch, 64))
+        return counter.get_total_flops(), min(times)
+
+    def _fill(
+        self, site: str, images: Split, digests: list[bytes], view: int, views: Views
+    ) -> Features:
+        cache = self._cache(view, views)
+        found = np.empty((len(images), self._encoder.width), np.float32)
+        if not cache.read(digests, found):  # without a lock, so the cache may be read-only
+            return found
+        with cache.locked(digests):
+            missing = cache.read(digests, found)  # another process may have added some
+            job = Job(f"Encoding {site}, view {view}" if view else f"Encoding {site}", len(missing))
+            size = _BATCHES_IN_A_SHARD * self._batch
+            for start in range(0, len(missing), size):
+                shard = missing[start : start + size]
+                for offset in range(0, len(shard), self._batch):
+                    batch = np.array(shard[offset : offset + self._batch])
+                    found[batch] = self._run(images.inputs(batch), view, views, self._batch)
+                    job.advance(len(batch))
+                cache.write([digests[position] for position in shard], found[shard])
+        return found
+
+    def _cache(self, view: int, views: Views) -> FeatureCache:
+        counterfactual = view and [view, astuple(views.mix) if views.mix else views.texture]
+        if (key := repr(counterfactual)) not in self._caches:
+            encoder = self._encoder
             hardware = [self._device.type, self._precision, software_behind(encoder.name)]
             network = [encoder.files_sha256, encoder.compatibility, asdict(encoder.preprocessing)]
-            recipe = [_VERSION, *network, counterfactual]
-            self._caches[view] = FeatureCache([*recipe, *hardware])
-        return self._caches[view]
+            self._caches[key] = FeatureCache([_VERSION, *network, counterfactual, *hardware])
+        return self._caches[key]
 
-    def _run(self, pixels: Pixels, view: int) -> Features:
+    def _loaded(self) -> Backbone:
         if self._network is None:
             self._network = self._encoder.load().to(self._device)
+        return self._network
+
+    def _run(self, pixels: Pixels, view: int, views: Views, batch: int) -> Features:
         # Rounding depends on a batch's size, so a fixed size keeps the cache's history out of it.
-        padded = np.resize(pixels, (self._batch, *pixels.shape[1:]))
+        padded = to_inputs(np.resize(pixels, (batch, *pixels.shape[1:])), self._device)
+        network = self._loaded()
         with torch.no_grad(), autocast(self._device, self._precision):
-            output = self._network.view(to_inputs(padded, self._device), view, self._views.texture)
+            output = network.view(padded, view, views.texture, views.mix)
         features = output[: len(pixels)].float().cpu().numpy()
         if not np.isfinite(features).all():
             raise RunError(
@@ -115,7 +140,8 @@ def with_views(split: Split, views: Views, device: torch.device) -> Split:
     parts = []
     for start in range(0, len(split), _SHARD):
         images = to_inputs(split.inputs(slice(start, start + _SHARD)), device)
-        made = [counterfactual_view(images, number, views.texture) for number in views.predicted]
+        numbers = range(1, views.predict + 1)
+        made = [counterfactual_view(images, n, views.texture, views.mix) for n in numbers]
         parts.append(torch.stack([images, *made], dim=1).cpu().numpy())
     return replace(split, store=np.concatenate(parts), rows=np.arange(len(split)))
 

@@ -12,7 +12,7 @@ from fedcausal_app import hardware
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
+from fedcausal_app.events import duration, tell
 from fedcausal_app.methods import registry
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
@@ -70,7 +70,7 @@ class EncodingForecast:
             what = "images and views of them" if self._has_views else "images"
             text = (
                 f"Encoding {count:,} {what} with {plan.encoder.name} will take about "
-                f"{_duration(seconds)} on this CPU. Later runs find them in the cache."
+                f"{duration(seconds)} on this CPU. Later runs find them in the cache."
             )
             if seconds >= _LONG:
                 text += f" Quicker: {', or '.join(self._quicker_ways(network))}."
@@ -104,9 +104,3 @@ def _seconds_an_image(network: Backbone, plan: Plan) -> float:
         started = time.perf_counter()
         network(torch.zeros(_SAMPLE, 3, size, size))
     return (time.perf_counter() - started) / _SAMPLE
-
-
-def _duration(seconds: float) -> str:
-    if seconds < _LONG:
-        return f"{max(round(seconds), 1)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} hours"

@@ -102,6 +102,8 @@ def _answer(runtime: SiteRuntime, request: requests.Question) -> replies.Answer:
 
 def _train(runtime: SiteRuntime, request: requests.TrainRequest) -> replies.TrainReply:
     local, method = runtime.begin(request), registry.create(runtime.settings)
+    if runtime.encoder:  # only a method's start reads a tuned encoder's pretrained features
+        runtime.encoder.release()
     started = time.perf_counter()
     is_scored = request.with_validation and runtime.policy.allows(replies.ValidationReply)
     validation = runtime.validate(local) if is_scored else None

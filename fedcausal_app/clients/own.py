@@ -14,6 +14,7 @@ from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.routing import route
 from fedcausal_app.clients.runtime import SiteRuntime
@@ -110,7 +111,11 @@ class _OwnRound(SiteRound):
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         steps = self.settings.local_steps
         passes = repeat("train", steps or self.settings.local_epochs or 1)
-        return islice(chain.from_iterable(map(self.batches, passes)), steps)
+        batches = islice(chain.from_iterable(map(self.batches, passes)), steps)
+        if not self.settings.strengths:  # the loader does the standard augmentation
+            return batches
+        random = self.random("augment")
+        return ((augmented(images, self.settings, random), labels) for images, labels in batches)
 
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         keys = list(map(name_key, self.classes))
@@ -125,8 +130,8 @@ class _OwnRound(SiteRound):
 
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
-        backbone, texture = self.model.backbone.eval(), self.views.texture
-        pairs = [(backbone.view(x, view, texture), y) for x, y in self.batches(split)]
+        backbone, texture, mix = self.model.backbone.eval(), self.views.texture, self.views.mix
+        pairs = [(backbone.view(x, view, texture, mix), y) for x, y in self.batches(split)]
         return torch.cat([z for z, _ in pairs]), torch.cat([y for _, y in pairs])
 
 

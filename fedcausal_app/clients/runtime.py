@@ -22,10 +22,9 @@ from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, to_tensors
-from fedcausal_app.models.frozen import CachedBackbone
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import folder_name
-from fedcausal_app.plan import Plan, frozen_names, make_plan
+from fedcausal_app.plan import Plan, backbone_over, frozen_names, make_plan
 from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
 from fedcausal_app.protocol.requests import SiteRequest, StatefulRequest
@@ -50,8 +49,12 @@ class SiteRuntime:
         self.precision = hardware.choose_precision(
             self.settings.precision, self.device, plan.is_heavy
         )
-        self.encoder = plan.encoder and SiteEncoder(
-            plan.encoder, self.views, self.device, self.precision
+        self.encoder: SiteEncoder | None = None
+        if plan.encoder:
+            self.encoder = SiteEncoder(plan.encoder, self.views, self.device, self.precision)
+        # Whether features replace the images. If not, the encoder's are computed on demand.
+        self.holds_features = bool(
+            self.settings.frozen and plan.encoder and not method.needs_pixels
         )
         self.frozen_weights = FrozenWeights(state / folder_name(plan.run_id), self._own_weights)
         self.frozen_names: list[str] = []  # as the model was built, whatever a method does later
@@ -106,13 +109,16 @@ class SiteRuntime:
             request.round,
             classes,
             self.device,
-            "fp32" if self.encoder else self.precision,  # a head alone gains nothing from less
+            "fp32"
+            if self.holds_features
+            else self.precision,  # a head alone gains nothing from less
             {name: split.relabel(data.classes, classes) for name, split in data.splits.items()},
             model,
             broadcast=self._to_device(request.broadcast),
             private={},
             views=self.views,
             domain=data.domain or site,
+            encoder=None if self.holds_features else self.encoder,
         )
 
     def model(self, classes: list[str]) -> Classifier:
@@ -188,9 +194,11 @@ class SiteRuntime:
             if not self.policy.allows(ValidationReply) and "validation" in data.splits:
                 data = replace(data, splits={"train": _joined(list(data.splits.values()))})
             is_small = self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
-            if self.encoder:
+            if self.encoder and self.holds_features:
                 data = self.encoder.encode(site, data)
-            elif self.views.predict and is_small and "validation" in data.splits:
+            elif (
+                self.views.predict and is_small and "validation" in data.splits and not self.encoder
+            ):
                 validation = with_views(data.splits["validation"], self.views, self.device)
                 data = replace(data, splits=data.splits | {"validation": validation})
             self._loaded[site] = data
@@ -198,7 +206,7 @@ class SiteRuntime:
 
     def _backbone(self) -> Backbone:
         if self.plan.encoder:
-            return CachedBackbone(self.plan.encoder)
+            return backbone_over(self.plan.encoder, self.settings)
         # The server sends the weights, so a site downloads none.
         size, release = self.plan.preprocessing.size, self.settings.compatibility
         return build_backbone(self.settings.backbone, size, compatibility=release)

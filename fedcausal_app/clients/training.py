@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedcausal_app.clients.augment import PHOTOGRAPH_SIZE, crop_and_mirror
+from fedcausal_app.clients.augment import augmented
+from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.datasets.balance import balanced_sample, cell_weights
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.hardware import autocast
 from fedcausal_app.methods.fedavg import FedAvg
@@ -41,6 +43,7 @@ class SiteRound:
     views: Views
     domain: str = ""
     resident: Tensor | None = None  # the training inputs, where they stay on the device
+    encoder: SiteEncoder | None = None  # the pretrained one, where `splits` hold pixels
     # The micro-batch at hand: its share of the batch, and whether it completes it.
     share: float = 1.0
     is_last: bool = True
@@ -67,13 +70,12 @@ class SiteRound:
 
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The round's shuffled and augmented batches."""
-        settings, pixels = self.settings, self.model.backbone.preprocessing.size
-        is_photograph = not settings.frozen and pixels >= PHOTOGRAPH_SIZE
-        augment = settings.augment == "standard" or (settings.augment == "auto" and is_photograph)
-        crops, order = self.random("augment"), np.random.default_rng(self.seed("batches"))
-        for positions in plan_batches(self.examples, settings, order):
+        settings = self.settings
+        changes, order = self.random("augment"), np.random.default_rng(self.seed("batches"))
+        chances = cell_weights(self.splits["train"].labels) if settings.balance == "cells" else None
+        for positions in plan_batches(self.examples, settings, order, chances):
             images, labels = self.batch("train", positions)
-            yield crop_and_mirror(images, crops) if augment else images, labels
+            yield augmented(images, settings, changes), labels
 
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         size = self.settings.micro_batch or self.settings.batch_size
@@ -86,12 +88,27 @@ class SiteRound:
 
     @torch.no_grad()
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
-        backbone, texture = self.model.backbone.eval(), self.views.texture
+        backbone, views = self.model.backbone.eval(), self.views
+        labels = to_device(self.splits[split].labels, self.device)
+        changes = (one for one in backbone.parameters() if one.requires_grad)
+        if self.encoder and not any(one.any() for one in changes):  # it is still as pretrained
+            cached = self.encoder.features(self.site, self.splits[split], view, views)
+            return to_device(cached, self.device), labels
         with self.autocast():
-            parts = [
-                backbone.view(to_inputs(x, self.device), view, texture) for x in self.chunks(split)
-            ]
-        return torch.cat(parts).float(), to_device(self.splits[split].labels, self.device)
+            batches = (to_inputs(chunk, self.device) for chunk in self.chunks(split))
+            parts = [backbone.view(x, view, views.texture, views.mix) for x in batches]
+        return torch.cat(parts).float(), labels
+
+    def sample(self, most: int) -> Self:
+        splits = {name: balanced_sample(split, most) for name, split in self.splits.items()}
+        return replace(self, splits=splits, resident=None)
+
+    def with_views(self, views: Views) -> Self:
+        return replace(self, views=views)
+
+    def encoder_cost(self) -> tuple[float, float]:
+        assert self.encoder
+        return self.encoder.cost()
 
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         return self.splits[split].minority
@@ -164,20 +181,32 @@ def schedule(settings: TrainingSettings, number: int) -> float:
 
 
 def plan_batches(
-    count: int, settings: TrainingSettings, rng: np.random.Generator
+    count: int,
+    settings: TrainingSettings,
+    rng: np.random.Generator,
+    chances: NDArray[np.float64] | None = None,
 ) -> Iterator[Indices]:
-    """The positions in each of a round's batches, reshuffled for every pass."""
+    """The positions in each of a round's batches, reshuffled for every pass.
+
+    With `chances`, a pass draws its images in proportion to them, and so repeats some.
+    """
+
+    def shuffled() -> Indices:
+        if chances is None:
+            return rng.permutation(count)
+        return rng.choice(count, count, p=chances / chances.sum())
+
     size = min(settings.batch_size, count)
     if settings.local_steps:
         per_pass = count // size
         for step in range(settings.local_steps):
             if step % per_pass == 0:
-                order = rng.permutation(count)
+                order = shuffled()
             yield order[step % per_pass * size :][:size]
     else:
         for _ in range(settings.local_epochs or 1):
             # Near-equal batches, because a last batch of one image upsets batch norm.
-            yield from np.array_split(rng.permutation(count), math.ceil(count / size))
+            yield from np.array_split(shuffled(), math.ceil(count / size))
 
 
 def train(method: FedAvg, local: SiteRound) -> dict[str, float]:

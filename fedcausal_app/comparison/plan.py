@@ -16,7 +16,7 @@ from fedcausal_app.names import name_key
 from fedcausal_app.resolution import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten, merge
-from fedcausal_app.settings.schema import Privacy
+from fedcausal_app.settings.schema import IF_TUNED, Privacy
 from fedcausal_app.storage import json_sha256
 
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
@@ -100,6 +100,7 @@ def identity(settings: Settings) -> dict[str, Any]:
     for key, old in (("compatibility", FIRST), ("select-by", "accuracy")):
         if values.get(key) == old:
             del values[key]
+    values[f"{IF_TUNED}."] = settings.options_of(IF_TUNED)
     values["dp."] = method.settings.dp.model_dump(mode="json") if method.settings.dp else {}
     values["target"] = sorted(map(name_key, settings.target))
     return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}

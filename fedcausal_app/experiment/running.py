@@ -1,6 +1,7 @@
 """The server's side of a whole run: roll call, rounds, selection, test, and the files."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.schema import OWN
+from fedcausal_app.settings.schema import IF_TUNED, OWN
 from fedcausal_app.storage import atomic, write_json
 from fedcausal_app.strategies import SiteStrategy
 
@@ -59,7 +60,8 @@ def run_experiment(settings: Settings, grid: Grid, report: EventSink, resume: bo
             if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
             folder.claim(resolved, history.records if history else ())
-            checkpoint.save_origin(stored, resolved, strategy.federation.origin)
+            origin = replace(strategy.federation.origin, decisions=strategy.decisions)
+            checkpoint.save_origin(stored, resolved, origin)
             result = _result_of(strategy, resolved, history, grid, folder, report)
             write_json(folder.path / "result.json", result)
         except Exception as error:
@@ -90,7 +92,7 @@ def _result_of(
 ) -> dict[str, Any]:
     """Do what is left of the run, and return the content of its `result.json`."""
     settings, federation = strategy.settings, strategy.federation
-    for note in notices.notes_at_start(strategy.method, federation):
+    for note in (*notices.notes_at_start(strategy.method, federation), *strategy.decisions.reasons):
         tell("note", note)
     warnings = list(notices.warnings_at_start(strategy.method, federation))
     for warning in warnings:
@@ -118,7 +120,11 @@ def _result_of(
         "data": settings.data,
         "backbone": settings.backbone,
         "frozen": bool(settings.frozen),
+        "tune": "head" if settings.frozen else settings.tune if settings.is_tuned else "all",
+        "interventions": list(settings.interventions),
         "predict_views": settings.predict_views,
+        "average_views": settings.average_views or 0,
+        "decisions": strategy.decisions.reasons,
         "adapted": settings.adapt,
         "seed": settings.seed,
         "rounds": settings.rounds,
@@ -154,6 +160,10 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
     }
+    if settings.method == "local":  # each of its runs decides for itself
+        update["options"] |= {
+            f"{IF_TUNED}.{k}": v for k, v in settings.options_of(IF_TUNED).items()
+        }
     if dp := federation.policy.dp:
         update["options"] |= {f"dp.{k}": v for k, v in dp.model_dump(mode="json").items()}
     if federation.is_deployed:  # its sites choose for themselves

@@ -81,6 +81,7 @@ def train_and_test(
         "tests": tests,
         "absent_targets": untested,
         "choices": strategy.method.choices(strategy.history.state),
+        "forecast": strategy.method.forecast(strategy.history.state),
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,
         "warnings": [

@@ -20,7 +20,7 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
         tell("note", "In a privacy mode, zero-shot is not scored beside the run.")
         return {}
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
-    plain |= {"server_rule": "auto"}
+    plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
     strategy = SiteStrategy(settings.model_copy(update=plain))
     origin = trained.federation.origin  # so that the sites must still have the same images

@@ -15,10 +15,11 @@ from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, Calibration
 from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.models.frozen import CachedBackbone, Encoder
+from fedcausal_app.models.frozen import Encoder
+from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
 from fedcausal_app.names import spellings
-from fedcausal_app.plan import Plan
+from fedcausal_app.plan import Plan, backbone_over
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
@@ -26,6 +27,8 @@ from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
 # The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
 _CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]
 _CHECKED += ["weights_sha256", "familiar_sha256"]
+# Further settings that shape the network or its predictions. A file of release 0.1 has none.
+_SETTINGS = ["tune", "lora-rank", "tuned-blocks", "interventions", "average-views"]
 
 _Channels = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
 
@@ -55,6 +58,7 @@ class _Description(BaseModel, strict=True):
     preprocessing: _Preprocessing
     temperature: FiniteFloat = Field(1.0, gt=0)
     skipped: list[str] = []
+    settings: dict[str, Any] = {}
 
 
 def save_model(
@@ -70,6 +74,7 @@ def save_model(
     if calibration.familiar:
         write_arrays(folder / "familiar.safetensors", calibration.familiar)
     write_arrays(folder / "model.safetensors", weights)
+    flat = plan.settings.to_flat()
     description = {
         "method": plan.settings.algorithm,
         "options": method.flat_options(),
@@ -77,6 +82,7 @@ def save_model(
         "compatibility": plan.settings.compatibility,
         "encoder": plan.encoder and asdict(plan.encoder),
         "predict_views": plan.settings.predict_views,
+        "settings": {key: flat[key] for key in _SETTINGS},
         "adapt": plan.settings.adapt,
         "classes": list(classes),
         "preprocessing": asdict(plan.preprocessing),
@@ -118,27 +124,32 @@ def skipped_in(description: Mapping[str, Any]) -> list[str]:
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
-    return json_sha256([description.get(key) for key in _CHECKED])
+    keys = [*_CHECKED, "settings"] if "settings" in description else _CHECKED
+    return json_sha256([description.get(key) for key in keys])
 
 
 def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Classifier, Views]:
     """Build the described network on the backbone `name`, and load its weights."""
     pinned = description["encoder"]
     release = description.get("compatibility", FIRST)
-    settings = {key: description[key] for key in ("method", "predict_views")}
-    settings |= {"compatibility": release, "backbone": name, "frozen": bool(pinned)}
-    method = registry.create(Settings.from_flat(settings | description["options"]))
+    given = {key: description[key] for key in ("method", "predict_views")}
+    given |= {"compatibility": release, "backbone": name, **description.get("settings", {})}
+    settings = Settings.from_flat(given | description["options"])
+    settings = settings.model_copy(update={"frozen": bool(pinned) and not settings.is_tuned})
+    method = registry.create(settings)
     encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None
     preprocessing = Preprocessing(**description["preprocessing"])
     backbone: Backbone
     if encoder:
-        backbone = CachedBackbone(encoder)
+        backbone = backbone_over(encoder, settings)
     else:
         backbone = build_backbone(name, preprocessing.size, compatibility=release)
     backbone.set_preprocessing(preprocessing)
     network = method.build_model(backbone, description["classes"])
     network.set_weights(weights)
-    if encoder:
+    if isinstance(backbone, TunedBackbone):
+        backbone.merge()
+    elif encoder:
         network.backbone = encoder.load()
     return network, method.views
 

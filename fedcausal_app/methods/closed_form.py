@@ -14,15 +14,20 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.balance import cell_weights
 from fedcausal_app.evaluation.metrics import auc
 from fedcausal_app.evaluation.selection import image_weights
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.causal import standardise
 from fedcausal_app.models.views import Views
+from fedcausal_app.settings import Settings
 
 # Relative to the features' mean variance, so that they suit any encoder.
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+TUNING_PENALTY = 1.0  # of a head that tuning starts from
+_MOST_FOR_TUNING = 512  # images of a site, for such a head
 TEXT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SCALES = tuple(2 ** (power / 2) for power in range(13))  # that turn ridge scores into logits
 _MOST_FOLDS = 4
@@ -40,18 +45,35 @@ class Choice:
     accuracy: float = 0.0  # or the score that `select-by` names, on the images that were left out
 
 
-def answer(local: LocalRound, question: str, views: Views, select_by: str) -> dict[str, Tensor]:
+def for_tuning(local: LocalRound, settings: Settings) -> LocalRound:
+    """The round on as many images as a start for tuning needs."""
+    # A secure sum over a sample, taken from one over all images, could leave a single site's.
+    return local if settings.is_private else local.sample(_MOST_FOR_TUNING)
+
+
+def answer(local: LocalRound, question: str, views: Views, settings: Settings) -> dict[str, Tensor]:
     """A site's sums for the regression, or its scores of the server's candidate heads."""
+    if question == "class weights":
+        labels = local.features("train")[1]
+        return {"weights": _weights(labels, settings) @ one_hot(labels, len(local.classes)).float()}
     if question == "images":
-        return _moments(local, [[0]])
+        return _moments(local, [[0]], settings)
     if question == "counterfactuals":
         each_view = [[number] for number in range(1, views.train + 1)]
-        return _moments(local, [views.predicted] if views.predict else each_view)
-    return _score_heads(local, question, views, select_by)  # the name of a split
+        return _moments(local, [views.predicted] if views.hides_image else each_view, settings)
+    by = "accuracy" if settings.compatibility == FIRST else settings.select_by
+    return _score_heads(local, question, views, by)  # the name of a split
+
+
+def _weights(labels: Tensor, settings: Settings) -> Tensor:
+    """Each image's weight within its class."""
+    if settings.balance == "cells":
+        return torch.from_numpy(cell_weights(labels.cpu().numpy())).float().to(labels.device)
+    return torch.ones(len(labels), device=labels.device)
 
 
 def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[str, Tensor]:
-    inputs, labels = _inputs(local, split, views.predicted)
+    inputs, labels = head_inputs(local, split, views.predicted)
     is_known = local.broadcast["known"][labels]
     if not is_known.any():
         nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
@@ -73,7 +95,7 @@ def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[s
     return {"accuracy": torch.tensor(scores), "loss": torch.stack(losses), "sites": torch.ones(())}
 
 
-def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
+def head_inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
     """What the head sees, as a mean over `views`, with a column of ones for its bias."""
     summed = torch.zeros((), device=local.device)
     for view in views:
@@ -82,12 +104,15 @@ def _inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor
     return pad(summed / len(views), (0, 1), value=1), labels
 
 
-def _moments(local: LocalRound, groups: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+def _moments(
+    local: LocalRound, groups: Sequence[Sequence[int]], settings: Settings
+) -> dict[str, Tensor]:
     """The class-balanced sums ZᵀZ and ZᵀY, averaged over `groups` of views."""
     zz = zy = torch.zeros((), device=local.device)
     for views in groups:
-        z, labels = _inputs(local, "train", views)
-        weighted = z.T / (local.broadcast["class-counts"][labels] * len(groups))
+        z, labels = head_inputs(local, "train", views)
+        of_class = local.broadcast["class-counts"][labels] * len(groups)
+        weighted = z.T * _weights(labels, settings) / of_class
         zz, zy = zz + weighted @ z, zy + weighted @ one_hot(labels, len(local.classes)).float()
     return {"zz": fold(zz), "zy": zy}
 
@@ -115,10 +140,12 @@ class ClosedForm:
     """Solves and scores the candidate heads, at the server.
 
     Making one asks the sites for their sums. `weights` are the candidate weights of
-    counterfactuals.
+    counterfactuals. Unless it `leaves_out` domains, the validation splits judge in their place.
     """
 
-    def __init__(self, state: ServerState, server: ServerRound, weights: Sequence[float]) -> None:
+    def __init__(
+        self, state: ServerState, server: ServerRound, weights: Sequence[float], settings: Settings
+    ) -> None:
         self._state, self._server, self._weights = state, server, weights
         domains = sorted(set(server.domains.values()))
         count = min(len(domains), _MOST_FOLDS)
@@ -128,6 +155,9 @@ class ClosedForm:
         ]
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
         classes, width = len(server.classes), state.weights["head.weight"].shape[1] + 1
+        if settings.balance == "cells" or settings.is_tuned or settings.algorithm == "scout":
+            answers = self._ask(list(server.domains), "class weights", {}, {"weights": (classes,)})
+            counts["class-counts"] = total(answers)["weights"].astype(np.float32)
         shapes: Shapes = {"zz": (width * (width + 1) // 2,), "zy": (width, classes)}
         needed = {"images": min(weights) < 1, "counterfactuals": max(weights) > 0}
         self._sums = {
@@ -138,10 +168,11 @@ class ClosedForm:
         # A fold can judge only the classes that the other folds teach.
         held = np.array([sums["zy"][-1] for sums in next(iter(self._sums.values()))])
         self._known = (held > 0).sum(axis=0) - (held > 0) > 0
-        self._leaves_out = held[self._known].sum() >= held.sum() / 2
-        if not self._leaves_out:  # the validation splits then judge the fit to all sources
+        self.leaves_out = bool(held[self._known].sum() >= held.sum() / 2)
+        if not self.leaves_out:  # the validation splits then judge the fit to all sources
             self._folds = [list(server.domains)]
             self._known = np.ones_like(self._known[:1])
+        self._split = "train" if self.leaves_out else "validation"
 
     def fit(self, penalties: Sequence[float], text: Tensor | None) -> tuple[Tensor, Choice]:
         """The best head, solved on all sources, and its settings.
@@ -164,10 +195,19 @@ class ClosedForm:
             head = head.lerp(text, choice.text)
         return choice.scale * head, choice
 
+    def judge(self, question: str, sent: Arrays, shapes: Shapes) -> Arrays:
+        """Ask "`question` of SPLIT" about a `head` that left the site out, and sum the answers."""
+        answers: list[Arrays] = []
+        for index, (sites, known) in enumerate(zip(self._folds, self._known, strict=True)):
+            (head,) = solve(self._mix(self._weights[0], index), [TUNING_PENALTY], torch.float32)
+            own = sent | {"head": head.numpy(), "known": known}
+            answers += self._ask(sites, f"{question} of {self._split}", own, shapes)
+        return total(answers)
+
     def _ask(
         self, sites: list[str], question: str, sent: Arrays, shapes: Shapes
     ) -> Iterable[Arrays]:
-        state = replace(self._state, broadcast=sent)
+        state = replace(self._state, broadcast=self._state.broadcast | sent)
         return self._server.ask(sites, question, state, shapes).values()
 
     def _mix(self, weight: float, left_out: int | None) -> Arrays:
@@ -177,7 +217,7 @@ class ClosedForm:
             {name: shares[kind] * array for name, array in sums.items()}
             for kind, by_fold in self._sums.items()
             for index, sums in enumerate(by_fold)
-            if index != left_out or not self._leaves_out
+            if index != left_out or not self.leaves_out
         )
 
     def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
@@ -185,7 +225,6 @@ class ClosedForm:
 
         Both are rounded first, so that rounding error decides nothing.
         """
-        split = "train" if self._leaves_out else "validation"
         parts = []
         at_once = max(_VALUES_IN_A_MESSAGE // heads[0][0].numel(), 1)
         for start in range(0, len(choices), at_once):
@@ -193,7 +232,7 @@ class ClosedForm:
             for sites, known, candidates in zip(self._folds, self._known, heads, strict=True):
                 some = torch.stack(candidates[start : start + at_once]).numpy()
                 shapes = {"accuracy": (len(some),), "loss": (len(some), len(_SCALES)), "sites": ()}
-                answers += self._ask(sites, split, {"heads": some, "known": known}, shapes)
+                answers += self._ask(sites, self._split, {"heads": some, "known": known}, shapes)
             parts.append(total(answers))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
         loss = np.concatenate([part["loss"] / part["sites"] for part in parts]).round(7)

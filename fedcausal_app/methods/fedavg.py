@@ -12,12 +12,14 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.methods.configurable import Configurable
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import load_rule
-from fedcausal_app.models import has_text
+from fedcausal_app.models import has_text, is_published
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import zero_linear
-from fedcausal_app.models.views import Views
+from fedcausal_app.models.views import Mix, Views
 from fedcausal_app.settings import Settings
+
+_TUNING_RATES = {"lora": 7e-4, "last-blocks": 5e-5}
 
 
 class FedAvg(Configurable):
@@ -39,6 +41,8 @@ class FedAvg(Configurable):
     step_cost: ClassVar[float] = 1  # roughly, in FedAvg's steps
     caveat: ClassVar[str] = ""  # printed below a comparison that has this method
     standardises_features: ClassVar[bool] = False  # before they reach the head
+    chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
+    needs_pixels: ClassVar[bool] = False  # `local.features` then encodes on demand, even if frozen
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
     # A subclass that overrides a hook loses these two, unless it sets them again.
     sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
@@ -48,9 +52,14 @@ class FedAvg(Configurable):
         super().__init__(settings)
         if settings.rounds == 0 and not self.starts_ready:
             raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
-        if settings.predict_views != self.views.predict:
+        if settings.predict_views and settings.predict_views != self.views.predict:
             raise InputError(
                 f"{self.name} does not train for 'predict-views'. Unset it, or use fedcausal."
+            )
+        if settings.is_tuned and not is_published(settings.backbone):
+            raise InputError(
+                f"tune={settings.tune} needs a pretrained backbone, such as "
+                f"hf:facebook/dinov2-small. {settings.backbone} has none: unset 'tune'."
             )
         own = self.default_server_rule
         rule = own if settings.server_rule == "auto" else settings.server_rule
@@ -70,6 +79,9 @@ class FedAvg(Configurable):
         `backbone` and `frozen` filled in. The result overrides the card; a preset, a profile and
         the user override it. Add to what `super()` returns.
         """
+        if settings.is_tuned:
+            budget = {"rounds": 24, "local-steps": 4, "batch-size": 16, "validate-every": 4}
+            return budget | {"lr": _TUNING_RATES[settings.tune], "lr-schedule": "cosine"}
         return {"rounds": 20, "lr": 1e-3, "lr-schedule": "cosine"} if settings.frozen else {}
 
     def check_settings(self) -> None:
@@ -118,7 +130,17 @@ class FedAvg(Configurable):
     @property
     def views(self) -> Views:
         """How many fixed counterfactuals of each image it trains on and predicts from."""
-        return Views()
+        settings = self.settings
+        mix = Mix(tuple(settings.strengths.items())) if settings.strengths else None
+        count = settings.average_views or 0
+        return Views(predict=count, mix=mix, with_image=True) if count else Views(mix=mix)
+
+    @property
+    def leaves_to_sources(self) -> set[str]:
+        """Which of `interventions` and `average-views` the sources decide, if they are unset."""
+        settings = self.settings
+        has_use = settings.augment == "interventions" or settings.average_views
+        return {"interventions"} if has_use else set()
 
     def flat_options(self) -> dict[str, Any]:
         """The method's and its rule's settings, defaults included, as users write them."""
@@ -223,6 +245,13 @@ class FedAvg(Configurable):
         """
         return {}
 
+    def forecast(self, state: ServerState) -> float | None:
+        """The score to expect at a new site, if the method has one from sources that it left out.
+
+        Called once, with the last round's state.
+        """
+        return None
+
     def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
         """The weighted mean of the updates' `weights` or `extras`, for use in `aggregate`.
 
@@ -236,5 +265,6 @@ class FedAvg(Configurable):
 
         Called at the server, and under secure aggregation at the sites too.
         """
-        rule = self.weighting if self.settings.weighting == "auto" else self.settings.weighting
+        own = "equal" if self.settings.balance == "cells" else self.weighting
+        rule = own if self.settings.weighting == "auto" else self.settings.weighting
         return examples if rule == "examples" else 1

@@ -1,6 +1,5 @@
-"""fedcausal: FedUni's generator and compressor before CauFed-CLIP's causal module.
+"""fedcausal: a head in closed form, then training on counterfactuals of the images.
 
-It starts from the closed form, which also decides how much weight counterfactuals get.
 `docs/methods.md` explains it.
 """
 
@@ -11,53 +10,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import tell
-from fedcausal_app.methods import closed_form, trial_round
+from fedcausal_app.methods import averaging, closed_form, trial_round
+from fedcausal_app.methods.causal_classifier import CausalClassifier
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
-from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.classifier import Classifier, to_arrays
-from fedcausal_app.models.compressor import Compressor
 from fedcausal_app.models.generator import PerImageGenerator
-from fedcausal_app.models.heads import zero_linear
 from fedcausal_app.models.text import PromptError
 from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.families import NONE
 
-
-class CausalClassifier(Classifier):
-    """Compressor, causal module and a linear head. The first two start as the identity."""
-
-    def __init__(self, backbone: Backbone, classes: int, options: FedCausalOptions) -> None:
-        width = backbone.width
-        super().__init__(backbone, zero_linear(width, classes))
-        self.compressor = Compressor(width, options.hidden) if options.compressor else None
-        self.causal = CausalModule(width, options.hidden) if options.causal else None
-        if self.compressor:
-            for parameter in self.compressor[-2].parameters():
-                nn.init.zeros_(parameter)
-
-    def compress(self, features: Tensor) -> Tensor:
-        """The standardised features, masked by the compressor if there is one."""
-        x = standardise(features)
-        return standardise(self.compressor(x) * x) if self.compressor else x
-
-    def classify(self, features: Tensor) -> Tensor:
-        x = self.compress(features)
-        return super().classify(self.causal(x) if self.causal else x)
-
-    def parts(self, features: Tensor) -> dict[str, Tensor]:
-        parts = self.compressor.divide(standardise(features)) if self.compressor else {}
-        return parts | (self.causal.means(self.compress(features)) if self.causal else {})
+# Of a tuned model. A head that moves as fast as the encoder, or starts timid, unsettles it.
+_HEAD_RATE, _LEAST_SCALE, _LABEL_SMOOTHING = 0.25, 6.0, 0.1
 
 
 class FedCausal(FedAvg):
@@ -68,6 +43,7 @@ class FedCausal(FedAvg):
     backbone_family = "either"
     step_cost = 2.2
     standardises_features = True
+    chooses_tuning = True
     sums_suffice = True
     has_per_image_form = True
 
@@ -78,6 +54,8 @@ class FedCausal(FedAvg):
             defaults["lr"] = 1e-4
         if settings.predict_views:  # it then never predicts from the image itself
             defaults[f"{cls.name}.consistency"] = 0
+        if settings.select_by in ("balanced", "auc") and settings.compatibility != FIRST:
+            defaults["balance"] = "cells"
         return defaults
 
     @property
@@ -93,8 +71,25 @@ class FedCausal(FedAvg):
         return self.options.text and self.options.closed_form
 
     def check_settings(self) -> None:
-        if self.settings.predict_views and self.options.weight == 0:
-            raise InputError("'predict-views' needs counterfactuals. Raise 'fedcausal.weight'.")
+        if self.settings.predict_views and not self.has_counterfactuals:
+            raise InputError(
+                "'predict-views' needs counterfactuals, which 'fedcausal.weight', 'interventions' "
+                "or 'preserve' rules out. Unset one of them."
+            )
+
+    @property
+    def has_counterfactuals(self) -> bool:
+        """Whether families of interventions, or else FedUni's generator, may change the images."""
+        settings = self.settings
+        may_recolour = settings.may_recolour and settings.interventions != (NONE,)
+        return self.options.weight != 0 and bool(settings.strengths or may_recolour)
+
+    @property
+    def leaves_to_sources(self) -> set[str]:
+        settings = self.settings
+        if settings.predict_views or not (settings.frozen or settings.is_tuned):
+            return super().leaves_to_sources
+        return set() if self.options.weight == 0 else {"interventions", "average-views"}
 
     def prepare_for_privacy(self) -> None:
         changes: dict[str, object] = {"leave_out": False}  # one domain's sums may be one site's
@@ -111,26 +106,39 @@ class FedCausal(FedAvg):
 
     @property
     def views(self) -> Views:
-        predict = self.settings.predict_views
-        train = 0 if self.options.weight == 0 else max(self.options.views, predict)
-        return Views(train, predict, self.options.texture)
+        views = super().views
+        predict = self.settings.predict_views or views.predict
+        read = 0 if self.settings.is_tuned and not self.settings.predict_views else predict
+        train = max(self.options.views, read) if self.has_counterfactuals else 0
+        return replace(views, train=train, predict=predict, texture=self.options.texture)
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         return CausalClassifier(backbone, len(classes), self.options)
 
     def weights_to_try(self) -> Sequence[float]:
         """The candidates for the counterfactuals' share of the loss."""
+        if not self.has_counterfactuals:
+            return [0.0]
         if self.options.weight is not None:
             return [self.options.weight]
         if self.settings.predict_views:  # a backbone trained on counterfactuals alone is unstable
             return (0.5, 0.75, 1.0) if self.settings.frozen else [0.5]
-        return (0.0, 0.25, 0.5)
+        return [0.5] if self.settings.strengths else (0.0, 0.25, 0.5)  # families are vetted
+
+    def penalties_to_try(self) -> Sequence[float]:
+        """The candidates for the ridge's penalty."""
+        if self.options.penalty:
+            return [self.options.penalty]
+        return [closed_form.TUNING_PENALTY] if self.settings.is_tuned else closed_form.PENALTIES
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         if question == trial_round.QUESTION:
             return trial_round.answer(self, local)
-        by = "accuracy" if self.settings.compatibility == FIRST else self.settings.select_by
-        return closed_form.answer(local, question, self.views, by)
+        views = self.views
+        if self.settings.is_tuned:  # the start is scored on the views that it was fitted to
+            local = closed_form.for_tuning(local, self.settings)
+            views = replace(views, predict=min(views.predict, views.train))
+        return closed_form.answer(local, question, views, self.settings)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         weights = self.weights_to_try()
@@ -138,14 +146,20 @@ class FedCausal(FedAvg):
         if not self.options.leave_out:
             server = replace(server, domains=dict.fromkeys(server.domains, "all"))
         if self.asks_sites:
-            solver = closed_form.ClosedForm(state, server, weights)
-            penalties = [self.options.penalty] if self.options.penalty else closed_form.PENALTIES
-            head, choice = solver.fit(penalties, self.zero_shot_head(server.classes))
+            solver = closed_form.ClosedForm(state, server, weights, self.settings)
+            head, choice = solver.fit(self.penalties_to_try(), self.zero_shot_head(server.classes))
             weights = [choice.weight]
+            if self.settings.is_tuned and choice.scale < _LEAST_SCALE:
+                head, choice = (
+                    head * _LEAST_SCALE / choice.scale,
+                    replace(choice, scale=_LEAST_SCALE),
+                )
             if self.options.closed_form:
                 start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
                 state = replace(state, weights=state.weights | start)
-                chosen = asdict(choice)
+                chosen = asdict(choice) | (
+                    {"forecast": choice.accuracy} if solver.leaves_out else {}
+                )
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}
         return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)
@@ -153,7 +167,7 @@ class FedCausal(FedAvg):
     def with_safe_rate(self, state: ServerState, server: ServerRound) -> ServerState:
         """The state with a lower rate for the sites, if the run's would destroy the closed form."""
         settings, options = self.settings, self.options
-        trains_backbone = settings.rounds and not settings.frozen
+        trains_backbone = settings.rounds and not (settings.frozen or settings.is_tuned)
         wants_trial = (
             options.closed_form and options.trial_round and settings.compatibility != FIRST
         )
@@ -181,10 +195,39 @@ class FedCausal(FedAvg):
         own = [*(field.name for field in fields(closed_form.Choice)), "lr"]
         return {name: float(state.memory[name]) for name in own if name in state.memory}
 
+    def forecast(self, state: ServerState) -> float | None:
+        return float(state.memory["forecast"]) if "forecast" in state.memory else None
+
+    @property
+    def averages(self) -> bool:
+        """Whether the model is an average of the rounds' weights."""
+        return self.options.average and self.settings.is_tuned
+
+    def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
+        return averaging.with_latest_weights(state) if self.averages else state
+
+    def aggregate(
+        self, state: ServerState, updates: Sequence[Update], server: ServerRound
+    ) -> ServerState:
+        state = super().aggregate(state, updates, server)
+        return averaging.with_averaged_weights(state, server.number) if self.averages else state
+
     def start(self, local: LocalRound) -> None:
-        lr = self.settings.lr * float(local.broadcast.get("rate", 1))
-        self.optimizer = local.optimizer(local.model.parameters(), lr)
-        self.weight = float(local.broadcast["weight"])
+        settings, model = self.settings, local.model
+        lr = settings.lr * float(local.broadcast.get("rate", 1))
+        if settings.is_tuned:
+            self.optimizer = local.optimizer(model.backbone.parameters(), lr)
+            rest = [
+                one for name, one in model.named_parameters() if not name.startswith("backbone.")
+            ]
+            rate = _HEAD_RATE * self.optimizer.defaults["lr"]
+            self.optimizer.add_param_group({"params": rest, "lr": rate})
+        else:
+            self.optimizer = local.optimizer(model.parameters(), lr)
+        # Families reach a backbone that trains through the training loop: each image comes once,
+        # changed. Otherwise a step pairs each image with a counterfactual.
+        is_paired = settings.frozen or not settings.strengths
+        self.weight = float(local.broadcast["weight"]) if is_paired else 0.0
         self.random = local.random("latents")
         self.generator = None
         if self.weight and not self.settings.frozen:
@@ -210,7 +253,9 @@ class FedCausal(FedAvg):
             _, _, concept, negative_elbo = model.causal.sample(concept, self.random)
             terms["elbo"] = options.elbo * negative_elbo
         logits = model.head(concept).split(len(labels))
-        terms["label"] = (1 - self.weight) * cross_entropy(logits[0], labels)
+        smoothing = _LABEL_SMOOTHING if self.settings.is_tuned else 0.0
+        label_loss = cross_entropy(logits[0], labels, label_smoothing=smoothing)
+        terms["label"] = (1 - self.weight) * label_loss
         if self.weight:
             terms["counterfactual"] = self.weight * cross_entropy(logits[1], labels)
             terms["consistency"] = self.weight * options.consistency * disagreement(*logits)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from fedcausal_app.errors import InputError
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedUniOptions
@@ -28,6 +29,12 @@ class FedUni(FedAvg):
     options: FedUniOptions
     weighting = "equal"
     step_cost = 2.2
+
+    def check_settings(self) -> None:
+        if self.options.generator and not self.settings.may_recolour:
+            raise InputError(
+                "FedUni's generator changes what 'preserve' names. Set feduni.generator=false."
+            )
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         kind = CompressedClassifier if self.options.compressor else Classifier

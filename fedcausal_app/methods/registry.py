@@ -6,7 +6,14 @@ from fedcausal_app.errors import InputError, import_named, nearest, unknown
 from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.methods.rules import RULES as RULES
 from fedcausal_app.methods.rules import load_rule as load_rule
-from fedcausal_app.settings.schema import REFERENCE_METHODS, Options, Privacy, Settings, unknown_key
+from fedcausal_app.settings.schema import (
+    IF_TUNED,
+    REFERENCE_METHODS,
+    Options,
+    Privacy,
+    Settings,
+    unknown_key,
+)
 
 if TYPE_CHECKING:
     from fedcausal_app.methods.fedavg import FedAvg
@@ -19,6 +26,7 @@ class Entry(NamedTuple):
     summary: str
 
 
+SCOUT = "scout"  # the short run that comes before a method's own; users do not name it
 METHODS = {
     "fedcausal": Entry("fedcausal:FedCausal", "Solve for the head, then train on counterfactuals."),
     "feduni": Entry("feduni:FedUni", "Train on private counterfactuals; mask inactive features."),
@@ -45,9 +53,10 @@ METHODS = {
 
 def load(name: str) -> "type[FedAvg]":
     """The class of a built-in method's name, or of a user's `package.module:Class`."""
-    if name not in METHODS and ":" not in name:
+    built_in = {key: entry.path for key, entry in METHODS.items()} | {SCOUT: "scouting:Scout"}
+    if name not in built_in and ":" not in name:
         raise unknown("method", name, [*METHODS, *REFERENCE_METHODS])
-    path = f"{__package__}.{METHODS[name].path}" if name in METHODS else None
+    path = f"{__package__}.{built_in[name]}" if name in built_in else None
     found = import_named("method", name, path)
     from fedcausal_app.methods.fedavg import FedAvg
 
@@ -84,7 +93,9 @@ def check_options(settings: Settings, own: "type[FedAvg] | None" = None) -> None
         raise unknown("server rule", settings.server_rule, RULES)
     for key in settings.options:
         owner = key.partition(".")[0]
-        if owner == "dp" or (own and owner == own.name):
+        if owner == IF_TUNED:
+            settings.decided({"tune": "lora"})
+        if owner in ("dp", IF_TUNED) or (own and owner == own.name):
             continue
         if owner not in METHODS | RULES:
             known = own.options_type.describe(f"{own.name}.") if own else {}

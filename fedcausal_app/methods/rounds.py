@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.views import Views
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -26,6 +27,7 @@ class LocalRound(Protocol):
     device: torch.device
     model: Classifier  # holds the server's weights when the round starts
     broadcast: dict[str, Tensor]  # the server's `ServerState.broadcast`
+    views: Views  # that `features` gives
     private: dict[str, Tensor]  # empty on a first visit, saved after the last step, never sent
 
     @property
@@ -43,6 +45,15 @@ class LocalRound(Protocol):
 
         View 0 is the images themselves, and the others are fixed counterfactuals of them.
         """
+
+    def sample(self, most: int) -> "LocalRound":
+        """The same round on at most `most` images of each split, with classes equally common."""
+
+    def with_views(self, views: Views) -> "LocalRound":
+        """The same round with other views. Not for a frozen backbone, unless `needs_pixels`."""
+
+    def encoder_cost(self) -> tuple[float, float]:
+        """The operations and the seconds that the pretrained encoder takes here for an image."""
 
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         """Which of a split's images a benchmark's shortcut gets wrong, if it marks them."""

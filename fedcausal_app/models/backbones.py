@@ -7,7 +7,7 @@ from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.models import small
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.models.views import counterfactual_view
+from fedcausal_app.models.views import Mix, counterfactual_view
 from fedcausal_app.preprocessing import Preprocessing
 
 _SMALL_SIZE = 32
@@ -38,12 +38,12 @@ class Backbone(nn.Module):
         features: Tensor = self.network((images - self.mean) / self.std)
         return features.flatten(1)
 
-    def view(self, images: Tensor, number: int, texture: float) -> Tensor:
+    def view(self, images: Tensor, number: int, texture: float, mix: Mix | None = None) -> Tensor:
         """The features of each image's counterfactual `number`. View 0 is the image itself."""
         if images.ndim == 5:  # they were made beforehand
             images = images[:, number]
         elif number:
-            images = counterfactual_view(images, number, texture)
+            images = counterfactual_view(images, number, texture, mix)
         features: Tensor = self(images)
         return features
 

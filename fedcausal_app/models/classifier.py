@@ -45,7 +45,9 @@ class Classifier(nn.Module):
 
     def predict(self, images: Tensor, views: Views) -> tuple[Tensor, Tensor]:
         """Logits and features, as means over the views that a prediction uses."""
-        features = [self.backbone.view(images, n, views.texture) for n in views.predicted]
+        features = [
+            self.backbone.view(images, n, views.texture, views.mix) for n in views.predicted
+        ]
         logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
         return logits, torch.stack(features).mean(dim=0)
 

@@ -15,6 +15,7 @@ from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import inference_batch, to_arrays
 from fedcausal_app.models.libraries import find_network, software_behind
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.models.views import Mix
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.storage import cache_folder, json_sha256, read_json, write_json
 
@@ -67,7 +68,7 @@ class CachedBackbone(Backbone):
         """The cached features of the images themselves."""
         return images[:, 0]
 
-    def view(self, images: Tensor, number: int, texture: float) -> Tensor:
+    def view(self, images: Tensor, number: int, texture: float, mix: Mix | None = None) -> Tensor:
         """The cached features of view `number`."""
         return images[:, number]
 

@@ -3,12 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.serverapp import Grid
 
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.methods.decisions import Decisions
 from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
 from fedcausal_app.privacy.policy import PrivacyPolicy
@@ -27,6 +28,7 @@ class Origin:
     sites: dict[str, SiteInfo] | None = None
     encoder_sha256: str | None = None
     class_counts: list[int] | None = None
+    decisions: Decisions = field(default_factory=Decisions)
 
 
 class Federation:

@@ -19,6 +19,7 @@ from pydantic import (
 
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.settings import families
 
 
 class Options(BaseModel):
@@ -118,6 +119,7 @@ REFERENCE_METHODS = {
     "pooled": "All sources' images as one site: what sharing them would give.",
 }
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
+IF_TUNED = "if-tuned"  # the prefix of the settings that hold if `tune=auto` chooses LoRA
 OWN = "own"  # stands for `backbone` where each site brings its own
 # The two keys of a pair answer one question, so only one of them can be set.
 RIVALS = [
@@ -226,12 +228,23 @@ class ModelSettings(CommonSettings):
     frozen: bool | None = Field(
         None, description="Keep the backbone fixed, and cache its features. Unset: by the method."
     )
+    tune: Literal["auto", "head", "lora", "last-blocks"] = Field(
+        "auto", description="What trains over frozen pretrained weights. `auto`: by the method."
+    )
+    lora_rank: int = Field(16, ge=1, le=256, description="The rank under `tune=lora`.")
+    tuned_blocks: int = Field(2, ge=1, description="The blocks under `tune=last-blocks`.")
     pretrained: bool = Field(True, description="Give a library's backbone its published weights.")
     image_size: int | None = Field(
         None, ge=4, le=2048, description="Side in pixels. Unset: the backbone's own."
     )
-    augment: Literal["auto", "none", "standard"] = Field(
-        "auto", description="`standard` crops and mirrors at random; `auto` does so from 64 px up."
+    augment: Literal["auto", "none", "standard", "interventions"] = Field(
+        "auto", description="`auto`: any `interventions`; else from 64 px up, crops and mirrors."
+    )
+    interventions: Annotated[Names, AfterValidator(families.checked_interventions)] = Field(
+        (), description="Families, as `stain,zoom:0.5`, or `none` or `recolour`. Unset: chosen."
+    )
+    preserve: Annotated[Names, AfterValidator(families.checked_preserve)] = Field(
+        (), description="What carries the label and must not change, such as `colour,orientation`."
     )
 
     prompt: Annotated[str, AfterValidator(_one_place_for_the_class)] = Field(
@@ -244,7 +257,30 @@ class ModelSettings(CommonSettings):
     predict_views: int = Field(
         0, ge=0, le=64, description="Predict from N counterfactuals of an image. `fedcausal` only."
     )
+    average_views: int | None = Field(
+        None, ge=0, le=64, description="Predict from an image and N views of it. Unset: chosen."
+    )
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether a few weights train inside the frozen pretrained ones. `frozen` is then false."""
+        return self.tune in ("lora", "last-blocks")
+
+    @property
+    def strengths(self) -> dict[str, float]:
+        """The strength of each family that `interventions` names."""
+        is_special = {families.NONE, families.RECOLOUR} & {*self.interventions}
+        return {} if is_special else families.read_strengths(self.interventions)
+
+    def preserves(self, family: str) -> bool:
+        """Whether `preserve` rules out this family of interventions."""
+        return bool({family, families.ASPECTS[family]} & {*self.preserve})
+
+    @property
+    def may_recolour(self) -> bool:
+        """Whether `preserve` allows FedUni's generator, which changes colours and textures."""
+        return not {"colour", "stain", "texture", "brightness"} & {*self.preserve}
 
 
 class TrainingSettings(ModelSettings):
@@ -265,6 +301,9 @@ class TrainingSettings(ModelSettings):
     )
     weighting: Literal["auto", "examples", "equal"] = Field(
         "auto", description="A site's weight in the average. `auto`: as in the method's paper."
+    )
+    balance: Literal["none", "cells"] = Field(
+        "none", description="`cells` gives each class at each site about the same weight."
     )
     clip_norm: float | None = Field(
         None, gt=0, description="Shorten each site's change of the weights to this length."
@@ -373,8 +412,17 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
                 raise ValueError(f"Set either {pair[0]!r} or {pair[1]!r}, not both")
         if self.validation_share + self.test_share >= 1:
             raise ValueError("'validation-share' and 'test-share' leave nothing to train on")
-        if self.frozen and self.augment == "standard":
+        if self.frozen and self.augment in ("standard", "interventions"):
             raise ValueError("A frozen backbone sees each image once. Unset 'augment' or 'frozen'")
+        if self.frozen is False and self.tune == "head":
+            raise ValueError("tune=head keeps the backbone frozen. Unset 'frozen' or 'tune'")
+        ruled_out = [family for family in self.strengths if self.preserves(family)]
+        if self.interventions == (families.RECOLOUR,) and not self.may_recolour:
+            ruled_out = [families.RECOLOUR]
+        if ruled_out:
+            raise ValueError(f"'preserve' rules out {ruled_out[0]}. Take it out of 'interventions'")
+        if self.predict_views and self.average_views:
+            raise ValueError("Set either 'predict-views' or 'average-views', not both")
         if self.quorum > 1 and self.quorum % 1:
             raise ValueError("'quorum' must be a share up to 1, or a whole number of sites")
         if self.cluster and self.engine != "ray":
@@ -393,6 +441,14 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
         flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions"})
         texts = {f"descriptions.{name}": text for name, text in self.descriptions.items()}
         return flat | texts | self.options
+
+    def decided(self, changes: Mapping[str, Any]) -> Self:
+        """The settings with what a run chose for itself, and with `if-tuned.*` if that is LoRA."""
+        flat = self.to_flat()
+        if changes.get("tune") == "lora":
+            flat |= self.options_of(IF_TUNED) | {"frozen": False}
+        kept = {key: value for key, value in flat.items() if not key.startswith(f"{IF_TUNED}.")}
+        return self.from_flat(kept | dict(changes))
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:

@@ -13,9 +13,12 @@ from fedcausal_app._flower.grids import is_remote
 from fedcausal_app.arrays import Arrays, total
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.decisions import Decisions, decide, open_settings, scout_settings
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.methods.scouting import Scout
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.plan import frozen_names, make_plan
 from fedcausal_app.privacy.budget import Budget
@@ -31,6 +34,7 @@ from fedcausal_app.server.round_loop import EvaluateFn, RoundLoop
 from fedcausal_app.server.scoring import score_at_targets
 from fedcausal_app.server.strategy_adapter import StrategyAdapter
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import IF_TUNED
 
 
 class SiteStrategy(RoundLoop):
@@ -48,14 +52,17 @@ class SiteStrategy(RoundLoop):
         self._aggregator = aggregator
         self._adopt(settings or resolve(flags))
         self.after_round = lambda history: None
+        self.decisions = Decisions()  # what the sources decided, once it has connected
 
     def connect(self, grid: Grid, origin: Origin | None = None) -> ArrayRecord:
         """Call the roll, and return the initial weights for the classes that it finds.
 
         `origin` is that of a run that is resumed.
         """
-        origin, settings = origin or Origin(), self.settings
+        origin = origin or Origin()
         self.method.check_backbone()
+        self._decide(grid, origin)
+        settings = self.settings
         run_id = origin.run_id or uuid.uuid4().hex
         plan, backbone = make_plan(run_id, settings, is_remote(grid))
         if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
@@ -96,7 +103,9 @@ class SiteStrategy(RoundLoop):
         if self.settings.method == "local":
             raise InputError("local is a run for each source. Start each with the setting 'alone'.")
         if num_rounds is not None:
-            self._adopt(self.settings.model_copy(update={"rounds": num_rounds}))
+            options = dict(self.settings.options)
+            options.pop(f"{IF_TUNED}.rounds", None)
+            self._adopt(self.settings.model_copy(update={"rounds": num_rounds, "options": options}))
         if not hasattr(self, "federation") or self.history.records or self.history.unscored:
             self.connect(grid)  # a new run id, so that no earlier private state is used
         self.federation.plan = replace(self.federation.plan, settings=self.settings)
@@ -117,6 +126,28 @@ class SiteStrategy(RoundLoop):
     def summary(self) -> None:
         """Log the settings."""
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
+
+    def _decide(self, grid: Grid, origin: Origin) -> None:
+        """Fill in the settings that are left to the sources. A resumed run keeps its choices."""
+        keys = open_settings(self.method)
+        if origin.sites:
+            self.decisions = origin.decisions
+        elif keys:
+            tell("note", f"The sources are choosing: {', '.join(sorted(keys))}.")
+            scouting = SiteStrategy(scout_settings(self.settings, keys))
+            scouting.begin(grid, ServerState(from_record(scouting.connect(grid))))
+            assert isinstance(scouting.method, Scout)
+            examples = list(scouting.federation.examples.values())
+            self.decisions = decide(self.settings, keys, scouting.method.findings, examples)
+        if keys:
+            self._adopt(self.settings.decided(self.decisions.settings))
+        settings = self.settings
+        wants_families = settings.augment == "interventions" or settings.average_views
+        if wants_families and not settings.interventions and settings.method != "local":
+            raise InputError(
+                "Only a pretrained backbone, without differential privacy, can choose the "
+                "interventions. Name them, as in interventions=stain,zoom:0.5."
+            )
 
     def _adopt(self, settings: Settings) -> None:
         if not registry.load(settings.algorithm).trains:
