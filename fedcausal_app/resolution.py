@@ -29,7 +29,9 @@ from fedcausal_app.settings.schema import (
     LOCAL_ENGINES,
     OWN,
     REFERENCE_METHODS,
+    ModelSettings,
     Settings,
+    TrainingSettings,
 )
 from fedcausal_app.trust import check_config
 
@@ -102,7 +104,8 @@ def _with_settings_if_tuned(settings: Settings, given: Layer) -> Settings:
     if "frozen" in given and "tune" not in given:  # the user asked for a fixed backbone
         return settings.model_copy(update={"tune": "head"})
     own, tuned = settings.to_flat(), _with_defaults(given | {"tune": "lora"}).to_flat()
-    differing = {key for key in tuned if tuned[key] != own.get(key)} - {"tune", "frozen"}
+    budget = {"image-size", *(TrainingSettings.describe().keys() - ModelSettings.describe().keys())}
+    differing = {key for key in budget if tuned[key] != own[key]}
     changes = {f"{IF_TUNED}.{key}": tuned[key] for key in sorted(differing)}
     return settings.model_copy(update={"options": changes | settings.options})
 

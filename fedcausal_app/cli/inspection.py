@@ -42,8 +42,12 @@ def inspect(
 
 
 def _findings(found: dict[str, Any]) -> Iterator[str]:
+    from fedcausal_app.datasets.confounding import describe_confounding
+
     duplicates = found["duplicates"]
     yield from found["warnings"]
+    if found["confounding"]:
+        yield describe_confounding(found["confounding"])
     if found["splits"].keys() != found["domains"].keys():
         yield "Splits: " + ", ".join(f"{name} {n:,}" for name, n in found["splits"].items())
     yield from _first_few(

@@ -127,6 +127,7 @@ class SiteRuntime:
             with seeded(self.settings.seed):
                 model = registry.create(self.settings).build_model(self._backbone(), key)
             self.frozen_names = frozen_names(model)
+            model.compatibility = self.settings.compatibility
             # Half-precision convolutions are made for this layout. In float32 it can be slower.
             if self.precision != "fp32" and self.settings.backbone != OWN:
                 model.to(memory_format=torch.channels_last)

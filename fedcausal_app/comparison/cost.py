@@ -47,7 +47,7 @@ class Estimator:
             self._encoded.add(key)
         else:
             validated = sources * settings.validation_share * rounds / settings.validate_every
-            predicted = max(method.views.predict, 1) * (validated + tests)
+            predicted = len(method.views.predicted) * (validated + tests)
             forwards = _FORWARDS_IN_A_STEP * passes * trained + predicted
         hardware = settings.device, settings.precision, self._threads
         try:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from fedcausal_app.datasets.confounding import find_confounding
 from fedcausal_app.datasets.decoded import decode_domain
 from fedcausal_app.datasets.records import Collection, describe
 from fedcausal_app.names import name_key, spellings
@@ -47,6 +48,7 @@ def inspect_collection(collection: Collection) -> dict[str, Any]:
             if (absent := [label for label in classes.values() if label not in counts])
         },
         "imbalance": {name: max(c.values()) / min(c.values()) for name, c in domains.items()},
+        "confounding": find_confounding(domains) if len(decoded) > 1 else None,
         "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
         "duplicates": {
             "repeats": {name: count for name, count in repeats.items() if count},

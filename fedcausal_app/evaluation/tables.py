@@ -9,11 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from fedcausal_app.evaluation.headline import Result, leading_metric_of
+from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.names import printable
 
 Rows = Sequence[tuple[str, Mapping[str, Any]]]  # each row's name and scores
 
 ALL = "all tests"
+FORECAST_BASIS = "the sources' mean, each under a closed form fitted without it"
 _METRICS = {
     "accuracy": "Accuracy",
     "zero_shot": "Zero-shot",
@@ -95,6 +97,26 @@ def describe_kept(result: Result) -> str:
     if "alone" in result:
         return f"the mean over {len(result['alone'])} sites alone"
     return f"kept round {result['selected_round']} of {result['rounds']}"
+
+
+def describe_backbone(name: str, trained_part: str) -> str:
+    """A backbone's name, with what of it trains."""
+    forms = {
+        "head": "frozen {}",
+        "lora": "{} with LoRA",
+        "last-blocks": "{} with its last blocks tuned",
+    }
+    return forms.get(trained_part, "{}").format(name)
+
+
+def describe_forecast(result: Result) -> str | None:
+    """What to expect at a new site, in a sentence. `None` if no source could be left out."""
+    if not (forecast := result.get("forecast")):
+        return None
+    return (
+        f"At a new site, expect about {forecast['score']:.0%} {SCORE_NAMES[forecast['by']]}: "
+        f"{FORECAST_BASIS}" + (". Training may add to it." if result["tune"] != "head" else ".")
+    )
 
 
 def results_table(result: Result) -> Table:

@@ -14,8 +14,8 @@ def model_card(result: Result, class_counts: list[int]) -> str:
     backbone, is_local, _ = result["backbone"].partition("local-dir:")
     if is_local:
         backbone += "a local model"
-    if result["frozen"]:
-        backbone = f"a frozen {backbone}"
+    backbone = tables.describe_backbone(backbone, result["tune"])
+    backbone = f"a {backbone}" if result["frozen"] else backbone
     classes = [as_markdown(name) for name in result["classes"]]
     if not privacy:
         classes = [f"{name} ({n:,})" for name, n in zip(classes, class_counts, strict=True)]
@@ -37,13 +37,14 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         "## Results",
         "",
         tables.markdown_table(scores),
+        *(["", forecast] if (forecast := tables.describe_forecast(result)) else []),
         "",
         "## Limits",
         "",
         "- It gives every image one of these classes, whatever the image shows.",
         "- A new site can differ more than those tested. Check it there with `fedcausal evaluate`."
         if result["tests"]
-        else "- No site was held out, so nothing here says how it does at a new one.",
+        else "- No site was held out, so it has not been tested at a new one.",
         *(f"- {text}" for text in result["skipped"]),
         f"- Differential privacy: {describe_privacy(privacy)}"
         if privacy

@@ -1,19 +1,21 @@
 """What a run tells its user about its sites, at the start and in its result."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
 from fedcausal_app.diagnostics.errors import is_guessing
+from fedcausal_app.evaluation.tables import describe_backbone
 from fedcausal_app.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
-from fedcausal_app.names import some_of
+from fedcausal_app.names import name_key, some_of
 from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
@@ -26,7 +28,8 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     """What is about to run, on what, and with which prompts."""
     settings = method.settings
     yield _introduction(settings, federation)
-    is_heavy = is_published(settings.backbone) and not settings.frozen and settings.rounds
+    trains_all = not (settings.frozen or settings.is_tuned)
+    is_heavy = is_published(settings.backbone) and trains_all and settings.rounds
     if _is_on_cpu(federation) and is_heavy and not settings.preset:
         yield "This may take hours on a CPU. Try the preset 'cpu'."
     if method.wants_text and method.has_text:
@@ -48,7 +51,7 @@ def _introduction(settings: Settings, federation: Federation) -> str:
     return (
         f"{settings.method} on {data}: {len(federation.sources)} sites, "
         f"{images}{len(federation.classes)} classes, "
-        f"{'frozen ' if settings.frozen else ''}{settings.backbone} "
+        f"{describe_backbone(settings.backbone, settings.trained_part)} "
         f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
     )
 
@@ -78,13 +81,14 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     if settings.secure_aggregation and settings.fraction_train < 1 and not settings.dp:
         yield "Sums over changing sets of sites hide less. Only weighting=equal hides sizes."
     is_trained = settings.pretrained and is_published(settings.backbone)
-    if not is_trained and (settings.frozen or not settings.rounds):
+    if not is_trained and (settings.frozen or settings.is_tuned or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
     for name, count in zip(federation.classes, federation.class_counts, strict=True):
         if not count and settings.alone:
             yield f"{settings.alone} has no training image of the class {name!r}."
         elif not count:
             yield f"Class {name!r} has no training image: its few all validate. Add more."
+    yield from _confounding(settings, federation)
     if settings.adapt and federation.targets:
         yield "The targets adapt to their own unlabelled images: they are no longer unseen."
     for site in sites.values():
@@ -94,6 +98,18 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     for name in federation.targets:
         if unseen := federation.unknown_classes(name):
             yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."
+
+
+def _confounding(settings: Settings, federation: Federation) -> Iterator[str]:
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for site in (federation.sites[name] for name in federation.sources):
+        counts[site.domain].update({name_key(k): n for k, n in site.counts["train"].items()})
+    spelt = {name_key(name): name for name in federation.classes}
+    named = {domain: {spelt[key]: n for key, n in own.items()} for domain, own in counts.items()}
+    if found := find_confounding(named):
+        is_weighted = settings.balance == "cells"
+        remedy = "is on, and reduces that" if is_weighted else "would reduce that"
+        yield f"{describe_confounding(found)} balance=cells {remedy}."
 
 
 def warnings_of_model(

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from fedcausal_app.errors import InputError, as_run_error
-from fedcausal_app.evaluation.tables import results_table, table
+from fedcausal_app.evaluation.tables import describe_forecast, results_table, table
 from fedcausal_app.events import EVENTS_VARIABLE, Event, EventSink, append_event, print_event
 from fedcausal_app.names import printable
 
@@ -70,6 +70,8 @@ def showing(results: bool = True, stderr: bool = False) -> Iterator[EventSink]:
                 show_job(event["text"], event["done"], event["total"], event["unit"])
             case "finished" if results:
                 console.print(results_table(event["result"]))
+                if forecast := describe_forecast(event["result"]):
+                    console.print(forecast)
                 console.print(f"Saved in {printable(event['folder'])}")
 
     with bar:

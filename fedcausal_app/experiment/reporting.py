@@ -8,7 +8,7 @@ from fedcausal_app.diagnostics.images import make_pictures
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
 from fedcausal_app.evaluation.runs import StoredRun
-from fedcausal_app.evaluation.tables import describe_kept, percent
+from fedcausal_app.evaluation.tables import describe_backbone, describe_kept, percent
 from fedcausal_app.events import tell
 from fedcausal_app.experiment import examining
 from fedcausal_app.inference.model import Model
@@ -127,12 +127,14 @@ def _summary(run: StoredRun) -> str:
     sources = sum(site["role"] == "source" for site in run.sites.values())
     parts = [
         f"{sources} training site(s)",
-        f"frozen {settings.backbone}" if settings.frozen else settings.backbone,
+        describe_backbone(settings.backbone, settings.trained_part),
         describe_kept(run.result) if run.result else None,
         f"seed {settings.seed}",
         "secure aggregation" if settings.secure_aggregation else None,
     ]
-    return ", ".join(filter(None, parts)) + "."
+    decisions = run.result.get("decisions", []) if run.result else []
+    chosen = f" The sources chose {' '.join(decisions)}" if decisions else ""
+    return f"{', '.join(filter(None, parts))}.{chosen}"
 
 
 def _site_page(model: Model, folder: Path) -> Page:

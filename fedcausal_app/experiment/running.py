@@ -120,7 +120,7 @@ def _result_of(
         "data": settings.data,
         "backbone": settings.backbone,
         "frozen": bool(settings.frozen),
-        "tune": "head" if settings.frozen else settings.tune if settings.is_tuned else "all",
+        "tune": settings.trained_part,
         "interventions": list(settings.interventions),
         "predict_views": settings.predict_views,
         "average_views": settings.average_views or 0,

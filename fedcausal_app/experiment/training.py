@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from fedcausal_app.arrays import sha256
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
@@ -72,6 +73,8 @@ def train_and_test(
         save()
         tests = test()
     write_json(folder.path / "analysis.json", analysis.found)
+    forecast = strategy.method.forecast(strategy.history.state)
+    by = "accuracy" if settings.compatibility == FIRST else settings.select_by
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
     return {
         "selected_round": kept.number,
@@ -81,7 +84,7 @@ def train_and_test(
         "tests": tests,
         "absent_targets": untested,
         "choices": strategy.method.choices(strategy.history.state),
-        "forecast": strategy.method.forecast(strategy.history.state),
+        "forecast": None if forecast is None else {"score": forecast, "by": by},
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,
         "warnings": [

@@ -147,6 +147,7 @@ def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Cl
     backbone.set_preprocessing(preprocessing)
     network = method.build_model(backbone, description["classes"])
     network.set_weights(weights)
+    network.compatibility = release
     if isinstance(backbone, TunedBackbone):
         backbone.merge()
     elif encoder:

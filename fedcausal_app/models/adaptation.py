@@ -1,4 +1,8 @@
-"""Adapt predictions to a new site, from its own unlabelled images and nothing else."""
+"""Adapt predictions to a new site, from its own unlabelled images and nothing else.
+
+A site shifts all of its images' features, and so their scores. Centring removes that shift, but at
+a site that lacks some classes it would remove the answer. So it needs signs that all are there.
+"""
 
 import torch
 from torch import Tensor
@@ -7,23 +11,41 @@ from torch.nn.functional import normalize, one_hot
 _NEIGHBOURS = 10
 _OWN_SHARE = 0.25  # an image's own scores count as this share of a full set of neighbours
 _STEPS = 10
-_VARYING_SHARES = (0.3, 0.5)  # over which the correction goes from none to whole
 _ROWS = 1024  # of the similarity matrix, at a time
+_LEAST_IMAGES = 5  # for each class. Fewer cannot tell a shift from chance
+# Each sign counts for nothing up to its first value, and in full from its second.
+_RAREST_CLASS = (0.1, 0.25)  # its share of the predictions, where an even share is 1
+_VARYING = (0.5, 0.7)  # the share of the scores' square that is not their mean
+_SHARED = (0.25, 0.4)  # the share of their variance that similar images have in common
+_SHARED_TO_SMOOTH = (0.4, 0.6)
 
 
 def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
-    """Smooth log-probabilities over similar images, and remove the site's bias toward classes."""
-    scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
-    count, classes = scores.shape
-    if count < classes:  # too few to tell a bias from chance
+    """Centre the log-probabilities, and smooth them over similar images, as far as that is safe."""
+    count, classes = log_probabilities.shape
+    if count < _LEAST_IMAGES * classes:
         return log_probabilities
+    scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
+    mean = scores.mean(dim=0)
+    centred = scores - mean
     # With few images of a class, the nearest ones would belong to other classes.
-    if neighbours := min(_NEIGHBOURS, count // (3 * classes)):
-        scores = _smooth(features, scores, neighbours)
-    return _remove_bias(scores).log_softmax(dim=1)
+    smoothed = smooth(features, centred, min(_NEIGHBOURS, count // (3 * classes)))
+
+    variance = centred.var(dim=0).sum().clamp(min=1e-12)
+    shared = smoothed.var(dim=0).sum() / variance
+    rarest = one_hot(scores.argmax(dim=1), classes).float().mean(dim=0).min() * classes
+    varying = variance / (variance + mean.square().sum())
+    trust = _ramp(rarest, _RAREST_CLASS) * _ramp(varying, _VARYING) * _ramp(shared, _SHARED)
+    adapted = centred.lerp(smoothed, trust * _ramp(shared, _SHARED_TO_SMOOTH)) + (1 - trust) * mean
+    return adapted.log_softmax(dim=1)
 
 
-def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
+def _ramp(value: Tensor, limits: tuple[float, float]) -> Tensor:
+    low, high = limits
+    return ((value - low) / (high - low)).clamp(0, 1)
+
+
+def smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
     """Spread scores between images that are each among the other's nearest."""
     points = normalize(features - features.mean(dim=0))
     images = torch.arange(len(points), device=points.device)
@@ -40,22 +62,3 @@ def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
         around = (smoothed[nearest] * is_mutual).sum(dim=1)
         smoothed = (own * scores + around) / (own + is_mutual.sum(dim=1))
     return smoothed
-
-
-def _remove_bias(scores: Tensor) -> Tensor:
-    """Subtract the part of the mean score that the site's class shares do not explain.
-
-    Subtracting all of it would force the classes to be equally common.
-    """
-    classes = scores.shape[1]
-    corrected = scores
-    for _ in range(_STEPS):
-        best, labels = corrected.max(dim=1)
-        lead = best.mean() * classes / (classes - 1)  # of an image's class over the others
-        shares = one_hot(labels, classes).float().mean(dim=0)
-        corrected = scores - scores.mean(dim=0) + lead * (shares - 1 / classes)
-    # Where the mean outweighs all that varies, the images are of one class, and it is no bias.
-    varying = scores.var(dim=0).sum()
-    share = varying / (varying + scores.mean(dim=0).square().sum()).clamp(min=1e-12)
-    low, high = _VARYING_SHARES
-    return scores.lerp(corrected, ((share - low) / (high - low)).clamp(0, 1))

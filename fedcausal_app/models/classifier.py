@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.models.adaptation import adapt_predictions
+from fedcausal_app.models.adaptation_0_1 import adapt_as_first_release
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.views import Views
 
@@ -24,6 +26,8 @@ class Inference(NamedTuple):
 
 class Classifier(nn.Module):
     """A backbone and a head. A method that predicts in another way overrides `classify`."""
+
+    compatibility: Release = LATEST  # whose way of adapting it uses
 
     def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
@@ -95,7 +99,8 @@ class Classifier(nn.Module):
             return Inference(np.empty((0, 0), np.float32), None)
         predictions = torch.cat(outputs)
         if adapt:
-            predictions = adapt_predictions(torch.cat(embeddings), predictions)
+            adapted = adapt_as_first_release if self.compatibility == FIRST else adapt_predictions
+            predictions = adapted(torch.cat(embeddings), predictions)
         return Inference(
             predictions.cpu().numpy(),
             np.concatenate(outliers) if outliers else None,

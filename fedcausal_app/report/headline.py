@@ -6,7 +6,7 @@ from fedcausal_app.evaluation.headline import TITLES
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.runs import StoredRun, mean_estimate, mean_validation, weakest_site
 from fedcausal_app.evaluation.selection import SCORE_NAMES
-from fedcausal_app.evaluation.tables import describe_privacy, percent
+from fedcausal_app.evaluation.tables import FORECAST_BASIS, describe_privacy, percent
 from fedcausal_app.names import some_of
 from fedcausal_app.report.page import Fact
 
@@ -47,6 +47,9 @@ def facts_of(run: StoredRun, baseline: StoredRun | None) -> list[Fact]:
         detail = f"{title}, about {percent(found.low)} to {percent(found.high)}"
         detail += ". No unseen site was tested"
         facts.append(Fact("Source validation", percent(found.value), detail))
+    if forecast := run.result.get("forecast"):
+        detail = f"{SCORE_NAMES[forecast['by']]}: {FORECAST_BASIS}"
+        facts.append(Fact("Forecast for a new site", percent(forecast["score"]), detail))
     facts += weakest_facts([run], run.metric)
     if privacy := run.result.get("privacy"):
         epsilon = f"ε = {privacy['epsilon']:.3g}"

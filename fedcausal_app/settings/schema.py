@@ -268,6 +268,11 @@ class ModelSettings(CommonSettings):
         return self.tune in ("lora", "last-blocks")
 
     @property
+    def trained_part(self) -> str:
+        """What trains, once `frozen` is filled in: `head`, `lora`, `last-blocks` or `all`."""
+        return self.tune if self.is_tuned else "head" if self.frozen else "all"
+
+    @property
     def strengths(self) -> dict[str, float]:
         """The strength of each family that `interventions` names."""
         is_special = {families.NONE, families.RECOLOUR} & {*self.interventions}
