@@ -10,6 +10,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
@@ -26,7 +27,9 @@ from fedcausal_app.settings import Settings
 
 # Relative to the features' mean variance, so that they suit any encoder.
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-TUNING_PENALTY = 1.0  # of a head that tuning starts from
+# For a head that tuning starts from. The second makes it brittle, so it must lead by a margin,
+# which it does where classes differ only faintly.
+TUNING_PENALTIES, _TUNING_MARGIN = (1.0, 0.01), 0.1
 _MOST_FOR_TUNING = 512  # images of a site, for such a head
 TEXT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SCALES = tuple(2 ** (power / 2) for power in range(13))  # that turn ridge scores into logits
@@ -184,7 +187,9 @@ class ClosedForm:
         for left_out, weight in product(range(len(self._folds)), self._weights):
             # Single precision is enough to rank them, and much quicker.
             heads[left_out] += solve(self._mix(weight, left_out), penalties, torch.float32)
-        index, choice = self._best(choices, heads)
+        is_for_tuning = penalties == TUNING_PENALTIES
+        handicaps = [_TUNING_MARGIN * (is_for_tuning and c.penalty < 1) for c in choices]
+        index, choice = self._best(choices, heads, handicaps)
         (head,) = solve(self._mix(choice.weight, None), [choice.penalty], torch.float64)
         if text is not None:
             text = text / choice.scale
@@ -195,11 +200,11 @@ class ClosedForm:
             head = head.lerp(text, choice.text)
         return choice.scale * head, choice
 
-    def judge(self, question: str, sent: Arrays, shapes: Shapes) -> Arrays:
+    def judge(self, question: str, penalty: float, sent: Arrays, shapes: Shapes) -> Arrays:
         """Ask "`question` of SPLIT" about a `head` that left the site out, and sum the answers."""
         answers: list[Arrays] = []
         for index, (sites, known) in enumerate(zip(self._folds, self._known, strict=True)):
-            (head,) = solve(self._mix(self._weights[0], index), [TUNING_PENALTY], torch.float32)
+            (head,) = solve(self._mix(self._weights[0], index), [penalty], torch.float32)
             own = sent | {"head": head.numpy(), "known": known}
             answers += self._ask(sites, f"{question} of {self._split}", own, shapes)
         return total(answers)
@@ -220,7 +225,9 @@ class ClosedForm:
             if index != left_out or not self.leaves_out
         )
 
-    def _best(self, choices: list[Choice], heads: list[list[Tensor]]) -> tuple[int, Choice]:
+    def _best(
+        self, choices: list[Choice], heads: list[list[Tensor]], handicaps: ArrayLike = 0
+    ) -> tuple[int, Choice]:
         """The candidate with the highest mean score, then the lowest loss, and its index.
 
         Both are rounded first, so that rounding error decides nothing.
@@ -236,6 +243,6 @@ class ClosedForm:
             parts.append(total(answers))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
         loss = np.concatenate([part["loss"] / part["sites"] for part in parts]).round(7)
-        index = int(np.lexsort((loss.min(axis=1), -accuracy))[0])
+        index = int(np.lexsort((loss.min(axis=1), np.subtract(handicaps, accuracy)))[0])
         scale = _SCALES[loss[index].argmin()]
         return index, replace(choices[index], scale=scale, accuracy=float(accuracy[index]))

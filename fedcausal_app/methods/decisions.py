@@ -19,6 +19,7 @@ _LEAST_IMAGES = 200  # on fewer, validation could not tell a tuned model from an
 _LONGEST = 20 * 60  # seconds of training at the slowest site, on a modest machine of its kind
 _PASSES_IN_A_STEP = 3  # the backward pass costs about two forward passes
 _TUNED_VIEWS = 3
+_JUDGES = {True: "left-out sources", False: "the sources' validation images"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def scout_settings(settings: Settings, keys: set[str]) -> Settings:
 
 def decide(settings: Settings, keys: set[str], found: Findings, examples: list[int]) -> Decisions:
     """Fill in `keys`. `examples` are the sources' numbers of training images."""
-    judges = "left-out sources" if found.left_out else "the sources' validation images"
+    judges = _JUDGES[found.left_out]
     chosen: dict[str, Any] = {}
     reasons = []
     if "tune" in keys:
@@ -69,7 +70,7 @@ def decide(settings: Settings, keys: set[str], found: Findings, examples: list[i
     is_tuned = settings.decided(chosen).is_tuned
     if "interventions" in keys:
         chosen["interventions"] = list(write_strengths(found.strengths))
-        why = _describe_families(settings, found, judges)
+        why = _describe_families(settings, found, _JUDGES[found.families_left_out])
         reasons.append(f"interventions={','.join(chosen['interventions'])}: {why}")
     if "average-views" in keys:
         cached = FedCausalOptions.parse(settings.options_of("fedcausal")).views

@@ -129,7 +129,7 @@ class FedCausal(FedAvg):
         """The candidates for the ridge's penalty."""
         if self.options.penalty:
             return [self.options.penalty]
-        return [closed_form.TUNING_PENALTY] if self.settings.is_tuned else closed_form.PENALTIES
+        return closed_form.TUNING_PENALTIES if self.settings.is_tuned else closed_form.PENALTIES
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         if question == trial_round.QUESTION:

@@ -24,7 +24,7 @@ from fedcausal_app.settings.families import ASPECTS
 _PROBED, _LEAST_PROBED = 128, 16  # images: over all sites, and at each
 _STRENGTHS = (1.0, 0.5)
 # Evidence is the correlation between the head's score for a class and that class.
-_LEAST_EVIDENCE = 0.1  # below this, nothing shows what a change would destroy
+_LEAST_EVIDENCE = 0.2  # below this, nothing shows what a change would destroy
 # A change may cost a share of the evidence, or else as much as chance would on so few images.
 _LOSS_IN_THE_MEAN, _LOSS_IN_A_CLASS = (0.2, 0.15), (0.5, 0.3)
 # If turning the images moves their mean by this share of their variance, they have an upright.
@@ -39,6 +39,7 @@ class Findings:
 
     left_out: bool = False  # if not, the sources' validation splits stood in for them
     score: float = 0.0  # of the frozen encoder, as `select-by` names it
+    families_left_out: bool = False  # the same, for the choice of families
     is_blind: bool = False  # the encoder sees too little of the label to judge any family
     strengths: dict[str, float] = field(default_factory=dict)
     views_help: bool = False
@@ -84,20 +85,25 @@ class Scout(FedAvg):
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         settings = self.settings
+        as_one = replace(server, domains=dict.fromkeys(server.domains, "all"))
         if settings.is_private or not self._own.leave_out:  # one domain's sums may be one site's
-            server = replace(server, domains=dict.fromkeys(server.domains, "all"))
-        plain = closed_form.ClosedForm(state, server, [0.0], settings)
-        _, choice = plain.fit([closed_form.TUNING_PENALTY], None)
-        found = Findings(plain.leaves_out, choice.accuracy, strengths=settings.strengths)
+            server = as_one
+        solver, choice = self._fit(state, server)
+        found = Findings(solver.leaves_out, choice.accuracy, strengths=settings.strengths)
         if not settings.interventions:
-            _choose_families(
-                found, plain, server, [f for f in ASPECTS if not settings.preserves(f)]
-            )
+            families = [name for name in ASPECTS if not settings.preserves(name)]
+            chosen = _choose_families(solver, choice.penalty, server, families)
+            found.families_left_out = solver.leaves_out and chosen is not None
+            if chosen is None and solver.leaves_out:  # a site's own label may still show
+                within, own_choice = self._fit(state, as_one)
+                chosen = _choose_families(within, own_choice.penalty, server, families)
+            found.is_blind, found.strengths = chosen is None, chosen or {}
         if found.strengths and settings.average_views is None:
             with_views = replace(state, broadcast={"strengths": _as_row(found.strengths)})
             solver = closed_form.ClosedForm(with_views, server, [0.5], settings)
-            alone, averaged = _mean_evidence(solver.judge("views", {}, _shapes(2, server)))
-            found.views_help = bool(averaged.mean().round(6) > alone.mean().round(6))
+            sums = solver.judge("views", choice.penalty, {}, _shapes(2, server))
+            alone, averaged = _mean_evidence(sums).mean(axis=1).round(6)
+            found.views_help = bool(averaged > alone)
         if settings.tune == "auto":
             costs = server.ask(server.domains, "cost", state, {"seconds": (2,)}).values()
             slowest = np.max([cost["seconds"] for cost in costs], axis=0)
@@ -105,11 +111,17 @@ class Scout(FedAvg):
         self.findings = found
         return state
 
+    def _fit(
+        self, state: ServerState, server: ServerRound
+    ) -> tuple[closed_form.ClosedForm, closed_form.Choice]:
+        solver = closed_form.ClosedForm(state, server, [0.0], self.settings)
+        return solver, solver.fit(closed_form.TUNING_PENALTIES, None)[1]
+
 
 def _choose_families(
-    found: Findings, solver: closed_form.ClosedForm, server: ServerRound, families: list[str]
-) -> None:
-    """Give each family the greatest strength at which the label survives it."""
+    solver: closed_form.ClosedForm, penalty: float, server: ServerRound, families: list[str]
+) -> dict[str, float] | None:
+    """Each family's greatest strength that the label survives. `None` if the head cannot tell."""
     most = np.asarray(max(math.ceil(_PROBED / len(server.domains)), _LEAST_PROBED))
     chosen = {}
     for strength in _STRENGTHS:
@@ -117,19 +129,17 @@ def _choose_families(
             break
         sent = {"probes": np.stack([_as_row({name: strength}) for name in families]), "most": most}
         shapes = _shapes(1 + len(families), server) | {"shift": (len(families),), "sites": ()}
-        sums = solver.judge("families", sent, shapes)
+        sums = solver.judge("families", penalty, sent, shapes)
         before, *after = _mean_evidence(sums)
         if before.mean() < _LEAST_EVIDENCE:
-            found.is_blind = True
-            return
-        for name, evidence, shift in zip(families, after, sums["shift"], strict=True):
-            is_upside_down = (
-                name == "rotation" and strength == 1 and shift > _UPRIGHT * sums["sites"]
-            )
+            return None
+        shifts = sums["shift"] / sums["sites"]
+        for name, evidence, shift in zip(families, after, shifts, strict=True):
+            is_upside_down = name == "rotation" and strength == 1 and shift > _UPRIGHT
             if label_survives(before, evidence) and not is_upside_down:
                 chosen[name] = strength
         families = [name for name in families if name not in {*chosen, "mirror"}]  # it has no half
-    found.strengths = {name: chosen[name] for name in ASPECTS if name in chosen}
+    return {name: chosen[name] for name in ASPECTS if name in chosen}
 
 
 def label_survives(before: NDArray[np.float64], after: NDArray[np.float64]) -> bool:
@@ -137,7 +147,7 @@ def label_survives(before: NDArray[np.float64], after: NDArray[np.float64]) -> b
     lost = before - after
     share, chance = _LOSS_IN_THE_MEAN
     chance /= math.sqrt(max(len(before) - 1, 1))  # it averages out over the classes
-    if lost.mean() > max(share * before.mean(), chance):
+    if lost.mean() > max(share * before.mean(), min(chance, before.mean() / 2)):
         return False
     share, chance = _LOSS_IN_A_CLASS
     return bool((lost <= np.maximum(share * before, chance)).all())

@@ -71,11 +71,18 @@ def _gamma(images: Tensor, draws: Tensor, strength: float) -> Tensor:
 
 def _blur(images: Tensor, draws: Tensor, strength: float) -> Tensor:
     """Softer optics, or for one image in four, a scanner's sharpening."""
-    from kornia.filters import gaussian_blur2d
-
     widest = 0.018 * strength * images.shape[3]
-    sigma = (widest * (0.6 + 0.4 * draws[:, :1])).clamp(min=0.1).expand(-1, 2)
-    blurred = gaussian_blur2d(images, 2 * math.ceil(2.5 * widest) + 1, sigma, "replicate")
+    sigma = (widest * (0.6 + 0.4 * draws[:, 0])).clamp(min=0.1)
+    reach = math.ceil(2.5 * widest)
+    offsets = torch.arange(-reach, reach + 1, device=images.device)
+    kernels = (-((offsets / sigma[:, None]) ** 2) / 2).softmax(dim=1)
+    # As a matrix, because ONNX has no convolution with a kernel for each image of a batch.
+    blurred = images
+    for side in (images.shape[3], images.shape[2]):
+        pixels = torch.arange(side, device=images.device)
+        taps = pixels[:, None] == (pixels + offsets[:, None, None]).clamp(0, side - 1)
+        matrices = (kernels @ taps.flatten(1).to(kernels.dtype)).view(-1, 1, side, side)
+        blurred = (blurred @ matrices).transpose(2, 3)
     return torch.where(_each(draws[:, 1]) > 0.5, (2 * images - blurred).clamp(0, 1), blurred)
 
 

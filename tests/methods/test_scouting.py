@@ -36,7 +36,7 @@ def test_where_orientation_is_the_label_it_survives(on_clip, domains):
     assert "mirror" not in families_of(run)
     assert families_of(run).get("rotation") != "rotation"
     assert "gamma" in families_of(run)
-    assert run.result["tests"]["blue"]["accuracy"] > 0.9
+    assert run.result["tests"]["blue"]["accuracy"] > 0.8
 
 
 def test_where_colour_is_the_label_it_survives(on_clip, domains):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from sklearn.datasets import load_sample_image
 
 from fedcausal_app import InputError
@@ -64,6 +65,12 @@ def test_a_quarter_turn_is_numpys_and_compression_is_near_pillows():
     jpeg = torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1) / 255
     ours = intervene(image, {"compression": 1}, fixed)[0]
     assert (ours - jpeg).abs().mean() < 0.7 * (image[0] - jpeg).abs().mean()
+
+
+def test_the_blur_is_scipys():
+    image, fixed = photos(1, 100)[..., :80, :], torch.zeros(1, len(FAMILIES), DRAWS)
+    expected = gaussian_filter(image, 1.08, mode="nearest", radius=5, axes=(2, 3))
+    np.testing.assert_allclose(intervene(image, {"blur": 1}, fixed), expected, atol=1e-5)
 
 
 def test_a_view_depends_on_the_image_alone():
