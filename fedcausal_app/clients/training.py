@@ -188,13 +188,16 @@ def plan_batches(
 ) -> Iterator[Indices]:
     """The positions in each of a round's batches, reshuffled for every pass.
 
-    With `chances`, a pass draws its images in proportion to them, and so repeats some.
+    With `chances`, a pass has each image in proportion to them: some twice, some not at all.
     """
 
     def shuffled() -> Indices:
         if chances is None:
             return rng.permutation(count)
-        return rng.choice(count, count, p=chances / chances.sum())
+        order = rng.permutation(count)
+        ends = chances[order].cumsum()
+        steps = (rng.random() + np.arange(count)) / count * ends[-1]  # systematic sampling
+        return rng.permutation(order[np.searchsorted(ends, steps)])
 
     size = min(settings.batch_size, count)
     if settings.local_steps:

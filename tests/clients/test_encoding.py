@@ -29,9 +29,9 @@ def encoded(monkeypatch):
     """Returns how many images have gone through an encoder since it was last called."""
     counts, original = [], SiteEncoder._run
 
-    def counting(self, pixels, view):
+    def counting(self, pixels, *rest):
         counts.append(len(pixels))
-        return original(self, pixels, view)
+        return original(self, pixels, *rest)
 
     def since_last_call():
         count = sum(counts)
@@ -162,7 +162,7 @@ def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch):
     arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
     status, output, _ = call_main(capsys, monkeypatch, "run", *arguments, "--engine", "inline")
     assert status == 0
-    assert "Encoding blue: 60/60 images" in output
+    assert "Encoding blue: 48/48 images" in output
     assert "Zero-shot" in output
 
 

@@ -52,7 +52,8 @@ def uneven(domains, tmp_path):
 
 def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip, uneven):
     options = {"weight": 0.25, "penalty": 0.3, "text": False}
-    run = on_clip(method="fedcausal", data=uneven, clients=5, rounds=0, fedcausal=options)
+    plain = {"interventions": "recolour", "balance": "none"}
+    run = on_clip(method="fedcausal", data=uneven, clients=5, rounds=0, fedcausal=options, **plain)
     views = [list(training_features(run, view).values()) for view in (0, 1, 2)]
     counts = np.bincount(np.concatenate([labels for _, labels in views[0]]))
     shares = np.repeat([0.75, 0.125, 0.125], 5)
@@ -64,6 +65,19 @@ def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip,
     network, x = fedcausal_app.load(run, "cpu").network, views[0][0][0]
     logits = network.classify(torch.from_numpy(x)).detach().numpy()
     assert logits / scale == pytest.approx(ridge.predict(x), abs=1e-3)
+
+
+def test_with_cells_each_class_of_each_site_counts_about_the_same(on_clip, uneven):
+    options = {"weight": 0, "penalty": 0.3, "text": False}
+    run = on_clip(method="fedcausal", data=uneven, clients=5, rounds=0, fedcausal=options)
+    sites = training_features(run, 0).values()
+    x, y = (np.concatenate(column) for column in zip(*sites, strict=True))
+    weights = np.array([1 / (sum(own == label) + 3) for _, own in sites for label in own])
+    weights /= np.bincount(y, weights)[y]
+    variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
+    ridge = Ridge(0.3 * variance * weights.sum()).fit(x.astype(float), np.eye(3)[y], weights)
+    head = weights_of(run)["head.weight"] / run.result["choices"]["scale"]
+    assert head == pytest.approx(ridge.coef_, abs=1e-4)
 
 
 def test_settings_are_scored_on_whole_domains_that_the_fit_left_out(on_clip, domains):

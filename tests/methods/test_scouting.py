@@ -39,15 +39,19 @@ def test_where_orientation_is_the_label_it_survives(on_clip, domains):
     assert run.result["tests"]["blue"]["accuracy"] > 0.8
 
 
-def test_where_colour_is_the_label_it_survives(on_clip, domains):
+@pytest.mark.parametrize("depth", [0.05, 0.15])
+def test_where_colour_is_the_label_it_survives(on_clip, domains, depth):
     def tint(*gains):
         return lambda x: Image.fromarray(((60 + 0.7 * np.asarray(x)) * gains).astype(np.uint8))
 
-    classes = {"warm": tint(1, 0.95, 0.9), "cold": tint(0.9, 0.95, 1)}
+    classes = {"warm": tint(1, 1 - depth, 1 - 2 * depth), "cold": tint(1 - 2 * depth, 1 - depth, 1)}
     run = on_clip(method="fedcausal", data=relabelled(domains, classes), tune="lora", rounds=4)
     assert families_of(run).get("stain") != "stain"
-    assert "mirror" in families_of(run)
-    assert run.result["tests"]["blue"]["accuracy"] > 0.9
+    if depth == 0.05:
+        assert "sees too little of the label" in run.result["decisions"][0]
+    else:
+        assert "gamma" in families_of(run)
+        assert run.result["tests"]["blue"]["accuracy"] > 0.9
 
 
 def test_one_class_that_a_change_destroys_is_enough_to_refuse_it():
