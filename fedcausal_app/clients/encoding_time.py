@@ -14,10 +14,15 @@ from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import duration, tell
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.decisions import open_settings
+from fedcausal_app.methods.scouting import probed_at_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.interventions import FAMILIES
 from fedcausal_app.plan import Plan, make_plan
 from fedcausal_app.settings import Settings
+
+Missing = set[tuple[int, bytes]]  # pairs of a view and an image's hash
 
 _SAMPLE = 4  # images that are timed
 _LONG = 60  # seconds, from which quicker ways are worth a mention
@@ -45,18 +50,23 @@ class EncodingForecast:
     """Counts the images that the feature cache lacks, and times the encoder on a few."""
 
     def __init__(self) -> None:
-        self._missing: defaultdict[str, set[tuple[int, bytes]]] = defaultdict(set)
+        self._missing: defaultdict[str, Missing] = defaultdict(set)
         self._plans: dict[str, Plan] = {}
         self._has_views = False
 
     def add(self, plan: Plan, data: FederatedData) -> None:
         """Count what one run would have to encode."""
         assert plan.encoder
-        views, precision = registry.create(plan.settings).views, _precision(plan)
+        method, precision = registry.create(plan.settings), _precision(plan)
+        views, is_open = method.views, "interventions" in open_settings(method)
         encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision)
         key = repr((plan.encoder, precision))
         for site in [*data.sources, *data.targets]:
-            if missing := encoder.missing(data.load(site, plan.preprocessing)):
+            missing = encoder.missing(data.load(site, plan.preprocessing))
+            if is_open:
+                probed = probed_at_each(len(data.sources)) if site in data.sources else 0
+                missing = _with_views_to_come(missing, views.train, probed)
+            if missing:
                 self._missing[key] |= missing
                 self._plans[key] = plan
                 self._has_views |= bool(views.train and not views.predict)
@@ -85,6 +95,15 @@ class EncodingForecast:
         if self._has_views:
             ways.append("--set fedcausal.weight=0, which skips the views")
         return ways
+
+
+def _with_views_to_come(missing: Missing, views: int, probed: int) -> Missing:
+    """Before the interventions are chosen: a new image will need its views, and perhaps probes."""
+    new = sorted(digest for view, digest in missing if view == 0)
+    probes = {
+        (-number, digest) for number in range(1, len(FAMILIES) + 1) for digest in new[:probed]
+    }
+    return probes | {(view, digest) for view in range(1 + views) for digest in new}
 
 
 def _precision(plan: Plan) -> str:

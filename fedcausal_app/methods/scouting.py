@@ -118,11 +118,16 @@ class Scout(FedAvg):
         return solver, solver.fit(closed_form.TUNING_PENALTIES, None)[1]
 
 
+def probed_at_each(sites: int) -> int:
+    """How many of its images each of so many sites tries the families on."""
+    return max(math.ceil(_PROBED / sites), _LEAST_PROBED)
+
+
 def _choose_families(
     solver: closed_form.ClosedForm, penalty: float, server: ServerRound, families: list[str]
 ) -> dict[str, float] | None:
     """Each family's greatest strength that the label survives. `None` if the head cannot tell."""
-    most = np.asarray(max(math.ceil(_PROBED / len(server.domains)), _LEAST_PROBED))
+    most = np.asarray(probed_at_each(len(server.domains)))
     chosen = {}
     for strength in _STRENGTHS:
         if not families:

@@ -25,16 +25,19 @@ def answer(method: FedAvg, local: LocalRound) -> dict[str, Tensor]:
     """The site's validation accuracy before and after a round of training, which is not kept."""
     before = _accuracy(local)
     local.train(method)
-    return {"before": before, "after": _accuracy(local)}
+    after = _accuracy(local)
+    return {"before": before, "after": after, "collapsed": (after < _COLLAPSED * before).float()}
 
 
 def find_rate_share(state: ServerState, server: ServerRound) -> float:
     """The factor for the learning rate, at most 1. Each trial costs the sites one round."""
-    shapes: Shapes = {"before": (), "after": ()}
+    shapes: Shapes = {"before": (), "after": (), "collapsed": ()}
     for share in _SHARES:
         trial = replace(state, broadcast=state.broadcast | {"rate": np.asarray(share, np.float32)})
-        found = total(server.ask(server.examples, QUESTION, trial, shapes).values())
-        if found["after"] >= (_COLLAPSED if share == 1 else _SAFE) * found["before"]:
+        answers = server.ask(server.examples, QUESTION, trial, shapes)
+        found = total(answers.values())
+        has_collapsed = 2 * np.rint(found["collapsed"]) >= len(answers)
+        if not has_collapsed and (share == 1 or found["after"] >= _SAFE * found["before"]):
             break
     return share
 
