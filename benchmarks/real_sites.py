@@ -1,14 +1,14 @@
-"""List the images of the recipe real_sites.yaml, as two manifests beside its data.
+"""List the images of the recipes real_sites.yaml and new_site.yaml, as manifests beside the data.
 
     python benchmarks/real_sites.py DATA
 
-DATA holds the folders `breast-ultrasound` and `PACS`, each as <site>/<class>/<image>.
+DATA holds the folders `blood-cells`, `breast-ultrasound` and `PACS`, each as <site>/<class>/<image>.
 """
 
 import csv
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PACS_IMAGES = 10  # of each domain and class
@@ -29,8 +29,19 @@ def evenly_spaced(folder: Path) -> list[Path]:
     return [images[index * len(images) // PACS_IMAGES] for index in range(PACS_IMAGES)]
 
 
+def skewed(folder: Path, target: Path) -> Iterator[Path]:
+    """The classes are dealt to the sources in turn. Of the others, each keeps every tenth image."""
+    sources = [site for site in sorted(folder.glob("*/")) if site != target]
+    yield from sorted(target.glob("*/*"))
+    for place, site in enumerate(sources):
+        for number, name in enumerate(sorted(site.glob("*/"))):
+            yield from sorted(name.iterdir())[:: 1 if number % len(sources) == place else 10]
+
+
 if __name__ == "__main__":
     data = Path(sys.argv[1])
     write_manifest(data / "breast-ultrasound.csv", sorted(data.glob("breast-ultrasound/*/*/*")))
     classes = sorted(data.glob("PACS/*/*/"))
     write_manifest(data / "pacs-280.csv", (one for name in classes for one in evenly_spaced(name)))
+    for target in (blood := data / "blood-cells").glob("*/"):
+        write_manifest(data / f"skewed-{target.name}.csv", skewed(blood, target))

@@ -109,9 +109,7 @@ class SiteRuntime:
             request.round,
             classes,
             self.device,
-            "fp32"
-            if self.holds_features
-            else self.precision,  # a head alone gains nothing from less
+            "fp32" if self.holds_features else self.precision,  # a head gains nothing from less
             {name: split.relabel(data.classes, classes) for name, split in data.splits.items()},
             model,
             broadcast=self._to_device(request.broadcast),
@@ -194,12 +192,10 @@ class SiteRuntime:
             self._fingerprints[site] = fingerprint(data, self._secret + self.plan.run_id.encode())
             if not self.policy.allows(ValidationReply) and "validation" in data.splits:
                 data = replace(data, splits={"train": _joined(list(data.splits.values()))})
-            is_small = self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
+            keeps_views = not self.encoder and self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
             if self.encoder and self.holds_features:
                 data = self.encoder.encode(site, data)
-            elif (
-                self.views.predict and is_small and "validation" in data.splits and not self.encoder
-            ):
+            elif self.views.predict and keeps_views and "validation" in data.splits:
                 validation = with_views(data.splits["validation"], self.views, self.device)
                 data = replace(data, splits=data.splits | {"validation": validation})
             self._loaded[site] = data

@@ -18,7 +18,7 @@ def with_averaged_weights(state: ServerState, number: int) -> ServerState:
 
     That needs no knowledge of the last round, so a run can be extended.
     """
-    before, share = select(state.memory, "average"), 3 / (number + 2)
+    before, share = select(state.memory, "average") or state.weights, 3 / (number + 2)
     average = {
         name: before[name] + share * (new - before[name]) for name, new in state.weights.items()
     }

@@ -123,6 +123,11 @@ class FedAvg(Configurable):
         return not self.trains
 
     @property
+    def start_margin(self) -> float:
+        """How much better than a trained round that start must validate, to be kept."""
+        return 0.0
+
+    @property
     def options_allow_per_image(self) -> bool:
         """False if the options put more than a linear layer after the backbone."""
         return True

@@ -67,6 +67,11 @@ class FedCausal(FedAvg):
         return self.options.closed_form
 
     @property
+    def start_margin(self) -> float:
+        # Tuning pays at a new site, which validation at the sources cannot show.
+        return 0.05 if self.settings.is_tuned else 0.0
+
+    @property
     def wants_text(self) -> bool:
         return self.options.text and self.options.closed_form
 
@@ -150,16 +155,14 @@ class FedCausal(FedAvg):
             head, choice = solver.fit(self.penalties_to_try(), self.zero_shot_head(server.classes))
             weights = [choice.weight]
             if self.settings.is_tuned and choice.scale < _LEAST_SCALE:
-                head, choice = (
-                    head * _LEAST_SCALE / choice.scale,
-                    replace(choice, scale=_LEAST_SCALE),
-                )
+                head = head * _LEAST_SCALE / choice.scale
+                choice = replace(choice, scale=_LEAST_SCALE)
             if self.options.closed_form:
                 start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
                 state = replace(state, weights=state.weights | start)
-                chosen = asdict(choice) | (
-                    {"forecast": choice.accuracy} if solver.leaves_out else {}
-                )
+                chosen = asdict(choice)
+                if solver.leaves_out:
+                    chosen["forecast"] = choice.accuracy
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}
         return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)
@@ -217,9 +220,8 @@ class FedCausal(FedAvg):
         lr = settings.lr * float(local.broadcast.get("rate", 1))
         if settings.is_tuned:
             self.optimizer = local.optimizer(model.backbone.parameters(), lr)
-            rest = [
-                one for name, one in model.named_parameters() if not name.startswith("backbone.")
-            ]
+            inside = set(model.backbone.parameters())
+            rest = [one for one in model.parameters() if one not in inside]
             rate = _HEAD_RATE * self.optimizer.defaults["lr"]
             self.optimizer.add_param_group({"params": rest, "lr": rate})
         else:

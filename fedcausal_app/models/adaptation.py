@@ -14,10 +14,9 @@ _STEPS = 10
 _ROWS = 1024  # of the similarity matrix, at a time
 _LEAST_IMAGES = 5  # for each class. Fewer cannot tell a shift from chance
 # Each sign counts for nothing up to its first value, and in full from its second.
-_RAREST_CLASS = (0.1, 0.25)  # its share of the predictions, where an even share is 1
-_VARYING = (0.5, 0.7)  # the share of the scores' square that is not their mean
-_SHARED = (0.25, 0.4)  # the share of their variance that similar images have in common
-_SHARED_TO_SMOOTH = (0.4, 0.6)
+_RAREST_CLASS = (0.2, 0.35)  # its share of the predictions, where an even share is 1
+_VARYING = (0.6, 0.8)  # the share of the scores' square that is not their mean
+_SHARED = (0.55, 0.65)  # the share of their variance that similar images have in common
 
 
 def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
@@ -36,8 +35,7 @@ def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
     rarest = one_hot(scores.argmax(dim=1), classes).float().mean(dim=0).min() * classes
     varying = variance / (variance + mean.square().sum())
     trust = _ramp(rarest, _RAREST_CLASS) * _ramp(varying, _VARYING) * _ramp(shared, _SHARED)
-    adapted = centred.lerp(smoothed, trust * _ramp(shared, _SHARED_TO_SMOOTH)) + (1 - trust) * mean
-    return adapted.log_softmax(dim=1)
+    return scores.lerp(smoothed, trust).log_softmax(dim=1)
 
 
 def _ramp(value: Tensor, limits: tuple[float, float]) -> Tensor:

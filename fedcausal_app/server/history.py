@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.evaluation.metrics import Metrics
-from fedcausal_app.evaluation.selection import is_better, mean_over_sites
+from fedcausal_app.evaluation.selection import is_better, mean_over_sites, selection_score
 from fedcausal_app.methods.rounds import ServerState
 
 Record = dict[str, Any]  # a line of rounds.jsonl
@@ -48,11 +48,16 @@ class History:
         return 0
 
     def add_scores(
-        self, scores: dict[str, Metrics], is_pooled: bool = False, by: str = "accuracy"
+        self,
+        scores: dict[str, Metrics],
+        is_pooled: bool = False,
+        by: str = "accuracy",
+        start_margin: float = 0,
     ) -> None:
         """Complete the unscored round with its validation, if any, and keep it if it is best.
 
-        Pooled scores are copies of the mean, and no site's own.
+        Pooled scores are copies of the mean, and no site's own. Round 0 must lead by
+        `start_margin` to stay.
         """
         if self.unscored is None:
             return
@@ -63,7 +68,7 @@ class History:
         if not is_pooled:
             for site, metrics in scores.items():
                 record["sites"].setdefault(site, {})["validation"] = metrics
-        if scores and self._beats_kept(scores, by):
+        if scores and self._beats_kept(scores, by, start_margin):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
         self.records.append(record)
 
@@ -72,13 +77,16 @@ class History:
         self.add_scores({})
         self.kept = KeptRound(self.rounds_done, None, self.state.weights)
 
-    def _beats_kept(self, scores: dict[str, Metrics], by: str) -> bool:
+    def _beats_kept(self, scores: dict[str, Metrics], by: str, start_margin: float) -> bool:
         """Judged on the sites that scored both, so a hard site's absence wins no round."""
         if not (self.kept and self.kept.validation):
             return True
         logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
         both = [site for site in scores if "validation" in logs.get(site, ())]
-        if not both:
-            return is_better(mean_over_sites(scores.values()), self.kept.validation, by)
-        best = mean_over_sites(logs[site]["validation"] for site in both)
-        return is_better(mean_over_sites(scores[site] for site in both), best, by)
+        new, best = mean_over_sites(scores.values()), self.kept.validation
+        if both:
+            new = mean_over_sites(scores[site] for site in both)
+            best = mean_over_sites(logs[site]["validation"] for site in both)
+        if start_margin and self.kept.number == 0:
+            return selection_score(new, by) + start_margin > selection_score(best, by)
+        return is_better(new, best, by)

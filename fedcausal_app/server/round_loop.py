@@ -229,5 +229,7 @@ class RoundLoop(Strategy):
     def _add_scores(self, found: Replies[ValidationReply]) -> dict[str, Metrics]:
         scores = {site: reply.validation or {} for site, reply in found.good.items()}
         is_pooled = not self.federation.policy.reveals(ValidationReply, "validation")
-        self.history.add_scores(scores, is_pooled, self.settings.select_by)
+        self.history.add_scores(
+            scores, is_pooled, self.settings.select_by, self.method.start_margin
+        )
         return scores

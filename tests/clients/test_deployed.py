@@ -79,18 +79,22 @@ def test_no_file_name_leaves_a_site(domains):
     assert "patient" not in str(caught.value)
 
 
-def test_local_weights_are_found_through_the_profile_by_hash(domains, clip, on_clip, monkeypatch):
+@pytest.mark.parametrize("tune", ["auto", "lora"])
+def test_local_weights_are_found_through_the_profile_by_hash(
+    domains, clip, on_clip, monkeypatch, tune
+):
     monkeypatch.setattr(site_strategy, "is_remote", lambda grid: True)
     settings = QUICK | {
         "target": "blue",
         "backbone": f"open_clip:local-dir:{clip}",
         "data": domains,
+        "tune": tune,
     }
     with pytest.raises(InputError, match="'blue' has no folder with the weights"):
         run_on_grid(Profiled(domains), **settings)  # although the server's path is readable here
     own = {"encoders": str(shutil.copytree(clip, Path("own").absolute()))}
     run, _ = run_on_grid(Profiled(domains, **dict.fromkeys(SITES, own)), **settings)
-    assert final_hash(run) == final_hash(on_clip())
+    assert final_hash(run) == final_hash(on_clip(tune=tune))
 
 
 def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):

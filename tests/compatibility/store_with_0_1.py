@@ -16,6 +16,7 @@ RUNS = {
     "clip without text": {"method": "caufed-clip", "backbone": f"hf:local-dir:{clip}"},
     "clip that trains": {"method": "fedavg", "backbone": f"hf:local-dir:{clip}"},
     "unswapped colours": {"method": "fedcausal", "backbone": f"hf:local-dir:{swapping}"},
+    "adapted": {"method": "fedcausal", "backbone": f"hf:local-dir:{clip}", "adapt": True},
 }
 
 assert Path(fedcausal_app.__file__).is_relative_to(Path(sys.path[1]))

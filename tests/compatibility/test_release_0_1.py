@@ -43,7 +43,9 @@ def stored(domains, hf_clip, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["clip without text", "clip that trains", "unswapped colours"])
+@pytest.mark.parametrize(
+    "name", ["clip without text", "clip that trains", "unswapped colours", "adapted"]
+)
 def test_a_run_predicts_and_resumes_as_it_would_have(stored, domains, name):
     run = Path(shutil.copytree(stored / name, "run"))
     expected = json.loads((run / "predictions.json").read_text())

@@ -85,6 +85,7 @@ def test_two_runs_at_once_a_secure_one_matches_inline_and_one_fails(
     good = sandbox.start(
         *["--data", domains, "--target", "blue", "--backbone", f"open_clip:local-dir:{clip}"],
         *["--rounds", "1", "--set", "secure-aggregation=true", "--out", "a b'c"],
+        *["--set", "tune=lora"],
     )
     crash = "--method", "user_methods:Crash", "--set", "quorum=1"
     bad = sandbox.start(*crash, "--out", "bad", cores=1)
@@ -92,7 +93,9 @@ def test_two_runs_at_once_a_secure_one_matches_inline_and_one_fails(
 
     assert (good.returncode, errors) == (0, "")
     assert "test blue" in output
-    assert final_hash("a b'c") == final_hash(on_clip(clients=3, rounds=1, secure_aggregation=True))
+    assert final_hash("a b'c") == final_hash(
+        on_clip(clients=3, rounds=1, secure_aggregation=True, tune="lora")
+    )
     assert bad.returncode == 1
     assert failure.endswith("Site 'client-1': OSError: the scanner caught fire.\n")
     assert sandbox.processes() == []

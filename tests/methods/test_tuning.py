@@ -128,6 +128,12 @@ def test_the_model_is_the_running_average_of_the_rounds(on_clip):
     np.testing.assert_allclose(last(3, True), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(("lr", "kept"), [(1e-9, 1), (1, 0)])
+def test_the_start_is_kept_only_if_tuning_is_clearly_worse(on_clip, lr, kept):
+    run = on_clip(method="fedcausal", tune="lora", **NAMED, lr=lr, rounds=1)
+    assert run.result["selected_round"] == kept
+
+
 def test_no_pretrained_weight_travels_and_secure_sums_give_the_same(domains, clip):
     settings = QUICK | {"data": domains, "target": "blue", "method": "fedcausal", **NAMED}
     settings |= {"backbone": f"open_clip:local-dir:{clip}", "tune": "lora", "lora_rank": 2}

@@ -43,6 +43,11 @@ def test_a_folder_of_one_class_is_no_lean():
     assert 0.6 < before <= after
 
 
+def test_a_site_of_two_classes_is_left_as_it_is():
+    features, predictions, _ = new_site([0, 90, 0, 90, 0], lean=0)
+    torch.testing.assert_close(adapt_predictions(features, predictions), predictions)
+
+
 def test_one_image_is_left_as_it_is():
     features, predictions, _ = new_site([0, 1, 0], lean=0)
     assert torch.equal(adapt_predictions(features, predictions), predictions)
