@@ -27,7 +27,7 @@ from fedcausal_app.settings import Settings
 
 # Relative to the features' mean variance, so that they suit any encoder.
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-# For a head that tuning starts from. The second makes it brittle, so it must lead by a margin,
+# For a head that comes before tuning. The second makes it brittle, so it must lead by a margin,
 # which it does where classes differ only faintly.
 TUNING_PENALTIES, _TUNING_MARGIN = (1.0, 0.01), 0.1
 _MOST_FOR_TUNING = 512  # images of a site, for such a head

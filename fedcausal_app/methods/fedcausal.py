@@ -33,6 +33,8 @@ from fedcausal_app.settings.families import NONE
 
 # Of a tuned model. A head that moves as fast as the encoder, or starts timid, unsettles it.
 _HEAD_RATE, _LEAST_SCALE, _LABEL_SMOOTHING = 0.25, 6.0, 0.1
+# A start that fits the sources closely leaves the encoder little to learn.
+_LOOSE_PENALTY = 10.0
 
 
 class FedCausal(FedAvg):
@@ -152,17 +154,20 @@ class FedCausal(FedAvg):
             server = replace(server, domains=dict.fromkeys(server.domains, "all"))
         if self.asks_sites:
             solver = closed_form.ClosedForm(state, server, weights, self.settings)
-            head, choice = solver.fit(self.penalties_to_try(), self.zero_shot_head(server.classes))
-            weights = [choice.weight]
-            if self.settings.is_tuned and choice.scale < _LEAST_SCALE:
-                head = head * _LEAST_SCALE / choice.scale
-                choice = replace(choice, scale=_LEAST_SCALE)
+            text = self.zero_shot_head(server.classes)
+            head, choice = solver.fit(self.penalties_to_try(), text)
+            weights, forecast = [choice.weight], choice.accuracy
+            if self.settings.is_tuned:
+                if choice.penalty >= 1 and not self.options.penalty:
+                    head, choice = solver.fit([_LOOSE_PENALTY], text)
+                scale = max(choice.scale, _LEAST_SCALE)
+                head, choice = head * (scale / choice.scale), replace(choice, scale=scale)
             if self.options.closed_form:
                 start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
                 state = replace(state, weights=state.weights | start)
                 chosen = asdict(choice)
                 if solver.leaves_out:
-                    chosen["forecast"] = choice.accuracy
+                    chosen["forecast"] = forecast
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}
         return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)

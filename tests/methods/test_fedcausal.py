@@ -96,6 +96,7 @@ def test_settings_are_scored_on_whole_domains_that_the_fit_left_out(on_clip, dom
 
     expected = np.mean([left_out_accuracy(site) for site in sites])
     assert choices["accuracy"] == pytest.approx(expected, abs=1e-5)
+    assert run.result["forecast"] == {"score": choices["accuracy"], "by": "balanced"}
     assert expected < 0.5  # the two domains disagree, which no site's own validation would show
 
 

@@ -96,7 +96,7 @@ def test_it_chooses_lora_says_why_and_its_stored_settings_repeat_the_run(on_clip
         assert text in output
         assert text in page
     forecast = run.result["forecast"]["score"]
-    assert forecast == run.result["choices"]["accuracy"] < 0.95
+    assert 0.5 < forecast < run.result["validation"]["balanced_accuracy"]
     assert f"At a new site, expect about {forecast:.0%}" in output
     assert "Forecast for a new site" in page
 

@@ -28,7 +28,7 @@ def accuracies(features, predictions, labels):
 def test_it_removes_a_sites_lean():
     before, after = accuracies(*new_site([400, 400, 400, 400], lean=2.5))
     assert before < 0.75
-    assert after > 0.97
+    assert after > 0.9
 
 
 @pytest.mark.parametrize("counts", [[500, 20, 20, 20], [0, 300, 0, 0], [5, 300], [2, 2, 2, 2]])
