@@ -2,7 +2,8 @@ format: 1
 description: SigLIP at real sites, each held out in turn. Run it in the folder that real_sites.py prepared.
 seeds: [0]
 methods: [zero-shot, fedclip, promptfl, faa-clip, caufed-clip, fed3r, fedcausal, local, pooled]
-settings: {preset: cpu, data: breast-ultrasound.csv}
+settings:
+  {preset: cpu, data: breast-ultrasound.csv, tune: head, interventions: recolour, balance: none}
 targets: [each]
 grid: {fed3r.lambda: [0.01, 1, 100]}
 tables:

@@ -39,7 +39,7 @@ def find_rate_share(state: ServerState, server: ServerRound) -> float:
         has_collapsed = 2 * np.rint(found["collapsed"]) >= len(answers)
         if not has_collapsed and (share == 1 or found["after"] >= _SAFE * found["before"]):
             break
-    return share
+    return share if share == 1 else share / 4  # one that just passed can fail next time
 
 
 @torch.no_grad()

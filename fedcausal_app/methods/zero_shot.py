@@ -25,7 +25,7 @@ class ZeroShot(FedAvg):
 
     def check_settings(self) -> None:
         if is_published(self.settings.backbone) and not self.settings.frozen:
-            raise InputError(f"{self.name} needs a frozen backbone. Leave 'frozen' unset.")
+            raise InputError(f"{self.name} needs a frozen backbone. Unset 'frozen' and 'tune'.")
 
     def check_backbone(self) -> None:
         if not self.has_text:

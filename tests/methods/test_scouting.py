@@ -50,7 +50,7 @@ def test_where_colour_is_the_label_it_survives(on_clip, domains, depth):
     if depth == 0.05:
         assert "sees too little of the label" in run.result["decisions"][0]
     else:
-        assert "gamma" in families_of(run)
+        assert "blur" in families_of(run)
         assert run.result["tests"]["blue"]["accuracy"] > 0.9
 
 
