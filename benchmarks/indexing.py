@@ -6,6 +6,8 @@ python benchmarks/indexing.py 10000 100000
 import argparse
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -53,6 +55,13 @@ def load_every_site(root: Path) -> tuple[float, float, int]:
     return time.process_time() - started, peak[0] / 1e6, decoded
 
 
+def inspect(root: Path) -> tuple[float, float]:
+    """The CPU seconds and the peak MB of the whole command."""
+    command = [str(Path(sys.executable).with_name("fedcausal")), "inspect", str(root)]
+    usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="+")
@@ -61,6 +70,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["FEDCAUSAL_CACHE"] = str(Path(scratch, "cache"))
             write_images(Path(scratch, "images"), count)
+            seconds, megabytes = inspect(Path(scratch, "images"))
+            print(f"| {count:,} | `inspect` | {seconds:.1f} | {megabytes:.0f} | {count:,} |")
             for state in ("cold", "warm"):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     job = pool.submit(load_every_site, Path(scratch, "images"))

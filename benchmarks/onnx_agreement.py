@@ -12,13 +12,13 @@ import onnxruntime
 from PIL import Image
 
 import fedcausal_app
-from fedcausal_app.datasets.walk import expand_folders
+from fedcausal_app.datasets.walk import find_images
 
 IMAGES = 200
 
 
 def main() -> None:
-    run, paths = sys.argv[1], expand_folders([Path(sys.argv[2])])
+    run, paths = sys.argv[1], list(find_images(Path(sys.argv[2])))
     paths = paths[:: max(len(paths) // IMAGES, 1)][:IMAGES]
     with tempfile.TemporaryDirectory() as scratch:
         session = onnxruntime.InferenceSession(fedcausal_app.export(run, Path(scratch, "m.onnx")))

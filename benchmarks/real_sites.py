@@ -2,7 +2,8 @@
 
     python benchmarks/real_sites.py DATA
 
-DATA holds the folders `blood-cells`, `breast-ultrasound` and `PACS`, each as <site>/<class>/<image>.
+DATA holds the folders `blood-cells`, `breast-ultrasound` and `PACS`, each as
+<site>/<class>/<image>.
 """
 
 import csv

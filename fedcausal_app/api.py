@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.events import EventSink, listening
 from fedcausal_app.storage import free_path, user_path
 
@@ -99,14 +100,27 @@ def compare(
         return Comparison(folder)
 
 
-def inspect(data: Any, **settings: Any) -> dict[str, Any]:
-    """Count and check a dataset's images, and return what `fedcausal inspect --json` prints."""
+def inspect(
+    data: Any, html: str | os.PathLike[str] | None = None, overwrite: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Count and check a dataset's images, and return what `fedcausal inspect --json` prints.
+
+    `html` names a file for a page that shows them as a run with these settings would see them.
+    """
     from fedcausal_app.datasets import read_collection
-    from fedcausal_app.datasets.inspection import inspect_collection
+    from fedcausal_app.datasets.inspection import Inspection
     from fedcausal_app.resolution import given_settings
 
+    page = free_path(html, overwrite, "--html") if html else None
     flags = _with_exported_data(settings | {"data": data})
-    return inspect_collection(read_collection(given_settings(flags)))
+    given = given_settings(flags)
+    inspection = Inspection(read_collection(given), given)
+    found = inspection.summary()
+    if page:
+        from fedcausal_app.experiment.previewing import write_preview
+
+        write_preview(inspection, found, flags, page)
+    return found
 
 
 def _progress(is_shown: bool) -> AbstractContextManager[EventSink]:
@@ -120,7 +134,8 @@ def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     from fedcausal_app.datasets.python import export_dataset
 
-    return settings | {"data": export_dataset(data)}
+    release: Release = FIRST if str(settings.get("compatibility")) == FIRST else LATEST
+    return settings | {"data": export_dataset(data, release)}
 
 
 def load(
@@ -129,16 +144,18 @@ def load(
     adapt: bool | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
+    **settings: Any,
 ) -> Model:
     """Load the model of a finished run, from the run's folder or from its `model/`.
 
     With `adapt`, each call of `predict` adapts to the images that it is given; unset, the run's
     setting holds. `backbone` names the same encoder in another place. `trust_code` lets it
-    import a method from its own folder.
+    import a method from its own folder. Other keywords say how images are found and read, such
+    as `window` and `columns`.
     """
     from fedcausal_app.inference.model import Model
 
-    return Model(path, device, adapt, backbone, trust_code)
+    return Model(path, device, adapt, backbone, trust_code, **settings)
 
 
 def export(

@@ -1,7 +1,7 @@
 """What every site must know of a run."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 from torch import nn
@@ -60,7 +60,8 @@ def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, B
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
-    return Plan(run_id, settings, backbone.preprocessing, encoder, pin), backbone
+    preprocessing = replace(backbone.preprocessing, fit=settings.fitting)
+    return Plan(run_id, settings, preprocessing, encoder, pin), backbone
 
 
 def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:

@@ -26,11 +26,13 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def free_path(path: str | os.PathLike[str], overwrite: bool) -> Path:
+def free_path(path: str | os.PathLike[str], overwrite: bool, flag: str = "--out") -> Path:
     """The path for an output. Raises `InputError` if it exists and may not be overwritten."""
     out = user_path(path)
     if os.path.lexists(out) and not (overwrite and out.is_file()):
-        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace a file.")
+        raise InputError(
+            f"{out} exists. Give another {flag}, or add --overwrite to replace a file."
+        )
     return out
 
 

@@ -118,3 +118,15 @@ def call_main(capsys, monkeypatch, *arguments):
         main()
     except SystemExit as stop:
         return stop.code or 0, *capsys.readouterr()
+
+
+def noise(seed, size=(32, 32)):
+    return np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
+
+
+def save_image(path, pixels=None, **options):
+    """Save these pixels, or else noise that depends on the path."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(noise(list(bytes(path))) if pixels is None else pixels).save(path, **options)
+    return path

@@ -25,7 +25,7 @@ def keywords(context: typer.Context) -> dict[str, Any]:
     return given
 
 
-Data = Annotated[str | None, flag("DATA", "A folder, a CSV manifest or a card (colored-digits).")]
+Data = Annotated[str | None, flag("DATA", "A folder, a label file or a card (colored-digits).")]
 Clients = Annotated[str | None, flag("N", "Training sites in all.")]
 Rounds = Annotated[str | None, flag("N", "Rounds of training.")]
 Backbone = Annotated[str | None, flag("NAME", "One of `fedcausal list backbones`.")]

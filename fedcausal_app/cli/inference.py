@@ -6,7 +6,7 @@ import csv
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from fedcausal_app import api
-from fedcausal_app.cli.flags import TrustCode
+from fedcausal_app.cli.flags import TrustCode, flag
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.events import Event, Job, listening
 from fedcausal_app.names import printable
@@ -32,11 +32,17 @@ Adapt = Annotated[
 Backbone = Annotated[
     str | None, typer.Option(metavar="NAME", help="The frozen encoder, if its folder has moved.")
 ]
+Reading = Annotated[
+    list[str] | None,
+    flag("KEY=VALUE", "columns.*, images, layout, finding, uncertain, fit or window.", "--set"),
+]
 
 
 def predict(
     model: ModelPath,
-    images: Annotated[list[Path], typer.Argument(help="Images, or folders of them at any depth.")],
+    images: Annotated[
+        list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write here instead of printing.")
     ] = None,
@@ -46,25 +52,27 @@ def predict(
     adapt: Adapt = None,
     backbone: Backbone = None,
     trust_code: TrustCode = False,
+    pairs: Reading = None,
 ) -> None:
     """Label images, as CSV with the columns path, label, confidence, error and unfamiliar."""
-    from fedcausal_app.datasets.walk import expand_folders
     from fedcausal_app.experiment.progress import showing
 
     out = free_path(out, overwrite) if out else None
-    paths = expand_folders(images)
+    if missing := [path for path in images if not user_path(path).exists()]:
+        raise InputError(f"There is no file or folder {missing[0]}. Check the path.")
     with listening(_tell_event):
-        loaded = api.load(model, device, adapt, backbone, trust_code)
+        loaded = api.load(model, device, adapt, backbone, trust_code, set=pairs)
+        paths = loaded.files_in(images)
     for text in loaded.skipped:
         _tell(f"Warning: {text}")
     if loaded.adapt:
         few = len(paths) < len(loaded.classes)
         effect = "too few to change any label" if few else "each label depends on the others"
         _tell(f"Adapting to these {len(paths):,} images: {effect}.")
-    predictions = loaded.stream(_counted(paths))
+    predictions = _counted(loaded.stream_sources(paths), len(paths))
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
-        bar = nullcontext(lambda event: None) if file.isatty() else showing(stderr=True)
+        bar = nullcontext(_tell_event) if file.isatty() else showing(stderr=True)
         with bar as report, listening(report):
             _write_csv(predictions, file, loaded, top_k)
         return
@@ -82,10 +90,10 @@ def predict(
     _tell(f"Wrote {len(paths):,} rows to {out}")
 
 
-def _counted(paths: Sequence[Path]) -> Iterator[Path]:
-    job = Job("Predicting", len(paths))
-    for path in paths:
-        yield path
+def _counted(predictions: Iterable[Prediction], total: int) -> Iterator[Prediction]:
+    job = Job("Predicting", total)
+    for prediction in predictions:
+        yield prediction
         job.advance(1)
 
 
@@ -137,22 +145,25 @@ def _number(value: float | None) -> str:
 
 def evaluate(
     model: ModelPath,
-    folder: Annotated[Path, typer.Argument(help="A <class>/<image> folder.")],
+    folder: Annotated[Path, typer.Argument(help="A <class>/<image> folder, or a label file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     device: Device = "auto",
     adapt: Adapt = None,
     backbone: Backbone = None,
     trust_code: TrustCode = False,
+    pairs: Reading = None,
 ) -> None:
     """Score a model on labelled images."""
     from fedcausal_app.evaluation.headline import leading_metric
     from fedcausal_app.evaluation.tables import metrics_table
     from fedcausal_app.experiment.progress import plain_console
 
-    if not user_path(folder).is_dir():
-        raise InputError(f"There is no folder {folder}. Give a <class>/<image> folder.")
+    if not user_path(folder).exists():
+        raise InputError(
+            f"There is no folder {folder}. Give a <class>/<image> folder or a label file."
+        )
     with listening(_tell_event):
-        metrics = api.load(model, device, adapt, backbone, trust_code).evaluate(folder)
+        metrics = api.load(model, device, adapt, backbone, trust_code, set=pairs).evaluate(folder)
     if others := metrics["unknown_classes"]:
         _tell(f"Warning: left out classes that the model does not know: {', '.join(others)}.")
     if skipped := list(metrics["skipped"]):

@@ -74,7 +74,7 @@ class DeployedSite:
 
 def localise(plan: Plan, profile: SiteProfile) -> Plan:
     """The plan with the site's own hardware, and with no path that the server chose."""
-    settings = plan.settings
+    settings = profile.applied_to(plan.settings)
     _check_privacy(settings, profile)
     backbone = _find_backbone(settings.backbone, plan.weights_sha256, profile)
     limits = [limit for limit in (profile.micro_batch, settings.micro_batch) if limit]
@@ -88,7 +88,9 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
         "micro_batch": min(limits, default=None),
     }
     encoder = plan.encoder and replace(plan.encoder, name=backbone)
-    return replace(plan, settings=settings.model_copy(update=own), encoder=encoder)
+    preprocessing = replace(plan.preprocessing, fit=settings.fitting)
+    settings = settings.model_copy(update=own)
+    return replace(plan, settings=settings, preprocessing=preprocessing, encoder=encoder)
 
 
 def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
@@ -124,11 +126,14 @@ def _without_file_names(site: SiteInfo) -> SiteInfo:
         _LOG.warning("Skipped %s (%s)", path, why)
     for text in site.warnings:
         _LOG.warning("%s", text)
+    for text in site.notes:
+        _LOG.info("%s", text)
     summary = (
         f"Site {site.name!r} skipped {len(site.skipped)} file(s) and has {len(site.warnings)} "
         "warning(s) about its data. Its own log has them."
     )
-    return site.replace(skipped={}, warnings=[summary] if site.skipped or site.warnings else [])
+    warnings = [summary] if site.skipped or site.warnings else []
+    return site.replace(skipped={}, warnings=warnings, notes=[])
 
 
 def discreet(error: Exception) -> Error:

@@ -8,9 +8,19 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.layers import flatten
-from fedcausal_app.settings.schema import Device, Options, Precision, split_commas
+from fedcausal_app.settings.schema import (
+    Columns,
+    Device,
+    FitChoice,
+    Listing,
+    Precision,
+    WindowChoice,
+    split_commas,
+    with_columns,
+)
 from fedcausal_app.storage import user_path
 
 
@@ -29,11 +39,13 @@ Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(
 Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
 
 
-class SiteProfile(Options):
+class SiteProfile(Listing):
     """The keys of a site's `site.yaml`."""
 
     name: Annotated[str, AfterValidator(check_site_name)]
-    data: Path = Field(description="A <class>/<image> folder, or a CSV manifest.")
+    data: Path = Field(description="A <class>/<image> folder, or a label file.")
+    fit: FitChoice | None = Field(None, description="Unset: the run's.")
+    window: WindowChoice | None = Field(None, description="Unset: the run's.")
     role: Literal["train", "evaluate"] = Field("train", description="`evaluate` never trains.")
     domain: str | None = Field(None, description="Sites with like images can share one name.")
     device: Device = "auto"
@@ -48,22 +60,32 @@ class SiteProfile(Options):
     certificate: Path = Field(Path("ca.crt"), description="Of the federation's authority.")
     key: Path = Field(Path("site.key"), description="The site's private key.")
 
+    def applied_to(self, settings: Settings) -> Settings:
+        """The settings with this site's way to read its data.
+
+        A run has no say in the listing: it could name the column of patients as the label.
+        """
+        own = {"fit": self.fit or settings.fit, "window": self.window or settings.window}
+        return settings.model_copy(update=self.listing() | own)
+
 
 def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
     """Read and check a site's profile. Relative paths in it start at its own folder."""
     file = user_path(path).absolute()
-    values, keys = flatten(read_yaml(file)), SiteProfile.describe()
+    values, keys = flatten(read_yaml(file)), SiteProfile.describe() | Columns.describe("columns.")
     try:
         if strays := values.keys() - keys.keys():
             raise unknown("key", min(strays), keys)
         if missing := {"name", "data"} - values.keys():
             raise InputError(f"{min(missing)!r} is missing. Add a line `{min(missing)}: ...`.")
-        profile = SiteProfile.parse(values)
+        profile = SiteProfile.parse(with_columns(values))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
-    def place(given: Path) -> Path:
+    def place(given: str | Path) -> Path:
         return Path(os.path.abspath(file.parent / user_path(given)))
 
     paths = {key: place(getattr(profile, key)) for key in ("data", "state", "certificate", "key")}
-    return profile.model_copy(update=paths | {"encoders": tuple(map(place, profile.encoders))})
+    images = tuple(str(place(folder)) for folder in profile.images)
+    encoders = tuple(map(place, profile.encoders))
+    return profile.model_copy(update={**paths, "images": images, "encoders": encoders})

@@ -76,6 +76,8 @@ class SiteRuntime:
             counts=self.counts(site),
             skipped=data.skipped,
             warnings=list(data.warnings),
+            notes=list(data.notes),
+            scale=list(data.scale) if data.scale else None,
             device=str(self.device),
             precision=self.precision,
             threads=torch.get_num_threads(),

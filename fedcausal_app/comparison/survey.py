@@ -24,7 +24,7 @@ class Survey:
         self.missing: dict[str, None] = {}  # what to do about each missing set, in order
         self._is_dry = is_dry
         self._found: dict[object, _Found | None] = {}
-        self._sites: dict[str, int] = {}
+        self._sites: dict[object, int] = {}
 
     def snapshot(self, settings: Settings) -> Snapshot | None:
         """The data as it was first read, which each run is checked against. `None` if missing."""
@@ -58,13 +58,13 @@ class Survey:
     def sites(self, settings: Settings) -> int:
         """How many sites train. Raises `InputError` for unknown targets or too many clients."""
         keys = {"data", "domains", "target", "clients", "clients_per_domain", "images_per_domain"}
-        key = settings.model_dump_json(include=keys)
+        key = settings.model_dump_json(include=keys), *settings.listing().values()
         if key not in self._sites:
             self._sites[key] = len(open_data(settings).sources) if self._find(settings) else 0
         return self._sites[key]
 
     def _find(self, settings: Settings) -> _Found | None:
-        key = settings.data, settings.domains, settings.severity
+        key = settings.data, settings.domains, settings.severity, *settings.listing().values()
         if key not in self._found:
             try:
                 with without_downloads(self._is_dry):

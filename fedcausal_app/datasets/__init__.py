@@ -6,8 +6,7 @@ from typing import Any
 from fedcausal_app.datasets import colored, waterbirds
 from fedcausal_app.datasets.cards import read_card
 from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.folders import read_folder
-from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.own_data import read_own
 from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.datasets.python import export_dataset, import_dataset
 from fedcausal_app.datasets.records import Collection
@@ -62,7 +61,9 @@ def read_collection(settings: DataSettings) -> Collection:
                 return waterbirds.as_collection(waterbirds.read_birds(card))
         return read_card(card, settings)
     if names_python_object(settings.data):
-        return read_manifest(export_dataset(import_dataset(settings.data)))
+        return read_own(
+            export_dataset(import_dataset(settings.data), settings.compatibility), settings
+        )
     if settings.data == AT_SITES:
         raise InputError("This run's images lie at deployed sites. Set 'engine', or name 'data'.")
     path = Path(settings.data)
@@ -71,6 +72,6 @@ def read_collection(settings: DataSettings) -> Collection:
         raise InputError(
             f"There is no folder or file {path}. "
             + (f"Did you mean the card {guess!r}? " if guess else "")
-            + "Give a folder of images, a CSV manifest, or a name from `fedcausal list data`."
+            + "Give a folder of images, a label file, or a name from `fedcausal list data`."
         )
-    return read_folder(path) if path.is_dir() else read_manifest(path)
+    return read_own(path, settings)

@@ -5,16 +5,23 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 from filelock import FileLock
+from numpy.typing import NDArray
 
-from fedcausal_app.datasets.images import UnreadableImageError, open_image, read_file, to_pixels
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.decoding.deep import Deep
+from fedcausal_app.datasets.decoding.picture import Picture, Remark
+from fedcausal_app.datasets.fitting import to_pixels
+from fedcausal_app.datasets.images import CONVERT, Reader, UnreadableImageError, read_file
+from fedcausal_app.datasets.near_duplicates import LOOK, look_of
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
-from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.datasets.types import Indices, Pixels
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import Job
 from fedcausal_app.preprocessing import Preprocessing
@@ -26,9 +33,11 @@ from fedcausal_app.storage import (
     read_json,
     write_json,
 )
+from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale
 
-# Raise this whenever `read_image` gives other pixels for the same file.
-_READER_VERSION = 4
+# Raise this whenever a row would differ for the same file.
+_READER_VERSION = 5
+_REMARKS = list(Remark)
 _ABSENT_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError)
 
 
@@ -39,19 +48,30 @@ class Decoded(NamedTuple):
     pictures: list[str]  # a hash of each row's pixels at full size: equal for duplicates
     unreadable: dict[int, str]  # row: reason
     contents: list[str]  # the `content_hash` of the very bytes that each row was made from
+    scale: Scale | None  # that its deep images share
+    table: NDArray[np.void]  # all the fields of `_row_type`, of which `store` is one
+
+    def remarks(self, rows: Indices) -> Iterator[list[Remark]]:
+        """What there is to say about each of these rows."""
+        for flags in self.table["remarks"][rows]:
+            yield list(compress(_REMARKS, flags.tolist()))
 
 
-def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, name: str) -> Decoded:
+def decode_all(
+    sources: Sequence[Source], preprocessing: Preprocessing, name: str, reader: Reader | None = None
+) -> Decoded:
     """Load the images from the cache, or decode them into it. A hit needs no right to write."""
+    reader = reader or Reader()
     contents = [content_hash(source) for source in sources]
-    store = _store_of(contents, preprocessing)
+    store = _store_of(contents, preprocessing, reader)
     with suppress(*_ABSENT_OR_DAMAGED):
         return _open(store, contents)
     with writing_cache(store.parent), FileLock(store.with_suffix(".lock")):
         with suppress(*_ABSENT_OR_DAMAGED):  # another process may have just made it
             return _open(store, contents)
-        contents = _build(store, sources, preprocessing, Job(f"Reading {name}", len(sources)))
-        return _open(_store_of(contents, preprocessing), contents)
+        job = Job(f"Reading {name}", len(sources))
+        contents = _build(store, sources, preprocessing, reader, job)
+        return _open(_store_of(contents, preprocessing, reader), contents)
 
 
 @contextmanager
@@ -91,9 +111,9 @@ def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> s
         return "absent" if error.reason == "no such file" else error.reason
 
 
-def _store_of(contents: list[str], preprocessing: Preprocessing) -> Path:
+def _store_of(contents: list[str], preprocessing: Preprocessing, reader: Reader) -> Path:
     geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
-    key = json_sha256([_READER_VERSION, PIL.__version__, geometry, *contents])
+    key = json_sha256([_READER_VERSION, PIL.__version__, geometry, asdict(reader), *contents])
     return cache_folder() / "images" / f"{key}.npy"
 
 
@@ -105,12 +125,13 @@ def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
 
 def _open(store: Path, contents: list[str]) -> Decoded:
     index = read_json(store.with_suffix(".json"))
-    pictures, unreadable = index["pictures"], index["unreadable"]
-    if index["sha256"] != json_sha256([file_sha256(store), pictures, unreadable]):
+    pictures, unreadable, scale = index["pictures"], index["unreadable"], index["scale"]
+    if index["sha256"] != json_sha256([file_sha256(store), pictures, unreadable, scale]):
         raise ValueError("damaged cache")
     mark_used(store)
-    pixels = np.load(store, mmap_mode="r", allow_pickle=False)
-    return Decoded(pixels, pictures, dict(unreadable), contents)
+    table = np.load(store, mmap_mode="r", allow_pickle=False)
+    shared = Scale(*scale) if scale else None
+    return Decoded(table["pixels"], pictures, dict(unreadable), contents, shared, table)
 
 
 class _ReadOnce:
@@ -130,34 +151,78 @@ class _ReadOnce:
         return found
 
 
+def _row_type(size: int) -> np.dtype[np.void]:
+    fields: list[Any] = [("pixels", "u1", (3, size, size)), ("look", LOOK), ("size", "<u4", 2)]
+    return np.dtype([*fields, ("patient", "S16"), ("remarks", "?", len(_REMARKS))])
+
+
 def _build(
-    planned: Path, sources: Sequence[Source], preprocessing: Preprocessing, job: Job
+    planned: Path, sources: Sequence[Source], preprocessing: Preprocessing, reader: Reader, job: Job
 ) -> list[str]:
     """Decode into the cache, and return the hashes of what was read.
 
     The hashes name the entry, so it is not the `planned` one if a file has changed meanwhile.
     """
-    shape = (3, preprocessing.size, preprocessing.size)
-    header = {"descr": "|u1", "fortran_order": False, "shape": (len(sources), *shape)}
-    contents, pictures, unreadable = [], [], []
+    kind = _row_type(preprocessing.size)
+    header = {"descr": kind.descr, "fortran_order": False, "shape": (len(sources),)}
+    contents, pictures = [""] * len(sources), [""] * len(sources)
+    reasons: dict[int, str] = {}
+    waiting: dict[int, Window] = {}  # deep images, which are decoded again once the scale is known
+    scale = None
+
+    def decoded(row: int) -> bytes:
+        source, read, cells = sources[row], _ReadOnce(), np.zeros((), kind)
+        contents[row] = content_hash(source, read)
+        try:
+            picture = reader.load(source, read)
+        except UnreadableImageError as error:
+            reasons[row] = error.reason
+        else:
+            if picture.is_new_format and reader.release == FIRST:  # its runs keep their images
+                reasons[row] = CONVERT
+            elif not scale and (limits := reader.limits(picture)):
+                waiting[row] = limits
+                return cells.tobytes()
+            else:
+                is_file = isinstance(source, Path)
+                pictures[row] = _fill(cells, picture, reader, scale, preprocessing, is_file)
+        job.advance(1)
+        return cells.tobytes()
+
     draft = planned.with_suffix(".draft")
     # Streamed, not mapped: a full disk then raises an error instead of killing the process.
     with atomic(draft, sole_writer=True) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for row, source in enumerate(sources):
-            read = _ReadOnce()
-            contents.append(content_hash(source, read))
-            try:
-                picture = open_image(source, read)
-                pictures.append(_hash_pixels(picture.size, picture.tobytes()))
-                file.write(to_pixels(picture, preprocessing).tobytes())
-            except UnreadableImageError as error:
-                pictures.append("")
-                unreadable.append((row, error.reason))
-                file.write(np.zeros(shape, np.uint8).tobytes())
-            job.advance(1)
-    check = json_sha256([file_sha256(draft), pictures, unreadable])
-    store = draft.replace(_store_of(contents, preprocessing))
-    index = {"sha256": check, "pictures": pictures, "unreadable": unreadable}
-    write_json(store.with_suffix(".json"), index)
+        start = file.tell()
+        file.writelines(map(decoded, range(len(sources))))
+        if waiting:
+            scale = choose_scale(measure_scale(list(waiting.values())), reader.known)
+        for row in waiting:
+            file.seek(start + row * kind.itemsize)
+            file.write(decoded(row))
+    index = {"pictures": pictures, "unreadable": sorted(reasons.items()), "scale": scale}
+    check = json_sha256([file_sha256(draft), *index.values()])
+    store = draft.replace(_store_of(contents, preprocessing, reader))
+    write_json(store.with_suffix(".json"), {"sha256": check, **index})
     return contents
+
+
+def _fill(
+    cells: NDArray[np.void],
+    picture: Picture,
+    reader: Reader,
+    scale: Scale | None,
+    preprocessing: Preprocessing,
+    is_file: bool,
+) -> str:
+    """Fill in one row, and return the hash of the picture."""
+    image, remarks = reader.show(picture, scale)
+    cells["pixels"], cells["size"] = to_pixels(image, preprocessing), image.size
+    cells["patient"] = picture.patient
+    if is_file:  # a benchmark's arrays keep their published splits
+        cells["look"] = look_of(image)
+        remarks += [Remark.TWO_TONE] if image.getcolors(2) else []
+    cells["remarks"] = [remark in remarks for remark in _REMARKS]
+    if isinstance(picture.image, Deep) and reader.release != FIRST:  # whatever the site's window
+        return _hash_pixels(image.size, picture.image.values.astype(np.float32).tobytes())
+    return _hash_pixels(image.size, image.tobytes())

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
+from fedcausal_app.datasets.fitting import crop_and_resize_grey
 from fedcausal_app.datasets.formats import Labelled
-from fedcausal_app.datasets.images import crop_and_resize_grey
 from fedcausal_app.datasets.layouts import Spec, read_arrays
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_domain_settings

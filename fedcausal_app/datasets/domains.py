@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, decode_domain
+from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.leaks import describe_near_copies, hold_apart
 from fedcausal_app.datasets.partitioner import Partitioner, check_enough
 from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
@@ -15,6 +17,7 @@ from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.windows import Scale, describe_differences, distinct_scales
 
 
 class DomainData:
@@ -30,7 +33,9 @@ class DomainData:
         settings: DataSettings,
         official_tests: bool = False,
         is_whole: bool = True,
+        reader: Reader | None = None,
     ) -> None:
+        self._reader = reader or Reader.of(settings)
         self._collection, self._settings = collection, settings
         check_readable(settings.data, len(collection.records), collection.skipped, settings)
         domains = collection.by_domain()
@@ -121,49 +126,42 @@ class DomainData:
         else:
             data = self._load_test(site, decoded, self._partitioner)
         if site == self._sites_of.get(domain, [domain])[0]:  # each file is reported once
-            data = replace(data, skipped=decoded.skipped)
+            warnings, notes = decoded.warnings + data.warnings, decoded.notes
+            if domain in self._sites_of:
+                notes = [*notes, *describe_near_copies(decoded, self._partitioner.copies[domain])]
+            data = replace(data, skipped=decoded.skipped, warnings=warnings, notes=notes)
         if site == (self.sources or self.targets)[0]:
-            skipped = data.skipped | self._collection.skipped
-            data = replace(data, skipped=skipped, warnings=self._collection.warnings)
-        return data
+            whole, differ = self._collection, describe_differences(self._scales(preprocessing))
+            warnings = whole.warnings + ([differ] if differ else []) + data.warnings
+            skipped, notes = data.skipped | whole.skipped, whole.notes + data.notes
+            data = replace(data, skipped=skipped, warnings=warnings, notes=notes)
+        return replace(data, scale=decoded.scale)
 
     def _decode(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
         if (domain, preprocessing) not in self._decoded:
-            decoded = decode_domain(domain, self._records[domain], preprocessing)
+            reader = self._reader
+            if self._sites_of and domain not in self._sites_of:  # as the model will read them
+                known = distinct_scales(self._scales(preprocessing).values())
+                reader = replace(reader, known=known)
+            decoded = decode_domain(domain, self._records[domain], preprocessing, reader)
             check_readable(domain, len(decoded.records), decoded.skipped, self._settings)
             self._decoded[domain, preprocessing] = decoded
         return self._decoded[domain, preprocessing]
 
+    def _scales(self, preprocessing: Preprocessing) -> dict[str, Scale]:
+        """The scale of each source domain that has deep images."""
+        scales = {name: self._decode(name, preprocessing).scale for name in self._sites_of}
+        return {name: scale for name, scale in scales.items() if scale}
+
     def _load_test(self, site: str, decoded: DecodedDomain, partitioner: Partitioner) -> SiteData:
-        """A target's images. Those whose pixels or group a source has too are marked or dropped."""
-        pictures: set[bytes] = set()
-        groups: set[str] = set()
+        domain = self._domain_of[site]
+        used: dict[str, list[int]] = {name: [] for name in partitioner.domains}
         for source, splits in partitioner.sites.items():
-            used = partitioner.domains[self._domain_of[source]]
-            rows = np.concatenate(list(splits.values()))
-            pictures.update(used.pictures[rows].tolist())
-            groups.update(name_key(used.records[row].group) for row in rows)
-        groups.discard("")
-        tested = partitioner.tests.get(self._domain_of[site], np.arange(len(decoded.records)))
-        is_copy = np.array([one in pictures for one in decoded.pictures[tested].tolist()], bool)
-        in_group = [name_key(decoded.records[row].group) in groups for row in tested]
-        is_seen = is_copy | np.array(in_group, bool)
-        images = decoded.images.take(tested)
-        warnings = []
-        if is_seen.any():
-            how = "also stand in" if is_copy[is_seen].all() else "share pixels or a group with"
-            leak = f"{is_seen.sum():,} of the {len(tested):,} images of {site!r} {how} a source"
-            if self._settings.duplicates == "drop":
-                images = images.take(np.flatnonzero(~is_seen))
-                warnings = [f"{leak}: left out."]
-            else:
-                images = replace(images, novel=~is_seen)
-                warnings = [f"{leak}, which flatters its score. duplicates=drop leaves them out."]
-        if not len(images):
-            raise InputError(
-                f"No image is left to test {site!r} on. Add images that no source has."
-            )
-        return SiteData(decoded.classes, {site: images}, {}, self._domain_of[site], warnings)
+            used[self._domain_of[source]] += np.concatenate(list(splits.values())).tolist()
+        tested = partitioner.tests.get(domain, np.arange(len(decoded.records)))
+        domains = {**partitioner.domains, domain: decoded}
+        images, warnings = hold_apart(site, domains, used, (domain, tested), self._settings)
+        return SiteData(decoded.classes, {site: images}, {}, domain, warnings)
 
 
 def _is_test(record: Record) -> bool:

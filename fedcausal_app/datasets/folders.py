@@ -9,6 +9,7 @@ from fedcausal_app.datasets.records import Collection, Record, check_distinct, p
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
+from fedcausal_app.settings.layout import ANY
 
 _WRAPPERS = {"images", "imgs", "kfold"}
 _ANNOTATIONS = {"masks", "labels", "annotations"}  # where they lie beside `images`
@@ -27,13 +28,23 @@ class _Leaf(NamedTuple):
 
 
 def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
-    """List the images laid out as `<domain>/<class>/<image>` or as `<class>/<image>`.
+    """List all images below a folder, as `arrange` does."""
+    return arrange(root, list(find_images(root)), has_domains)
+
+
+def arrange(
+    root: Path, images: list[Path], has_domains: bool | None = None, layout: str | None = None
+) -> Collection:
+    """Label the images by their folders: as `layout` says, or as `[<domain>/]<class>/<image>`.
 
     If `has_domains` is unset, the top folders are domains when most images lie two or more levels
     down.
     """
-    warnings: list[str] = []
-    leaves = _find_leaves(root, warnings)
+    found = Collection([])
+    named = layout.split("/") if layout else []
+    leaves = _find_leaves(root, images, found, is_literal="split" in named or ANY in named)
+    if layout:
+        return _by_layout(root, leaves, named, found)
     if has_domains is None:
         shallow = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) == 1)
         deep = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) > 1)
@@ -46,18 +57,40 @@ def read_folder(root: Path, has_domains: bool | None = None) -> Collection:
             "Give the folder above the domains' or the classes' folders."
         )
     _check_names(root, placed, depth)
-    records = [
-        Record(image, levels[depth - 1], levels[0] if has_domains else root.name, part)
-        for levels, part, images in placed
-        for image in images
-    ]
-    strays = [image for leaf in leaves if len(leaf.levels) < depth for image in leaf.images]
+    guess = ["site", "class"][-depth:]
+    _by_layout(root, leaves, guess, found)
+    found.notes.append(f"The folders are read as {'/'.join(guess)}. 'layout' names other levels.")
     if has_domains and (apart := _shares_no_class(placed)):
-        warnings.append(
+        found.warnings.append(
             f"{root / apart} shares no class with another domain. If its folders are not classes "
-            "but patients or batches, list the images in a CSV manifest."
+            "but patients or batches, set layout=class/group or layout=class."
         )
-    return Collection(records, dict.fromkeys(map(str, strays), "not in a class's folder"), warnings)
+    deeper = [leaf for leaf in placed if len(leaf.levels) > depth and len(leaf.images) > 1]
+    if 2 * sum(len(leaf.images) for leaf in deeper) > len(found.records):
+        found.warnings.append(
+            f"Most images lie in folders below their class, such as {deeper[0].images[0].parent}. "
+            f"If those are patients, set layout={'/'.join(guess)}/group to keep each together."
+        )
+    return found
+
+
+def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], found: Collection) -> Collection:
+    """Add a record for each image that lies deep enough to have a class, a site and a split."""
+    for levels, part, images in leaves:
+        cells = {"split": part} | dict(zip(named, levels, strict=False))
+        if not cells.keys() >= set(named) - {"group", ANY}:
+            found.skipped |= dict.fromkeys(map(str, images), "not in a class's folder")
+        elif cells["split"] and not part_of(cells["split"]):
+            raise InputError(
+                f"In {images[0].parent}, {cells['split']!r} is no split. Call it train, val or "
+                "test, or correct 'layout'."
+            )
+        else:
+            names = cells["class"], cells.get("site", root.name), cells["split"]
+            found.records += [Record(image, *names, cells.get("group", "")) for image in images]
+    if not found.records:
+        raise InputError(f"{root} has no images laid out as {'/'.join(named)}. Correct 'layout'.")
+    return found
 
 
 def _shares_no_class(leaves: Sequence[_Leaf]) -> str | None:
@@ -69,16 +102,20 @@ def _shares_no_class(leaves: Sequence[_Leaf]) -> str | None:
     return min(apart) if apart and len(domains) > 1 else None
 
 
-def _find_leaves(root: Path, warnings: list[str]) -> list[_Leaf]:
+def _find_leaves(root: Path, files: list[Path], found: Collection, is_literal: bool) -> list[_Leaf]:
+    """The folders that hold images. If `is_literal`, splits and wrappers count as levels too."""
     images: defaultdict[_Folder, list[Path]] = defaultdict(list)
-    for image in find_images(root):
+    for image in files:
         images[image.parts[len(root.parts) : -1]].append(image)
     children = _children(images)
     if masks := [path for path in images if _is_annotation(path, children)]:
-        warnings.append(
+        found.ignored |= {str(one): "a mask" for path in masks for one in images[path]}
+        found.warnings.append(
             f"Folders beside `images`, such as {root.joinpath(*masks[0])}, are ignored."
         )
         children = _children(images.keys() - set(masks))
+    if is_literal:
+        return [_Leaf(path, "", images[path]) for path in sorted(images.keys() - set(masks))]
 
     with_parts = {folder for folder in children if _holds_parts(root, folder, children)}
     part_depths = {len(folder) for folder in with_parts}

@@ -1,29 +1,33 @@
 """The one image reader, shared by training and prediction."""
 
-import io
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedcausal_app.datasets.colorspace import to_srgb
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.corruptions import corrupt
+from fedcausal_app.datasets.decoding.deep import Deep
+from fedcausal_app.datasets.decoding.formats import decode, from_pillow
+from fedcausal_app.datasets.decoding.picture import TOO_LARGE, DecodingError, Picture, Remark
+from fedcausal_app.datasets.fitting import is_long, to_pixels
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.windows import Scale, Window
 
-MOST_PIXELS = 175_000_000
 MOST_BYTES = 2**31  # of a file
-# The formats are named because Pillow hands some others, such as EPS, to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}
 SUFFIXES |= {".webp", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif"}
+SUFFIXES |= {".heic", ".heif", ".dcm", ".dicom"}
 # Images that we cannot read. They are listed as skipped, so that none goes missing unseen.
-FOREIGN_SUFFIXES = {".heic", ".heif", ".jxl", ".dcm", ".dicom", ".nii", ".svs", ".svg", ".psd"}
-FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw"}
+FOREIGN_SUFFIXES = {".jxl", ".nii", ".svs", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+CONVERT = "convert it to PNG or TIFF"
 
 
 class UnreadableImageError(InputError):
@@ -46,76 +50,104 @@ def read_file(path: Path) -> bytes:
         raise UnreadableImageError(path, error.strerror or one_line(error)) from error
 
 
+@dataclass(frozen=True)
+class Reader:
+    """How files become 8-bit pictures."""
+
+    release: Release = LATEST
+    window: Window | None = None  # the user's
+    known: tuple[Scale, ...] = ()  # the training sites' scales, for images of a new site
+
+    @classmethod
+    def of(cls, settings: DataSettings) -> Self:
+        """The reader that these settings ask for."""
+        return cls(settings.compatibility, settings.fixed_window)
+
+    @property
+    def windows(self) -> list[Window]:
+        """The windows that are given or known."""
+        return [self.window] if self.window else [scale.window for scale in self.known]
+
+    def load(
+        self, source: Source | Image.Image, read: Callable[[Path], bytes] = read_file
+    ) -> Picture:
+        """Decode an image. `read` gives the bytes of each file that it is made from."""
+        if isinstance(source, Image.Image):
+            return from_pillow(source, self.release == FIRST)
+        if isinstance(source, Path):
+            return self._load_file(source, read)
+        if isinstance(source, Collage):
+            picture, mask, background = (self.open(path, read) for path in source)
+            background = ImageOps.fit(background, picture.size, Image.Resampling.LANCZOS)
+            mask = mask.convert("L").resize(picture.size)
+            return Picture(Image.composite(picture, background, mask))
+        if isinstance(source, Corrupted):
+            clean = self.open(source.picture, read)
+            return Picture(corrupt(clean, source.corruption, source.severity))
+        return Picture(Image.fromarray(source).convert("RGB"))
+
+    def limits(self, picture: Picture) -> Window | None:
+        """The picture's darkest and brightest value, if it needs a scale shared with others."""
+        deep = picture.image
+        if not isinstance(deep, Deep) or deep.viewed is not None:
+            return None
+        return None if self.window or self.release == FIRST else deep.limits
+
+    def show(self, picture: Picture, scale: Scale | None) -> tuple[Image.Image, list[Remark]]:
+        """The picture in RGB, and all that there is to remark on it."""
+        image, remarks = picture.image, list(picture.remarks)
+        if isinstance(deep := image, Deep):
+            if self.window:
+                window = self.window
+            elif deep.viewed is not None:
+                deep, window = replace(deep, values=deep.viewed), (0, 1)
+            else:
+                window = scale.window if scale else deep.window_by_depth(self.release == FIRST)
+            shown = from_pillow(deep.shown(window), self.release == FIRST)
+            is_flat = deep.is_flattened_by(window) or _is_blank(deep, image)
+            image, remarks = shown.image, remarks + [*shown.remarks] + [Remark.FLATTENED] * is_flat
+        assert isinstance(image, Image.Image)
+        return image, remarks + [Remark.LONG] * is_long(image.size)
+
+    def open(
+        self, source: Source | Image.Image, read: Callable[[Path], bytes] = read_file
+    ) -> Image.Image:
+        """One image on its own, in RGB. If it is deep, it takes `window` or that of its depth."""
+        return self.show(self.load(source, read), None)[0]
+
+    def _load_file(self, path: Path, read: Callable[[Path], bytes]) -> Picture:
+        suffix = path.suffix.lower()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return decode(read(path), suffix, self.release == FIRST)
+        except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
+            raise
+        except DecodingError as error:
+            raise UnreadableImageError(path, str(error)) from None
+        except Image.DecompressionBombError:
+            raise UnreadableImageError(path, TOO_LARGE) from None
+        except UnidentifiedImageError:
+            reason = CONVERT if suffix in FOREIGN_SUFFIXES else "not in a known image format"
+            raise UnreadableImageError(path, reason) from None
+        except Exception as error:  # decoders raise nearly anything on a damaged file
+            raise UnreadableImageError(path, one_line(error)) from error
+
+
+def _is_blank(viewed: Deep, stored: Image.Image | Deep) -> bool:
+    """Whether a file's own window has made one shade of values that differ."""
+    return len({*viewed.limits}) == 1 and isinstance(stored, Deep) and len({*stored.limits}) > 1
+
+
 def open_image(source: Source, read: Callable[[Path], bytes] = read_file) -> Image.Image:
-    """The whole picture, in RGB. `read` gives the bytes of each file that it is made from."""
-    if isinstance(source, Collage):
-        picture, mask, background = (open_image(path, read) for path in source)
-        background = ImageOps.fit(background, picture.size, Image.Resampling.LANCZOS)
-        return Image.composite(picture, background, mask.convert("L").resize(picture.size))
-    if isinstance(source, Corrupted):
-        return corrupt(open_image(source.picture, read), source.corruption, source.severity)
-    if not isinstance(source, Path):
-        return Image.fromarray(source).convert("RGB")
-    too_large = UnreadableImageError(source, f"over {MOST_PIXELS:,} pixels")
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(io.BytesIO(read(source)), formats=_FORMATS) as image,
-        ):
-            if image.width * image.height > MOST_PIXELS:
-                raise too_large
-            return to_srgb(image)
-    except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        is_foreign = source.suffix.lower() in FOREIGN_SUFFIXES
-        reason = "convert it to PNG or TIFF" if is_foreign else "not in a known image format"
-        raise UnreadableImageError(source, reason) from None
-    except Exception as error:  # decoders raise nearly anything on a damaged file
-        raise UnreadableImageError(source, one_line(error)) from error
-
-
-def read_image(source: Source, preprocessing: Preprocessing) -> Pixels:
-    """Decode, crop and resize an image, to uint8 pixels of shape (3, size, size)."""
-    return to_pixels(open_image(source), preprocessing)
+    """One image on its own, in RGB."""
+    return Reader().open(source, read)
 
 
 def prepare(image: Image.Image, preprocessing: Preprocessing) -> Pixels:
     """`read_image`, for an image that is already open."""
-    return to_pixels(to_srgb(image), preprocessing)
+    return to_pixels(Reader().open(image), preprocessing)
 
 
-def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
-    """Crop and resize an RGB picture, to uint8 pixels of shape (3, size, size)."""
-    return np.asarray(crop_and_resize(picture, preprocessing)).transpose(2, 0, 1)
-
-
-def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The picture as a square of `preprocessing.size` pixels."""
-    resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    left, top, right, bottom = _box(image.size, preprocessing)
-    size = preprocessing.size
-    # Across and then down. Left to itself, Pillow's order and so its rounding vary by version.
-    narrow = image.resize((size, image.height), resampling, box=(left, 0, right, image.height))
-    return narrow.resize((size, size), resampling, box=(0, top, size, bottom))
-
-
-def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels:
-    """`crop_and_resize` for many grey images at once, as two passes over a strip of their rows."""
-    resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    left, top, right, bottom = _box((images.shape[2], images.shape[1]), preprocessing)
-    for start, end in ((left, right), (top, bottom)):
-        rows = images.reshape(-1, images.shape[2])
-        box = (start, 0, end, len(rows))
-        strip = Image.fromarray(rows).resize((preprocessing.size, len(rows)), resampling, box=box)
-        images = np.asarray(strip).reshape(len(images), -1, preprocessing.size).transpose(0, 2, 1)
-    return images
-
-
-def _box(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[float, float, float, float]:
-    width, height = size
-    across = (width if preprocessing.squeeze else min(size)) * preprocessing.crop
-    down = (height if preprocessing.squeeze else min(size)) * preprocessing.crop
-    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2
+def read_image(source: Source, preprocessing: Preprocessing) -> Pixels:
+    """Decode, crop and resize an image on its own, to uint8 pixels of shape (3, size, size)."""
+    return to_pixels(open_image(source), preprocessing)

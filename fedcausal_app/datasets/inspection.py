@@ -1,74 +1,169 @@
 """Summarise a dataset for `fedcausal inspect`."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fedcausal_app.datasets.confounding import find_confounding
-from fedcausal_app.datasets.decoded import decode_domain
-from fedcausal_app.datasets.records import Collection, describe
-from fedcausal_app.names import name_key, spellings
+from fedcausal_app.datasets.decoded import DICOM_GROUP, decode_domain
+from fedcausal_app.datasets.duplicates import number_copies
+from fedcausal_app.datasets.fitting import to_pixels
+from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.records import Collection, Record, describe
+from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import FORMAT
-
-_SMALLEST = Preprocessing(1, interpolation="nearest")  # only the hashes matter here
-
-
-def inspect_collection(collection: Collection) -> dict[str, Any]:
-    """Count a dataset's classes, skipped files and duplicates. `docs/data.md` lists the keys."""
-    by_domain = collection.by_domain()
-    decoded = {name: decode_domain(name, records, _SMALLEST) for name, records in by_domain.items()}
-    classes = spellings(name for one in decoded.values() for name in one.classes)
-    skipped = dict(collection.skipped)
-    domains: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    pictures: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # by domain or split
-    labelled: defaultdict[bytes, dict[str, str]] = defaultdict(dict)
-    for domain, one in decoded.items():
-        skipped |= one.skipped
-        parts = spellings(record.part for record in one.records)
-        hashes = one.pictures.tolist()
-        for row, (record, picture) in enumerate(zip(one.records, hashes, strict=True)):
-            part, label = parts[name_key(record.part)], classes[name_key(record.label)]
-            if len(decoded) == 1:  # one domain is counted by split
-                group = name = part or domain
-            else:
-                group, name = domain, f"{domain}/{part}" if part else domain
-            domains[group][label] += 1
-            pictures[name][picture] += 1
-            labelled[picture].setdefault(label, describe(record, row))
-
-    repeats = {name: counts.total() - len(counts) for name, counts in pictures.items()}
-    return {
-        "format": FORMAT,
-        "classes": list(classes.values()),
-        "domains": {name: dict(counts) for name, counts in domains.items()},
-        "splits": {name: counts.total() for name, counts in pictures.items()},
-        "missing": {
-            name: absent
-            for name, counts in domains.items()
-            if (absent := [label for label in classes.values() if label not in counts])
-        },
-        "imbalance": {name: max(c.values()) / min(c.values()) for name, c in domains.items()},
-        "confounding": find_confounding(domains) if len(decoded) > 1 else None,
-        "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
-        "duplicates": {
-            "repeats": {name: count for name, count in repeats.items() if count},
-            "shared": _shared(pictures),
-            "conflicts": [labels for labels in labelled.values() if len(labels) > 1],
-        },
-        "warnings": collection.warnings,
-    }
+from fedcausal_app.windows import describe_differences
 
 
-def _shared(pictures: dict[str, Counter[bytes]]) -> list[dict[str, Any]]:
-    """For each pair of splits, how many images of the first are also in the second."""
-    homes: defaultdict[bytes, list[str]] = defaultdict(list)
-    for name, counts in pictures.items():
-        for picture in counts:
-            homes[picture].append(name)
-    pairs: Counter[tuple[str, str]] = Counter()
-    for picture, names in homes.items():
-        pairs.update({(a, b): pictures[a][picture] for a in names for b in names if a != b})
-    return [
-        {"images_of": name, "also_in": other, "count": count, "total": pictures[name].total()}
-        for (name, other), count in sorted(pairs.items())
-    ]
+class _Image(NamedTuple):
+    record: Record
+    domain: str
+    row: int
+    label: str
+    column: str  # of the table: its domain, or its split if there is one domain
+    split: str
+    copy: int  # shared by exact and near copies
+
+    @property
+    def name(self) -> str:
+        return describe(self.record, self.row)
+
+
+class Inspection:
+    """A collection with all its images read."""
+
+    def __init__(self, collection: Collection, settings: DataSettings) -> None:
+        self._collection, self._reader = collection, Reader.of(settings)
+        smallest = Preprocessing(1, interpolation="nearest", fit=settings.fitting)
+        self._domains = {
+            name: decode_domain(name, records, smallest, self._reader)
+            for name, records in collection.by_domain().items()
+        }
+        self._classes = spellings(name for one in self._domains.values() for name in one.classes)
+        self._images = [
+            image
+            for name, copies in number_copies(self._domains, settings).items()
+            for image in self._images_of(name, copies.tolist())
+        ]
+
+    def _images_of(self, domain: str, copies: list[int]) -> Iterator[_Image]:
+        records = self._domains[domain].records
+        parts = spellings(record.part for record in records)
+        splits = {key: f"{domain}/{part}" if part else domain for key, part in parts.items()}
+        for row, (record, copy) in enumerate(zip(records, copies, strict=True)):
+            column, split = domain, splits[name_key(record.part)]
+            if len(self._domains) == 1:
+                column = split = parts[name_key(record.part)] or domain
+            label = self._classes[name_key(record.label)]
+            yield _Image(record, domain, row, label, column, split, copy)
+
+    def summary(self) -> dict[str, Any]:
+        """The counts, and all that was skipped, ignored or copied. `docs/data.md` has the keys."""
+        whole, domains = self._collection, self._domains.values()
+        counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for image in self._images:
+            counts[image.column][image.label] += 1
+        skipped = whole.skipped | {path: why for d in domains for path, why in d.skipped.items()}
+        scales = {name: one.scale for name, one in self._domains.items() if one.scale}
+        warnings = whole.warnings + [text for one in domains for text in one.warnings]
+        if empty := [name for name, one in self._domains.items() if not one.records]:
+            warnings.append(f"No file of {some_of(map(repr, empty))} can be read as an image.")
+        warnings += filter(None, [describe_differences(scales)])
+        if shared := self._shared_groups():
+            first = shared[0]
+            who = repr(first["group"]) if first["group"] else "that of " + first["files"][0]
+            warnings.append(
+                f"{len(shared):,} patient(s) or group(s) are at several sites or splits, such as "
+                f"{who} at {' and '.join(first['at'])}, which flatters a test. If each site "
+                "numbers its own patients, put the site's name in front of the number."
+            )
+        return {
+            "format": FORMAT,
+            "classes": list(self._classes.values()),
+            "domains": {name: dict(own) for name, own in counts.items()},
+            "splits": dict(Counter(image.split for image in self._images)),
+            "missing": {
+                name: absent
+                for name, own in counts.items()
+                if (absent := [label for label in self._classes.values() if label not in own])
+            },
+            "imbalance": {name: max(c.values()) / min(c.values()) for name, c in counts.items()},
+            "confounding": find_confounding(counts) if len(domains) > 1 else None,
+            "sizes": {name: _sizes(d.sizes) for name, d in self._domains.items() if d.records},
+            "windows": {name: list(scale.window) for name, scale in scales.items()},
+            "columns": whole.columns,
+            "ignored": whole.ignored,
+            "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
+            "duplicates": self._duplicates(),
+            "shared_groups": shared,
+            "warnings": warnings,
+            "notes": whole.notes + [text for one in domains for text in one.notes],
+        }
+
+    def samples(
+        self, count: int, preprocessing: Preprocessing
+    ) -> Iterator[tuple[str, str, str, Pixels]]:
+        """Up to `count` images of each column and class, each with these two and its own name."""
+        cells = defaultdict(list)
+        for image in self._images:
+            cells[image.column, image.label].append(image)
+        for (column, label), images in cells.items():
+            for place in np.unique(np.linspace(0, len(images) - 1, count).round().astype(int)):
+                image = images[place]
+                picture = self._reader.load(image.record.image)
+                shown = self._reader.show(picture, self._domains[image.domain].scale)[0]
+                yield column, label, image.name, to_pixels(shown, preprocessing)
+
+    def _duplicates(self) -> dict[str, Any]:
+        sizes = Counter(image.copy for image in self._images)
+        totals = Counter(image.split for image in self._images)
+        sets = defaultdict(list)
+        for image in self._images:
+            if sizes[image.copy] > 1:
+                sets[image.copy].append(image)
+        repeats: Counter[str] = Counter()
+        shared: Counter[tuple[str, str]] = Counter()
+        conflicts, files = [], []
+        for images in sets.values():
+            homes = Counter(image.split for image in images)
+            repeats.update({name: count - 1 for name, count in homes.items() if count > 1})
+            shared.update({(a, b): homes[a] for a in homes for b in homes if a != b})
+            if len(labels := {image.label: image.name for image in images[::-1]}) > 1:
+                conflicts.append(dict(sorted(labels.items())))
+            pictures = {self._domains[image.domain].pictures[image.row] for image in images}
+            files.append({"exact": len(pictures) == 1, "files": [one.name for one in images]})
+        return {
+            "repeats": dict(repeats),
+            "shared": [
+                {"images_of": name, "also_in": other, "count": count, "total": totals[name]}
+                for (name, other), count in sorted(shared.items())
+            ],
+            "conflicts": conflicts,
+            "sets": files,
+        }
+
+    def _shared_groups(self) -> list[dict[str, Any]]:
+        """The groups that have images at several sites or splits, with one file from each."""
+        homes: defaultdict[str, dict[str, _Image]] = defaultdict(dict)
+        for image in self._images:
+            if image.record.group:
+                homes[name_key(image.record.group)].setdefault(image.split, image)
+        shared = []
+        for found in (found for found in homes.values() if len(found) > 1):
+            group = next(iter(found.values())).record.group
+            name = None if group.startswith(DICOM_GROUP) else group
+            shared.append(
+                {"group": name, "at": [*found], "files": [i.name for i in found.values()]}
+            )
+        return shared
+
+
+def _sizes(sizes: Any) -> dict[str, list[int]]:
+    """The width and height of the smallest, the median and the largest image."""
+    ranked = sizes[np.argsort(sizes.prod(axis=1), kind="stable")].tolist()
+    return {"smallest": ranked[0], "median": ranked[len(ranked) // 2], "largest": ranked[-1]}

@@ -1,56 +1,55 @@
-"""A CSV manifest: a row for each image."""
+"""A label file: a table with a row for each image."""
 
-import os
-from collections.abc import Callable
-from functools import cache
+import re
 from pathlib import Path
-from unicodedata import normalize
 
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.labels.cells import is_blank
+from fedcausal_app.datasets.labels.columns import Roles, read_roles
+from fedcausal_app.datasets.labels.findings import UNCERTAIN, read_labels
+from fedcausal_app.datasets.labels.locating import Locator
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
-from fedcausal_app.datasets.tables import read_table
 from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
-from fedcausal_app.storage import user_path
+from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.storage import cache_folder
 
-_SITES = ("site", "domain", "hospital", "centre", "center", "client")
-_GROUPS = ("group", "patient", "subject")
-_ENDINGS = ("", "id", "name", "no", "number")
-# Where a file has several names for one column, the earliest here is taken.
-_COLUMNS = {
-    "path": ["path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img"],
-    "label": ["label", "class", "classname", "category"],
-    "site": [name + end for name in _SITES for end in _ENDINGS],
-    "split": ["split", "subset", "set", "partition"],
-    "group": [name + end for name in _GROUPS for end in _ENDINGS],
-}
-_BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+_PATIENT_FOLDER = re.compile(r"(?:^|[/\\])((?:patient|subject)[_-]?\d+)[/\\]", re.IGNORECASE)
 
 
-def read_manifest(path: Path) -> Collection:
-    """List the images of a CSV manifest. Rows without a path or a label are skipped."""
-    collection = Collection([])
-    listing = cache(_list_folder)  # each folder is listed once
+def read_manifest(path: Path, settings: DataSettings) -> Collection:
+    """List the images of a label file. Rows without a path or a label are skipped."""
+    roles = read_roles(path, settings)
+    labels, notes = read_labels(roles, settings), [roles.describe()]
+    texts, sites, parts, groups = (_cells(roles, r) for r in ("path", "site", "split", "group"))
+    if not any(groups) and not settings.columns.group and settings.compatibility != FIRST:
+        groups = _patients_in(texts, notes)
+    files = _locate(path, texts, settings, notes)
+    ignored = dict.fromkeys(roles.ignored, "a column without a role")
+    collection = Collection(
+        [], {}, roles.warnings, notes + roles.table.notes, roles.shown(), ignored
+    )
     seen: dict[Path, tuple[int, Record]] = {}
-    for line, cells in read_table(path, _COLUMNS, required=("path", "label")):
-        cells = {key: "" if cell.lower() in _BLANKS else cell for key, cell in cells.items()}
-        if not cells["path"]:
+    rows = zip(roles.table.rows, texts, labels, sites, parts, groups, strict=True)
+    for (line, _), text, label, *others in rows:
+        if not text:
             collection.skipped[f"{path}, line {line}"] = "no path"
             continue
-        image = _find_file(path.parent, cells["path"], listing)
-        if not cells["label"]:
-            collection.skipped[str(image)] = f"no label in line {line}"
+        image = files[text]
+        if not label.name:
+            left_out = collection.ignored if label.why_not == UNCERTAIN else collection.skipped
+            left_out[str(image)] = label.why_not
             continue
-        names = (cells.get(column, "") for column in ("label", "site", "split", "group"))
-        record = Record(image, *names)
+        record = Record(image, label.name, *others)
         if record.part and not part_of(record.part):
             raise InputError(
                 f"{path}, line {line}: unknown split {record.part!r}. "
-                "Write train, validation or test."
+                "Write train, validation or test, or set columns.split=none."
             )
         first_line, first = seen.setdefault(image, (line, record))
-        if list(map(name_key, first[1:])) != list(map(name_key, record[1:])):
+        if first is not record and [*map(name_key, first[1:])] != [*map(name_key, record[1:])]:
             raise InputError(
-                f"{path}: lines {first_line} and {line} disagree about {cells['path']}. Remove one."
+                f"{path}: lines {first_line} and {line} disagree about {text}. Remove one."
             )
     # By path, so that sorting the sheet changes no result.
     records = [seen[image][1] for image in sorted(seen)]
@@ -60,6 +59,39 @@ def read_manifest(path: Path) -> Collection:
         part = record.part or part_of_group.get(name_key(record.group), "")
         collection.records.append(record._replace(domain=record.domain or "images", part=part))
     return collection
+
+
+def list_files(path: Path, settings: DataSettings, notes: list[str]) -> list[Path]:
+    """The files that a table names, in its order, whether or not it labels them."""
+    roles = read_roles(path, settings, needs_labels=False)
+    notes += [f"The column {roles.shown()['path']!r} of {path} names the images.", *roles.warnings]
+    return list(_locate(path, _cells(roles, "path"), settings, notes).values())
+
+
+def _cells(roles: Roles, role: str) -> list[str]:
+    return ["" if is_blank(cell) else cell for cell in roles.cells(role)]
+
+
+def _locate(
+    path: Path, texts: list[str], settings: DataSettings, notes: list[str]
+) -> dict[str, Path]:
+    is_copy = path.is_relative_to(cache_folder().absolute())  # of a Python dataset
+    locator = Locator(path, settings.images, settings.compatibility != FIRST and not is_copy)
+    files = locator.locate([text for text in texts if text])
+    notes += locator.notes
+    return files
+
+
+def _patients_in(texts: list[str], notes: list[str]) -> list[str]:
+    """The patient that each path names, as `train/patient0007/study1/view1.jpg` does."""
+    patients = [found[1] if (found := _PATIENT_FOLDER.search(text)) else "" for text in texts]
+    if len(set(patients) - {""}) < 2:
+        return [""] * len(texts)
+    notes.append(
+        f"The paths' folders give the groups, such as {max(patients)!r}. "
+        "columns.group=none turns that off."
+    )
+    return patients
 
 
 def _check(records: list[Record], where: Path) -> None:
@@ -81,29 +113,3 @@ def _check(records: list[Record], where: Path) -> None:
                 f"{where}: group {record.group!r} is in both {other} and {side}. Put it in one, "
                 "or remove the split column."
             )
-
-
-def _find_file(root: Path, text: str, listing: Callable[[Path], dict[str, list[str]]]) -> Path:
-    """Find a file as Windows would: with either slash, and in any letter case."""
-    exact = root / user_path(text)
-    if os.path.lexists(exact):
-        return exact
-    wanted = root / text.replace("\\", "/")
-    found = Path(wanted.anchor)
-    for name in wanted.relative_to(found).parts:
-        matches = listing(found).get(_folded(name), [])
-        found /= matches[0] if len(matches) == 1 else name
-    return found
-
-
-def _list_folder(folder: Path) -> dict[str, list[str]]:
-    """The names in a folder, grouped by their case-folded form."""
-    names: dict[str, list[str]] = {}
-    if os.path.isdir(folder) and os.access(folder, os.R_OK):
-        for name in os.listdir(folder):
-            names.setdefault(_folded(name), []).append(name)
-    return names
-
-
-def _folded(name: str) -> str:
-    return normalize("NFC", name).casefold()

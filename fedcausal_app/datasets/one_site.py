@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.folders import read_folder
-from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.own_data import read_own
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.types import SiteData
 from fedcausal_app.errors import InputError
@@ -17,11 +17,11 @@ from fedcausal_app.settings.schema import DataSettings
 SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "classes_per_client")
 
 
-def read_site(name: str, path: Path) -> Collection:
-    """List a deployed site's folder or manifest, as one domain called `name`."""
+def read_site(name: str, path: Path, settings: DataSettings) -> Collection:
+    """List a deployed site's folder or label file, as one domain called `name`."""
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Correct 'data' in the profile.")
-    found = read_folder(path, has_domains=False) if path.is_dir() else read_manifest(path)
+    found = read_own(path, settings, has_domains=False)
     return replace(found, records=[record._replace(domain=name) for record in found.records])
 
 
@@ -32,12 +32,20 @@ class OneSite:
     """
 
     def __init__(
-        self, name: str, path: Path, trains: bool, domain: str | None, settings: DataSettings
+        self,
+        name: str,
+        path: Path,
+        trains: bool,
+        domain: str | None,
+        settings: DataSettings,
+        reader: Reader | None = None,
     ) -> None:
         is_target = not trains or name_key(name) in map(name_key, settings.target)
         own = {key: DataSettings.model_fields[key].default for key in SIMULATION_ONLY}
         settings = settings.model_copy(update=own | {"target": (name,) if is_target else ()})
-        self._data = DomainData(read_site(name, path), settings, is_whole=False)
+        self._data = DomainData(
+            read_site(name, path, settings), settings, is_whole=False, reader=reader
+        )
         self.sources, self.targets = self._data.sources, self._data.targets
         self._domain = domain
 

@@ -11,7 +11,8 @@ from functools import partial
 import numpy as np
 
 from fedcausal_app.datasets import partitions
-from fedcausal_app.datasets.decoded import DecodedDomain, first_occurrences, number_units
+from fedcausal_app.datasets.decoded import DecodedDomain, first_occurrences
+from fedcausal_app.datasets.duplicates import number_copies, number_units
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.errors import InputError
@@ -36,7 +37,8 @@ class Partitioner:
     ) -> None:
         self.domains, self._settings = domains, settings
         self._rng = partial(derive_rng, settings.seed)
-        self._units = number_units(domains) if domains else {}
+        self.copies = number_copies(domains, settings)
+        self._units = number_units(domains, self.copies)
         self._side = np.full(1 + max((u.max() for u in self._units.values()), default=0), _FREE)
         self._parts = {
             domain: np.array([part_of(record.part) or "" for record in decoded.records])
@@ -67,7 +69,7 @@ class Partitioner:
         """The images outside the user's own test part, less the repeats if they are dropped."""
         pool = np.flatnonzero(self._parts[domain] != "test")
         if self._settings.duplicates == "drop":
-            return pool[first_occurrences(self.domains[domain].pictures[pool])]
+            return pool[first_occurrences(self.copies[domain][pool])]
         return pool
 
     def _assign(self, domain: str, sites: list[str]) -> None:
@@ -90,7 +92,7 @@ class Partitioner:
                 raise InputError(
                     f"Site {site!r} cannot be split: its images are copies of, or share groups "
                     "with, images on one side of another site's split. Lower 'clients', or "
-                    "remove the copies."
+                    "remove the copies. near-duplicates=false counts only exact ones."
                 )
             self.sites[site] = {"train": shard[~validates], "validation": shard[validates]}
 
@@ -145,6 +147,6 @@ def check_enough(domain: str, images: int, clients: int, least: int = 2) -> None
         where = " on one side of its own split" if least == 1 else ""
         raise InputError(
             f"Domain {domain!r} has {images} usable image(s) or group(s){where} for {clients} "
-            "client(s), and each needs one to train on and one to validate. Add images or lower "
-            "'clients'."
+            "client(s), and each needs one to train on and one to validate. Copies of a picture "
+            "count as one. Add images or lower 'clients'."
         )

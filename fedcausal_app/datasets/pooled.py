@@ -53,6 +53,7 @@ class PooledData:
             {path: why for one in members for path, why in one.skipped.items()},
             POOLED,
             [warning for one in members for warning in one.warnings],
+            [note for one in members for note in one.notes],
         )
 
 

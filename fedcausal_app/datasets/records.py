@@ -65,6 +65,10 @@ class Collection:
     records: list[Record]
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it has no record
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # how the data was understood
+    columns: dict[str, str] = field(default_factory=dict)  # role: the column that has it
+    # A column, file or folder that is no image to learn from: why it was passed over.
+    ignored: dict[str, str] = field(default_factory=dict)
 
     def by_domain(self) -> dict[str, list[Record]]:
         """The records in order of domain and class, with one spelling for each name."""

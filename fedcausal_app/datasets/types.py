@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.windows import Scale
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
@@ -76,6 +77,8 @@ class SiteData:
     skipped: dict[str, str] = field(default_factory=dict)  # path: why it could not be read
     domain: str | None = None  # shared by the sites that divide one domain's images
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # how its data was read
+    scale: Scale | None = None  # of its deep images
 
 
 class FederatedData(Protocol):

@@ -1,23 +1,35 @@
-"""Find image files, and pass over what operating systems and notebooks leave beside them."""
+"""Find image files, and account for all else that lies among them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from fedcausal_app.datasets.decoding.formats import DICOM_MARK
 from fedcausal_app.datasets.images import FOREIGN_SUFFIXES, SUFFIXES
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import user_path
 
 DEEPEST = 32
+NO_IMAGE, EMPTY, LITTER = "not an image", "a folder without images", "hidden, or a system's own"
 _LISTED_SUFFIXES = SUFFIXES | FOREIGN_SUFFIXES
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
-_LITTER |= {"system volume information"}
+_LITTER |= {"system volume information", "thumbs.db", "desktop.ini", "dicomdir"}
 
 
-def find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every image below, in a fixed order. Links are followed, unless they lead in a circle."""
+def find_images(
+    folder: Path,
+    ignored: dict[str, str] | None = None,
+    by_suffix_only: bool = False,
+    ancestors: tuple[Path, ...] = (),
+) -> Iterator[Path]:
+    """Every image below, in a fixed order. Links are followed, unless they lead in a circle.
+
+    Each file and folder that is passed over is added to `ignored`, with the reason.
+    """
+    ignored = {} if ignored is None else ignored
     real = folder.resolve()
     if real in ancestors:
+        ignored[str(folder)] = "a link that leads in a circle"
         return
     if len(ancestors) > DEEPEST:
         raise InputError(f"{folder} lies over {DEEPEST} folders deep. Move its images up.")
@@ -31,23 +43,29 @@ def find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
             f"Cannot open the folder {folder}: {error.strerror}. Check the path."
         ) from None
     for name, is_folder in entries:
+        path = folder / name
         if name.startswith((".", "~$")) or name.lower() in _LITTER:
-            continue
-        if is_folder:
-            yield from find_images(folder / name, (*ancestors, real))
-        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES:
-            yield folder / name
+            ignored[str(path)] = LITTER
+        elif is_folder:
+            images = find_images(path, ignored, by_suffix_only, (*ancestors, real))
+            if first := next(images, None):
+                yield first
+                yield from images
+            else:
+                ignored.setdefault(str(path), EMPTY)
+        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES or (
+            not by_suffix_only and _is_dicom(path)
+        ):
+            yield path
+        else:
+            ignored[str(path)] = NO_IMAGE
 
 
-def expand_folders(paths: Iterable[Path]) -> list[Path]:
-    """The given files, and the images in the given folders."""
-    images = []
-    for given in paths:
-        path = user_path(given)
-        if not path.exists():
-            raise InputError(f"There is no file or folder {path}. Check the path.")
-        found = list(find_images(path)) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"{path} has no images. Give a folder of JPEG, PNG or TIFF files.")
-        images += found
-    return images
+def _is_dicom(path: Path) -> bool:
+    """Scanners name these files without a suffix, or by a number full of dots."""
+    place, mark = DICOM_MARK
+    with suppress(OSError):
+        if path.is_file():  # a pipe would never answer
+            with path.open("rb") as file:
+                return file.read(place.stop)[place] == mark
+    return False

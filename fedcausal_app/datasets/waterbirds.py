@@ -21,10 +21,11 @@ from fedcausal_app.datasets.decoded import (
     first_occurrences,
 )
 from fedcausal_app.datasets.formats import reading
+from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.labels.tables import read_table
 from fedcausal_app.datasets.layouts import Spec
 from fedcausal_app.datasets.records import Collage, Collection, Record, Source
 from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_domain_settings
-from fedcausal_app.datasets.tables import read_table
 from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
@@ -52,12 +53,13 @@ def read_birds(card: Spec) -> list[Bird]:
 
 
 def _official(folder: Path) -> list[Bird]:
-    columns = {name: [name] for name in ("imgfilename", "y", "split", "place")}
     with reading(folder / "metadata.csv"):
+        table = read_table(folder / "metadata.csv", lambda names: 2 * ("img_filename" in names))
+        columns = map(table.column, ("img_filename", "y", "place", "split"))
         return [
-            Bird(folder / name, name, int(row["y"]), int(row["place"]), row["split"] == "2")
-            for _, row in read_table(folder / "metadata.csv", columns, columns)
-            if (name := row["imgfilename"])
+            Bird(folder / name, name, int(species), int(place), split == "2")
+            for name, species, place, split in zip(*columns, strict=True)
+            if name
         ]
 
 
@@ -159,7 +161,8 @@ class WaterbirdsData:
         rows = np.flatnonzero(self._is_test == is_test)
         if is_test not in self._decoded:
             records = as_collection([self._birds[row] for row in rows]).records
-            domain = decode_domain("test" if is_test else "train", records, preprocessing)
+            name = "test" if is_test else "train"
+            domain = decode_domain(name, records, preprocessing, Reader.of(self._settings))
             check_readable(self._settings.data, len(domain.records), domain.skipped, self._settings)
             self._decoded[is_test] = domain
         domain = self._decoded[is_test]

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.datasets.inspection import inspect_collection
+from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.datasets.one_site import read_site
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.deployment import keys
@@ -33,6 +33,7 @@ from fedcausal_app.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.resolution import resolve
+from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import absolute_backbone
 from fedcausal_app.storage import cache_folder, user_path
 
@@ -61,7 +62,7 @@ def examine(
         ("cache", partial(_room, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
     ]
     if data:
-        checks.append(("data", lambda: _summary(read_collection(resolve({"data": data})))))
+        checks.append(("data", lambda: _data_summary(resolve({"data": data}))))
     if backbone:
         checks.append(("weights", partial(_weights, absolute_backbone(backbone))))
     if profile:
@@ -78,7 +79,8 @@ def examine(
 
 
 def _site_checks(profile: SiteProfile) -> Iterator[Check]:
-    yield "data", lambda: _summary(read_site(profile.name, profile.data))
+    settings = profile.applied_to(Settings.from_flat({}))
+    yield "data", lambda: _summary(read_site(profile.name, profile.data, settings), settings)
     yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
     for folder in profile.encoders:
         yield "weights", partial(_local_weights, folder)
@@ -125,13 +127,18 @@ def _room(folder: Path, fix: str) -> str:
     return f"{folder}, {free:.0f} GB free"
 
 
-def _summary(collection: Collection) -> str:
-    found = inspect_collection(collection)
+def _data_summary(settings: Settings) -> str:
+    return _summary(read_collection(settings), settings)
+
+
+def _summary(collection: Collection, settings: Settings) -> str:
+    found = Inspection(collection, settings).summary()
     domains = found["domains"].values()
     if not (images := sum(sum(counts.values()) for counts in domains)):
         raise InputError("No image can be read. `fedcausal inspect` says why.")
     classes = len({name for counts in domains for name in counts})
-    return f"{images:,} images of {classes} classes, {len(found['skipped'])} file(s) skipped"
+    counts = f"{images:,} images of {classes} classes, {len(found['skipped'])} file(s) skipped"
+    return " ".join([f"{counts}.", *found["warnings"]]) if found["warnings"] else counts
 
 
 def _weights(backbone: str) -> str:

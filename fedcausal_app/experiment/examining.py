@@ -39,7 +39,7 @@ def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
 
 def own_images(folder: Path, model: Model) -> Split:
     """The images in a `<class>/<image>` folder whose class the model knows."""
-    data = OneSite("here", folder.absolute(), False, None, Settings.from_flat({}))
+    data = OneSite("here", folder.absolute(), False, None, Settings.from_flat({}), model.reader)
     loaded = data.load("here", model.preprocessing)
     if not len(split := loaded.splits["here"].relabel(loaded.classes, model.classes)):
         raise InputError(

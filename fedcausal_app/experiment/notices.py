@@ -20,6 +20,7 @@ from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.windows import describe_differences
 
 _FEW_SITES = 100
 
@@ -28,6 +29,8 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     """What is about to run, on what, and with which prompts."""
     settings = method.settings
     yield _introduction(settings, federation)
+    for site in federation.sites.values():
+        yield from site.notes
     trains_all = not (settings.frozen or settings.is_tuned)
     is_heavy = is_published(settings.backbone) and trains_all and settings.rounds
     if _is_on_cpu(federation) and is_heavy and not settings.preset:
@@ -68,6 +71,8 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield f"{settings.backbone} has no text tower, so 'prompt' and 'descriptions' do nothing."
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
+        given += [key for key in ("images", "layout", "finding") if getattr(settings, key)]
+        given += [f"columns.{role}" for role, name in settings.columns if name]
         if ignored := given if settings.data == AT_SITES else ["data", *given]:
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."
     elif _is_on_cpu(federation) and settings.device == "auto" and choose_device().type == "cuda":
@@ -93,6 +98,8 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield "The targets adapt to their own unlabelled images: they are no longer unseen."
     for site in sites.values():
         yield from site.warnings
+    if federation.is_deployed and (differ := describe_differences(federation.scales)):
+        yield differ
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
         yield (f"Skipped {len(skipped)} file(s), such as {skipped[0]}. result.json names them all.")
     for name in federation.targets:

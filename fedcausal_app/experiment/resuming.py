@@ -17,7 +17,15 @@ from fedcausal_app.storage import damaged, read_json
 from fedcausal_app.trust import check_code_of
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
-CHANGEABLE = ("rounds", "engine", "cluster", "quorum", "round-timeout", "connect-timeout", "data")
+CHANGEABLE: tuple[str, ...] = (
+    "rounds",
+    "engine",
+    "cluster",
+    "quorum",
+    "round-timeout",
+    "connect-timeout",
+)
+CHANGEABLE += ("data", "images")
 CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard")
 CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch", "deterministic")
 

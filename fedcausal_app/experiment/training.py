@@ -25,6 +25,7 @@ from fedcausal_app.server.history import History, KeptRound
 from fedcausal_app.server.scoring import analyse_at_sources, score_at_targets
 from fedcausal_app.storage import write_json
 from fedcausal_app.strategies import SiteStrategy
+from fedcausal_app.windows import distinct_scales
 
 _SECONDS_BETWEEN_REPORTS = 600
 
@@ -64,7 +65,8 @@ def train_and_test(
     def save() -> None:
         folder.retire_result()
         model = strategy.method, federation.plan, federation.classes, kept.weights
-        save_model(folder.path / "model", *model, analysis.calibration, analysis.skipped)
+        scales = distinct_scales(federation.scales.values())
+        save_model(folder.path / "model", *model, analysis.calibration, analysis.skipped, scales)
 
     if (folder.path / "result.json").exists():  # the old model serves until the new is tested
         tests = test()

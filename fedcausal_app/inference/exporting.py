@@ -61,7 +61,12 @@ def export_onnx(
     for node in proto.graph.node:  # the exporter's notes name files of this machine
         del node.metadata_props[:]
     proto.doc_string = _INPUT
-    described = {"format": FORMAT, "classes": model.classes, "skipped": model.skipped}
+    described: dict[str, Any] = {
+        "format": FORMAT,
+        "classes": model.classes,
+        "skipped": model.skipped,
+    }
+    described["windows"] = model.reader.windows  # the caller applies one to deep images
     for key, value in (described | {"preprocessing": asdict(model.preprocessing)}).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     content = proto.SerializeToString()

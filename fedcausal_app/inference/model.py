@@ -12,19 +12,22 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.datasets.folders import read_folder
-from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.own_data import list_images, read_own
+from fedcausal_app.datasets.python import export_dataset
 from fedcausal_app.datasets.types import Pixels
-from fedcausal_app.datasets.walk import expand_folders
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.metrics import Metrics, auc, score
+from fedcausal_app.events import tell
 from fedcausal_app.hardware import choose_device
 from fedcausal_app.inference import model_files
+from fedcausal_app.inference.reading import each_image, read_each
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings.layers import absolute_backbone
+from fedcausal_app.settings.layers import absolute_backbone, reading_settings, with_absolute_paths
 from fedcausal_app.storage import damaged, user_path
 from fedcausal_app.trust import import_stored
 
@@ -51,7 +54,8 @@ class Model:
 
     It needs no training data. If its encoder is frozen it needs that encoder's files, and
     `backbone` can say where they are on this machine. `adapt` overrides the run's setting.
-    `trust_code` lets it import a method from the model's own folder.
+    `trust_code` lets it import a method from the model's own folder. Other keywords say how images
+    are found and read: `columns`, `images`, `layout`, `finding`, `uncertain`, `fit` and `window`.
     """
 
     def __init__(
@@ -61,7 +65,9 @@ class Model:
         adapt: bool | None = None,
         backbone: str | None = None,
         trust_code: bool = False,
+        **settings: Any,
     ) -> None:
+        self._settings = reading_settings(settings)
         description_path = model_files.find_description(user_path(path))
         description = model_files.read_description(description_path)
         folder = description_path.parent
@@ -72,6 +78,7 @@ class Model:
             )
             self.classes: list[str] = list(description["classes"])
             self.preprocessing = Preprocessing(**description["preprocessing"])
+            self.reader = model_files.reader_of(description)
             self.adapt = bool(description["adapt"] if adapt is None else adapt)
             if backbone and not description["encoder"]:
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
@@ -84,16 +91,31 @@ class Model:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise damaged(description_path, error) from error
+        if "fit" in self._settings.model_fields_set:
+            self.preprocessing = replace(self.preprocessing, fit=self._settings.fit)
+        if "window" in self._settings.model_fields_set:  # `auto` then measures the given images
+            self.reader = Reader(window=self._settings.fixed_window)
         self.network.to(choose_device(device)).eval()
         self._batch = inference_batch(self.preprocessing.size)
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """Label files, folders, PIL images or uint8 arrays (height, width[, channels])."""
+        """Label files, folders, tables of paths, PIL images or uint8 arrays (height, width, 3)."""
         return list(self.stream(images))
 
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
         """`predict`, with only one batch in memory at a time."""
-        sources = _each_image(images)
+        yield from self.stream_sources(each_image(images, self.files_in))
+
+    def files_in(self, paths: Iterable[Path]) -> list[Path]:
+        """The files that `predict` would label, of these files, folders and tables."""
+        files, notes = list_images(paths, self._settings, keeps_masks=self.reader.release == FIRST)
+        for text in notes:
+            tell("note", text)
+        return files
+
+    def stream_sources(self, images: Iterable[Path | Image.Image]) -> Iterator[Prediction]:
+        """`stream`, for single images only. A file that is missing gets an `error`."""
+        sources = read_each(iter(images), self.reader, self.preprocessing)
         if self.adapt:  # it needs all of the images at once, though only their features
             yield from self._predict_together(sources)
         else:
@@ -107,21 +129,15 @@ class Model:
         order = np.argsort(-row, kind="stable")[:count]
         return [(self.classes[index], float(row[index])) for index in order]
 
-    def _predict_together(self, sources: Iterator[Path | Image.Image]) -> list[Prediction]:
+    def _predict_together(
+        self, sources: Iterator[tuple[Path | None, Pixels | str]]
+    ) -> list[Prediction]:
         blanks: list[Prediction] = []  # one for each source, with only its path and any error
 
         def readable() -> Iterator[Pixels]:
-            for source in sources:
-                if not isinstance(source, Path):
-                    blanks.append(Prediction(None))
-                    yield prepare(source, self.preprocessing)
-                    continue
-                try:
-                    image = read_image(source, self.preprocessing)
-                except UnreadableImageError as error:
-                    blanks.append(Prediction(source, error=error.reason))
-                else:
-                    blanks.append(Prediction(source))
+            for path, image in sources:
+                blanks.append(Prediction(path, error=image if isinstance(image, str) else None))
+                if not isinstance(image, str):
                     yield image
 
         pixels = readable()
@@ -156,23 +172,32 @@ class Model:
         """Whether its predictions have an `outlier_score`."""
         return type(self.network).outlier_scores is not Classifier.outlier_scores
 
-    def evaluate(self, folder: PathLike) -> Metrics:
-        """Score a `<class>/<image>` folder as a run scores a target."""
-        found = read_folder(user_path(folder), has_domains=False)
+    def evaluate(self, folder: Any) -> Metrics:
+        """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target."""
+        path = (
+            user_path(folder) if isinstance(folder, str | os.PathLike) else export_dataset(folder)
+        )
+        if not path.exists():
+            raise InputError(f"There is no folder or file {path}. Check the path.")
+        settings = with_absolute_paths(self._settings.model_copy(update={"data": str(path)}))
+        found = read_own(path, settings, has_domains=False)
+        for kind, texts in (("note", found.notes), ("warning", found.warnings)):
+            for text in texts:
+                tell(kind, text)
         number = {name_key(name): index for index, name in enumerate(self.classes)}
         known = [record for record in found.records if name_key(record.label) in number]
         labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
         skipped: dict[str, str | None] = dict(found.skipped)
         outputs, truth = [], []
-        for path, prediction in zip(labels, self.stream(labels), strict=True):
+        for prediction, file in zip(self.stream_sources(labels), labels, strict=True):
             if prediction.log_probabilities is None:
-                skipped[str(path)] = prediction.error
+                skipped[str(file)] = prediction.error
             else:
                 outputs.append(prediction.log_probabilities)
-                truth.append(labels[path])
+                truth.append(labels[file])
         if not outputs:
             raise InputError(
-                f"{folder} has no readable image of a class that the model knows. Give a folder "
+                f"{path} has no readable image of a class that the model knows. Give a folder "
                 f"with one folder for each class: {', '.join(self.classes[:10])}."
             )
         scored = np.stack(outputs), np.array(truth)
@@ -184,26 +209,3 @@ class Model:
             "skipped": skipped,
             "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),
         }
-
-
-def _each_image(images: Any) -> Iterator[Path | Image.Image]:
-    if isinstance(images, str | os.PathLike):
-        yield from expand_folders([Path(images)])
-    elif isinstance(images, Image.Image):
-        yield images
-    elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind not in "OU":
-        is_shaped = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
-        if images.dtype != np.uint8 or not is_shaped:
-            raise InputError(
-                f"Cannot read a {images.dtype} array of shape {images.shape} as an image. "
-                "Give uint8 values shaped (height, width) or (height, width, channels)."
-            )
-        yield Image.fromarray(images[..., 0] if images.shape[2:] == (1,) else images)
-    elif isinstance(images, Iterable) and not hasattr(images, "detach"):
-        for item in images:
-            yield from _each_image(item)
-    else:
-        raise InputError(
-            f"Cannot read a {type(images).__name__} as an image. "
-            "Give paths, PIL images or uint8 NumPy arrays."
-        )

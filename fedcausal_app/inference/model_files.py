@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.images import Reader
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
@@ -20,9 +21,10 @@ from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
 from fedcausal_app.names import spellings
 from fedcausal_app.plan import Plan, backbone_over
-from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.preprocessing import Fit, Preprocessing
 from fedcausal_app.settings import Settings
 from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
+from fedcausal_app.windows import Scale
 
 # The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
 _CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]
@@ -41,6 +43,12 @@ class _Preprocessing(BaseModel, strict=True):
     std: Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=3, max_length=3)]
     squeeze: bool = False
     bgr: bool = False
+    fit: Fit = "own"
+
+
+class _Depth(BaseModel, strict=True):
+    window: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)] | None = None
+    scales: list[_Channels] = []
 
 
 class _Encoder(BaseModel, strict=True):
@@ -59,6 +67,7 @@ class _Description(BaseModel, strict=True):
     temperature: FiniteFloat = Field(1.0, gt=0)
     skipped: list[str] = []
     settings: dict[str, Any] = {}
+    depth: _Depth = _Depth()
 
 
 def save_model(
@@ -69,6 +78,7 @@ def save_model(
     weights: Arrays,
     calibration: Calibration,
     skipped: Sequence[str],
+    scales: Sequence[Scale] = (),
 ) -> None:
     """Write the weights, the calibration and `model.json`, which describes and pins both."""
     if calibration.familiar:
@@ -86,6 +96,7 @@ def save_model(
         "adapt": plan.settings.adapt,
         "classes": list(classes),
         "preprocessing": asdict(plan.preprocessing),
+        "depth": {"window": plan.settings.fixed_window, "scales": scales},
         "weights_sha256": sha256(weights),
         "temperature": calibration.temperature,
         "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
@@ -104,7 +115,8 @@ def read_description(path: Path) -> dict[str, Any]:
         # A file of release 0.1 has no checksum, so these two checks catch what edits they can.
         if checked.classes != list(spellings(checked.classes).values()):
             raise ValueError("its classes are not in the order of the model's outputs")
-        if checked.encoder and checked.encoder.preprocessing != checked.preprocessing:
+        own = checked.preprocessing.model_copy(update={"fit": "own"})
+        if checked.encoder and checked.encoder.preprocessing != own:
             raise ValueError("its preprocessing is not its encoder's")
     except ValidationError as error:
         problem = error.errors()[0]
@@ -123,8 +135,16 @@ def skipped_in(description: Mapping[str, Any]) -> list[str]:
     return [f"{NO_UNFAMILIAR_FLAG}: its run did not fit that."] if lacks_flag else []
 
 
+def reader_of(description: Mapping[str, Any]) -> Reader:
+    """The reader that gives new images as the model's run read its own."""
+    depth = _Depth.model_validate(description.get("depth", {}))
+    window = (depth.window[0], depth.window[1]) if depth.window else None
+    scales = tuple(Scale(*scale) for scale in depth.scales)
+    return Reader(description.get("compatibility", FIRST), window, scales)
+
+
 def _checksum(description: Mapping[str, Any]) -> str:
-    keys = [*_CHECKED, "settings"] if "settings" in description else _CHECKED
+    keys = [*_CHECKED, *(key for key in ("settings", "depth") if key in description)]
     return json_sha256([description.get(key) for key in keys])
 
 

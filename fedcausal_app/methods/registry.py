@@ -9,6 +9,7 @@ from fedcausal_app.methods.rules import load_rule as load_rule
 from fedcausal_app.settings.schema import (
     IF_TUNED,
     REFERENCE_METHODS,
+    Columns,
     Options,
     Privacy,
     Settings,
@@ -104,8 +105,8 @@ def check_options(settings: Settings, own: "type[FedAvg] | None" = None) -> None
 
 
 def describe_options() -> dict[str, tuple[Any, str]]:
-    """The default and meaning of every key with a dot: `dp.*`, and the methods' and rules' own."""
-    described = Privacy.describe("dp.")
+    """The default and meaning of every key with a dot, such as `dp.*` and the methods' own."""
+    described = Columns.describe("columns.") | Privacy.describe("dp.")
     for name, options_type in OPTIONS.items():
         described |= options_type.describe(f"{name}.")
     return described

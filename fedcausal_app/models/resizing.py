@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
 
 _ONE = 2.0**22
 
@@ -28,18 +28,27 @@ def crop_and_resize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """From (image, height, width, 3) bytes to (image, 3, size, size) whole numbers."""
     rows, columns = (torch.arange(side).double() for side in images.shape[1:3])
     shorter = torch.minimum(rows[-1], columns[-1]) + 1
-    crop = torch.tensor(preprocessing.crop, dtype=torch.float64)
-    size = preprocessing.size
+    longer = torch.maximum(rows[-1], columns[-1]) + 1
+    is_long, size = longer > LONGEST_CROPPED * shorter, preprocessing.size
+
+    def kept_of(side: Tensor, if_long: bool) -> Tensor:
+        squeeze, crop = preprocessing.geometry(if_long)
+        return (side if squeeze else shorter) * torch.tensor(crop, dtype=torch.float64)
 
     def resize_last(values: Tensor, positions: Tensor) -> Tensor:
         side = positions[-1] + 1
-        kept = (side if preprocessing.squeeze else shorter) * crop
+        kept = torch.where(is_long, kept_of(side, True), kept_of(side, False))
         start, end = ((side - kept) / 2).float(), ((side + kept) / 2).float()
-        scale = (end - start).double() / size
-        centres = start.double() + (torch.arange(size).double() + 0.5) * scale
+        filled = torch.full_like(side, size)
+        if preprocessing.fit == "pad":
+            filled = (side * size / longer).floor().clamp(min=1)
+        places = torch.arange(size).double() - ((size - filled) / 2).floor()
+        is_inside = (places >= 0) & (places < filled)
+        scale = (end - start).double() / filled
+        centres = start.double() + (places * is_inside + 0.5) * scale
         distances = ((positions[:, None] + 0.5 - centres) / scale.clamp(min=1)).abs()
         weights = FILTERS[preprocessing.interpolation](distances)
-        weights = (weights / weights.sum(dim=0) * _ONE + 0.5).floor()
+        weights = (weights / weights.sum(dim=0) * _ONE + 0.5).floor() * is_inside
         return ((values @ weights) / _ONE + 0.5).floor().clamp(0, 255)
 
     narrow = resize_last(images.permute(0, 3, 1, 2).double(), columns)

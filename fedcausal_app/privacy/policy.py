@@ -34,6 +34,8 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
         "counts": (WITHHELD, WITHHELD),  # but see `PrivacyPolicy.describe`
         "skipped": (OPEN, WITHHELD),
         "warnings": (OPEN, WITHHELD),
+        "notes": (WITHHELD, WITHHELD),
+        "scale": (WITHHELD, WITHHELD),
     },
     # A site's own network may have learnt from its images.
     replies.InitialWeights: {"weights": (WITHHELD, WITHHELD), "frozen": _ALWAYS_OPEN},

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from fedcausal_app.protocol.payload import ArrayGroup, Payload
 
@@ -24,6 +24,8 @@ class SiteInfo(Reply):
     counts: dict[str, dict[str, Count]] = Field(default={})  # split: class: images
     skipped: dict[str, str] = Field(default={})  # file: why it cannot be read
     warnings: list[str] = Field(default=[])
+    notes: list[str] = Field(default=[])  # how its data was read
+    scale: Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)] | None = None
     device: str
     precision: str
     threads: int

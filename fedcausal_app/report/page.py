@@ -31,6 +31,13 @@ class Table(NamedTuple):
     lines: list[list[str]]  # the first is the header
 
 
+class Gallery(NamedTuple):
+    """A row of small pictures."""
+
+    title: str
+    pictures: list[tuple[str, str]]  # each one's name and data URL
+
+
 @dataclass
 class Section:
     """A heading with its note, tables and charts. An empty one is left off the page."""
@@ -39,6 +46,10 @@ class Section:
     charts: list[Chart] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     note: str = ""
+    galleries: list[Gallery] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.charts or self.tables or self.note or self.galleries)
 
 
 @dataclass
@@ -61,16 +72,21 @@ def is_report(path: Path) -> bool:
     return MARK.encode() in start or bool(re.match(rb'{\s*"format": \d+,\s*"facts": \[', start))
 
 
-def write_page(page: Page, path: Path) -> None:
-    """Write the page to `path`, and its numbers to the `.json` file beside it."""
-    sections = [one for one in page.sections if one.charts or one.tables or one.note]
+def render_page(page: Page) -> str:
+    """The page as one HTML file, which loads nothing else."""
+    sections = list(filter(None, page.sections))
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = environment.from_string(TEMPLATE)
-    html = template.render(page=page, sections=sections, files=_files, mark=MARK)
+    return template.render(page=page, sections=sections, files=_files, mark=MARK)
+
+
+def write_page(page: Page, path: Path) -> None:
+    """Write the page to `path`, and its numbers to the `.json` file beside it."""
+    sections, html = page.sections, render_page(page)
     with atomic(path, durable=False) as scratch:
         scratch.write_text(html, encoding="utf-8")
     numbers = {

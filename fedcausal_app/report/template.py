@@ -34,6 +34,8 @@ dl .lead dd.value { font-size: 2.4rem; line-height: 1.15; }
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
 figure { margin: 0; break-inside: avoid; }
 img { width: 100%; height: auto; }
+.gallery { margin-bottom: .8rem; }
+.gallery img { width: 7.6rem; border: 1px solid #d5dae1; }
 a { color: #00609a; }
 nav a { display: inline-block; padding: .3rem .7rem .3rem 0; }
 .wide { overflow-x: auto; margin: 0 0 1.6rem; }
@@ -82,6 +84,11 @@ tbody th { font-weight: 400; }
 <tbody>{% for line in table.lines[1:] %}
 <tr><th>{{ line[0] }}</th>{% for cell in line[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</tbody></table></div>
+{% endfor %}
+{% for gallery in section.galleries %}
+<figure class="gallery"><figcaption><h3>{{ gallery.title }}</h3></figcaption>
+{% for name, link in gallery.pictures %}<img alt="{{ name }}" title="{{ name }}" src="{{ link }}">
+{% endfor %}</figure>
 {% endfor %}
 <div class="charts">
 {% for chart in section.charts %}{% set file = files(chart) %}

@@ -18,6 +18,7 @@ from fedcausal_app.server.node_registry import NodeRegistry
 from fedcausal_app.server.transport import Reminder
 from fedcausal_app.settings.layers import NO_POOLING
 from fedcausal_app.settings.schema import REFERENCE_METHODS
+from fedcausal_app.windows import Scale
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ class Federation:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
         return Origin(self.plan.run_id, self.sites, pin, self.class_counts)
+
+    @property
+    def scales(self) -> dict[str, Scale]:
+        """The scale of each source that has deep images, unless privacy withholds it."""
+        scales = {name: self.sites[name].scale for name in self.sources}
+        return {name: Scale(*one) for name, one in scales.items() if one and one[0] < one[1]}
 
     def unknown_classes(self, site: str) -> list[str]:
         """A site's classes that no source has."""

@@ -8,9 +8,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.files import read_yaml, shipped
-from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, RIVALS, Settings
+from fedcausal_app.settings.schema import (
+    AT_SITES,
+    LOCAL_ENGINES,
+    RIVALS,
+    Columns,
+    Listing,
+    Settings,
+)
 from fedcausal_app.storage import user_path
 
 Layer = dict[str, Any]
@@ -26,10 +33,17 @@ def with_absolute_paths(settings: Settings) -> Settings:
         update={
             "out": _absolute(settings.out),
             "data": data if is_name else _absolute(data),
+            "images": tuple(_images_folder(folder, data) for folder in settings.images),
             "backbone": absolute_backbone(settings.backbone),
             "engine": absolute_engine(settings.engine),
         }
     )
+
+
+def _images_folder(folder: str, data: str) -> str:
+    """People name it from where they stand, or from where the label file lies."""
+    beside = user_path(data).parent / user_path(folder)
+    return _absolute(beside if beside.is_dir() and not user_path(folder).is_dir() else folder)
 
 
 def gather(flags: Mapping[str, Any]) -> Layer:
@@ -42,6 +56,15 @@ def gather(flags: Mapping[str, Any]) -> Layer:
         texts = read_yaml(user_path(str(given.pop("descriptions"))))
         given = flatten({"descriptions": texts}) | given
     return given
+
+
+def reading_settings(flags: Mapping[str, Any]) -> Settings:
+    """The settings of `predict` and `evaluate`, which only say how images are found and read."""
+    given = gather(flags)
+    valid = [*Columns.describe("columns."), *Listing.describe(), "fit", "window"]
+    if strays := given.keys() - set(valid):
+        raise unknown("setting for a model's images", min(strays), valid)
+    return Settings.from_flat(given)
 
 
 def names_python_object(data: str) -> bool:

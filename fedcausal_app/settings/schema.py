@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeGuard
 
 from pydantic import (
@@ -19,7 +20,9 @@ from pydantic import (
 
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.preprocessing import Fit
 from fedcausal_app.settings import families
+from fedcausal_app.settings.layout import checked_layout
 
 
 class Options(BaseModel):
@@ -96,6 +99,25 @@ def _known_device(name: str) -> str:
     return name
 
 
+def _folder_list(value: object) -> tuple[str, ...]:
+    """Only a text is split at commas, so that a folder in a list may have one in its name."""
+    return tuple(map(str, value)) if is_list(value) else split_commas(value)
+
+
+def _joined(value: object) -> object:
+    return ",".join(map(str, value)) if is_list(value) else value
+
+
+def _checked_window(text: str) -> str:
+    if text == "auto":
+        return text
+    with suppress(ValueError):
+        low, high = map(float, text.split(","))
+        if -1e30 < low < high < 1e30:
+            return f"{low:.10g},{high:.10g}"
+    raise ValueError("it must be 'auto', or LOW,HIGH with LOW below HIGH, as in -160,240")
+
+
 def _one_place_for_the_class(template: str) -> str:
     if template.count("{}") != 1:
         raise ValueError("it needs one {} where the class goes, as in 'a photo of a {}.'")
@@ -110,6 +132,8 @@ Chances = Annotated[
     Field(min_length=1),
 ]
 Device = Annotated[str, AfterValidator(_known_device)]
+FitChoice = Literal["auto", "crop", "squeeze", "pad"]
+WindowChoice = Annotated[str, BeforeValidator(_joined), AfterValidator(_checked_window)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 LOCAL_ENGINES = ("ray", "inline")
@@ -143,6 +167,48 @@ class Privacy(Options):
     classes: Names = Field((), description="The class names. Unset: sites reveal theirs.")
 
 
+class Columns(Options):
+    """A label file's columns. Users write its keys as `columns.label`."""
+
+    path: str | None = Field(None, description="The column with each image's path, name or id.")
+    label: Annotated[str | None, BeforeValidator(_joined)] = Field(
+        None, description="The column with the class, or several one-hot columns."
+    )
+    site: str | None = Field(None, description="The column with the hospital, or `none`.")
+    split: str | None = Field(None, description="The column with train, val and test, or `none`.")
+    group: str | None = Field(None, description="The column with the patient, or `none`.")
+
+
+class Listing(Options):
+    """How files are matched with labels. At a deployed site, only its profile decides this."""
+
+    columns: Columns = Field(Columns.parse({}), exclude=True)
+    images: Annotated[tuple[str, ...], BeforeValidator(_folder_list)] = Field(
+        (), description="Folders in which a label file's images lie. Unset: its own."
+    )
+    layout: Annotated[str, AfterValidator(checked_layout)] | None = Field(
+        None, description="A folder's levels, such as `site/class/group`. Unset: guessed."
+    )
+    finding: str | None = Field(
+        None, description="Of many findings, the one to tell from all the rest."
+    )
+    uncertain: Literal["skip", "positive", "negative"] = Field(
+        "skip", description="What -1 means in the column of `finding`."
+    )
+
+    def listing(self) -> dict[str, Any]:
+        """Just these settings, by their names in Python."""
+        return {name: getattr(self, name) for name in Listing.model_fields}
+
+
+def with_columns(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat values, with the keys `columns.*` checked and gathered under `columns`."""
+    if "columns" in values:
+        raise InputError("'columns' needs a role. Write columns.label=NAME, for example.")
+    rest = {key: value for key, value in values.items() if not key.startswith("columns.")}
+    return rest | {"columns": Columns.parse(_below("columns", values), "columns.")}
+
+
 class CommonSettings(Options):
     """What every part of a run may depend on."""
 
@@ -173,12 +239,12 @@ class CommonSettings(Options):
         return ":" not in self.algorithm or self.compatibility != FIRST
 
 
-class DataSettings(CommonSettings):
+class DataSettings(Listing, CommonSettings):
     """Which images there are, and how they are divided among sites."""
 
     data: str = Field(
         "colored-digits",
-        description="A folder, a CSV manifest, a card's name or `package.module:dataset`.",
+        description="A folder, a label file, a card's name or `package.module:dataset`.",
     )
     target: Names = Field((), description="Domains that only test the kept model.")
     domains: Names = Field((), description="Use only these domains. Unset: all.")
@@ -206,6 +272,15 @@ class DataSettings(CommonSettings):
     duplicates: Literal["keep", "drop"] = Field(
         "keep", description="`drop` removes repeats from sources, and sources' images from tests."
     )
+    near_duplicates: bool = Field(
+        True, description="Count re-saved, resized, mirrored and turned pictures as copies."
+    )
+    fit: FitChoice = Field(
+        "auto", description="How a picture becomes square. `auto` squeezes long ones whole."
+    )
+    window: WindowChoice = Field(
+        "auto", description="LOW,HIGH: black and white of deep images. `auto`: each site's own."
+    )
     max_unreadable: float = Field(
         0.2, ge=0, le=1, description="Stop if more than this share of a domain cannot be read."
     )
@@ -217,6 +292,17 @@ class DataSettings(CommonSettings):
         tuple(tenth / 10 for tenth in range(11)), description="How often it holds in each test."
     )
     severity: int = Field(5, ge=0, le=5, description="CIFAR-C's corruption level. 0: all five.")
+
+    @property
+    def fixed_window(self) -> tuple[float, float] | None:
+        """The two numbers of `window`, unless it is `auto`."""
+        low, _, high = self.window.partition(",")
+        return (float(low), float(high)) if high else None
+
+    @property
+    def fitting(self) -> Fit:
+        """`fit`, as a `Preprocessing` holds it."""
+        return "own" if self.fit == "auto" and self.compatibility == FIRST else self.fit
 
 
 class ModelSettings(CommonSettings):
@@ -445,7 +531,8 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
         """The settings as users write them."""
         flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions"})
         texts = {f"descriptions.{name}": text for name, text in self.descriptions.items()}
-        return flat | texts | self.options
+        columns = {f"columns.{role}": name for role, name in self.columns if name}
+        return flat | columns | texts | self.options
 
     def decided(self, changes: Mapping[str, Any]) -> Self:
         """The settings with what a run chose for itself, and with `if-tuned.*` if that is LoRA."""
@@ -458,6 +545,7 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """Validate settings as users write them. Unlike `resolve`, it applies no presets."""
+        values = with_columns(values)
         common = {key: value for key, value in values.items() if "." not in key}
         descriptions = _below("descriptions", values)
         dotted = [key for key in values if "." in key and not key.startswith("descriptions.")]

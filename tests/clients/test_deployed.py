@@ -52,6 +52,22 @@ def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
     assert len(list(Path("state-grey").rglob("round-*"))) == 2
 
 
+def test_only_a_sites_profile_says_how_its_files_are_labelled(domains):
+    paths = sorted(domains.glob("grey/*/*"))
+    rows = (
+        f"{path.parent.name}/{path.stem},{path.parent.name},Ms {n}\n"
+        for n, path in enumerate(paths)
+    )
+    Path("grey.csv").write_text("scan,kind,name\n" + "".join(rows))
+    own = {"data": "grey.csv", "images": str(domains / "grey"), "window": "0,9", "fit": "pad"}
+    grid = Profiled(domains, grey=own | {"columns": {"path": "scan", "label": "kind"}})
+    prying = {"columns": {"label": "name"}, "layout": "group/class"}
+    run, _ = run_on_grid(grid, **FOLDER_RUN, data="at-sites", **prying)
+    assert final_hash(run) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
+    assert "ignore: layout, columns.label" in run.result["warnings"][0]
+    assert "kind" not in str(run.result["sites"])
+
+
 def test_sites_differ_in_role_classes_and_limits(domains):
     root = Path(shutil.copytree(domains, "images")).absolute()
     shutil.rmtree(root / "grey" / "one")

@@ -4,17 +4,37 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
+import tifffile
 import transformers
-from support import ROOT, weights_of, with_python_path
+from support import ROOT, noise, save_image, weights_of, with_python_path
 
 import fedcausal_app
 from fedcausal_app.report.charts import Chart
 
 COMMIT = "d60c215e3b33a95f013b3b419f64a2498cc0588b"
+
+
+def write_odd_images(root):
+    """Files of each kind that a later release reads, labels or splits in another way."""
+    rows = ["path,label,hospital,site"]
+    for site, label, number in product(("blue", "grey"), "xy", range(4)):
+        folder, pixels = root / site / label, noise([ord(site[0]), ord(label), number], (32, 80))
+        save_image(folder / f"{number}.png", pixels)
+        save_image(folder / f"{number}_mask.png", pixels[:, ::-1])
+        save_image(folder / f"{number} deep.png", pixels[..., 0].astype(np.uint16) * 8**number)
+        save_image(folder / f"{number} bands.tif", np.dstack([pixels, pixels[..., 0] // 2]))
+        tifffile.imwrite(folder / f"{number} colour.tif", pixels.astype(np.uint16) * 16)
+        rows.append(f"{site}/{label}/{number}.png,{label},h{number % 2},{site}")
+    for name in ("scan.dcm", "IM0001"):
+        shutil.copy(Path(pydicom.__file__).parent / "data/test_files/CT_small.dcm", folder / name)
+    (root / "metadata.csv").write_text("\n".join([*rows, "scan,y,h0,grey"]))
+    return root
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +53,14 @@ def stored(domains, hf_clip, tmp_path_factory):
     processor.save_pretrained(folder / "swapping")
     script = Path(__file__).with_name("store_with_0_1.py")
     done = subprocess.run(
-        [sys.executable, script, domains, hf_clip, folder / "swapping"],
+        [
+            sys.executable,
+            script,
+            domains,
+            hf_clip,
+            folder / "swapping",
+            write_odd_images(folder / "odd"),
+        ],
         cwd=folder,
         env=with_python_path(folder / "source"),
         capture_output=True,
@@ -44,12 +71,21 @@ def stored(domains, hf_clip, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["clip without text", "clip that trains", "unswapped colours", "adapted"]
+    "name",
+    [
+        "clip without text",
+        "clip that trains",
+        "unswapped colours",
+        "adapted",
+        "odd folder",
+        "odd table",
+    ],
 )
 def test_a_run_predicts_and_resumes_as_it_would_have(stored, domains, name):
     run = Path(shutil.copytree(stored / name, "run"))
     expected = json.loads((run / "predictions.json").read_text())
-    found = [one.probabilities for one in fedcausal_app.load(run).predict(domains / "blue")]
+    images = (stored / "odd" if "odd" in name else domains) / "blue"
+    found = [one.probabilities for one in fedcausal_app.load(run).predict(images)]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
     extended = fedcausal_app.resume(run, rounds=2, progress=False)

@@ -53,7 +53,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_file(cold_cache, monkeypatch):
 
     paint(10)
     with monkeypatch.context() as patch:
-        patch.setattr("fedcausal_app.datasets.images.to_srgb", failing)
+        patch.setattr("fedcausal_app.datasets.decoding.formats.to_srgb", failing)
         with pytest.raises(MemoryError):
             decode_all([FILE], SIZE, "")
     assert decode_all([FILE], SIZE, "").unreadable == {}

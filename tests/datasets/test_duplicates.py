@@ -47,7 +47,8 @@ def test_inspect(leaky, capsys, monkeypatch):
 
 def test_a_run_warns_of_a_leak_and_can_drop_it(leaky):
     kept = fedcausal_app.run(**FOLDER_RUN, data=leaky).result
-    assert "7 of the 67 images of 'blue' also stand in a source" in kept["warnings"][0]
+    assert "7 of the 67 images of 'blue' also stand in a source" in kept["warnings"][1]
+    assert "copy-00.bmp is a copy of" in kept["warnings"][1]
     (leaky / "yellow/zero/mislabelled.png").unlink()
     kept, dropped = (
         fedcausal_app.run(**FOLDER_RUN, data=leaky, duplicates=rule) for rule in ("keep", "drop")

@@ -167,12 +167,12 @@ def test_names_that_mean_different_things_stay_apart(pair):
 
 def test_too_many_unreadable_files_stop_the_run(copy):
     for path in copy.glob("grey/one/*"):
-        path.rename(path.with_suffix(".heic")).write_text("from a phone")
+        path.rename(path.with_suffix(".cr2")).write_text("from a camera")
     with pytest.raises(InputError, match=r"20 of the 60 files of 'grey'.*convert it"):
         fedcausal_app.run(**FOLDER_RUN, data=copy)
     assert (
         "Skipped 20"
-        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][0]
+        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][-1]
     )
 
 

@@ -174,7 +174,7 @@ def cached(tmp_path, monkeypatch):
 
 
 def test_a_warm_cache_decodes_nothing(cached, monkeypatch):
-    monkeypatch.delattr(cache, "open_image")
+    monkeypatch.delattr(cache.Reader, "load")
     assert np.array_equal(cache.decode_all([cached], EIGHT, "a")[0][0, 0], GREY)
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, ROOT, call_main
 
 import fedcausal_app
-from fedcausal_app.datasets.images import to_pixels
+from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.models.resizing import crop_and_resize
 from fedcausal_app.preprocessing import Preprocessing
 
@@ -26,13 +26,14 @@ classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
 print(json.dumps([classes, *(output.tolist() for output in outputs)]))
 """
 sides = st.integers(1, 70)
+fits = st.sampled_from(["own", "auto", "crop", "squeeze", "pad"])
 
 
-@given(sides, sides, sides, st.sampled_from([1, 0.875]), st.booleans(), st.booleans())
-def test_the_resize_gives_pillows_bytes(height, width, size, crop, is_cubic, squeeze):
-    preprocessing = Preprocessing(
-        size, crop, "bicubic" if is_cubic else "bilinear", squeeze=squeeze
-    )
+@settings(max_examples=150)
+@given(sides, sides, sides, st.sampled_from([1, 0.875]), st.booleans(), st.booleans(), fits)
+def test_the_resize_gives_pillows_bytes(height, width, size, crop, is_cubic, squeeze, fit):
+    kind = "bicubic" if is_cubic else "bilinear"
+    preprocessing = Preprocessing(size, crop, kind, squeeze=squeeze, fit=fit)
     image = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
     resized = crop_and_resize(torch.from_numpy(image)[None], preprocessing)[0].numpy()
     assert np.array_equal(resized, to_pixels(Image.fromarray(image), preprocessing))

@@ -1,5 +1,6 @@
 """The default encoder's published weights, on real photographs."""
 
+import json
 from pathlib import Path
 
 import matplotlib.cbook
@@ -9,6 +10,7 @@ from sklearn.datasets import load_sample_image
 from support import command
 
 from fedcausal_app.comparison.running import Comparison
+from fedcausal_app.experiment.previewing import SIGLIP_VIEW
 
 METHODS = ["zero-shot", "fedclip", "promptfl", "faa-clip", "caufed-clip", "fedcausal"]
 
@@ -39,3 +41,6 @@ def test_no_text_method_falls_to_chance(hub_environment):
     assert "Encoding 18 images with hf:google/siglip-base-patch16-224 will take" in done.stdout
     scores = {one["method"]: one["accuracy"] for one in Comparison(Path("out")).records}
     assert scores == dict.fromkeys(METHODS, 1)
+    seen = json.loads(next(Path("out").rglob("model.json")).read_text())["preprocessing"]
+    for key in ("size", "crop", "squeeze", "interpolation"):
+        assert seen[key] == getattr(SIGLIP_VIEW, key)

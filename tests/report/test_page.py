@@ -3,11 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from urllib.request import urlopen
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
-from support import FOLDER_RUN, QUICK, call_main, quick_run
+from support import FOLDER_RUN, QUICK, call_main, quick_run, save_image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedcausal_app
@@ -25,6 +28,35 @@ def numbers(folder):
 
 def facts(folder):
     return {fact["label"]: fact["value"] for fact in numbers(folder)["facts"]}
+
+
+def test_the_page_of_inspect_shows_what_the_model_sees(capsys, monkeypatch):
+    strip = np.zeros((40, 240, 3), np.uint8)
+    strip[:, :80, 0] = 255
+    save_image(f"set/{SITE}/{CLASS}/{FILE}.png", strip), save_image("set/other/plain/1.png")
+    corners = {}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page()
+        for name, flags in {
+            "siglip": (),
+            "mlp": ("--set", "backbone=mlp", "--set", "fit=crop"),
+        }.items():
+            arguments = "inspect", "set", "--html", f"{name}.html", *flags
+            assert call_main(capsys, monkeypatch, *arguments)[0] == 0
+            page.goto(Path(f"{name}.html").absolute().as_uri())
+            assert (
+                page.evaluate("[...document.images].map(one => one.naturalWidth > 0)") == [True] * 2
+            )
+            assert page.locator("script, b, img:not([src^='data:'])").count() == 0
+            assert all(
+                text in page.inner_text("body") for text in (SITE, f"{CLASS}: 1", "240 × 40")
+            )
+            link = page.locator("figure", has_text=CLASS).locator("img").get_attribute("src")
+            corners[name] = Image.open(urlopen(link)).getpixel((0, 0))[0]
+        assert "the crop cuts off their ends" in page.inner_text(".warnings")
+    assert corners == pytest.approx({"siglip": 255, "mlp": 0}, abs=5)
+    assert "exists. Give another --html" in call_main(capsys, monkeypatch, *arguments)[2]
 
 
 @pytest.mark.charts

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.datasets.images import to_pixels
+from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.preprocessing import Preprocessing
 
 Process = Callable[[Image.Image], NDArray[np.float64]]  # gives (3, size, size)

@@ -1,0 +1,58 @@
+"""Make a picture square, at the size that a backbone takes."""
+
+import numpy as np
+from PIL import Image
+
+from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
+
+
+def is_long(size: tuple[int, int]) -> bool:
+    """Whether a central square would lose much of a picture of this size."""
+    return max(size) > LONGEST_CROPPED * min(size)
+
+
+def to_pixels(picture: Image.Image, preprocessing: Preprocessing) -> Pixels:
+    """Crop and resize an RGB picture, to uint8 pixels of shape (3, size, size)."""
+    return np.asarray(crop_and_resize(picture, preprocessing)).transpose(2, 0, 1)
+
+
+def crop_and_resize(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The picture as a square of `preprocessing.size` pixels."""
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    if preprocessing.fit == "pad":
+        return _padded(image, preprocessing.size, resampling)
+    left, top, right, bottom = _box(image.size, preprocessing)
+    size = preprocessing.size
+    # Across and then down. Left to itself, Pillow's order and so its rounding vary by version.
+    narrow = image.resize((size, image.height), resampling, box=(left, 0, right, image.height))
+    return narrow.resize((size, size), resampling, box=(0, top, size, bottom))
+
+
+def crop_and_resize_grey(images: Pixels, preprocessing: Preprocessing) -> Pixels:
+    """`crop_and_resize` for many grey images at once, as two passes over a strip of their rows."""
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    left, top, right, bottom = _box((images.shape[2], images.shape[1]), preprocessing)
+    for start, end in ((left, right), (top, bottom)):
+        rows = images.reshape(-1, images.shape[2])
+        box = (start, 0, end, len(rows))
+        strip = Image.fromarray(rows).resize((preprocessing.size, len(rows)), resampling, box=box)
+        images = np.asarray(strip).reshape(len(images), -1, preprocessing.size).transpose(0, 2, 1)
+    return images
+
+
+def _padded(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+    """The whole picture in its own proportions, in the middle of a black square."""
+    width, height = (max(side * size // max(image.size), 1) for side in image.size)
+    small = image.resize((width, image.height), resampling).resize((width, height), resampling)
+    square = Image.new(image.mode, (size, size))
+    square.paste(small, ((size - width) // 2, (size - height) // 2))
+    return square
+
+
+def _box(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[float, float, float, float]:
+    width, height = size
+    squeeze, crop = preprocessing.geometry(is_long(size))
+    across = (width if squeeze else min(size)) * crop
+    down = (height if squeeze else min(size)) * crop
+    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2

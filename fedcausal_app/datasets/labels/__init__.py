@@ -1,0 +1,1 @@
+"""Understand a label file: its columns, its labels, and which image each row means."""

@@ -1,0 +1,156 @@
+"""Tables as people save them: CSV from spreadsheets and Windows, JSON Lines and workbooks."""
+
+import csv
+import io
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.errors import InputError, as_input_error
+from fedcausal_app.storage import decode_text
+
+_WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+TABLE_SUFFIXES = {".csv", ".tsv", *_WORKBOOK_SUFFIXES, *_JSON_SUFFIXES}
+MOST_BYTES, MOST_COLUMNS = 2**29, 30_000
+_LAST_HEADER_LINE = 50
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+Row = tuple[int, Sequence[str]]  # its line, and a cell for each column
+Judge = Callable[[list[str]], int]  # how many of the path and the label a header would name
+
+
+@dataclass
+class Table:
+    """A header and its rows, all as text."""
+
+    path: Path
+    names: list[str]
+    rows: list[Row]
+    notes: list[str] = field(default_factory=list)
+
+    def column(self, name: str) -> list[str]:
+        """The cells of the first column with this name."""
+        place = self.names.index(name)
+        return [cells[place] for _, cells in self.rows]
+
+
+def read_table(path: Path, judge: Judge) -> Table:
+    """Read a table. Its header is the line that `judge` likes best, so a title may stand above."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} has over {MOST_BYTES:,} bytes. Give a smaller label file.")
+        raw = path.read_bytes()
+        if raw.startswith(_WORKBOOK_MARKS):
+            return _from_workbook(path, raw, judge)
+        text = decode_text(raw)
+        is_json = path.suffix.lower() in _JSON_SUFFIXES
+        return _from_json(path, text) if is_json else _from_csv(path, text, judge)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file ({error}). Save it as CSV in UTF-8.") from None
+
+
+def as_cell(value: Any) -> str:
+    """A value as text. A list of findings is joined by `|`."""
+    if isinstance(value, list | tuple):
+        return "|".join(map(as_cell, value))
+    if isinstance(value, float) and value.is_integer():  # a workbook has no whole numbers
+        value = int(value)
+    return "" if value is None else sys.intern(str(value).strip())
+
+
+def _merit(names: list[str], judge: Judge) -> tuple[int, int]:
+    """Of lines that name both columns, the first is the header. Of others, the widest."""
+    score = judge(names)
+    return score, 0 if score > 1 else sum(map(bool, names))
+
+
+def _from_csv(path: Path, text: str, judge: Judge) -> Table:
+    lines = list(io.StringIO(text, newline="")) or [""]
+
+    def rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return ((reader.line_num, list(map(as_cell, cells))) for cells in reader)
+
+    headers = [
+        (number, delimiter, next(rows([line], delimiter), (0, []))[1])
+        for number, line in enumerate(lines[:_LAST_HEADER_LINE], 1)
+        for delimiter in ",;\t|"
+    ]
+    start, delimiter, names = max(headers, key=lambda header: _merit(header[2], judge))
+    numbered = ((start + line, cells) for line, cells in rows(lines[start:], delimiter))
+    table = Table(path, names, list(_below(names, numbered)))
+    for line, cells in table.rows if judge(names) else ():
+        if any(cells[len(names) :]):
+            raise mismatch(path, line, delimiter)
+    return table
+
+
+def mismatch(path: Path, line: int, delimiter: str = ",") -> InputError:
+    """The error for a row that a stray quote or delimiter has broken."""
+    return InputError(
+        f"{path}, line {line}: its cells do not match the header. Close each quote, and put "
+        f"quotes around a cell that holds {delimiter!r}."
+    )
+
+
+def _below(names: list[str], rows: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
+    for line, cells in rows:
+        if any(cells) and cells != names:  # joined files repeat their header
+            yield line, (*cells, *[""] * (len(names) - len(cells)))
+
+
+def _from_workbook(path: Path, raw: bytes, judge: Judge) -> Table:
+    from python_calamine import CalamineWorkbook
+
+    with as_input_error(
+        lambda _: f"Cannot read {path} as a workbook. Save it as CSV, or unpack it."
+    ):
+        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
+        sheets = {name: book.get_sheet_by_name(name).iter_rows() for name in book.sheet_names}
+        grids = {name: [list(map(as_cell, row)) for row in rows] for name, rows in sheets.items()}
+    headers = [
+        (name, number, cells)
+        for name, grid in grids.items()
+        for number, cells in enumerate(grid[:_LAST_HEADER_LINE], 1)
+    ]
+    if not headers:
+        return Table(path, [], [])
+    sheet, start, names = max(headers, key=lambda header: _merit(header[2], judge))
+    rows = list(_below(names, enumerate(grids[sheet][start:], start + 1)))
+    others = ", ".join(repr(name) for name, grid in grids.items() if name != sheet and grid)
+    note = f"Of {path.name}, the sheet {sheet!r} is read, and not {others}."
+    return Table(path, names, rows, [note] if others else [])
+
+
+def _from_json(path: Path, text: str) -> Table:
+    """An object on each line, or one list of objects."""
+    is_list = text.lstrip().startswith("[")
+    objects: list[tuple[int, Any]] = []
+    for line, part in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):
+        try:
+            found = json.loads(part) if part.strip() else {}
+        except (ValueError, RecursionError) as error:
+            where, why = line - 1 + getattr(error, "lineno", 1), getattr(error, "msg", "too deep")
+            raise InputError(
+                f"{path}, line {where if is_list else line}: it is not JSON ({why}). Write one "
+                "object on each line, or one list of objects."
+            ) from None
+        objects += enumerate(found, 1) if is_list else [(line, found)]
+    for line, one in objects:
+        if not isinstance(one, dict):
+            raise InputError(f'{path}, line {line}: write an object, as {{"path": "a.png", ...}}.')
+    names = list(dict.fromkeys(key for _, one in objects for key in one))
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{path} has over {MOST_COLUMNS:,} keys. Write one object for each image.")
+    cells = ((line, [_json_cell(one.get(name)) for name in names]) for line, one in objects)
+    return Table(path, list(map(as_cell, names)), list(_below(names, cells)))
+
+
+def _json_cell(value: Any) -> str:
+    return as_cell(value.get("choices", value) if isinstance(value, dict) else value)

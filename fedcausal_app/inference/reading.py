@@ -1,0 +1,100 @@
+"""Read the images of one call to a model, on one scale, and say what was lost of them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedcausal_app.datasets.fitting import to_pixels
+from fedcausal_app.datasets.images import Reader, UnreadableImageError
+from fedcausal_app.datasets.remarks import Remarks
+from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import tell
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale, spell_window
+
+Source = Path | Image.Image
+_MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
+
+
+def read_each(
+    sources: Iterator[Source], reader: Reader, preprocessing: Preprocessing
+) -> Iterator[tuple[Path | None, Pixels | str]]:
+    """Each source's path, and its pixels or the reason why it cannot be read."""
+    scale, remarks = None, Remarks()
+    while (source := next(sources, None)) is not None:
+        path = source if isinstance(source, Path) else None
+        try:
+            picture = reader.load(source)
+        except UnreadableImageError as error:
+            yield path, error.reason
+            continue
+        if not scale and (limits := reader.limits(picture)):
+            ahead = _some_of(sources)
+            scale, sources = _scale_of(limits, ahead, reader), chain(ahead, sources)
+        image, found = reader.show(picture, scale)
+        remarks.add(str(path or f"image {remarks.images}"), found)
+        yield path, to_pixels(image, preprocessing)
+    for text in remarks.warnings("that were given", preprocessing):
+        tell("warning", text)
+
+
+def _some_of(sources: Iterator[Source]) -> list[Source]:
+    """All the rest, but no more than fits in memory: a stream may never end."""
+    ahead, held = [], 0
+    for source in sources:
+        ahead.append(source)
+        held += not isinstance(source, Path)
+        if held == _MOST_HELD or len(ahead) == _MOST_AHEAD:
+            break
+    return ahead
+
+
+def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
+    limits = [first]
+    for source in others:
+        with suppress(UnreadableImageError):
+            limits += filter(None, [reader.limits(reader.load(source))])
+    scale = choose_scale(measure_scale(limits), reader.known)
+    window = f"window={spell_window(scale.window)}"
+    if scale in reader.known:
+        tell("note", f"Deep images are read with {window}, as in training.")
+    else:
+        known = " or ".join(map(spell_window, reader.windows))
+        why = f"do not fit the model's window ({known})" if known else "have no window in the model"
+        tell(
+            "warning",
+            f"The {len(limits):,} deep image(s) {why}, so they are read with their own, {window}. "
+            "Give a site's images together, or set 'window'.",
+        )
+    return scale
+
+
+def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Iterator[Source]:
+    """The files and open images in whatever `Model.predict` was given."""
+    if isinstance(images, str | os.PathLike):
+        yield from files_in([Path(images)])
+    elif isinstance(images, Image.Image):
+        yield images
+    elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind not in "OU":
+        is_shaped = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
+        if images.dtype != np.uint8 or not is_shaped:
+            raise InputError(
+                f"Cannot read a {images.dtype} array of shape {images.shape} as an image. "
+                "Give uint8 values shaped (height, width) or (height, width, channels)."
+            )
+        yield Image.fromarray(images[..., 0] if images.shape[2:] == (1,) else images)
+    elif isinstance(images, Iterable) and not hasattr(images, "detach"):
+        for item in images:
+            yield from each_image(item, files_in)
+    else:
+        raise InputError(
+            f"Cannot read a {type(images).__name__} as an image. "
+            "Give paths, PIL images or uint8 NumPy arrays."
+        )

@@ -1,0 +1,124 @@
+"""DICOM, on the sample files that come with pydicom, and HEIC."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pydicom
+import pytest
+from PIL import Image
+from support import FOLDER_RUN, save_image
+
+import fedcausal_app
+from fedcausal_app.datasets import open_data
+from fedcausal_app.datasets.images import Reader, UnreadableImageError, open_image
+from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.resolution import resolve
+
+SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
+
+
+def shown(path, window=None):
+    return np.asarray(Reader(window=window).open(SAMPLES / path)).astype(int)
+
+
+def changed(name, path="changed", pixels=None, **tags):
+    file = pydicom.dcmread(SAMPLES / name)
+    if pixels is not None:
+        file.set_pixel_data(pixels, "MONOCHROME2", 8 * pixels.itemsize)
+    for tag, value in tags.items():
+        setattr(file, tag, value)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    file.save_as(path)
+    return Path(path).absolute()
+
+
+@pytest.mark.parametrize(
+    ("plain", "others", "tolerance"),
+    [
+        ("MR_small", "RLE bigendian implicit jp2klossless jpeg_ls_lossless padded", 0),
+        ("SC_rgb", "jpeg_gdcm rle_16bit rle_2frame gdcm_KY jls_lossy_line jpeg_dcmtk", 3),
+    ],
+)
+def test_every_compression_gives_the_same_picture(plain, others, tolerance):
+    expected = shown("MR_small.dcm" if plain == "MR_small" else "SC_rgb_rle.dcm")
+    for name in others.split():
+        assert np.abs(shown(f"{plain}_{name}.dcm") - expected).mean() <= tolerance, name
+
+
+def test_the_rescale_the_window_and_monochrome1():
+    units = pydicom.dcmread(SAMPLES / "CT_small.dcm").pixel_array - 1024.0
+    expected = np.clip((units + 160) / 400, 0, 1)[..., None] * 255
+    windowed = changed("CT_small.dcm", WindowCenter=[40, 900], WindowWidth=[400, 10])
+    assert np.abs(shown(windowed) - expected).max() < 1.5
+    other = changed("CT_small.dcm", WindowCenter=0, WindowWidth=2)
+    assert np.abs(shown(other, (-160, 240)) - expected).max() <= 0.51
+    negative = changed("CT_small.dcm", PhotometricInterpretation="MONOCHROME1", WindowWidth=0)
+    assert np.abs(255 - shown(negative, (-160, 240)) - expected).max() <= 0.51
+
+
+def test_ultrasound_in_colour_with_a_palette_and_as_a_loop():
+    file = pydicom.dcmread(SAMPLES / "examples_palette.dcm")
+    blue = np.frombuffer(file.BluePaletteColorLookupTableData, "<u2")[file.pixel_array] >> 8
+    assert np.array_equal(shown("examples_palette.dcm")[..., 2], blue)
+    loop = pydicom.dcmread(SAMPLES / "examples_ybr_color.dcm").pixel_array
+    assert np.array_equal(shown("examples_ybr_color.dcm"), loop[14])
+    changed("examples_ybr_color.dcm", "set/x/1.2.840.7")
+    assert "several frames" in fedcausal_app.inspect("set")["warnings"][0]
+
+
+def test_each_sample_is_read_or_refused_without_its_tags(caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    reasons = {}
+    for path in SAMPLES.glob("*.dcm"):
+        try:
+            open_image(path)
+        except UnreadableImageError as error:
+            reasons[path.stem] = error.reason
+    damaged = {name for name, reason in reasons.items() if "no image" not in reason}
+    assert len(set(reasons.values())) == 2
+    assert {"MR_truncated", "badVR"} <= damaged
+    assert len(damaged) <= 5
+    assert not [record for record in caplog.records if record.name.startswith("pydicom")]
+    assert capfd.readouterr() == ("", "")
+
+
+def write_patients(patient_of):
+    rng = np.random.default_rng(0)
+    for site in ("blue", "grey"):
+        for number in range(20):
+            pixels = rng.normal(1000 + 500 * (number % 2), 50, (16, 16)).astype(np.int16)
+            tags = {"PatientID": patient_of(site, number), "PatientName": "Secret^Name"}
+            changed("CT_small.dcm", f"set/{site}/{number % 2}/IM{number:02}", pixels, **tags)
+
+
+def test_patients_stay_together_and_their_ids_stay_secret(capsys):
+    write_patients(lambda site, n: f"Secret-{n // 4}" + site * (n >= 4))
+    splits = open_data(resolve({"data": "set"})).load("grey", Preprocessing(8)).splits
+    train, validation = ({*one.units} for one in splits.values())
+    assert (len(train), len(validation), len(train | validation)) == (4, 1, 5)
+    found = fedcausal_app.inspect("set", html="page.html")
+    assert [one["at"] for one in found["shared_groups"]] == [["blue", "grey"]]
+    run = fedcausal_app.run(**FOLDER_RUN | {"report": True, "progress": True}, data="set")
+    assert "4 of the 20 images of 'blue' share pixels or a group" in run.result["warnings"][0]
+    files = [Path("page.html"), *run.folder.rglob("*.*")]
+    assert "Secret" not in json.dumps(found) + "".join(capsys.readouterr())
+    assert not [path for path in files if b"Secret" in path.read_bytes()]
+
+
+def test_one_id_for_everyone_is_no_patient():
+    write_patients(lambda site, number: "REMOVED")
+    assert "one patient id" in fedcausal_app.run(**FOLDER_RUN, data="set").result["warnings"][0]
+
+
+def test_heic_is_read_upright():
+    ramp = np.linspace(0, 255, 64 * 48).astype(np.uint8).reshape(48, 64)
+    photo, exif = Image.fromarray(ramp).convert("RGB"), Image.Exif()
+    exif[274] = 6
+    save_image("photo.jpg", np.asarray(photo), exif=exif)
+    pillow_heif.encode("RGB", photo.size, photo.tobytes(), "photo.HEIC", exif=exif.tobytes())
+    heic, jpeg = (np.asarray(open_image(Path(name)), int) for name in ("photo.HEIC", "photo.jpg"))
+    assert heic.shape == jpeg.shape == (64, 48, 3)
+    assert np.abs(heic - jpeg).mean() < 3
