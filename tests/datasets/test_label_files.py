@@ -43,7 +43,7 @@ def two():
     "text",
     [
         "lesion_id,image_id,dx,dx_type,age\nL1,a,mel,histo,80\nL2,b,nv,histo,45\n",
-        "image,mel,nv,UNK\na,1.0,0.0,0.0\nb,0.0,1.0,0.0\n",
+        "image,mel,nv,UNK\na,1.0E+00,0.0,0.0\nb,0.0,1.0,0.0\n",
         "filename, mel, nv, Unlabeled\na.jpg, 1, 0, 0\nb.png, 0, 1, 0\n",
         "Image Index,Finding Labels,Follow-up #\na.jpg,mel,0\nb.png,nv,1\n",
         "choice,id,image\nmel,1,/data/upload/3/0f3a2b1c-a.jpg\n"

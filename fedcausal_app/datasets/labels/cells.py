@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fedcausal_app.names import name_key
 
 _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
-_ONES, _ZEROS = {"1", "true", "yes"}, {"0", "false", "no"}
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SEPARATORS = re.compile(r"[|;,+/]")
 
 
@@ -16,23 +16,26 @@ def is_blank(cell: str) -> bool:
     return cell.lower() in _BLANKS
 
 
-def _flag(cell: str) -> str:
-    return re.sub(r"[.,]0+$", "", cell.lower().replace("\N{MINUS SIGN}", "-"))
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return _WORDS.get(cell.lower())
 
 
 def is_one(cell: str) -> bool:
     """Whether the cell says that a finding is there."""
-    return _flag(cell) in _ONES
+    return _number(cell) == 1
 
 
 def is_uncertain(cell: str) -> bool:
     """Whether the cell holds -1, which tables of findings use for "perhaps"."""
-    return _flag(cell) == "-1"
+    return _number(cell) == -1
 
 
 def is_flag(cell: str) -> bool:
     """Whether the cell is one of 1, 0, -1 and blank, however it is spelt."""
-    return is_blank(cell) or is_one(cell) or is_uncertain(cell) or _flag(cell) in _ZEROS
+    return is_blank(cell) or _number(cell) in (1, 0, -1)
 
 
 def findings_in(cell: str) -> list[str]:

@@ -23,6 +23,7 @@ _RISKS = {
     "split": "Rows that it marks for testing may then train.",
 }
 _SAMPLE = 2000  # rows, by which a column's content is judged
+_MOSTLY = 0.8
 
 
 class NotUnderstoodError(InputError):
@@ -119,17 +120,23 @@ def _sample(roles: Roles, name: str) -> list[str]:
 
 
 def _flag_columns(roles: Roles) -> list[str]:
-    """The ignored columns that hold only 1, 0, -1 and blanks."""
-    samples = {name: set(_sample(roles, name)) for name in roles.ignored}
-    return [name for name, cells in samples.items() if any(cells) and all(map(is_flag, cells))]
+    """The ignored columns that hold 1, 0, -1 and blanks. A stray cell gets its own error later."""
+    samples = {name: _sample(roles, name) for name in roles.ignored}
+    return [
+        name
+        for name, cells in samples.items()
+        if any(cells) and len({cell for cell in set(cells) if not is_flag(cell)}) <= 1
+        if sum(map(is_flag, cells)) >= _MOSTLY * len(cells)
+    ]
 
 
 def _one_hot_columns(roles: Roles) -> list[str]:
-    """The columns of ones and zeros, if nearly every row has exactly one 1 among them."""
+    """The columns of ones and zeros, if most rows have exactly one 1 among them."""
     names = _flag_columns(roles)
     rows = list(zip(*(_sample(roles, name) for name in names), strict=True))
-    plain = sum(sum(map(is_one, row)) == 1 and not any(map(is_uncertain, row)) for row in rows)
-    return names if len(names) > 1 and plain >= 0.9 * len(rows) else []
+    if len(names) < 2 or any(is_uncertain(cell) for row in set(rows) for cell in row):
+        return []
+    return names if sum(sum(map(is_one, row)) == 1 for row in rows) >= _MOSTLY * len(rows) else []
 
 
 def _suspects(roles: Roles, given: set[str]) -> Iterator[str]:
