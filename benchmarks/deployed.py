@@ -29,15 +29,15 @@ def wait_for(condition: Callable[[], object], seconds: float = 300) -> None:
 
 
 class Deployment:
-    """A SuperLink behind nginx and a SuperNode for each site, all on loopback."""
+    """A SuperLink behind nginx and a node for each site, all on loopback."""
 
     host = "127.0.0.1"
 
-    def __init__(self, folder: Path, sites: Sequence[str]) -> None:
+    def __init__(self, folder: Path, sites: Sequence[str], accept: str = "installed") -> None:
         self.folder, self.port, self.control_port = folder, free_port(), free_port()
         self._services: dict[str, subprocess.Popen[bytes]] = {}
         ports = {"port": self.port, "control-port": self.control_port}
-        provision.initialise(folder, sites, host=self.host, **ports)
+        provision.initialise(folder, sites, host=self.host, accept=accept, **ports)
 
     def configure(self, site: str, **values: object) -> None:
         path = self.folder / "sites" / site / "site.yaml"
@@ -56,8 +56,26 @@ class Deployment:
                 [*self.on(name), script], env=flower_environment(), stdout=log, stderr=log
             )
 
+    def replace_with_flowers_node(self, site: str) -> None:
+        """Run Flower's own SuperNode with the site's key."""
+        (service := self._services[site]).terminate()
+        service.wait()
+        folder = self.folder / "sites" / site
+        command = ["flower-supernode", "--superlink", f"{self.host}:{self.port}"]
+        command += ["--root-certificates", "ca.crt", "--auth-supernode-private-key", "site.key"]
+        command += ["--port", str(free_port()), "--node-config", f"profile='{folder}/site.yaml'"]
+        environment = flower_environment() | {"FLWR_HOME": str(folder / "flwr")}
+        with (self.folder / f"{site}.log").open("ab") as log:
+            self._services[site] = subprocess.Popen(
+                [*self.on(site), *command], cwd=folder, env=environment, stdout=log, stderr=log
+            )
+
     def log(self, name: str) -> str:
         return (self.folder / f"{name}.log").read_text()
+
+    def wait(self, name: str) -> int:
+        """The exit status of a service that ends by itself."""
+        return self._services.pop(name).wait(60)
 
     def online(self) -> set[str]:
         with suppress(RunError), controlling(find_connection(str(self.folder))) as control:
@@ -113,11 +131,11 @@ class Separated(Deployment):
         subprocess.run(["ip", "-n", self._spaces[machine], *command.split()], check=True)
 
 
-def one_site_a_domain(folder: Path, data: Path) -> Separated:
+def one_site_a_domain(folder: Path, data: Path, **profile: object) -> Separated:
     sites = sorted(path.name for path in data.iterdir() if path.is_dir())
     deployment = Separated(folder, sites)
     deployment.start("server")
     for site in sites:
-        deployment.configure(site, data=data.absolute() / site)
+        deployment.configure(site, data=data.absolute() / site, **profile)
         deployment.start(site)
     return deployment

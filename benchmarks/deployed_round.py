@@ -31,6 +31,9 @@ def main() -> None:
         command = ["run", "--engine", str(folder), "--out", str(out / "run")]
         command += [f"--set={pair}" for pair in f"{SETTINGS} {BUDGET}".split()]
         subprocess.run([*on_server, *FEDCAUSAL, *command], check=True, stdout=subprocess.DEVNULL)
+        for site in SITES:
+            deployment.replace_with_flowers_node(site)
+        wait_for(lambda: all("SuperNode ID" in deployment.log(site) for site in SITES))
         command = ["flwr", "run", str(Path(__file__).with_name("stock_app")), "--stream"]
         environment = flower_environment() | {"FLWR_HOME": str(folder / "server" / "flwr")}
         log = subprocess.check_output([*on_server, *command], env=environment, text=True)

@@ -3,9 +3,10 @@
 # PyTorch's wheels bring CUDA, so a host needs only NVIDIA's driver and container toolkit.
 FROM python:3.12-slim-bookworm
 
+# Triton compiles a small C module when it first runs on a GPU.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends nginx-light \
+    && apt-get install -y --no-install-recommends gcc libc6-dev nginx-light \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
 RUN pip install --no-cache-dir "/source[dp]" \

@@ -3,7 +3,7 @@
 Importing this package loads neither torch nor Ray.
 """
 
-from fedcausal_app.api import compare, export, inspect, load, resume, run, write_report
+from fedcausal_app.api import compare, export, inspect, load, resume, run, status, write_report
 from fedcausal_app.compatibility import VERSION
 from fedcausal_app.errors import InputError, RunError
 
@@ -18,5 +18,6 @@ __all__ = [
     "load",
     "resume",
     "run",
+    "status",
     "write_report",
 ]

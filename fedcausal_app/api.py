@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.compatibility import FIRST, LATEST, Release
-from fedcausal_app.events import EventSink, listening
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import EventSink, emit, listening
 from fedcausal_app.storage import free_path, user_path
 
 if TYPE_CHECKING:
@@ -101,12 +102,18 @@ def compare(
 
 
 def inspect(
-    data: Any, html: str | os.PathLike[str] | None = None, overwrite: bool = False, **settings: Any
+    data: Any = None,
+    html: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Count and check a dataset's images, and return what `fedcausal inspect --json` prints.
 
     `html` names a file for a page that shows them as a run with these settings would see them.
+    With a deployment as `engine` in place of `data`, its sites count their own.
     """
+    if data is None:
+        return _census(settings, html)
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import Inspection
     from fedcausal_app.resolution import given_settings
@@ -121,6 +128,29 @@ def inspect(
 
         write_preview(inspection, found, flags, page)
     return found
+
+
+def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
+    from fedcausal_app.deployment.connection import find_connection
+    from fedcausal_app.settings.layers import gather
+
+    given = gather(flags)
+    if html or given.get("engine", "ray") in ("ray", "inline"):
+        raise InputError("Name the data to inspect, or a deployment in --engine without --html.")
+    connection = find_connection(given["engine"])
+
+    from fedcausal_app.engines.remote import count_remotely
+    from fedcausal_app.experiment.census import CHEAPEST
+    from fedcausal_app.resolution import resolve
+
+    return count_remotely(connection, resolve(given | CHEAPEST), emit)
+
+
+def status(engine: str | os.PathLike[str]) -> dict[str, Any]:
+    """A deployment's latest run and each site's state, as `fedcausal status --json` prints them."""
+    from fedcausal_app.deployment.status import read_status
+
+    return read_status(os.fspath(engine))
 
 
 def _progress(is_shown: bool) -> AbstractContextManager[EventSink]:

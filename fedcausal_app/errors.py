@@ -26,7 +26,11 @@ class DamagedFileError(InputError):
 
 
 class RefusalError(InputError):
-    """A site declines to take part. The message names no file, so the server may see it."""
+    """A site refuses a request. The message names no file, so the server may see it."""
+
+
+class DeclinedError(RefusalError):
+    """A site's terms rule out this run. That is no fault, and the run goes on without it."""
 
 
 class RunError(RuntimeError):

@@ -30,6 +30,12 @@ def listening(sink: EventSink) -> AbstractContextManager[None]:
     return assigned(_listener, sink)
 
 
+def emit(event: Event) -> None:
+    """Give an event to the listener, if there is one."""
+    if sink := _listener.get():
+        sink(event)
+
+
 def tell(kind: str, text: str) -> None:
     """Give the user a `note` or a `warning`."""
     if sink := _listener.get():
@@ -62,7 +68,7 @@ def pass_on(event: Event, sink: EventSink) -> bool:
     if event["event"] == "failed":
         raise RunError(event["text"], event["details"])
     sink(event)
-    return bool(event["event"] == "finished")
+    return bool(event["event"] in ("finished", "counted"))
 
 
 class Job:

@@ -1,8 +1,8 @@
 """What every site must know of a run."""
 
 import json
-from dataclasses import asdict, dataclass, replace
-from typing import Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 from torch import nn
 
@@ -29,6 +29,8 @@ class Plan:
     preprocessing: Preprocessing
     encoder: Encoder | None = None  # if the backbone is frozen or tuned
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
+    # The run's settings before it chose anything, on which a site's owner decides.
+    asked: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def is_heavy(self) -> bool:

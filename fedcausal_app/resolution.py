@@ -11,7 +11,7 @@ from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
-from fedcausal_app.models import has_text, is_published
+from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.layers import (
     NO_POOLING,
@@ -35,9 +35,7 @@ from fedcausal_app.settings.schema import (
 )
 from fedcausal_app.trust import check_config
 
-SIGLIP = "hf:google/siglip-base-patch16-224"
 CLIP = "open_clip:ViT-B-32/openai"
-RESNET = "timm:resnet18.a1_in1k"
 
 
 def resolve(

@@ -1,6 +1,7 @@
 """The Flower ServerApp: one run, with its settings taken from the run config."""
 
 import json
+import os
 from pathlib import Path
 
 from flwr.app import Context
@@ -9,7 +10,9 @@ from flwr.serverapp import Grid, ServerApp
 from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid, is_remote
 from fedcausal_app.clients.encoding_time import announce_encoding
+from fedcausal_app.errors import InputError
 from fedcausal_app.events import listening
+from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resuming import stored_settings
 from fedcausal_app.experiment.running import run_experiment
@@ -27,6 +30,10 @@ def main(grid: Grid, context: Context) -> None:
     # `fedcausal run` sends the settings as it has resolved them, and reads events from the log.
     order = json.loads(str(config.pop("order", "{}")))
     with server_reporting(to_log=bool(order)) as report:
+        if order.get("census"):
+            with listening(report):
+                found = take_census(Settings.from_flat(order["settings"]), grid)
+            return report({"event": "counted", "found": found})
         if folder := config.pop("resume", ""):
             changes = order.get("changes") or gather(config)
             trusts = bool(order.get("trust-code"))
@@ -35,8 +42,17 @@ def main(grid: Grid, context: Context) -> None:
             settings = Settings.from_flat(order["settings"])
         else:
             settings = resolve(config, is_deployed=is_remote(grid))
+        _check_place(Path(settings.out))
         if not order and not is_remote(grid):  # `flwr run`, simulating on this machine
             with listening(report):
                 announce_encoding([settings])
         grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid
         run_experiment(settings, grid, report, bool(folder or order.get("resume")))
+    return None
+
+
+def _check_place(out: Path) -> None:
+    """A confined server can write few folders, and what it writes in its own /tmp is lost."""
+    runs = os.environ.get("FEDCAUSAL_RUNS")
+    if runs and not out.resolve().is_relative_to(Path(runs).resolve()):
+        raise InputError(f"This server keeps its runs in {runs}. Give --out {Path(runs, out.name)}")

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -121,6 +122,22 @@ def check_format(version: object, path: Path) -> None:
             f"{path} has format {version}, but this fedcausal reads format {FORMAT}. "
             "If a later release wrote it, upgrade fedcausal."
         )
+
+
+def file_sha256_once(path: Path) -> str:
+    """`file_sha256`, which is computed again only if the file has changed."""
+    status = path.stat()
+    return _sha256_at(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache
+def _sha256_at(path: Path, *stamp: int) -> str:
+    return file_sha256(path)
+
+
+def visible_files(folder: Path, pattern: str) -> list[Path]:
+    """The files in a folder that match and are not hidden, in order."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -65,7 +65,7 @@ def test_manifests(domains, changes):
         edited("\n".join(["image,label,site,split,group", *rows]).encode(), changes)
     )
     with suppress(InputError):
-        assert read_manifest(Path("m.csv")).records
+        assert read_manifest(Path("m.csv"), Settings.from_flat({})).records
 
 
 @settings(max_examples=300)

@@ -2,7 +2,8 @@
 format: 1
 name: north
 data: /data/scans
+accept: installed
 device: cuda
-encoders: [/models/clip-vit-b-32]
+encoders: [/models/siglip]
 state: /var/lib/fedcausal
 server: fl.example.org:8443

@@ -2,6 +2,7 @@
 format: 1
 name: clinic
 data: labels.csv
+accept: installed
 role: evaluate
 device: cpu
 threads: 2

@@ -1,6 +1,6 @@
 # tar -cf server.tar -C federation server
 # kubectl create secret generic fedcausal-server --from-file=server.tar
-# kubectl exec fedcausal-server-0 -- fedcausal run --engine /state/server
+# kubectl exec fedcausal-server-0 -- fedcausal run --engine /state/server --out /state/runs/first
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {name: fedcausal-server}
@@ -28,6 +28,8 @@ spec:
           image: fedcausal:latest
           imagePullPolicy: IfNotPresent
           args: [deploy, server, /state/server]
+          env:
+            - {name: FEDCAUSAL_RUNS, value: /state/runs}
           ports:
             - {containerPort: 8443}
           readinessProbe:

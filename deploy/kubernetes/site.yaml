@@ -1,4 +1,5 @@
-# In the profile, set `data: /images` and `state: /state/site`. The claim `images` holds the images.
+# In the profile, set `data: /images`, `state: /state/site` and `encoders: /encoder`. The claim `images`
+# holds the images, and `encoder` the folder from `fedcausal deploy pack`.
 # kubectl create secret generic fedcausal-site --from-file=federation/sites/north
 apiVersion: apps/v1
 kind: StatefulSet
@@ -19,6 +20,8 @@ spec:
           image: fedcausal:latest
           imagePullPolicy: IfNotPresent
           args: [deploy, site, /bundle]
+          env:
+            - {name: HF_HUB_OFFLINE, value: "1"}
           resources:
             limits: {nvidia.com/gpu: 1}
           securityContext:
@@ -30,12 +33,15 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: bundle, mountPath: /bundle}
             - {name: images, mountPath: /images, readOnly: true}
+            - {name: encoder, mountPath: /encoder, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
         - name: bundle
           secret: {secretName: fedcausal-site, defaultMode: 0440}
         - name: images
           persistentVolumeClaim: {claimName: images, readOnly: true}
+        - name: encoder
+          persistentVolumeClaim: {claimName: encoder, readOnly: true}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:
@@ -43,7 +49,7 @@ spec:
         resources:
           requests: {storage: 50Gi}
 ---
-# The site runs the server's code, so let it reach nothing else. Put the server's address here.
+# Let the site reach nothing but the server. Put the server's address here.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: fedcausal-site}

@@ -1,19 +1,25 @@
 """A client for the SuperLink's control routes, which Flower offers only through its CLI."""
 
 import hashlib
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 from flwr.cli.build import build_fab_from_disk
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from flwr.proto import control_pb2 as requests
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control.control_http_client import ControlHttpClient
 
 # A SuperLink takes a node's signed request only if its age, in seconds, lies between these.
 MIN_REQUEST_AGE = -SYSTEM_TIME_TOLERANCE
 MAX_REQUEST_AGE = TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
+_SECONDS_FOR_A_LOG = 3
 
 
 class Node(NamedTuple):
@@ -23,6 +29,14 @@ class Node(NamedTuple):
     name: str
     status: str
     public_key: bytes
+    last_heard: float = 0  # seconds since 1970, if it has ever connected
+
+
+class Run(NamedTuple):
+    """A run. Its `state` is pending, starting or running, or else completed, failed or stopped."""
+
+    run_id: int
+    state: str
 
 
 class Control:
@@ -39,7 +53,10 @@ class Control:
     def nodes(self) -> list[Node]:
         """Return the registered nodes, whether or not they are connected."""
         found = self._client.ListNodes(requests.ListNodesRequest()).nodes_info
-        nodes = (Node(one.node_id, one.name, one.status, one.public_key) for one in found)
+        nodes = (
+            Node(one.node_id, one.name, one.status, one.public_key, _last_heard(one))
+            for one in found
+        )
         return [node for node in nodes if node.status != "unregistered"]
 
     def register(self, name: str, public_key: bytes) -> None:
@@ -66,6 +83,39 @@ class Control:
             yield from lines
         yield unread
 
+    def latest_run(self) -> Run | None:
+        """The newest run that is still going, or else the newest."""
+        runs = self._client.ListRuns(requests.ListRunsRequest()).run_dict.values()
+        run = max(runs, key=lambda one: (not one.finished_at, one.pending_at), default=None)
+        return Run(run.run_id, run.status.sub_status or run.status.status) if run else None
+
+    def log_so_far(self, run: int) -> str:
+        """What the ServerApp has printed. The stream's first piece holds it, but may never come."""
+        pieces: list[str] = []
+
+        def read() -> None:
+            with suppress(httpx.HTTPError, RuntimeError, StopIteration):
+                stream = self._client.StreamLogs(requests.StreamLogsRequest(run_id=run))
+                pieces.append(next(iter(stream)).log_output)
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        reader.join(_SECONDS_FOR_A_LOG)
+        return "".join(pieces)
+
     def stop(self, run: int) -> None:
         """Stop a run, and its ServerApp."""
         self._client.StopRun(requests.StopRunRequest(run_id=run))
+
+
+def _last_heard(node: NodeInfo) -> float:
+    """A node counts as online for two of its intervals after a heartbeat, unless it signs off."""
+    if not node.online_until:
+        return 0
+    beat = node.online_until - 2 * node.heartbeat_interval
+    left = (
+        datetime.fromisoformat(node.last_deactivated_at).timestamp()
+        if node.last_deactivated_at
+        else 0
+    )
+    return float(left if beat < left < node.online_until - 1 else beat)

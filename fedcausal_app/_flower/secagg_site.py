@@ -10,6 +10,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from numpy.typing import NDArray
 
+from fedcausal_app._flower import secagg_crypto
 from fedcausal_app._flower.grids import ensure_identity
 from fedcausal_app._flower.serde import deserialize, serialize
 from fedcausal_app.errors import RefusalError
@@ -58,7 +59,8 @@ def answer_stage(
 
     secrets = deserialize(b"" if name == Stage.SETUP else read_secrets())
     context = Context(ensure_identity(), seat, {}, secrets, {})
-    reply = secaggplus_mod(Message(deserialize(raw), seat, "train"), context, train)
+    with secagg_crypto.replaced():
+        reply = secaggplus_mod(Message(deserialize(raw), seat, "train"), context, train)
     answer = reply.content.config_records[RECORD_KEY_CONFIGS]
     masked = cast(list[bytes], answer.pop(Key.MASKED_PARAMETERS, []))
     kept = b"" if name == Stage.UNMASK else serialize(context.state)

@@ -15,6 +15,7 @@ from fedcausal_app.cli import (
     inference,
     inspection,
     reporting,
+    site,
     training,
 )
 from fedcausal_app.errors import InputError, RunError, describe_os_error
@@ -39,6 +40,8 @@ app.command()(inference.export)
 app.command()(reporting.report)
 app.command()(inspection.inspect)
 app.add_typer(deployment.app, name="deploy")
+app.add_typer(site.app, name="site")
+app.command()(deployment.status)
 app.command()(deployment.doctor)
 app.command()(cache.cache)
 app.command("list")(catalogue.list_names)

@@ -1,5 +1,6 @@
 """`fedcausal deploy` and `fedcausal doctor`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
+Accept = Annotated[str | None, flag("WHAT", "What the sites run: installed, approved or any.")]
 Name = Annotated[str, typer.Argument(help="The site's name.")]
 
 
@@ -28,14 +30,19 @@ def init(
     port: Annotated[str | None, flag("N", "The port that the sites dial (8443).")] = None,
     control_port: Annotated[str | None, flag("N", "The SuperLink's, on loopback (8000).")] = None,
     listen: Annotated[str | None, flag("IP", "The address that the proxy binds to (all).")] = None,
+    accept: Accept = None,
 ) -> None:
     """Write the certificates, a bundle for each site, and the start commands."""
     from fedcausal_app.deployment.provision import initialise
     from fedcausal_app.settings.schema import split_commas
 
     settings = {"host": host, "port": port, "control-port": control_port, "listen": listen}
-    initialise(user_path(out), split_commas(sites), **settings)
+    initialise(user_path(out), split_commas(sites), accept=accept, **settings)
     print((user_path(out) / "README.md").read_text().partition("\n\n")[2], end="")
+    if not accept:
+        print(
+            "\nWarning: without --accept, the sites run any code until their profiles say not to."
+        )
 
 
 @app.command()
@@ -45,11 +52,12 @@ def add(
     public_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The public half of the site's own key.")
     ] = None,
+    accept: Accept = None,
 ) -> None:
     """Register another site, and write its bundle. A running server takes it at once."""
     from fedcausal_app.deployment.provision import add_site
 
-    bundle = add_site(folder, name, public_key and user_path(public_key))
+    bundle = add_site(folder, name, public_key and user_path(public_key), accept)
     print(f"Give {bundle} to the site." + (" It adds its own site.key." if public_key else ""))
 
 
@@ -97,6 +105,33 @@ def site(
     serve_site(bundle)
 
 
+@app.command()
+def pack(
+    backbone: Annotated[str, typer.Argument(help="Such as hf:google/siglip-base-patch16-224.")],
+    out: Annotated[str, flag("FOLDER", "A new folder.")],
+) -> None:
+    """Put all files of an encoder into one folder, for sites without a network."""
+    from fedcausal_app.deployment.packing import pack_encoder
+    from fedcausal_app.settings.layers import absolute_backbone
+
+    name = pack_encoder(absolute_backbone(backbone), user_path(out))
+    print(f"Copy {out} to each site, and list it under 'encoders' in its profile.")
+    print(printable(f"A server without a network takes it as --backbone {name}"))
+
+
+def status(
+    engine: Annotated[str, flag("NAME", "A deployment's folder or connection.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show a deployment's run, its round, the time left, and what each site is doing."""
+    from fedcausal_app.deployment.status import describe_status, read_status
+
+    found = read_status(engine)
+    if as_json:
+        return print(json.dumps(found, indent=2))
+    return print("\n".join(map(printable, describe_status(found))))
+
+
 def doctor(
     site: Annotated[str | None, flag("BUNDLE", "Also a site: its folder, or its profile.")] = None,
     engine: Annotated[str | None, flag("NAME", "Also a deployment's folder or connection.")] = None,
@@ -108,7 +143,8 @@ def doctor(
 
     failed = 0
     for topic, is_ok, text in examine(site, engine, data, backbone):
-        print(f"{'ok' if is_ok else 'FAIL':<5}{topic:<13}{printable(text)}", flush=True)
+        mark = "FAIL" if not is_ok else "warn" if text.startswith("Warning") else "ok"
+        print(f"{mark:<5}{topic:<13}{printable(text)}", flush=True)
         if not is_ok:
             failed += 1
     if failed:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from fedcausal_app import api
-from fedcausal_app.cli.flags import Config, Pairs
+from fedcausal_app.cli.flags import Config, Pairs, flag
+from fedcausal_app.errors import InputError
 from fedcausal_app.events import listening
 from fedcausal_app.names import printable
 
@@ -15,12 +16,17 @@ _MOST_COLUMNS = 8
 
 
 def inspect(
-    data: Annotated[str, typer.Argument(help="A folder, a label file or a card's name.")],
+    data: Annotated[
+        str | None, typer.Argument(help="A folder, a label file or a card's name.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page that shows the images.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --html.")] = False,
+    engine: Annotated[
+        str | None, flag("NAME", "A deployment, whose sites count their own.")
+    ] = None,
     config: Config = None,
     pairs: Pairs = None,
 ) -> None:
@@ -30,8 +36,12 @@ def inspect(
     from fedcausal_app.experiment.progress import plain_console, showing
     from fedcausal_app.report.data_findings import describe_findings, describe_ignored
 
+    if data and engine:
+        raise InputError("Deployed sites read their own data. Give either DATA or --engine.")
     with showing(stderr=True) as report, listening(report):
-        found = api.inspect(data, html=html, overwrite=overwrite, config=config, set=pairs)
+        found = api.inspect(
+            data, html=html, overwrite=overwrite, engine=engine, config=config, set=pairs
+        )
     if as_json:
         print(json.dumps(found, indent=2))
         return
@@ -41,8 +51,15 @@ def inspect(
         some = dict(domains[start : start + _MOST_COLUMNS])
         rows = [[c, *(f"{one.get(c, 0):,}" for one in some.values())] for c in found["classes"]]
         rows.append(["All", *(f"{sum(one.values()):,}" for one in some.values())])
-        rows.append(["Largest / smallest", *(f"{found['imbalance'][name]:.1f}" for name in some)])
+        if data:
+            rows.append(
+                ["Largest / smallest", *(f"{found['imbalance'][name]:.1f}" for name in some)]
+            )
         console.print(table(["Class", *map(printable, some)], rows))
+    if not data:
+        for line in (*found["notes"], *(f"Warning: {text}" for text in found["warnings"])):
+            console.print(printable(line))
+        return
     lines = [*found["notes"], *describe_ignored(found)]
     if found["splits"].keys() != found["domains"].keys():
         lines.append("Splits: " + ", ".join(f"{name} {n:,}" for name, n in found["splits"].items()))

@@ -1,29 +1,38 @@
 """A site on its own machine. Its profile says what it reads, and its errors stay with it."""
 
 import logging
+import os
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from flwr.app import Error, RecordDict
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.clients.encoder_folders import fault_in, find_folder
 from fedcausal_app.clients.encoding_time import EncodingForecast
 from fedcausal_app.clients.fingerprint import secret_in
 from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.clients.progress import Progress
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets.one_site import OneSite
-from fedcausal_app.errors import InputError, RefusalError
+from fedcausal_app.errors import DeclinedError
+from fedcausal_app.events import Event, EventSink, listening
 from fedcausal_app.models import is_published
-from fedcausal_app.models.libraries import find_network
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
-from fedcausal_app.protocol.failures import pack_error
+from fedcausal_app.privacy.policy import PrivacyPolicy
+from fedcausal_app.protocol.failures import discreet
 from fedcausal_app.protocol.packing import pack, unpack
-from fedcausal_app.protocol.replies import RollCallReply, SiteInfo
-from fedcausal_app.protocol.requests import REQUESTS, RollCall
+from fedcausal_app.protocol.replies import RollCallReply, SiteInfo, StatusReply
+from fedcausal_app.protocol.requests import REQUESTS, Delivery, RollCall
 from fedcausal_app.settings import Settings
 
 _LOG = logging.getLogger("flwr")
+_SECONDS_BETWEEN_LINES = 15
+OnModel = Callable[[Path, SiteRuntime, str], None]
 
 
 class _DeployedRuntime(SiteRuntime):
@@ -40,15 +49,21 @@ class _DeployedRuntime(SiteRuntime):
 class DeployedSite:
     """Answers the server's requests as the profile at this path allows."""
 
-    def __init__(self, profile_path: str) -> None:
-        self._profile_path = profile_path
+    def __init__(self, profile_path: str, on_model: OnModel | None = None) -> None:
+        """`on_model` is called with the folder of each model that arrives."""
+        self._profile_path, self._on_model = profile_path, on_model
         self._held: tuple[object, SiteRuntime] | None = None
 
     def respond(self, kind: str, content: RecordDict) -> RecordDict | Error:
         """The reply to one request, or an error that names none of the site's files."""
         try:
             request = unpack(REQUESTS[kind], content)
-            reply = respond(self._runtime(request.plan, isinstance(request, RollCall)), request)
+            profile, plan = read_profile(self._profile_path), Plan.from_json(request.plan)
+            with listening(_to_console(Progress(profile.state), plan.settings)):
+                runtime = self._runtime(profile, plan, isinstance(request, RollCall))
+                reply = respond(runtime, request)
+                if isinstance(request, Delivery) and self._on_model and runtime.received:
+                    self._on_model(runtime.received, runtime, request.site)
             if isinstance(reply, RollCallReply):
                 reply = reply.replace(sites=list(map(_without_file_names, reply.sites)))
             return pack(reply)
@@ -56,11 +71,10 @@ class DeployedSite:
             self._held = None  # so that a mended folder or profile is read again
             return discreet(error)
 
-    def _runtime(self, text: str, is_fresh: bool) -> SiteRuntime:
-        profile = read_profile(self._profile_path)
-        if is_fresh or not self._held or self._held[0] != (text, profile):
+    def _runtime(self, profile: SiteProfile, asked: Plan, is_fresh: bool) -> SiteRuntime:
+        if is_fresh or not self._held or self._held[0] != (asked, profile):
             self._held = None  # frees the old run's memory first
-            plan = localise(Plan.from_json(text), profile)
+            plan = localise(asked, profile)
             trains = profile.role == "train"
             data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
             runtime = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
@@ -68,8 +82,26 @@ class DeployedSite:
                 forecast = EncodingForecast()
                 forecast.add(plan, data)
                 forecast.announce()
-            self._held = (text, profile), runtime
+            self._held = (asked, profile), runtime
         return self._held[1]
+
+
+def _to_console(progress: Progress, settings: Settings) -> EventSink:
+    may_count = PrivacyPolicy.of(settings).reveals(StatusReply, "total")
+    logged = time.monotonic()
+
+    def show(event: Event) -> None:
+        nonlocal logged
+        if event["event"] != "job":
+            level = logging.WARNING if event["event"] == "warning" else logging.INFO
+            return _LOG.log(level, "%s", event["text"])
+        progress.note(event, may_count)
+        if time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
+            _LOG.info("%(text)s: %(done)d of %(total)d %(unit)s", event)
+            logged = time.monotonic()
+        return None
+
+    return show
 
 
 def localise(plan: Plan, profile: SiteProfile) -> Plan:
@@ -98,26 +130,32 @@ def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
     targets = set(map(name_key, settings.target))
     is_held_out = profile.role == "train" and name_key(profile.name) in targets
     if is_held_out and (profile.require or most):
-        raise RefusalError(f"{site} requires privacy, which a target's scores do not have.")
+        raise DeclinedError(f"{site} requires privacy, which a target's scores do not have.")
     if "secure-aggregation" in profile.require and not settings.secure_aggregation:
-        raise RefusalError(f"{site} requires secure aggregation. Set secure-aggregation=true.")
+        raise DeclinedError(f"{site} requires secure aggregation. Set secure-aggregation=true.")
     if (not dp and ("dp" in profile.require or most)) or (dp and most and dp.epsilon > most):
         limit = f" to {most:g} or less" if most else ""
-        raise RefusalError(f"{site} requires differential privacy. Set 'dp.epsilon'{limit}.")
+        raise DeclinedError(f"{site} requires differential privacy. Set 'dp.epsilon'{limit}.")
 
 
 def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
     if not is_published(name):
         return name
-    for folder in profile.encoders:
-        local = f"{name.partition(':')[0]}:local-dir:{folder}"
-        if find_network(local).identify()[0] == weights_sha256:
-            return local
-    if "local-dir:" in name:
-        raise RefusalError(
-            f"Site {profile.name!r} has no folder with the weights of the run's backbone. "
-            "Copy the server's there, and list it under 'encoders' in the site's profile."
+    if folder := find_folder(profile.encoders, weights_sha256):
+        return f"{name.partition(':')[0]}:local-dir:{folder}"
+    faults = [fault for folder in profile.encoders if (fault := fault_in(folder))]
+    hint = (
+        f" A folder that it lists {faults[0].partition(' (')[0].partition('. ')[0]}."
+        if faults
+        else ""
+    )
+    if "local-dir:" in name or (profile.encoders and os.environ.get("HF_HUB_OFFLINE") == "1"):
+        raise DeclinedError(
+            f"Site {profile.name!r} has no folder with the weights of the run's backbone.{hint} "
+            "Make one with `fedcausal deploy pack`, and list it under 'encoders' in its profile."
         )
+    if profile.encoders:
+        _LOG.warning("No folder in 'encoders' has %s, so it is downloaded.%s", name, hint)
     return name
 
 
@@ -134,15 +172,3 @@ def _without_file_names(site: SiteInfo) -> SiteInfo:
     )
     warnings = [summary] if site.skipped or site.warnings else []
     return site.replace(skipped={}, warnings=warnings, notes=[])
-
-
-def discreet(error: Exception) -> Error:
-    """Log the error here, and give the server only its kind. Its text may name a patient."""
-    packed = pack_error(error)
-    _LOG.error("%s", packed.reason)
-    if isinstance(error, RefusalError):
-        return packed
-    if isinstance(error, InputError):
-        text = "Its data or profile has a fault: see its log, or run `fedcausal doctor` there."
-        return Error(packed.code, text)
-    return Error(packed.code, f"{type(error).__name__}. Its own log has the details.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app import hardware
-from fedcausal_app.arrays import join
+from fedcausal_app.arrays import join, sha256
 from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import train
@@ -42,7 +42,7 @@ def respond(runtime: SiteRuntime, request: requests.Request) -> replies.Reply:
 
 
 def _fits_role(runtime: SiteRuntime, request: requests.SiteRequest) -> bool:
-    if isinstance(request, requests.FrozenWeightsRequest):
+    if isinstance(request, requests.FrozenWeightsRequest | requests.Delivery):
         return True
     return isinstance(request, requests.TestRequest) != (request.site in runtime.data.sources)
 
@@ -167,6 +167,11 @@ def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies
     return replies.AnalysisSums(sums=sums | join({"fit": examined.to_fit()}))
 
 
+def _receive(runtime: SiteRuntime, request: requests.Delivery) -> replies.Receipt:
+    runtime.keep_model(request)
+    return replies.Receipt(weights_sha256=sha256(request.weights))
+
+
 _HANDLERS: dict[type[requests.Request], Callable[[SiteRuntime, Any], replies.Reply]] = {
     requests.RollCall: _roll_call,
     requests.InitialWeightsRequest: _initial_weights,
@@ -177,4 +182,5 @@ _HANDLERS: dict[type[requests.Request], Callable[[SiteRuntime, Any], replies.Rep
     requests.ValidationRequest: _validate,
     requests.TestRequest: _test,
     requests.AnalysisRequest: _analyse,
+    requests.Delivery: _receive,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedcausal_app._flower.secagg_crypto import SCHEME
 from fedcausal_app._flower.secagg_site import Vectors, answer_stage
 from fedcausal_app.arrays import clip_change
 from fedcausal_app.clients.runtime import SiteRuntime
@@ -23,6 +24,8 @@ def answer_securely(
     """Answer one stage. `reply_to` does the site's work, at the stage that collects it."""
     if not (stage := request.secure):
         raise RefusalError("Under secure aggregation a site answers only in a secure sum.")
+    if stage.scheme != SCHEME:
+        raise RefusalError(f"The server's masks are not {SCHEME}. Install the same release.")
     described: dict[str, Any] = {}
 
     def digits() -> Vectors:
@@ -50,4 +53,4 @@ def answer_securely(
     else:
         path.unlink()  # so that the site can never give both kinds of share
     masked = {str(index): to_bytes(one, stage.width) for index, one in enumerate(result.masked)}
-    return MaskedReply(stage=result.answer, masked=masked, **described)
+    return MaskedReply(stage=result.answer, scheme=SCHEME, masked=masked, **described)

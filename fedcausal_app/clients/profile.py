@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.models import RESNET, SIGLIP
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.layers import flatten
@@ -16,6 +17,7 @@ from fedcausal_app.settings.schema import (
     Device,
     FitChoice,
     Listing,
+    Names,
     Precision,
     WindowChoice,
     split_commas,
@@ -53,6 +55,10 @@ class SiteProfile(Listing):
     threads: int | None = Field(None, ge=1, le=1024, description="Unset: the run's, or all cores.")
     micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
     encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
+    accept: Literal["installed", "approved", "any"] | None = Field(
+        None, description="What may run here. Unset: any code, with a warning."
+    )
+    downloads: Names = Field((SIGLIP, RESNET), description="Backbones that it may download.")
     require: Modes = Field((), description="Refuse a run without these privacy modes.")
     max_epsilon: float | None = Field(None, gt=0, description="Refuse a larger or no budget.")
     state: Path = Field(Path("state"), description="Where private state is kept.")
@@ -69,11 +75,22 @@ class SiteProfile(Listing):
         return settings.model_copy(update=self.listing() | own)
 
 
+def profile_path(given: str | os.PathLike[str]) -> Path:
+    """The absolute path of a site's profile, given that file or the site's folder."""
+    path = Path(os.path.abspath(user_path(given)))
+    return path / "site.yaml" if path.is_dir() else path
+
+
 def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
     """Read and check a site's profile. Relative paths in it start at its own folder."""
     file = user_path(path).absolute()
-    values, keys = flatten(read_yaml(file)), SiteProfile.describe() | Columns.describe("columns.")
+    written = read_yaml(file)
+    values, keys = flatten(written), SiteProfile.describe() | Columns.describe("columns.")
+    if "downloads" in written:  # an empty list allows none, and does not mean the default
+        values.setdefault("downloads", ())
     try:
+        if "accept" in written and "accept" not in values:
+            raise InputError("'accept' is empty. Write installed, approved or any.")
         if strays := values.keys() - keys.keys():
             raise unknown("key", min(strays), keys)
         if missing := {"name", "data"} - values.keys():

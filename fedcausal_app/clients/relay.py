@@ -1,7 +1,7 @@
 """Pass a message to the site's resident worker.
 
-Flower starts a new process for each message, which would import torch and load the images again.
-The worker does that once for a run. It is reached through a socket that only its user can open.
+The worker imports torch and loads the images once for a run, and a crash of it spares the node.
+It is reached through a socket that only its user can open.
 """
 
 import json
@@ -18,23 +18,32 @@ from flwr.app import Error, RecordDict
 
 from fedcausal_app._flower.serde import deserialize, serialize
 from fedcausal_app.clients.profile import read_profile
-from fedcausal_app.errors import InputError
-from fedcausal_app.protocol.failures import MACHINE_FAILED
+from fedcausal_app.errors import DeclinedError, InputError
+from fedcausal_app.protocol.failures import MACHINE_FAILED, discreet
 from fedcausal_app.storage import read_json, write_json
 
+GATED = "FEDCAUSAL_GATED"  # set for a bundle's code that the site's own node has let in
+_WORKER = "fedcausal_app.deployment.site.worker"
 
-def relay(profile: str, run: int, kind: str, content: RecordDict) -> RecordDict | Error:
-    """The worker's reply to one request. A worker is started if the run has none."""
+
+def relay(
+    profile: str, run: int, kind: str, content: RecordDict, node: int | None = None
+) -> RecordDict | Error:
+    """The worker's reply to one request. A worker is started if the run has none.
+
+    It ends with the process `node`. Unset, that is the one that started this ClientApp.
+    """
     try:
-        with Connection(_reach_worker(profile, run).detach()) as worker:
+        is_gated = node or os.environ.get(GATED)
+        if not is_gated and read_profile(profile).accept in ("installed", "approved"):
+            raise DeclinedError("Its profile's 'accept' needs `fedcausal deploy site` as its node.")
+        with Connection(_reach_worker(profile, run, node or os.getppid()).detach()) as worker:
             send(worker, kind, content)
             return receive(worker)[1]
     except (EOFError, ConnectionError):
         text = "its worker ended. If its memory ran out, set 'micro-batch' in its profile."
         return Error(MACHINE_FAILED, text)
     except (InputError, OSError) as error:
-        from fedcausal_app.clients.deployed import discreet
-
         return discreet(error)
 
 
@@ -54,11 +63,11 @@ def receive(connection: Connection) -> tuple[str, RecordDict | Error]:
     return kind, deserialize(connection.recv_bytes())
 
 
-def _reach_worker(profile: str, run: int) -> socket.socket:
+def _reach_worker(profile: str, run: int, node: int) -> socket.socket:
     state = read_profile(profile).state
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A new run may bring new code, and a restarted node ends the worker of the old one.
-    note, owner = state / "worker.json", {"run": run, "node": os.getppid()}
+    note, owner = state / "worker.json", {"run": run, "node": node}
     with suppress(InputError, OSError, KeyError):
         known = read_json(note)
         if known["owner"] == owner and Path(known["address"]).stat().st_uid == os.getuid():
@@ -71,8 +80,12 @@ def _reach_worker(profile: str, run: int) -> socket.socket:
         write_json(note, {"owner": owner, "address": address})
         arguments = [profile, str(note), str(listener.fileno()), str(owner["node"])]
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "fedcausal_app.clients.worker", *arguments],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # with the app's own code
+            [sys.executable, "-P", "-m", _WORKER, *arguments],
+            env=os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))
+            },  # with the app's own code
+            cwd=os.path.dirname(address),  # which is empty, so no module is found by way of it
             stdin=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
         )

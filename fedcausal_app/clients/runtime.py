@@ -11,6 +11,7 @@ from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
 from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.clients.frozen_weights import FrozenWeights
+from fedcausal_app.clients.received import keep_model
 from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.datasets import FederatedData, SiteData, Split
@@ -27,7 +28,7 @@ from fedcausal_app.names import folder_name
 from fedcausal_app.plan import Plan, backbone_over, frozen_names, make_plan
 from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
-from fedcausal_app.protocol.requests import SiteRequest, StatefulRequest
+from fedcausal_app.protocol.requests import Delivery, SiteRequest, StatefulRequest
 from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings.schema import OWN
 
@@ -59,6 +60,7 @@ class SiteRuntime:
         self.frozen_weights = FrozenWeights(state / folder_name(plan.run_id), self._own_weights)
         self.frozen_names: list[str] = []  # as the model was built, whatever a method does later
         self.examined: dict[tuple[str, str], Examination] = {}  # between an analysis's two passes
+        self.received: Path | None = None  # the folder of the run's model, once it has come
         self._room = hardware.room_for_data(self.device)
         self._state, self._secret = state, secret
         self._loaded: dict[str, SiteData] = {}
@@ -162,6 +164,16 @@ class SiteRuntime:
                 found = local.model.log_probabilities(local.chunks(name), self.views, adapt)
             answers[name] = Answers.of(local.splits[name], found)
         return answers
+
+    def keep_model(self, delivery: Delivery) -> None:
+        """Store the run's model among the site's own."""
+        self.received = keep_model(delivery, self.settings, self.plan.run_id, self._state)
+
+    def release(self) -> None:
+        """Free the memory of its networks. They are built again if they are needed."""
+        self._models.clear()
+        if self.encoder:
+            self.encoder.release()
 
     def store(self, site: str) -> StateStore:
         """Where the site keeps its private state."""

@@ -17,7 +17,8 @@ import httpx
 from packaging.requirements import Requirement
 
 from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
-from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.clients.encoder_folders import fault_in
+from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.datasets.one_site import read_site
@@ -27,7 +28,7 @@ from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.deployment.services import profile_path
+from fedcausal_app.deployment.services import NO_ACCEPT
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
 from fedcausal_app.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.models.frozen import describe_encoder
@@ -81,6 +82,7 @@ def examine(
 def _site_checks(profile: SiteProfile) -> Iterator[Check]:
     settings = profile.applied_to(Settings.from_flat({}))
     yield "data", lambda: _summary(read_site(profile.name, profile.data, settings), settings)
+    yield "accept", lambda: profile.accept or f"Warning: {NO_ACCEPT}"
     yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
     for folder in profile.encoders:
         yield "weights", partial(_local_weights, folder)
@@ -146,6 +148,8 @@ def _weights(backbone: str) -> str:
 
 
 def _local_weights(folder: Path) -> str:
+    if folder.is_dir() and (fault := fault_in(folder)):
+        raise InputError(f"{folder} {fault}.")
     return f"{folder}, hash {find_network(f'timm:local-dir:{folder}').identify()[0][:12]}"
 
 

@@ -1,5 +1,6 @@
 """The federation's certificate authority, the server's certificate, and the sites' keys."""
 
+import hashlib
 import ipaddress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -127,3 +128,8 @@ def _builder(subject: x509.Name, key: Key, days: int) -> x509.CertificateBuilder
         .not_valid_after(now + timedelta(days=days))
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
+
+
+def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
+    """A hash that names a public key."""
+    return hashlib.sha256(pem(key)).hexdigest()

@@ -3,7 +3,8 @@
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,13 @@ _PROFILE = """\
 # This site's own choices, which no run can override. Relative paths start at this folder.
 format: {format}
 name: {name}
-data: images  # a <class>/<image> folder, or a CSV manifest
+data: images  # a <class>/<image> folder, or a label file
+{accept}  # installed, approved (see `fedcausal site pending`) or any
 role: train  # or evaluate, which never trains
 device: auto
 # threads: 4
 # micro-batch: 8  # most images in memory at once
-# encoders: [/models/clip]  # folders of pretrained weights, matched by hash
+# encoders: [/models/siglip]  # folders from `fedcausal deploy pack`, matched by hash
 # require: [secure-aggregation, dp]  # refuse a run without them
 server: {server}
 """
@@ -50,8 +52,9 @@ Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `
 def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
     """Write a new federation to `out`: its authority, the server's folder and each site's.
 
-    `settings` are the keys of `ServerConfig`.
+    `settings` are the keys of `ServerConfig`, and `accept` for the sites' profiles.
     """
+    accept = _accept_line(settings.pop("accept", None))
     given = {key: value for key, value in settings.items() if value is not None}
     config = ServerConfig.parse(given)
     if "listen" not in given:
@@ -75,7 +78,7 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
         _write_server(server, authority, out.absolute() / "server")
         renew(folder)
         for name in sites:
-            _write_site(server, folder / "sites" / name, name, None)
+            _write_site(server, folder / "sites" / name, name, None, accept)
         _write(folder / "README.md", _README.format(host=config.host, port=config.port))
         if out.exists():
             for entry in folder.iterdir():
@@ -101,12 +104,13 @@ def renew(folder: Path) -> None:
     _write(server.path / "server.crt", keys.pem(certificate))
 
 
-def add_site(folder: Path, name: str, public_key: Path | None) -> Path:
+def add_site(folder: Path, name: str, public_key: Path | None, accept: str | None = None) -> Path:
     """Register a site, and return the folder to give it.
 
     With `public_key` the site keeps its own private key, and the folder holds no secret.
     """
     server = ServerFolder.find(folder)
+    line = _accept_line(accept)
     _check_new(name, list(server.public_keys))
     bundle = server.path.parent / "sites" / name
     if os.path.lexists(bundle):
@@ -115,7 +119,7 @@ def add_site(folder: Path, name: str, public_key: Path | None) -> Path:
     for path in server.path.glob("*/*.pub*"):
         if path.read_bytes() == given:
             raise InputError(f"That key is already known, as {path}. Make a new one.")
-    _write_site(server, bundle, name, given)
+    _write_site(server, bundle, name, given, line)
     return bundle
 
 
@@ -156,6 +160,12 @@ def _listen_for(host: str) -> str:
     return "::" if address.version == 6 else "0.0.0.0"
 
 
+def _accept_line(accept: str | None) -> str:
+    if accept and accept not in (valid := ("installed", "approved", "any")):
+        raise unknown("value of --accept", accept, valid)
+    return f"accept: {accept}" if accept else "# accept: installed"
+
+
 def _check_new(name: str, others: Sequence[str]) -> None:
     try:
         check_site_name(name)
@@ -175,7 +185,7 @@ def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
 
 def write_configs(server: ServerFolder, place: Path) -> None:
     """Write the configs of nginx and Flower, for a server folder at the absolute path `place`."""
-    _write(server.path / "nginx.conf", nginx_config(server.config))
+    _write(server.path / "nginx.conf", nginx_config(server.config, _revoked(server)))
     certificate = json.dumps(str(place / "ca.crt"), ensure_ascii=False)
     _write(
         server.path / "flwr" / "config.toml",
@@ -184,11 +194,26 @@ def write_configs(server: ServerFolder, place: Path) -> None:
     )
 
 
-def _write_site(server: ServerFolder, bundle: Path, name: str, public: bytes | None) -> None:
+def _revoked(server: ServerFolder) -> set[str]:
+    """The fingerprints of the keys that were revoked, and have not been put back."""
+
+    def fingerprints(paths: Iterable[Path]) -> Iterator[str]:
+        for path in paths:
+            with suppress(InputError, OSError):
+                yield keys.fingerprint(keys.read_public_key(path))
+
+    return {*fingerprints(server.path.glob("revoked/*"))} - {
+        *fingerprints(server.public_keys.values())
+    }
+
+
+def _write_site(
+    server: ServerFolder, bundle: Path, name: str, public: bytes | None, accept: str
+) -> None:
     public = public or _write_new_key(bundle / "site.key")
     address = join_address(server.config.host, server.config.port)
     values = {"format": FORMAT, "name": json.dumps(name), "server": json.dumps(address)}
-    _write(bundle / "site.yaml", _PROFILE.format(**values))
+    _write(bundle / "site.yaml", _PROFILE.format(**values, accept=accept))
     _write(bundle / "ca.crt", (server.path / "ca.crt").read_bytes())
     _write(bundle / "start.sh", _start_script("site"), 0o700)
     _write(server.path / "sites" / f"{name}.pub", public)

@@ -5,6 +5,7 @@ Flower's control and runtime routes share the SuperLink's port and take no crede
 
 import os
 import shutil
+from collections.abc import Iterable
 
 from fedcausal_app.deployment.server_folder import ServerConfig, join_address
 from fedcausal_app.errors import InputError
@@ -44,16 +45,19 @@ http {{
             proxy_buffering off;
             proxy_request_buffering off;
         }}
-        location / {{ return 403; }}
+{revoked}        location / {{ return 403; }}
     }}
 }}
 """
 
 
-def nginx_config(config: ServerConfig) -> str:
-    """Return the text of the proxy's `nginx.conf`."""
+def nginx_config(config: ServerConfig, revoked: Iterable[str] = ()) -> str:
+    """Return the text of `nginx.conf`. It tells the `revoked` fingerprints that they are."""
+    gone = "".join(
+        f"        location = /v1/revoked/{key} {{ return 410; }}\n" for key in sorted(revoked)
+    )
     listen = join_address(config.listen, config.port)
-    return _NGINX.format(listen=listen, control_port=config.control_port)
+    return _NGINX.format(listen=listen, control_port=config.control_port, revoked=gone)
 
 
 def find_nginx() -> str:

@@ -1,7 +1,6 @@
 """The two long-running commands of a deployment: the server's, and a site's."""
 
 import ctypes
-import json
 import os
 import signal
 import socket
@@ -15,19 +14,25 @@ from pathlib import Path
 import httpx
 
 from fedcausal_app._flower.control import Control
-from fedcausal_app.clients.profile import SiteProfile, read_profile
+from fedcausal_app.clients.encoder_folders import fault_in
+from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.provision import write_configs
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.environment import flower_environment, free_port
+from fedcausal_app.deployment.site.node import Node
+from fedcausal_app.environment import flower_environment, using_environment
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.storage import locked, user_path
+from fedcausal_app.names import printable
+from fedcausal_app.storage import locked
 
 _START_SECONDS = 300
-_SECONDS_BEFORE_RESTART = 3
+NO_ACCEPT = (
+    "This profile has no 'accept', so the site runs any code that the server sends. Add the line "
+    "`accept: installed`."
+)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -53,29 +58,27 @@ def serve_server(folder: str | Path) -> None:
         proxy = stack.enter_context(_running(command, path / "flwr"))
         print(f"Sites can connect to {config.host}, port {config.port}.", flush=True)
         while superlink.poll() is None and proxy.poll() is None:
-            registered = _follow_key_files(control, server, registered)
+            if registered != (registered := _follow_key_files(control, server, registered)):
+                write_configs(server, path)
+                proxy.send_signal(signal.SIGHUP)
             time.sleep(1)
         ended = "The SuperLink" if proxy.poll() is None else "nginx"
         raise RunError(f"{ended} has ended. Its last lines above say why.")
 
 
 def serve_site(given: str | Path) -> None:
-    """Run the site's SuperNode, and start it again whenever it loses the server."""
+    """Run the site's node, and keep it connected until it is stopped or revoked."""
     path = profile_path(given)
     profile = read_profile(path)
     _check_site(profile, path)
+    warnings = [f"{folder} {fault}." for folder in profile.encoders if (fault := fault_in(folder))]
+    for text in warnings + ([] if profile.accept else [NO_ACCEPT]):
+        print(f"Warning: {printable(text)}", flush=True)
+    os.umask(0o077)
     profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with locked(profile.state, f"Site {profile.name!r} is running already. Stop that one first."):
-        command = _supernode_command(profile, path)
-        while True:
-            with _running([*command, "--port", str(free_port())], profile.state / "flwr") as node:
-                node.wait()
-            print(
-                "The node has stopped, and will try again. After a crash, the server takes it back "
-                "within a minute. If this goes on, run `fedcausal doctor --site`.",
-                flush=True,
-            )
-            time.sleep(_SECONDS_BEFORE_RESTART)
+    busy = f"Site {profile.name!r} is running already. Stop that one first."
+    with locked(profile.state, busy), using_environment(flower_environment()):
+        Node(path).serve()
 
 
 def superlink_command(server: ServerFolder) -> list[str]:
@@ -87,24 +90,6 @@ def superlink_command(server: ServerFolder) -> list[str]:
         *("--ssl-keyfile", str(server.path / "server.key")),
         *("--enable-supernode-auth", "--disable-runtime-dependency-installation"),
     ]
-
-
-def _supernode_command(profile: SiteProfile, path: Path) -> list[str]:
-    """Write a node config that names the profile at `path`, and return the SuperNode's command."""
-    node_config = profile.state / "node.toml"  # Flower's inline syntax cannot quote every path
-    quoted = json.dumps(str(path), ensure_ascii=False)
-    node_config.write_text(f"profile = {quoted}\n", encoding="utf-8")
-    return [
-        *("flower-supernode", "--superlink", str(profile.server)),
-        *("--root-certificates", str(profile.certificate)),
-        *("--auth-supernode-private-key", str(profile.key), "--node-config", str(node_config)),
-    ]
-
-
-def profile_path(given: str | Path) -> Path:
-    """Return the absolute path of a site's profile, given that file or the site's folder."""
-    path = Path(os.path.abspath(user_path(given)))
-    return path / "site.yaml" if path.is_dir() else path
 
 
 def _check_site(profile: SiteProfile, path: Path) -> None:

@@ -14,7 +14,7 @@ from fedcausal_app.deployment.control import controlling
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.environment import scratch_folder
 from fedcausal_app.errors import RunError, unknown
-from fedcausal_app.events import EVENT_MARK, EventSink, pass_on
+from fedcausal_app.events import EVENT_MARK, Event, EventSink, pass_on
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 
@@ -25,14 +25,33 @@ def run_remotely(
     """Submit a run and wait for its end. Unless `settings` name sites, it uses all registered."""
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
-        names = [node.name for node in control.nodes()]
-        if names and all(names) and not resume:
-            for name in settings.sites:
-                if name not in names:
-                    raise unknown("site", name, names)
-            settings = settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
+        settings = settings if resume else _with_sites(settings, control)
         order = json.dumps({"settings": settings.to_flat(), "resume": resume})
         _submit(control, connection, settings.algorithm, {"order": order}, report)
+
+
+def count_remotely(connection: Connection, settings: Settings, report: EventSink) -> dict[str, Any]:
+    """Submit a run that only calls the roll, and return the sites' class counts."""
+    events: list[Event] = []
+
+    def keep(event: Event) -> None:
+        events.append(event)
+        report(event)
+
+    with controlling(connection) as control:
+        order = json.dumps({"settings": _with_sites(settings, control).to_flat(), "census": True})
+        _submit(control, connection, settings.algorithm, {"order": order}, keep)
+    return dict(events[-1]["found"])
+
+
+def _with_sites(settings: Settings, control: Control) -> Settings:
+    names = [node.name for node in control.nodes()]
+    if not (names and all(names)):
+        return settings
+    for name in settings.sites:
+        if name not in names:
+            raise unknown("site", name, names)
+    return settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
 
 
 def resume_remotely(

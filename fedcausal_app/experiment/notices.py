@@ -12,6 +12,7 @@ from fedcausal_app.datasets.one_site import SIMULATION_ONLY
 from fedcausal_app.diagnostics.errors import is_guessing
 from fedcausal_app.evaluation.tables import describe_backbone
 from fedcausal_app.hardware import GPU_FLAG, choose_device, gpu_fault
+from fedcausal_app.methods.closed_form import folds_of
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
@@ -83,6 +84,13 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."
     if settings.secure_aggregation and len(federation.sources) == 2:
         yield "With two sites, each can work out the other's update from the shared weights."
+    domains = {name: sites[name].domain for name in federation.sources}
+    wants_folds = getattr(method.options, "leave_out", False) and len({*domains.values()}) > 1
+    if settings.secure_aggregation and wants_folds and len(folds_of(domains, True)) < 2:
+        yield (
+            "No source can be left out, since its secure sum would expose one site. That takes two "
+            "groups of domains with two sites each. Validation images choose, with no forecast."
+        )
     if settings.secure_aggregation and settings.fraction_train < 1 and not settings.dp:
         yield "Sums over changing sets of sites hide less. Only weighting=equal hides sizes."
     is_trained = settings.pretrained and is_published(settings.backbone)

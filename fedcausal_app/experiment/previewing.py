@@ -9,10 +9,11 @@ from typing import Any
 from fedcausal_app.datasets.confounding import describe_confounding
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.errors import InputError
+from fedcausal_app.models import SIGLIP
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.report.data_page import data_page
 from fedcausal_app.report.page import render_page
-from fedcausal_app.resolution import SIGLIP, given_settings, resolve
+from fedcausal_app.resolution import given_settings, resolve
 from fedcausal_app.settings.files import shipped
 from fedcausal_app.storage import atomic
 

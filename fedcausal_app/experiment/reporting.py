@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.diagnostics.images import make_pictures
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
@@ -11,6 +13,7 @@ from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.evaluation.tables import describe_backbone, describe_kept, percent
 from fedcausal_app.events import tell
 from fedcausal_app.experiment import examining
+from fedcausal_app.hardware import using_threads
 from fedcausal_app.inference.model import Model
 from fedcausal_app.report import findings, training_curves
 from fedcausal_app.report.comparing import comparison_page
@@ -18,8 +21,8 @@ from fedcausal_app.report.headline import describe_interval, facts_of
 from fedcausal_app.report.image_figures import images_section
 from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
 from fedcausal_app.run_folder import warnings_of_faults
-from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.storage import damaged
+from fedcausal_app.settings.schema import AT_SITES, Settings
+from fedcausal_app.storage import damaged, write_json
 from fedcausal_app.trust import UntrustedCodeError, check_code_of
 
 _AT_A_SITE = "A site can draw these for itself with: fedcausal report MODEL --images FOLDER"
@@ -49,7 +52,9 @@ def report_on(
         raise InputError("--baseline goes with one run's report. Leave it out.")
     try:
         if images:
-            page = _site_page(Model(folder, backbone=backbone, trust_code=trust_code), images)
+            model = Model(folder, backbone=backbone, trust_code=trust_code)
+            split = examining.own_images(images, model)
+            page = _site_page(model, images.resolve().name, split, examining.analyse(model, split))
         elif (folder / "comparison.json").exists():
             page = comparison_page(folder)
         else:
@@ -59,6 +64,20 @@ def report_on(
         raise damaged(folder, error) from error
     write_page(page, path)
     return path
+
+
+def report_at_site(folder: Path, data: SiteData, settings: Settings) -> None:
+    """Write a site's own `scores.json` and report, for the model that it received in `folder`."""
+    with using_threads(settings.threads):
+        model = Model(folder, settings.device, adapt=False)
+        name = "validation" if "validation" in data.splits else next(iter(data.splits))
+        split = data.splits[name].relabel(data.classes, model.classes)
+        found = examining.analyse(model, split)
+        # Under differential privacy a source's validation images train too.
+        kind = "test" if name != "validation" else "training" if settings.dp else name
+        write_json(folder / "scores.json", {"images": kind, "scores": found["scores"]})
+        page = _site_page(model, f"this site's {kind} images", split, found)
+    write_page(page, folder / "report.html")
 
 
 def _checked(path: Path) -> Path:
@@ -137,10 +156,7 @@ def _summary(run: StoredRun) -> str:
     return f"{', '.join(filter(None, parts))}.{chosen}"
 
 
-def _site_page(model: Model, folder: Path) -> Page:
-    name = folder.resolve().name
-    split = examining.own_images(folder, model)
-    found = examining.analyse(model, split)
+def _site_page(model: Model, name: str, split: Split, found: dict[str, Any]) -> Page:
     metric = leading_metric([found["counts"]])
     label = f"{TITLES[metric]} here, adapted" if model.adapt else f"{TITLES[metric]} here"
     score = with_interval(found["scores"], metric, found["counts"])

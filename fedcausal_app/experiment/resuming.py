@@ -71,7 +71,8 @@ def finished_result(settings: Settings) -> dict[str, Any] | None:
     """The run's result, unless there is more to do."""
     result = result_if_whole(Path(settings.out))
     is_finished = result and result["rounds"] == settings.rounds
-    return result if result and is_finished and not result.get("absent_targets") else None
+    owes_sites = result and (result.get("absent_targets") or result.get("undelivered"))
+    return result if is_finished and not owes_sites else None
 
 
 def check_resumable(settings: Settings) -> None:

@@ -41,7 +41,7 @@ def run_experiment(settings: Settings, grid: Grid, report: EventSink, resume: bo
             check_resumable(settings)
         else:
             folder.check_free()
-        report({"event": "status", "text": "Reading the images"})
+        report({"event": "status", "text": "Reading the images", "folder": str(folder.path)})
         try:
             strategy.connect(grid, checkpoint.load_origin(stored))
         except RunError as error:
@@ -137,7 +137,8 @@ def _result_of(
             for name, site in federation.sites.items()
             if name in {*federation.sources, *federation.targets}
         },
-        "warnings": warnings + later,
+        "declined": federation.declined,
+        "warnings": [*federation.declined.values(), *warnings, *later],
         "versions": {
             "fedcausal": VERSION,
             **{name: version(name) for name in ("flwr", "torch")},

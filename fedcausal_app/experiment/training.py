@@ -21,6 +21,7 @@ from fedcausal_app.inference.model_files import save_model
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import AnalysisSums
 from fedcausal_app.run_folder import RunFolder, warnings_of_faults
+from fedcausal_app.server.delivery import deliver
 from fedcausal_app.server.history import History, KeptRound
 from fedcausal_app.server.scoring import analyse_at_sources, score_at_targets
 from fedcausal_app.storage import write_json
@@ -75,6 +76,12 @@ def train_and_test(
         save()
         tests = test()
     write_json(folder.path / "analysis.json", analysis.found)
+    undelivered = []
+    if federation.is_deployed:
+        report({"event": "status", "text": "Sending the model to the sites"})
+        description = (folder.path / "model" / "model.json").read_text(encoding="utf-8")
+        familiar = analysis.calibration.familiar
+        undelivered = deliver(strategy.exchange, grid, description, kept.weights, familiar)
     forecast = strategy.method.forecast(strategy.history.state)
     by = "accuracy" if settings.compatibility == FIRST else settings.select_by
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
@@ -85,6 +92,7 @@ def train_and_test(
         "validation": kept.validation,
         "tests": tests,
         "absent_targets": untested,
+        "undelivered": undelivered,
         "choices": strategy.method.choices(strategy.history.state),
         "forecast": None if forecast is None else {"score": forecast, "by": by},
         "calibrated": analysis.found["temperature"] is not None,
@@ -95,6 +103,10 @@ def train_and_test(
             *analysis.skipped,
             *analysis.warnings,
             *(f"Target {name!r} was absent. `fedcausal resume` tests it." for name in untested),
+            *(
+                f"Site {name!r} lacks the model. `fedcausal resume` sends it."
+                for name in undelivered
+            ),
         ],
         "seconds": round(time.monotonic() - started, 1),
     }

@@ -23,6 +23,7 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
     strategy = SiteStrategy(settings.model_copy(update=plain))
+    strategy.asked = trained.asked
     origin = trained.federation.origin  # so that the sites must still have the same images
     strategy.start(grid, strategy.connect(grid, Origin(origin.run_id, origin.sites)))
     history = strategy.history

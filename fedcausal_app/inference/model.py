@@ -23,6 +23,7 @@ from fedcausal_app.events import tell
 from fedcausal_app.hardware import choose_device
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.reading import each_image, read_each
+from fedcausal_app.models import is_published
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import name_key
@@ -80,7 +81,7 @@ class Model:
             self.preprocessing = Preprocessing(**description["preprocessing"])
             self.reader = model_files.reader_of(description)
             self.adapt = bool(description["adapt"] if adapt is None else adapt)
-            if backbone and not description["encoder"]:
+            if backbone and not (description["encoder"] or is_published(description["backbone"])):
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
             with seeded(0):  # building draws random weights; keep the caller's random state
@@ -181,9 +182,6 @@ class Model:
             raise InputError(f"There is no folder or file {path}. Check the path.")
         settings = with_absolute_paths(self._settings.model_copy(update={"data": str(path)}))
         found = read_own(path, settings, has_domains=False)
-        for kind, texts in (("note", found.notes), ("warning", found.warnings)):
-            for text in texts:
-                tell(kind, text)
         number = {name_key(name): index for index, name in enumerate(self.classes)}
         known = [record for record in found.records if name_key(record.label) in number]
         labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
@@ -200,6 +198,9 @@ class Model:
                 f"{path} has no readable image of a class that the model knows. Give a folder "
                 f"with one folder for each class: {', '.join(self.classes[:10])}."
             )
+        for kind, texts in (("note", found.notes), ("warning", found.warnings)):
+            for text in texts:
+                tell(kind, text)
         scored = np.stack(outputs), np.array(truth)
         counts = np.bincount(truth, minlength=len(self.classes))
         return score(*scored) | {

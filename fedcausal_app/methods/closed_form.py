@@ -4,7 +4,7 @@ Sites send sums, from which the server solves a class-balanced ridge regression 
 again without each source domain, and that domain says which settings would have served it best.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -139,6 +139,19 @@ def solve(sums: Arrays, penalties: Iterable[float], dtype: torch.dtype) -> list[
     return heads
 
 
+def folds_of(domains: Mapping[str, str], is_secure: bool) -> list[list[str]]:
+    """The groups of sites that are left out in turn, given each site's domain.
+
+    Each is summed apart from the others, so under secure aggregation none may be a single site.
+    """
+    names = sorted(set(domains.values()))
+    for count in range(min(len(names), _MOST_FOLDS), 1, -1):
+        folds = [[s for s in domains if domains[s] in names[i::count]] for i in range(count)]
+        if not is_secure or min(map(len, folds)) > 1:
+            return folds
+    return [list(domains)]
+
+
 class ClosedForm:
     """Solves and scores the candidate heads, at the server.
 
@@ -150,12 +163,7 @@ class ClosedForm:
         self, state: ServerState, server: ServerRound, weights: Sequence[float], settings: Settings
     ) -> None:
         self._state, self._server, self._weights = state, server, weights
-        domains = sorted(set(server.domains.values()))
-        count = min(len(domains), _MOST_FOLDS)
-        self._folds = [
-            [site for site, domain in server.domains.items() if domain in domains[index::count]]
-            for index in range(count)
-        ]
+        self._folds = folds_of(server.domains, settings.secure_aggregation)
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
         classes, width = len(server.classes), state.weights["head.weight"].shape[1] + 1
         if settings.balance == "cells" or settings.is_tuned or settings.algorithm == "scout":

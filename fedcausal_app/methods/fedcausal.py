@@ -99,7 +99,9 @@ class FedCausal(FedAvg):
         return set() if self.options.weight == 0 else {"interventions", "average-views"}
 
     def prepare_for_privacy(self) -> None:
-        changes: dict[str, object] = {"leave_out": False}  # one domain's sums may be one site's
+        changes: dict[str, object] = {}
+        if self.settings.dp or self.settings.compatibility == FIRST:  # each fold would cost budget
+            changes["leave_out"] = False
         if self.settings.dp and self.settings.dp.unit == "site":
             if not self.settings.rounds:
                 raise InputError("A whole site's noise would drown the closed form. Set 'rounds'.")

@@ -86,7 +86,7 @@ class Scout(FedAvg):
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         settings = self.settings
         as_one = replace(server, domains=dict.fromkeys(server.domains, "all"))
-        if settings.is_private or not self._own.leave_out:  # one domain's sums may be one site's
+        if not self._own.leave_out:
             server = as_one
         solver, choice = self._fit(state, server)
         found = Findings(solver.leaves_out, choice.accuracy, strengths=settings.strengths)

@@ -19,11 +19,17 @@ _SHARES = tuple(4.0**-power for power in range(7))  # of the run's rate
 # Shares of the start's accuracy. A backbone that learns from scratch gains from a rough first
 # round, so the rate is lowered only after a collapse, and then until the start is safe.
 _COLLAPSED, _SAFE = 0.25, 0.95
+_SOFTER = 1 / 8
 
 
 def answer(method: FedAvg, local: LocalRound) -> dict[str, Tensor]:
     """The site's validation accuracy before and after a round of training, which is not kept."""
     before = _accuracy(local)
+    if local.broadcast["rate"] < 1:
+        # A head that is sure of every image in a batch gives no gradient, and so passes at any
+        # rate. A softer one gives the same answers, and steps as long as a hard batch would.
+        for parameter in local.model.head.parameters():
+            parameter.data *= _SOFTER
     local.train(method)
     after = _accuracy(local)
     return {"before": before, "after": after, "collapsed": (after < _COLLAPSED * before).float()}

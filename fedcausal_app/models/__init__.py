@@ -2,6 +2,8 @@
 
 from fedcausal_app.compatibility import LATEST, Release
 
+SIGLIP = "hf:google/siglip-base-patch16-224"
+RESNET = "timm:resnet18.a1_in1k"
 BACKBONES = {
     "mlp": "One hidden layer, from scratch.",
     "cnn": "Three convolutions, from scratch.",

@@ -59,9 +59,14 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
         "prediction_sums": _ALWAYS_OPEN,
         "feature_sums": (WITHHELD, WITHHELD),
     },
+    replies.Receipt: {"weights_sha256": _ALWAYS_OPEN},
+    replies.StatusReply: {
+        **dict.fromkeys(("activity", "lacks_cpu", "lacks_memory"), _ALWAYS_OPEN),
+        **dict.fromkeys(("done", "total"), (WITHHELD, WITHHELD)),
+    },
     # It only carries another reply, to which that reply's row has been applied.
     replies.MaskedReply: dict.fromkeys(
-        ("stage", "masked", "layouts", "dtypes", "public"), _ALWAYS_OPEN
+        ("stage", "scheme", "masked", "layouts", "dtypes", "public"), _ALWAYS_OPEN
     ),
 }
 

@@ -1,15 +1,18 @@
 """A site's exception as a Flower `Error`, and back."""
 
+import logging
+import os
 import re
 import traceback
 
 from flwr.app import Error
 
-from fedcausal_app.errors import InputError, RunError, one_line
+from fedcausal_app.errors import DeclinedError, InputError, RefusalError, RunError, one_line
 from fedcausal_app.protocol.packing import VersionError
 
 # Flower's own codes are below 100. Version 1 had 100 to 102, by which its sites are known.
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 110, 111, 112
+DECLINED, AWAITS_APPROVAL = 113, 114
 _OF_VERSION_1 = (100, 101, 102)
 _NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory")  # torch's
 
@@ -17,7 +20,7 @@ _NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory")
 def pack_error(error: Exception) -> Error:
     """Its code tells bad input from a fault of the site's work and from one of its machine."""
     if isinstance(error, InputError):
-        return Error(BAD_INPUT, str(error))
+        return Error(DECLINED if isinstance(error, DeclinedError) else BAD_INPUT, str(error))
     summary = one_line(error)
     is_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(summary))
     if is_memory:
@@ -27,11 +30,28 @@ def pack_error(error: Exception) -> Error:
     return Error(MACHINE_FAILED if is_machine else SITE_FAILED, reason)
 
 
+def discreet(error: Exception) -> Error:
+    """Log the error at a site, and give the server only its kind. Its text may name a patient."""
+    packed = pack_error(error)
+    logging.getLogger("flwr").error("%s", packed.reason)
+    if isinstance(error, RefusalError):
+        return packed
+    if isinstance(error, InputError):
+        text = "Its data or profile has a fault: see its log, or run `fedcausal doctor` there."
+        return Error(packed.code, text)
+    kind = type(error).__name__
+    if isinstance(error, OSError) and error.errno:
+        kind = os.strerror(error.errno)
+    elif packed.code == MACHINE_FAILED:
+        kind = "it ran out of memory. Set a lower 'micro-batch' in its profile"
+    return Error(packed.code, f"{kind}. Its own log has the details.")
+
+
 def unpack_error(error: Error, sender: str) -> Exception:
     """The exception to raise at the server. `sender` starts its message."""
     if error.code in _OF_VERSION_1:
         return VersionError(1)
     summary, _, details = (error.reason or "no reason given").partition("\n")
-    if error.code == BAD_INPUT:
+    if error.code in (BAD_INPUT, DECLINED):
         return InputError(summary)
     return RunError(f"{sender} failed: {summary}", details)

@@ -9,6 +9,18 @@ from fedcausal_app.protocol.payload import ArrayGroup, Payload
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Scores = dict[str, int | float | None]  # by metric. A test of one class has no AUC
 Layout = list[tuple[str, list[int]]]  # each array's name and shape
+Activity = Literal[
+    "idle",
+    "starting",
+    "reading",
+    "encoding",
+    "computing",
+    "training",
+    "validating",
+    "testing",
+    "scoring the model",
+    "busy with another run",
+]
 
 
 class Reply(Payload):
@@ -100,10 +112,27 @@ class TestReply(Reply):
     feature_sums: ArrayGroup = Field(default={})
 
 
+class Receipt(Reply):
+    """The hash of the model's weights, as the site has stored them."""
+
+    weights_sha256: str
+
+
+class StatusReply(Reply):
+    """What a site is doing. `done` and `total` are images, and 0 under a privacy mode."""
+
+    activity: Activity
+    done: Count = 0
+    total: Count = 0
+    lacks_cpu: bool = False
+    lacks_memory: bool = False
+
+
 class MaskedReply(Reply):
     """One stage of a secure sum. At one of them, it holds another reply under masks."""
 
     stage: bytes  # Flower's keys and shares
+    scheme: str  # of the masks and the shares
     masked: ArrayGroup = Field(default={})
     layouts: tuple[Layout, Layout] = ([], [])  # of the values in the fine and the wide format
     dtypes: dict[str, str] = Field(default={})

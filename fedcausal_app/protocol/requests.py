@@ -32,6 +32,7 @@ class SecureStage(Payload):
     seat: int  # the site's number within the sum
     width: int  # bytes of a digit
     record: bytes  # Flower's keys and shares
+    scheme: str  # of the masks and the shares
 
 
 class SiteRequest(Request):
@@ -113,6 +114,20 @@ class AnalysisRequest(SiteRequest):
     group: int = 0  # the number of the site's domain, which a probe tries to guess
 
 
+class Delivery(SiteRequest):
+    """Gives a site the kept model: its `weights`, and in `broadcast` its flag for odd images."""
+
+    kind, reply_type = "query.deliver", replies.Receipt
+
+    description: str  # the text of `model.json`
+
+
+class StatusRequest(Request):
+    """Asks what a site is doing. Its node answers at once, even while its worker is busy."""
+
+    kind, reply_type = "query.status", replies.StatusReply
+
+
 _ALL: list[type[Request]] = [RollCall, InitialWeightsRequest, FrozenWeightsRequest, CountRequest]
-_ALL += [Question, TrainRequest, ValidationRequest, TestRequest, AnalysisRequest]
+_ALL += [Question, TrainRequest, ValidationRequest, TestRequest, AnalysisRequest, Delivery]
 REQUESTS = {request.kind: request for request in _ALL}

@@ -30,16 +30,17 @@ class Origin:
     encoder_sha256: str | None = None
     class_counts: list[int] | None = None
     decisions: Decisions = field(default_factory=Decisions)
+    declined: dict[str, str] = field(default_factory=dict)  # site: why
 
 
 class Federation:
     """The sites, in order of name, and the class list that they share.
 
-    A run that is resumed has `known` sites, which must not have changed.
+    A run that is resumed has sites in its `origin`, which must not have changed.
     """
 
-    def __init__(self, grid: Grid, plan: Plan, known: Mapping[str, SiteInfo] | None = None) -> None:
-        self.plan, self._registry = plan, NodeRegistry(plan)
+    def __init__(self, grid: Grid, plan: Plan, origin: Origin) -> None:
+        self.plan, self._registry, known = plan, NodeRegistry(plan, origin.declined), origin.sites
         self.policy = PrivacyPolicy.of(plan.settings)
         self._registry.call(grid, known or ())
         self.is_deployed, self._connected = self._registry.is_deployed, set(self._registry.nodes)
@@ -48,6 +49,9 @@ class Federation:
         self.sites = dict(sorted((known or self._registry.sites).items()))
         self.sources = [name for name, site in self.sites.items() if site.role == "source"]
         self.targets = [name for name, site in self.sites.items() if site.role == "target"]
+        # One that declines only now is absent from a run that has begun, and may yet return.
+        self.declined = origin.declined if known else dict(self._registry.declined)
+        self._registry.declined = dict(self.declined)
         self._check_roles()
         # Sources alone fix the classes: nothing of a target may shape the model.
         named = spellings(name for site in self.sources for name in self.sites[site].classes)
@@ -74,7 +78,7 @@ class Federation:
     def origin(self) -> Origin:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
-        return Origin(self.plan.run_id, self.sites, pin, self.class_counts)
+        return Origin(self.plan.run_id, self.sites, pin, self.class_counts, declined=self.declined)
 
     @property
     def scales(self) -> dict[str, Scale]:
@@ -112,8 +116,16 @@ class Federation:
     def _check_roles(self) -> None:
         if self.is_deployed and self.plan.settings.method == "pooled":
             raise InputError(NO_POOLING)
-        for name in self.plan.settings.target:
-            if self.is_deployed and name_key(name) not in map(name_key, self.sites):
+        targets = {name_key(name): name for name in self.plan.settings.target}
+        refusals = [why for name, why in self.declined.items() if name_key(name) not in targets]
+        needed = self.plan.settings.quorum_of(len(self.sources) + len(refusals))
+        if refusals and len(self.sources) < needed:
+            raise InputError(
+                f"The run needs {needed} site(s) to train, and {len(self.sources)} would. "
+                + " ".join(sorted(refusals)[:4])
+            )
+        for key, name in targets.items():
+            if self.is_deployed and key not in map(name_key, [*self.sites, *self.declined]):
                 raise unknown("target", name, self.sites)
         if not self.sources:
             raise InputError("No site trains. Name fewer targets, or give a site the role 'train'.")

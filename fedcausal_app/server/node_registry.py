@@ -1,7 +1,8 @@
 """The roll call: which sites there are, and on which node each of them is now."""
 
+import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -11,13 +12,15 @@ from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import tell
 from fedcausal_app.names import some_of
 from fedcausal_app.plan import Plan
-from fedcausal_app.protocol.failures import unpack_error
+from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, unpack_error
 from fedcausal_app.protocol.packing import VersionError, pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo
 from fedcausal_app.protocol.requests import RollCall
+from fedcausal_app.server.site_states import tell_states
 from fedcausal_app.server.transport import Reminder, Transport
 
 DEPLOYED_TIMEOUT = 3600.0  # seconds
+_SECONDS_BETWEEN_ASKING = 3
 _STOCK_CLIENT = (
     "A node runs a ClientApp that is not fedcausal's, and this strategy changes how sites train. "
     "Wrap your network with fedcausal_app.clients.own.client_app, or keep your ClientApp and "
@@ -28,7 +31,9 @@ _STOCK_CLIENT = (
 class NodeRegistry:
     """Asks each Flower node which sites it hosts, and remembers the answers."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, declined: Mapping[str, str]) -> None:
+        self.declined = dict(declined)  # site: why, as a sentence
+        self._undecided: dict[str, str] = {}  # the same, for those that await approval
         self._plan = plan
         self.sites: dict[str, SiteInfo] = {}
         self.nodes: dict[str, int] = {}
@@ -53,6 +58,9 @@ class NodeRegistry:
         while True:
             if faults := self._ask_newcomers(grid, wanted, longest if is_remote(grid) else None):
                 raise faults[0]
+            if time.monotonic() > deadline:
+                for site, why in [*self._undecided.items()]:
+                    self._decline(site, f"{why} It gave none within {patience:g} s.")
             if not (missing := self._missing(wanted)):
                 return
             if time.monotonic() > deadline:
@@ -62,8 +70,10 @@ class NodeRegistry:
                     f"Gave up waiting for {some_of(missing)} to connect after {patience:g} s. "
                     "Start what is missing, raise 'connect-timeout', or name fewer 'sites'."
                 )
-            reminder.remind(missing, "to connect")
-            time.sleep(0.2)
+            reminder.remind(
+                missing, "to approve" if missing <= {*self._undecided} else "to connect"
+            )
+            time.sleep(_SECONDS_BETWEEN_ASKING if self._undecided else 0.2)
 
     def connected(self, grid: Grid, known: Collection[str]) -> set[str]:
         """The known sites that can be reached now, also through a node that is new."""
@@ -79,7 +89,19 @@ class NodeRegistry:
         if self._partitions is not None:
             short = self._partitions - len(self._asked)
             return {f"{short} of {self._partitions} nodes"} if short > 0 else set()
-        return wanted - self.sites.keys() if wanted or self.sites else {"the first site"}
+        if not (wanted or self.sites or self.declined or self._undecided):
+            return {"the first site"}
+        heard = {*self.sites, *self.declined}
+        return {site for site in wanted - heard if site.partition("/")[0] not in self.declined} | {
+            *self._undecided
+        }
+
+    def _decline(self, site: str, why: str) -> None:
+        self._undecided.pop(site, None)
+        if site not in self.declined:
+            tell("warning", f"{why} It takes no part.")
+        self.declined[site] = why
+        tell_states({site: "declined"})
 
     def _ask_newcomers(
         self, grid: Grid, wanted: Collection[str], timeout: float | None
@@ -91,6 +113,7 @@ class NodeRegistry:
             for node, name in online.items()
             if node not in self._asked
             and node not in self.nodes.values()
+            and name not in self.declined
             and not (name and wanted and name not in wanted)
         ]
         request = RollCall(plan=self._plan.to_json())
@@ -98,7 +121,23 @@ class NodeRegistry:
         messages = [Message(pack(request), n, request.kind, group_id=labels[n]) for n in new]
         faults: list[Exception] = []
         for reply in Transport().send(grid, messages, timeout):
-            self._asked.add(node := reply.metadata.src_node_id)
+            node = reply.metadata.src_node_id
+            code, why = (reply.error.code, reply.error.reason) if reply.has_error() else (0, "")
+            why = (why or "").partition("\n")[0][:1000]
+            if code == AWAITS_APPROVAL:  # it is asked again
+                if labels[node] not in self._undecided:
+                    tell("note", why)
+                self._undecided[labels[node]] = why
+                tell_states({labels[node]: "awaiting approval"})
+                continue
+            self._asked.add(node)
+            if self._undecided.pop(labels[node], None):
+                tell_states({labels[node]: "idle"})
+            if code == DECLINED:
+                # A node that has no registered name gives its own in the reason.
+                named = re.match(r"Site '([\w.-]+)'", why)
+                self._decline(named[1] if named and not online[node] else labels[node], why)
+                continue
             try:
                 self._admit(reply, online, wanted)
             except (InputError, RunError) as fault:

@@ -8,6 +8,7 @@ import numpy as np
 from flwr.app import Error, Message, RecordDict
 
 from fedcausal_app._flower import secagg_server
+from fedcausal_app._flower.secagg_crypto import SCHEME
 from fedcausal_app._flower.secagg_site import Vectors
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.errors import one_line
@@ -39,6 +40,7 @@ class SecureSum:
         self._weights, self._threshold, self._send = weights, threshold, send
         self._width = bytes_of_a_digit(len(requests))
         self._errors: dict[int, Error | None] = {}  # of those that dropped out; None for silence
+        self._has_unmasked = False
         self._summed: dict[int, MaskedReply] = {}
 
     def run(self) -> list[Message]:
@@ -52,7 +54,10 @@ class SecureSum:
                         sorted(seats), self._threshold, BASE, 256**self._width, self._run_stage
                     )
                     means = self._mean_replies(mean) if mean else {}
-                    break
+                    # Too many neighbours of one site may have left. No mask was then removed, so
+                    # the rest can begin again in a new ring.
+                    if mean or self._has_unmasked or seats.isdisjoint(self._errors):
+                        break
         except (IndexError, KeyError, TypeError, ValueError) as error:
             why = f"some site spoilt the secure sum ({one_line(error)[:99]})"
         return [
@@ -62,6 +67,7 @@ class SecureSum:
         ]
 
     def _run_stage(self, stage: str, sent: dict[int, bytes]) -> dict[int, tuple[bytes, Vectors]]:
+        self._has_unmasked |= stage == secagg_server.UNMASK
         messages = self._send([self._message(seat, stage, sent[seat]) for seat in sent])
         by_site = {(one.metadata.src_node_id, one.metadata.group_id): one for one in messages}
         replies: dict[int, MaskedReply] = {}
@@ -72,7 +78,7 @@ class SecureSum:
                 self._errors[seat] = message.error if message else None
                 continue
             try:
-                replies[seat] = self._open(message, stage, sent.keys() - {seat})
+                replies[seat] = self._open(message, stage, sent[seat], seat)
             except Exception as error:  # a site can send anything
                 why = f"its reply cannot be read ({one_line(error)[:200]})"
                 self._errors[seat] = Error(SITE_FAILED, why)
@@ -93,13 +99,16 @@ class SecureSum:
         """The site's request as one stage. Only the stage that collects its work has the arrays."""
         content, to = self._requests[seat].content, self._requests[seat].metadata
         request = unpack_fields(REQUESTS[to.message_type], content)
-        request = request.replace(secure=SecureStage(seat=seat, width=self._width, record=record))
+        secure = SecureStage(seat=seat, width=self._width, record=record, scheme=SCHEME)
+        request = request.replace(secure=secure)
         flat = FlatArrays.within(content) if stage == secagg_server.COLLECT else None
         return Message(pack(request, flat), to.dst_node_id, request.kind, group_id=to.group_id)
 
-    def _open(self, message: Message, stage: str, others: set[int]) -> MaskedReply:
+    def _open(self, message: Message, stage: str, asked: bytes, seat: int) -> MaskedReply:
         reply = unpack(MaskedReply, message.content)
-        secagg_server.check_answer(stage, reply.stage, others)
+        if reply.scheme != SCHEME:
+            raise ValueError(f"its masks are not {SCHEME}")
+        secagg_server.check_answer(stage, reply.stage, asked, seat)
         if stage == secagg_server.COLLECT:
             fine, wide = (sum(math.prod(shape) for _, shape in part) for part in reply.layouts)
             shapes = [(1,), (FINE.digits, fine), (WIDE.digits, wide)]  # the first is Flower's

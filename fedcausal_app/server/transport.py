@@ -10,6 +10,7 @@ from fedcausal_app._flower.grids import is_remote, poll_pause
 from fedcausal_app.events import tell
 from fedcausal_app.names import some_of
 from fedcausal_app.protocol.packing import size_in_bytes
+from fedcausal_app.server.site_states import SiteStates
 
 _BYTES_AT_ONCE = 2**26
 
@@ -65,12 +66,16 @@ def _poll(
             message.metadata.ttl = timeout + 1  # so that a site that returns does no stale work
     pushed = set(grid.push_messages(messages))
     waiting = {m.metadata.message_id: m for m in messages if m.metadata.message_id in pushed}
-    started, reminder = time.monotonic(), Reminder(60)
+    started, reminder = time.monotonic(), Reminder(30)
+    states = SiteStates(grid, waiting.values()) if is_remote(grid) else None
     while waiting and (timeout is None or time.monotonic() - started < timeout):
         time.sleep(pause)
         for reply in grid.pull_messages(list(waiting)):
             if asked := waiting.pop(reply.metadata.reply_to_message_id, None):
+                if states:
+                    states.replied(asked.metadata.group_id)
                 # The SuperLink answers in its own name for a node that has gone.
                 yield Message(reply.error, reply_to=asked) if reply.has_error() else reply
-        if waiting and is_remote(grid):
-            reminder.remind((m.metadata.group_id for m in waiting.values()), "to reply")
+        if waiting and states:
+            states.poll()
+            reminder.remind(states.waiting(), "to reply")

@@ -52,6 +52,7 @@ class SiteStrategy(RoundLoop):
         self._aggregator = aggregator
         self._adopt(settings or resolve(flags))
         self.after_round = lambda history: None
+        self.asked: dict[str, Any] = {}  # the settings that sites decide on, if not its own
         self.decisions = Decisions()  # what the sources decided, once it has connected
 
     def connect(self, grid: Grid, origin: Origin | None = None) -> ArrayRecord:
@@ -61,13 +62,14 @@ class SiteStrategy(RoundLoop):
         """
         origin = origin or Origin()
         self.method.check_backbone()
-        self._decide(grid, origin)
+        self.asked = self.asked or self.settings.to_flat()
+        origin = self._decide(grid, origin)
         settings = self.settings
         run_id = origin.run_id or uuid.uuid4().hex
         plan, backbone = make_plan(run_id, settings, is_remote(grid))
         if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
             raise InputError(f"The weights of {plan.encoder.name} have changed. Restore them.")
-        self.federation = Federation(grid, plan, origin.sites)
+        self.federation = Federation(grid, replace(plan, asked=self.asked), origin)
         described(settings, self.federation.classes)  # refuses a description of no class
         policy = self.federation.policy
         self.budget = Budget(policy.dp) if policy.dp else None
@@ -127,16 +129,21 @@ class SiteStrategy(RoundLoop):
         """Log the settings."""
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
 
-    def _decide(self, grid: Grid, origin: Origin) -> None:
-        """Fill in the settings that are left to the sources. A resumed run keeps its choices."""
+    def _decide(self, grid: Grid, origin: Origin) -> Origin:
+        """Fill in the settings that are left to the sources, and note the sites that decline.
+
+        A resumed run keeps its choices.
+        """
         keys = open_settings(self.method)
         if origin.sites:
             self.decisions = origin.decisions
         elif keys:
             tell("note", f"The sources are choosing: {', '.join(sorted(keys))}.")
             scouting = SiteStrategy(scout_settings(self.settings, keys))
+            scouting.asked = self.asked
             scouting.begin(grid, ServerState(from_record(scouting.connect(grid))))
             assert isinstance(scouting.method, Scout)
+            origin = replace(origin, declined=scouting.federation.declined)
             examples = list(scouting.federation.examples.values())
             self.decisions = decide(self.settings, keys, scouting.method.findings, examples)
         if keys:
@@ -148,6 +155,7 @@ class SiteStrategy(RoundLoop):
                 "Only a pretrained backbone, without differential privacy, can choose the "
                 "interventions. Name them, as in interventions=stain,zoom:0.5."
             )
+        return origin
 
     def _adopt(self, settings: Settings) -> None:
         if not registry.load(settings.algorithm).trains:

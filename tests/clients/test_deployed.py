@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import yaml
 from messages import (
+    TEST,
     arrays_in,
     fields_in,
+    rewrite,
 )
 from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of, run_on_grid
 
@@ -17,7 +19,9 @@ import fedcausal_app
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.deployed import DeployedSite
 from fedcausal_app.clients.routing import route
+from fedcausal_app.deployment.site.models import list_models
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.experiment.resuming import finished_result, stored_settings
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.strategies import site_strategy
 
@@ -134,6 +138,56 @@ def test_it_gives_up_on_a_named_site_that_never_comes(domains):
         run_on_grid(Profiled(domains), **FOLDER_RUN, sites="blue,grey,green", connect_timeout=0)
 
 
+def test_a_run_goes_on_without_a_site_that_declines(domains):
+    grid, settings = Profiled(domains, grey={"require": "dp"}), FOLDER_RUN | {"out": "out"}
+    result = run_on_grid(grid, **settings)[0].result
+    assert (list(result["sites"]), list(result["declined"])) == (["blue", "yellow"], ["grey"])
+    assert "Site 'grey' requires differential privacy" in result["warnings"][0]
+    assert not Path("state-grey/models").exists()
+    longer = run_on_grid(Profiled(domains), True, **settings | {"rounds": 3})[0].result
+    assert (longer["sites"].keys(), longer["declined"]) == (
+        result["sites"].keys(),
+        result["declined"],
+    )
+
+
+def test_a_site_that_was_away_gets_the_model_on_resume(domains):
+    grid, push = Profiled(domains), Profiled.push_messages
+
+    def leave_at_the_end(messages):
+        if messages[0].metadata.message_type == TEST:
+            grid.offline = {"grey"}
+        return push(grid, messages)
+
+    grid.push_messages = leave_at_the_end
+    run, _ = run_on_grid(grid, **FOLDER_RUN, out="out")
+    assert (run.result["undelivered"], list_models(Path("state-grey"))) == (["grey"], [])
+    assert finished_result(stored_settings(run.folder.absolute(), {})) is None
+    run, _ = run_on_grid(Profiled(domains), True, **FOLDER_RUN, out="out")
+    expected = [one.confidence for one in fedcausal_app.load(run).predict(domains / "blue/one")]
+    for site in SITES:
+        (model,) = list_models(Path(f"state-{site}"))
+        found = fedcausal_app.load(model["path"]).predict(domains / "blue/one")
+        assert ([one.confidence for one in found], run.result["undelivered"]) == (expected, [])
+
+
+def test_a_site_keeps_no_model_that_fails_its_hash_and_no_name_of_other_code(domains):
+    grid, push = Profiled(domains), Profiled.push_messages
+
+    def tamper(messages):
+        changes = {"blue": {"weights_sha256": "0"}, "grey": {"method": "os:abort"}}
+        for message in messages:
+            if text := fields_in(message.content).get("description"):
+                changed = json.loads(text) | changes.get(message.metadata.group_id, {})
+                rewrite(message.content, description=json.dumps(changed))
+        return push(grid, messages)
+
+    grid.push_messages = tamper
+    assert run_on_grid(grid, **FOLDER_RUN)[0].result["undelivered"] == ["blue"]
+    assert list_models(Path("state-blue")) == []
+    assert "abort" not in next(Path("state-grey").rglob("model.json")).read_text()
+
+
 def test_a_target_that_was_absent_is_tested_on_resume(domains):
     grid, push = Profiled(domains), Profiled.push_messages
     grid.push_messages = lambda messages: (grid.offline.add("blue"), push(grid, messages))[1]
@@ -152,10 +206,10 @@ def test_a_target_that_was_absent_is_tested_on_resume(domains):
     ],
 )
 def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
-    with pytest.raises(InputError, match=f"Site 'grey' requires {message}"):
-        run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | refused)
-    with pytest.raises(InputError, match="which a target's scores do not have"):
-        run_on_grid(Profiled(domains, blue=terms), **FOLDER_RUN | taken)
+    with pytest.raises(InputError, match=f"needs 2 site.* Site 'grey' requires {message}"):
+        run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | refused, quorum=1)
+    run, _ = run_on_grid(Profiled(domains, blue=terms), **FOLDER_RUN | taken | {"rounds": 1})
+    assert "which a target's scores do not have" in run.result["warnings"][0]
     run, _ = run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | taken | {"rounds": 1})
     assert list(rounds_of(run)[0]["sites"]) == ["grey", "yellow"]
 
@@ -166,7 +220,7 @@ def test_no_sum_for_the_report_is_that_of_a_few_images(domains):
         path.unlink()
     grid = Profiled(root)
     run, _ = run_on_grid(grid, **FOLDER_RUN)
-    sums = arrays_in(grid.replies[-1])
+    sums = arrays_in(grid.replies[-4])  # the receipts for the model follow
     assert sums["prediction_sums/0/counts"].tolist() == [0, 20, 20]
     assert sums["feature_sums/0/features/counts"].tolist() == [0, 20, 20]
     assert not any(41 in array.shape or 40 in array.shape for array in sums.values())

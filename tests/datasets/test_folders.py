@@ -172,7 +172,7 @@ def test_too_many_unreadable_files_stop_the_run(copy):
         fedcausal_app.run(**FOLDER_RUN, data=copy)
     assert (
         "Skipped 20"
-        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][-1]
+        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][1]
     )
 
 

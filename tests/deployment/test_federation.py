@@ -1,6 +1,7 @@
-"""A real SuperLink behind nginx and three SuperNodes, with TLS and authentication on."""
+"""A real SuperLink behind nginx and three sites, with TLS and authentication on."""
 
 import http.client
+import json
 import shutil
 import ssl
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from deployed import Deployment, wait_for
-from support import BIN, FOLDER_RUN, call_main, command, example, final_hash
+from support import BIN, FOLDER_RUN, call_main, example, final_hash
 
 import fedcausal_app
 from fedcausal_app.deployment import provision
@@ -17,6 +18,7 @@ from fedcausal_app.environment import flower_environment, free_port
 
 pytestmark = pytest.mark.ray
 SITES = {"blue", "grey", "yellow"}
+ACCEPT = {"blue": "any", "grey": "approved", "yellow": "installed"}
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +30,7 @@ def deployment(tmp_path_factory, domains):
         for name in SITES:
             shutil.copytree(domains / name, deployed.folder / "sites" / name / "images")
             deployed.configure(name, role="evaluate" if name == "blue" else "train")
+            deployed.configure(name, accept=ACCEPT[name])
             deployed.start(name)
         wait_for(lambda: deployed.online() == SITES)
         yield deployed
@@ -35,19 +38,75 @@ def deployment(tmp_path_factory, domains):
         deployed.close()
 
 
-def test_it_gives_the_weights_that_simulation_gives_with_a_users_method(deployment, domains):
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def call(*arguments):
+        status, output, errors = call_main(capsys, monkeypatch, *arguments)
+        assert status == 0, errors
+        return output
+
+    return call
+
+
+def submit(deployment, **settings):
+    """Start `fedcausal run`, as the operator would."""
+    settings = FOLDER_RUN | {"rounds": 1, "engine": deployment.folder, "out": "out"} | settings
+    pairs = [f"--set={k}={v}" for k, v in settings.items() if k not in ("progress", "target")]
+    return subprocess.Popen([BIN / "fedcausal", "run", *pairs], stdout=subprocess.PIPE, text=True)
+
+
+def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
+    deployment, domains, cli
+):
     code = example("extending.md").replace("fedavg import FedAvg", "feduni import FedUni as FedAvg")
-    Path("own_method.py").write_text(code.replace("    options_type = SmoothOptions\n", ""))
-    settings = FOLDER_RUN | {"method": "own_method:Smooth", "rounds": 1}
-    pairs = [f"--set={key}={value}" for key, value in settings.items() if key != "progress"]
-    pairs.remove("--set=target=blue")
-    done = command("run", *pairs, "--engine", deployment.folder, "--out", "out")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.endswith(f"Saved in {Path('out').absolute()}\n")
+    code = code.replace("    options_type = SmoothOptions\n", "")
+    marker = f"import sys; open({str(Path('imported').absolute())!r}, 'a').write(str(sys.argv))\n"
+    Path("own_method.py").write_text(code + marker)
+    grey, yellow = (deployment.folder / "sites" / name for name in ("grey", "yellow"))
+    run = submit(deployment, method="own_method:Smooth")
+
+    expected = {"blue": "idle", "grey": "awaiting approval", "yellow": "declined"}
+    wait_for(lambda: fedcausal_app.status(deployment.folder)["sites"] == expected)
+    assert "grey    awaiting approval" in cli("status", "--engine", deployment.folder)
+    shown = cli("site", "pending", grey)
+    assert all(text in shown for text in ("lr: 0.01", "it adds own_method.py", "+class Smooth"))
+    assert "/grey/" not in Path("imported").read_text()
+    assert not list(grey.rglob("own_method.py"))
+    cli("site", "approve", grey)
+
+    output = run.communicate()[0]
+    assert (run.returncode, "Site 'yellow' declines" in output) == (0, True), output
+    assert "/yellow/" not in Path("imported").read_text()
+    assert not list(yellow.rglob("own_method.py"))
+    settings = FOLDER_RUN | {"method": "own_method:Smooth", "rounds": 1, "domains": "blue,grey"}
     simulated = fedcausal_app.run(**settings, data=domains)
     assert final_hash("out") == final_hash(simulated)
     assert fedcausal_app.resume("out", progress=False).result["tests"] == simulated.result["tests"]
-    assert list((deployment.folder / "sites" / "grey" / "state").rglob("round-000001.safetensors"))
+    assert list((grey / "state").rglob("round-000001.safetensors"))
+
+    (model,) = json.loads(cli("site", "models", grey, "--json"))
+    assert model["scores"]["accuracy"] == simulated.result["validation"]["accuracy"]
+    assert Path(model["report"]).is_file()
+    assert Path(model["path"], "own_method.py").is_file()
+    assert "Sent the weights that it trained" in deployment.log("grey")
+    entries = json.loads(cli("site", "log", grey, "--json"))
+    decisions = [one["decision"] for one in entries if "decision" in one]
+    assert decisions == ["awaiting approval", "approved", "accepted"]
+    (trained,) = (one for one in entries if one.get("kind") == "train")
+    assert trained["arrays"]["weights/head.bias"] == ["float32", [3]]
+    assert "Verified" in cli("site", "log", yellow)
+    assert "is completed" in cli("status", "--engine", deployment.folder)
+
+
+def test_the_installed_package_counts_under_masks(deployment, cli):
+    flags = "--engine", deployment.folder, "--set", "secure-aggregation=true", "--json"
+    classes = ("one", "two", "zero")
+    assert json.loads(cli("inspect", *flags))["domains"] == {
+        "blue": dict.fromkeys(classes, 20),
+        "all sources": dict.fromkeys(classes, 32),
+    }
+    assert "Sent its class counts, under masks" in deployment.log("yellow")
+    assert not (deployment.folder / "sites/yellow/state/flwr").exists()
 
 
 def test_an_unregistered_key_is_refused(deployment):
@@ -104,3 +163,5 @@ def test_a_revoked_site_is_shut_out_at_once(deployment):
     provision.revoke_site(deployment.folder, "yellow")
     wait_for(lambda: deployment.online() == SITES - {"yellow"}, 30)
     wait_for(lambda: "Revoked yellow" in deployment.log("server"), 30)
+    assert deployment.wait("yellow") == 2
+    assert "The server has revoked site 'yellow'" in deployment.log("yellow")

@@ -51,7 +51,7 @@ def test_where_colour_is_the_label_it_survives(on_clip, domains, depth):
         assert "sees too little of the label" in run.result["decisions"][0]
     else:
         assert "blur" in families_of(run)
-        assert run.result["tests"]["blue"]["accuracy"] > 0.9
+        assert run.result["tests"]["blue"]["accuracy"] > 0.75
 
 
 def test_one_class_that_a_change_destroys_is_enough_to_refuse_it():

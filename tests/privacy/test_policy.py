@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from messages import arrays_in, fields_in, is_reply
-from support import ROOT, TappedGrid
+from support import ROOT, TappedGrid, noise, save_image
 
 from fedcausal_app import InputError
 from fedcausal_app.methods.rounds import ServerState
@@ -102,6 +102,7 @@ def test_the_roll_call_tells_what_the_table_says(mode, domains, tmp_path):
     root = tmp_path / "images"
     shutil.copytree(domains, root)
     (root / "grey/one/broken.png").write_text("no image")
+    save_image(root / "grey/one/deep.png", noise(0)[..., 0].astype(np.uint16))
     for folder in (root / "yellow").iterdir():  # which earns a warning
         folder.rename(folder.with_name(f"other {folder.name}"))
     strategy, grid = connected(root, mode)
@@ -115,8 +116,9 @@ def test_the_roll_call_tells_what_the_table_says(mode, domains, tmp_path):
 
 def test_no_reply_and_no_field_is_left_out_of_the_table_or_of_these_tests():
     kinds = {request.reply_type for request in requests.REQUESTS.values()}
-    assert kinds == {request.reply_type for request in ASKED} | {replies.RollCallReply}
-    kinds |= {replies.SiteInfo, replies.MaskedReply}
+    always_open = {replies.RollCallReply, replies.Receipt}
+    assert kinds == {request.reply_type for request in ASKED} | always_open
+    kinds |= {replies.SiteInfo, replies.MaskedReply, replies.StatusReply}
     assert {kind: set(kind.model_fields) for kind in kinds} == {
         kind: set(row) for kind, row in TABLE.items()
     }

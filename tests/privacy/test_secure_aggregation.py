@@ -1,4 +1,5 @@
 import json
+import random
 
 import numpy as np
 import pytest
@@ -15,12 +16,14 @@ from messages import (
     fields_in,
     is_reply,
     request_in,
+    rewrite,
     stage_of,
 )
 from support import FOLDER_RUN, QUICK, TappedGrid, quick_run, rounds_of, run_on_grid, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
+from fedcausal_app._flower.secagg_site import unpack_stage
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
 from fedcausal_app.protocol.packing import pack
@@ -96,6 +99,41 @@ def test_two_drop_out_of_five_but_not_three():
         run_on_grid(dropping([*lost, "client-4"], "collect_masked_vectors"), **settings | SECURE)
 
 
+def test_among_many_sites_each_has_few_neighbours_and_a_gap_in_the_ring_exposes_no_one(monkeypatch):
+    monkeypatch.setattr(random, "shuffle", list.sort)  # the ring is then in order of name
+    settings = RUN | {"clients": 14, "local_steps": 1, "backbone": "mlp", "image_size": 4}
+    gap = sorted(f"client-{number}" for number in range(14))[:5]
+    grid = dropping(gap, "collect_masked_vectors")
+    secure, _ = run_on_grid(grid, **settings | SECURE)
+    assert_alike(secure, run_on_grid(dropping(gap, None), **settings)[0])
+    asked = [m for m in grid.traffic if not is_reply(m) and m.metadata.message_type == TRAIN]
+    stages = [unpack_stage(request_in(message).secure.record) for message in asked]
+    assert {len(one) - 1 for one in stages if one["stage"] == "share_keys"} == {11, 9}
+    assert [one["stage"] for one in stages].count("unmask") == 9  # only in the second ring
+
+
+def test_peers_with_other_masks_are_refused(monkeypatch):
+    grid = spoiling("setup", lambda replies: rewrite(replies[0].content, scheme="mersenne"))
+    assert (
+        "its masks are not"
+        in rounds_of(run_on_grid(grid, **RUN | SECURE)[0])[0]["absent"]["client-0"]
+    )
+    monkeypatch.setattr("fedcausal_app.server.secure_sum.SCHEME", "mersenne")
+    with pytest.raises(InputError, match="The server's masks are not"):
+        quick_run(**SECURE)
+
+
+def test_sources_are_left_out_only_where_no_sum_is_one_sites(domains):
+    settings = FOLDER_RUN | {"data": domains, "method": "fedcausal", "rounds": 0}
+    secure = fedcausal_app.run(**settings | SECURE, clients=4)
+    plain = fedcausal_app.run(**settings, clients=4)
+    assert secure.result["forecast"]["score"] == pytest.approx(plain.result["forecast"]["score"])
+    assert_alike(secure, plain, 1e-4)
+    few = fedcausal_app.run(**settings | SECURE, clients=3).result
+    assert few["forecast"] is None
+    assert "would expose one site" in " ".join(few["warnings"])
+
+
 def test_the_server_receives_no_sites_update_counts_or_scores():
     plain, secure = TappedGrid(), TappedGrid()
     run_on_grid(plain, **RUN)
@@ -115,7 +153,7 @@ def test_the_server_receives_no_sites_update_counts_or_scores():
             sources = [site for site in fields["sites"] if site["role"] == "source"]
             assert {n for site in sources for n in site["counts"]["train"].values()} == {0}
         elif kind != TEST:
-            assert fields.keys() == {"stage", "layouts", "dtypes", "public"}
+            assert fields.keys() == {"stage", "scheme", "layouts", "dtypes", "public"}
             assert json.loads(fields["public"]).keys() <= {"has_private_state"}
         digits = arrays_in(reply.content).get("masked/1")
         if digits is not None and digits.size:

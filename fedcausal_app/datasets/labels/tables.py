@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -131,6 +132,10 @@ def _from_workbook(path: Path, raw: bytes, judge: Judge) -> Table:
 def _from_json(path: Path, text: str) -> Table:
     """An object on each line, or one list of objects."""
     is_list = text.lstrip().startswith("[")
+    if re.match(r"\s*\{\s*\n", text):
+        raise InputError(
+            f"{path} holds one object, and no table. Write one for each image, in a list."
+        )
     objects: list[tuple[int, Any]] = []
     for line, part in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):
         try:

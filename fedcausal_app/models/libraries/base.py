@@ -1,9 +1,9 @@
 """What every library provides: a network's files, and the network."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,9 @@ from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import file_sha256, json_sha256
+from fedcausal_app.storage import file_sha256_once, json_sha256, visible_files
+
+_SMALL_FILES = (".json", ".txt", ".model")
 
 
 class Network(ABC):
@@ -54,16 +56,25 @@ class Network(ABC):
             raise InputError(
                 f"There is no folder {self.folder}. Give the encoder's place with --backbone."
             )
-        if not (weights := _visible(self.folder, "*.safetensors")):
+        if not (weights := visible_files(self.folder, "*.safetensors")):
             raise InputError(
                 f"{self.folder} has no .safetensors file. Save the weights in that format: "
                 "others are pickles, which can run code."
             )
-        return [*weights, *_visible(self.folder, "*config.json")]
+        return [*weights, *visible_files(self.folder, "*config.json")]
+
+    def pack(self, folder: Path) -> None:
+        """Put into `folder` all that `library:local-dir:` needs to give this very network."""
+        files = self.files()
+        if not any(path.suffix == ".safetensors" for path in files):
+            raise InputError(f"{self.name} has no .safetensors weights, so it cannot be packed.")
+        beside = visible_files(files[0].parent, "*")  # a tokenizer's files, whatever their names
+        for path in {*files, *(path for path in beside if path.suffix in _SMALL_FILES)}:
+            shutil.copyfile(path, folder / path.name)
 
     def identify(self) -> tuple[str, str]:
         """A hash of the weights alone, and one that covers the architecture too."""
-        hashes = {path: _hash_once(path, _stamp(path)) for path in self.files()}
+        hashes = {path: file_sha256_once(path) for path in self.files()}
         weights = [value for path, value in hashes.items() if path.suffix != ".json"]
         whole = ["" if self.folder else self.name, *hashes.values()]
         return json_sha256(weights), json_sha256(whole)
@@ -109,17 +120,3 @@ def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
         f"{failures[0]}; on a machine with a network, `hf download {repository}` puts them in "
         "$HF_HOME, which can be copied"
     )
-
-
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@lru_cache
-def _hash_once(path: Path, stamp: tuple[int, ...]) -> str:
-    return file_sha256(path)

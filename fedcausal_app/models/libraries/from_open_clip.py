@@ -1,5 +1,6 @@
 """`open_clip:NAME/PRETRAINED`, `open_clip:hf-hub:ID` and `open_clip:local-dir:PATH`."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_PIXEL_KEYS = ("mean", "std", "interpolation", "resize_mode")
 # Stands in for the image tower while the text tower is built, and is then thrown away.
 _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "layers": 1}
 
@@ -99,6 +101,15 @@ class OpenClipNetwork(Network):
             scale=clip.logit_scale.exp().item(),
             bias=0.0 if clip.logit_bias is None else clip.logit_bias.item(),
         )
+
+    def pack(self, folder: Path) -> None:
+        super().pack(folder)
+        if self.published:  # open_clip itself holds the configuration
+            model = open_clip.get_model_config(self.architecture)
+            model["quick_gelu"] = model.get("quick_gelu") or self.published.get("quick_gelu", False)
+            pixels = {key: self.published[key] for key in _PIXEL_KEYS}
+            content = json.dumps({"model_cfg": model, "preprocess_cfg": pixels})
+            (folder / "open_clip_config.json").write_text(content, encoding="utf-8")
 
     def _weights(self) -> Path:
         files = self.files()

@@ -1,5 +1,6 @@
 """`timm:NAME`, `timm:hf-hub:ID` and `timm:local-dir:PATH`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,16 @@ class TimmNetwork(Network):
         if published and published.url:
             return [Path(download_cached_file(published.url))]
         raise InputError(f"{self.name} has no published weights. Set pretrained=false.")
+
+    def pack(self, folder: Path) -> None:
+        super().pack(folder)
+        if not (self.folder or self.repository):  # timm itself holds the configuration
+            architecture = self.model.partition(".")[0]
+            config = timm.models.get_pretrained_cfg(self.model)
+            assert config is not None
+            own = config.to_dict(remove_source=True, remove_null=True)
+            content = {"architecture": architecture, "pretrained_cfg": own}
+            (folder / "config.json").write_text(json.dumps(content), encoding="utf-8")
 
     def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
         name = self.model

@@ -74,6 +74,11 @@ class TransformersNetwork(Network):
             bias=0.0 if is_clip else model.logit_bias.item(),
         )
 
+    def pack(self, folder: Path) -> None:
+        if self.has_text:
+            self._tokenizer()  # downloads its files
+        super().pack(folder)
+
     def _configuration(self) -> Path:
         """The folder with the model's configuration. Its weights are not downloaded for this."""
         if self.folder:

@@ -7,15 +7,21 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from flwr.app import RecordDict
 
 from fedcausal_app.clients.relay import receive, send
 from fedcausal_app.errors import InputError
+from fedcausal_app.events import tell
 from fedcausal_app.storage import read_json
+
+if TYPE_CHECKING:
+    from fedcausal_app.clients.runtime import SiteRuntime
 
 _IDLE_SECONDS = 900  # it then gives back the GPU; a later message starts another worker
 
@@ -34,6 +40,17 @@ def _watch(node: int, note: Path, address: str) -> None:
     _end(address)
 
 
+def _score_and_report(folder: Path, runtime: "SiteRuntime", site: str) -> None:
+    """Score a model that has arrived on the site's held-out images. Nothing of this leaves."""
+    from fedcausal_app.experiment.reporting import report_at_site, report_quietly
+
+    tested = f"{site}/test" if f"{site}/test" in runtime.data.targets else site
+    data = runtime.data.load(tested, runtime.plan.preprocessing)
+    runtime.release()
+    report_quietly(partial(report_at_site, data=data, settings=runtime.settings), folder)
+    tell("note", f"The run's model is here: {folder / 'model'}")
+
+
 def main() -> None:
     """Answer requests on the inherited socket until the run, the node or the patience ends."""
     profile, note, descriptor, node = sys.argv[1:]
@@ -44,7 +61,7 @@ def main() -> None:
 
     from fedcausal_app.clients.deployed import DeployedSite
 
-    site = DeployedSite(profile)
+    site = DeployedSite(profile, _score_and_report)
     listener.settimeout(_IDLE_SECONDS)
     with suppress(TimeoutError):
         while True:
