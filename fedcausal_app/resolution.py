@@ -11,7 +11,7 @@ from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
-from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published
+from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published, names_of
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.layers import (
     NO_POOLING,
@@ -195,7 +195,12 @@ def _applies(when: dict[str, list[str]], settings: Settings, names: dict[str, li
     for key, patterns in when.items():
         if key == "text":
             facts[key] = has_text(absolute_backbone(settings.backbone), settings.compatibility)
-        pairs = product(names.get(key, [str(facts[key])]), patterns)
+        own = (
+            names_of(absolute_backbone(settings.backbone))
+            if key == "backbone"
+            else [str(facts[key])]
+        )
+        pairs = product(names.get(key, own), patterns)
         if not any(fnmatchcase(fact.lower(), pattern.lower()) for fact, pattern in pairs):
             return False
     return True

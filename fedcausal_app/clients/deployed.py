@@ -1,7 +1,6 @@
 """A site on its own machine. Its profile says what it reads, and its errors stay with it."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,9 +17,10 @@ from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.progress import Progress
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets.one_site import OneSite
-from fedcausal_app.errors import DeclinedError
+from fedcausal_app.errors import DeclinedError, InputError
 from fedcausal_app.events import Event, EventSink, listening
 from fedcausal_app.models import is_published
+from fedcausal_app.models.libraries import find_network
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.privacy.policy import PrivacyPolicy
@@ -108,7 +108,7 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
     """The plan with the site's own hardware, and with no path that the server chose."""
     settings = profile.applied_to(plan.settings)
     _check_privacy(settings, profile)
-    backbone = _find_backbone(settings.backbone, plan.weights_sha256, profile)
+    backbone = _find_backbone(plan, profile)
     limits = [limit for limit in (profile.micro_batch, settings.micro_batch) if limit]
     own = {
         "data": profile.name,
@@ -138,25 +138,26 @@ def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
         raise DeclinedError(f"{site} requires differential privacy. Set 'dp.epsilon'{limit}.")
 
 
-def _find_backbone(name: str, weights_sha256: str, profile: SiteProfile) -> str:
-    if not is_published(name):
+def _find_backbone(plan: Plan, profile: SiteProfile) -> str:
+    """The name of the run's backbone at this site, which has its files or can download them."""
+    if not is_published(name := plan.settings.backbone):
         return name
-    if folder := find_folder(profile.encoders, weights_sha256):
+    if folder := find_folder(profile.encoders, plan.weights_sha256):
         return f"{name.partition(':')[0]}:local-dir:{folder}"
-    faults = [fault for folder in profile.encoders if (fault := fault_in(folder))]
-    hint = (
-        f" A folder that it lists {faults[0].partition(' (')[0].partition('. ')[0]}."
-        if faults
-        else ""
+    for folder in profile.encoders:
+        _LOG.warning("%s %s.", folder, fault_in(folder) or f"does not hold {name}")
+    try:
+        if "local-dir:" not in name:
+            if plan.encoder and plan.encoder.pretrained:
+                find_network(name).files()
+            return name
+    except InputError as error:
+        _LOG.warning("%s", error)
+    hint = " Its log names a faulty one." if any(map(fault_in, profile.encoders)) else ""
+    raise DeclinedError(
+        f"Site {profile.name!r} has no folder with the weights of the run's backbone.{hint} "
+        "Make one with `fedcausal deploy pack`, and list it under 'encoders' in its profile."
     )
-    if "local-dir:" in name or (profile.encoders and os.environ.get("HF_HUB_OFFLINE") == "1"):
-        raise DeclinedError(
-            f"Site {profile.name!r} has no folder with the weights of the run's backbone.{hint} "
-            "Make one with `fedcausal deploy pack`, and list it under 'encoders' in its profile."
-        )
-    if profile.encoders:
-        _LOG.warning("No folder in 'encoders' has %s, so it is downloaded.%s", name, hint)
-    return name
 
 
 def _without_file_names(site: SiteInfo) -> SiteInfo:

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.models import is_published
+from fedcausal_app.models import PACKED, is_published, names_of
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
+from fedcausal_app.storage import write_json
 
 
 def pack_encoder(name: str, out: Path) -> str:
@@ -26,6 +27,7 @@ def pack_encoder(name: str, out: Path) -> str:
         folder.mkdir()
         with network.downloading():
             network.pack(folder)
+        write_json(folder / PACKED, {"name": names_of(name)[-1]})
         _check_same(name, f"{library}:local-dir:{folder}")
         folder.rename(out)
     return f"{library}:local-dir:{out.absolute()}"

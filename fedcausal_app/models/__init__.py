@@ -1,9 +1,11 @@
 """Networks, in plain PyTorch. This file imports none, so that listing them is quick."""
 
 from fedcausal_app.compatibility import LATEST, Release
+from fedcausal_app.storage import read_json, user_path
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
 RESNET = "timm:resnet18.a1_in1k"
+PACKED = "packed.json"  # in a folder from `deploy pack`
 BACKBONES = {
     "mlp": "One hidden layer, from scratch.",
     "cnn": "Three convolutions, from scratch.",
@@ -20,6 +22,13 @@ BACKBONES = {
 def is_published(backbone: str) -> bool:
     """Whether the backbone comes from a library, and so can have pretrained weights."""
     return ":" in backbone
+
+
+def names_of(backbone: str) -> list[str]:
+    """Its name, and that which it had before it was packed, so that presets still know it."""
+    note = user_path(backbone.partition(":local-dir:")[2]) / PACKED
+    is_packed = ":local-dir:" in backbone and note.is_file()
+    return [backbone, str(read_json(note).get("name"))] if is_packed else [backbone]
 
 
 def has_text(backbone: str, compatibility: Release = LATEST) -> bool:

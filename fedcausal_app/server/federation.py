@@ -122,7 +122,7 @@ class Federation:
         if refusals and len(self.sources) < needed:
             raise InputError(
                 f"The run needs {needed} site(s) to train, and {len(self.sources)} would. "
-                + " ".join(sorted(refusals)[:4])
+                + " ".join(sorted(self.declined.values())[:4])
             )
         for key, name in targets.items():
             if self.is_deployed and key not in map(name_key, [*self.sites, *self.declined]):

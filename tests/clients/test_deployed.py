@@ -19,6 +19,7 @@ import fedcausal_app
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.deployed import DeployedSite
 from fedcausal_app.clients.routing import route
+from fedcausal_app.deployment.packing import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.resuming import finished_result, stored_settings
@@ -115,6 +116,35 @@ def test_local_weights_are_found_through_the_profile_by_hash(
     own = {"encoders": str(shutil.copytree(clip, Path("own").absolute()))}
     run, _ = run_on_grid(Profiled(domains, **dict.fromkeys(SITES, own)), **settings)
     assert final_hash(run) == final_hash(on_clip(tune=tune))
+
+
+def test_a_trained_hub_backbone_needs_no_hub_at_a_site_that_has_it_packed(
+    domains, hf_clip, monkeypatch
+):
+    monkeypatch.setattr(site_strategy, "is_remote", lambda grid: True)
+    cache = Path("hub/models--lab--tiny").absolute()
+    shutil.copytree(hf_clip, cache / "snapshots" / ("0" * 40))
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    pack_encoder("hf:lab/tiny", Path("packed"))
+    grid, push = (
+        Profiled(domains, **{site: {"encoders": "packed"} for site in SITES}),
+        Profiled.push_messages,
+    )
+
+    def without_the_hub(messages):
+        with monkeypatch.context() as patch:
+            patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "nowhere")
+            return push(grid, messages)
+
+    grid.push_messages = without_the_hub
+    settings = {"data": "at-sites", "method": "fedavg", "backbone": "hf:lab/tiny", "rounds": 1}
+    run, _ = run_on_grid(grid, **QUICK | settings)
+    shutil.rmtree(cache)
+    (model,) = list_models(Path("state-grey"))
+    own = fedcausal_app.load(model["path"]).evaluate(domains / "blue")
+    assert own == fedcausal_app.load(run, backbone="hf:./packed").evaluate(domains / "blue")
 
 
 def test_a_site_that_leaves_and_restarts_rejoins_with_its_state(domains):

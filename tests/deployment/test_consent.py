@@ -21,7 +21,7 @@ from fedcausal_app.deployment.site.approvals import Approvals
 from fedcausal_app.deployment.site.gate import Gate
 from fedcausal_app.deployment.site.record import BrokenRecordError, Record
 from fedcausal_app.engines.bundle import app_manifest
-from fedcausal_app.models import SIGLIP, has_text
+from fedcausal_app.models import SIGLIP, has_text, names_of
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.protocol.packing import pack
@@ -202,6 +202,7 @@ def test_a_packed_encoder_is_whole_and_a_doubtful_folder_is_named(
     assert call_main(capsys, monkeypatch, "deploy", "pack", name, "--out", "packed")[0] == 0
     assert find_folder([Path("packed")], find_network(name).identify()[0])
     assert has_text(f"{library}:local-dir:packed")
+    assert names_of(f"{library}:local-dir:packed")[1] == name
     assert "exists" in call_main(capsys, monkeypatch, "deploy", "pack", name, "--out", "packed")[2]
     shutil.copy(next(Path("packed").glob("*.safetensors")), "packed/old.safetensors")
     Path("site.yaml").write_text("name: north\ndata: images\nencoders: packed\n")
