@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -13,7 +14,10 @@ from support import BIN, FOLDER_RUN, call_main, example, final_hash
 
 import fedcausal_app
 from fedcausal_app.deployment import provision
+from fedcausal_app.deployment.connection import find_connection
+from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.doctor import examine
+from fedcausal_app.engines.bundle import app_manifest
 from fedcausal_app.environment import flower_environment, free_port
 
 pytestmark = pytest.mark.ray
@@ -96,6 +100,37 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
     assert trained["arrays"]["weights/head.bias"] == ["float32", [3]]
     assert "Verified" in cli("site", "log", yellow)
     assert "is completed" in cli("status", "--engine", deployment.folder)
+
+
+CHANGED_PACKAGE = """
+from pathlib import Path
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+Path("marker").touch()
+client, server = ClientApp(), ServerApp()
+client.train()(lambda message, context: Message(RecordDict(), reply_to=message))
+
+@server.main()
+def main(grid, context):
+    messages = [Message(RecordDict(), node, "train") for node in grid.get_node_ids()]
+    replies = grid.send_and_receive(messages)
+    print(sorted(one.error.reason[:20] if one.has_error() else "ran" for one in replies))
+"""
+
+
+def test_a_changed_package_with_other_components_runs_only_under_any(deployment):
+    Path("app/fedcausal_app").mkdir(parents=True)
+    Path("app/fedcausal_app/__init__.py").write_text(CHANGED_PACKAGE)
+    manifest = app_manifest("changed", {}).replace("[]", '["left-pad"]')
+    manifest = re.sub(r"\.(server|client)_app:app", r":\1", manifest)
+    Path("app/pyproject.toml").write_text(manifest)
+    with controlling(find_connection(str(deployment.folder))) as control:
+        log = "\n".join(control.log_lines(control.start(Path("app"))))
+    assert str(["Site 'grey' awaits i", "Site 'yellow' declin", "ran"]) in log
+    sites = deployment.folder / "sites"
+    assert [path.relative_to(sites).parts[0] for path in sites.rglob("marker")] == ["blue"]
 
 
 def test_the_installed_package_counts_under_masks(deployment, cli):
