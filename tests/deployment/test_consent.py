@@ -17,11 +17,13 @@ from fedcausal_app._flower.grids import ensure_identity
 from fedcausal_app.clients.encoder_folders import find_folder
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.clients.progress import Progress
+from fedcausal_app.deployment.packing import pack_encoder
 from fedcausal_app.deployment.site.approvals import Approvals
 from fedcausal_app.deployment.site.gate import Gate
 from fedcausal_app.deployment.site.record import BrokenRecordError, Record
 from fedcausal_app.engines.bundle import app_manifest
 from fedcausal_app.models import SIGLIP, has_text, names_of
+from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.protocol.packing import pack
@@ -192,6 +194,24 @@ def test_a_site_tells_its_progress_but_no_count_under_privacy(may_count, text):
     assert describe_status(node.read(is_this_run=True)).partition(",")[0] == text
     node.begin("train")
     assert node.read(is_this_run=True).activity == "training"
+
+
+def test_a_model_that_timm_knows_by_name_is_packed_with_its_config(monkeypatch):
+    import timm
+    from safetensors.torch import save_file
+
+    cache = Path("hub/models--timm--test_resnet.r160_in1k").absolute()
+    for name in (f"snapshots/{'0' * 40}", "refs"):
+        (cache / name).mkdir(parents=True)
+    (cache / "refs" / "main").write_text("0" * 40)
+    weights = timm.create_model("test_resnet").state_dict()
+    save_file(weights, cache / "snapshots" / ("0" * 40) / "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    original = describe_encoder("timm:test_resnet.r160_in1k", None, True)
+    name = pack_encoder(original.name, Path("packed"))
+    shutil.rmtree(cache)
+    packed = describe_encoder(name, None, True)
+    assert (packed.probe, packed.preprocessing) == (original.probe, original.preprocessing)
 
 
 @pytest.mark.parametrize("library", ["hf", "open_clip"])

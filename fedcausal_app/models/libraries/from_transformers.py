@@ -127,6 +127,7 @@ class TransformersNetwork(Network):
     def _tokenizer(self) -> Any:
         import transformers
 
+        transformers.logging.set_verbosity_error()
         folder = self._configuration()
         if not self.folder:
             with self.downloading():
