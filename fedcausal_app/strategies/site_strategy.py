@@ -69,7 +69,8 @@ class SiteStrategy(RoundLoop):
         plan, backbone = make_plan(run_id, settings, is_remote(grid))
         if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
             raise InputError(f"The weights of {plan.encoder.name} have changed. Restore them.")
-        self.federation = Federation(grid, replace(plan, asked=self.asked), origin)
+        plan = replace(plan, asked=self.asked if is_remote(grid) else {})
+        self.federation = Federation(grid, plan, origin)
         described(settings, self.federation.classes)  # refuses a description of no class
         policy = self.federation.policy
         self.budget = Budget(policy.dp) if policy.dp else None
