@@ -133,9 +133,10 @@ def inspect(
 def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
     from fedcausal_app.deployment.connection import find_connection
     from fedcausal_app.settings.layers import gather
+    from fedcausal_app.settings.schema import LOCAL_ENGINES
 
     given = gather(flags)
-    if html or given.get("engine", "ray") in ("ray", "inline"):
+    if html or given.get("engine", "ray") in LOCAL_ENGINES:
         raise InputError("Name the data to inspect, or a deployment in --engine without --html.")
     connection = find_connection(given["engine"])
 

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -138,6 +139,11 @@ def _sha256_at(path: Path, *stamp: int) -> str:
 def visible_files(folder: Path, pattern: str) -> list[Path]:
     """The files in a folder that match and are not hidden, in order."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def timestamp() -> str:
+    """The time in UTC, as stored files have it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -2,9 +2,10 @@
 
 import getpass
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,7 +14,7 @@ from fedcausal_app.names import printable
 
 if TYPE_CHECKING:
     from fedcausal_app.clients.profile import SiteProfile
-    from fedcausal_app.deployment.site.approvals import Proposal
+    from fedcausal_app.deployment.site.approvals import Decision, Proposal
 
 app = typer.Typer(
     help="At a site: decide on runs, read the record, and find the models.",
@@ -51,8 +52,6 @@ def pending(site: Site, as_json: Json = False) -> None:
 
 
 def _describe_proposal(proposal: "Proposal", site: Path) -> Iterator[str]:
-    import shlex
-
     from fedcausal_app.deployment.site.approvals import SHORT
     from fedcausal_app.settings import Settings
 
@@ -87,7 +86,7 @@ def decline(site: Site, run: Id = None) -> None:
     _decide(site, run, "declined")
 
 
-def _decide(site: Path, run: str | None, decision: Literal["approved", "declined"]) -> None:
+def _decide(site: Path, run: str | None, decision: "Decision") -> None:
     from fedcausal_app.deployment.site.approvals import SHORT, Approvals
 
     approvals = Approvals(_profile(site).state)

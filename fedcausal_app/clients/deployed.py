@@ -144,8 +144,9 @@ def _find_backbone(plan: Plan, profile: SiteProfile) -> str:
         return name
     if folder := find_folder(profile.encoders, plan.weights_sha256):
         return f"{name.partition(':')[0]}:local-dir:{folder}"
-    for folder in profile.encoders:
-        _LOG.warning("%s %s.", folder, fault_in(folder) or f"does not hold {name}")
+    faults = [fault_in(folder) for folder in profile.encoders]
+    for folder, fault in zip(profile.encoders, faults, strict=True):
+        _LOG.warning("%s %s.", folder, fault or f"does not hold {name}")
     try:
         if "local-dir:" not in name:
             if plan.encoder and plan.encoder.pretrained:
@@ -153,7 +154,7 @@ def _find_backbone(plan: Plan, profile: SiteProfile) -> str:
             return name
     except InputError as error:
         _LOG.warning("%s", error)
-    hint = " Its log names a faulty one." if any(map(fault_in, profile.encoders)) else ""
+    hint = " Its log names a faulty one." if any(faults) else ""
     raise DeclinedError(
         f"Site {profile.name!r} has no folder with the weights of the run's backbone.{hint} "
         "Make one with `fedcausal deploy pack`, and list it under 'encoders' in its profile."

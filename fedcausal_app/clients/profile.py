@@ -40,6 +40,8 @@ Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(
 
 Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
 
+Accept = Literal["installed", "approved", "any"]
+
 
 class SiteProfile(Listing):
     """The keys of a site's `site.yaml`."""
@@ -55,7 +57,7 @@ class SiteProfile(Listing):
     threads: int | None = Field(None, ge=1, le=1024, description="Unset: the run's, or all cores.")
     micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
     encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
-    accept: Literal["installed", "approved", "any"] | None = Field(
+    accept: Accept | None = Field(
         None, description="What may run here. Unset: any code, with a warning."
     )
     downloads: Names = Field((SIGLIP, RESNET), description="Backbones that it may download.")

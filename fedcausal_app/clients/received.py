@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from datetime import UTC, datetime
 from pathlib import Path
 
 from fedcausal_app.arrays import sha256, write_arrays
@@ -11,7 +10,7 @@ from fedcausal_app.errors import RefusalError
 from fedcausal_app.names import folder_name
 from fedcausal_app.protocol.requests import Delivery
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import write_json
+from fedcausal_app.storage import timestamp, write_json
 
 MODELS = "models"  # in a site's state
 
@@ -35,10 +34,11 @@ def keep_model(delivery: Delivery, settings: Settings, run_id: str, state: Path)
     _copy_code(settings.algorithm, folder / "model")
     write_json(folder / "model" / "model.json", description)
     receipt = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "time": timestamp(),
         "method": settings.algorithm,
+        "classes": description["classes"],
+        "weights_sha256": pins[0],
     }
-    receipt |= {"classes": description["classes"], "weights_sha256": pins[0]}
     write_json(folder / "receipt.json", receipt)
     return folder
 

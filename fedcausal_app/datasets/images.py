@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.decoding.deep import Deep
-from fedcausal_app.datasets.decoding.formats import decode, from_pillow
+from fedcausal_app.datasets.decoding.formats import DICOM_SUFFIXES, decode, from_pillow
 from fedcausal_app.datasets.decoding.picture import TOO_LARGE, DecodingError, Picture, Remark
 from fedcausal_app.datasets.fitting import is_long, to_pixels
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
@@ -24,7 +24,7 @@ from fedcausal_app.windows import Scale, Window
 MOST_BYTES = 2**31  # of a file
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}
 SUFFIXES |= {".webp", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif"}
-SUFFIXES |= {".heic", ".heif", ".dcm", ".dicom"}
+SUFFIXES |= {".heic", ".heif", *DICOM_SUFFIXES}
 # Images that we cannot read. They are listed as skipped, so that none goes missing unseen.
 FOREIGN_SUFFIXES = {".jxl", ".nii", ".svs", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 CONVERT = "convert it to PNG or TIFF"

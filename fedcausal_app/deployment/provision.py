@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from fedcausal_app.clients.profile import check_site_name
+from fedcausal_app.clients.profile import Accept, check_site_name
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.proxy import nginx_config
 from fedcausal_app.deployment.server_folder import ServerConfig, ServerFolder, join_address
@@ -161,7 +161,7 @@ def _listen_for(host: str) -> str:
 
 
 def _accept_line(accept: str | None) -> str:
-    if accept and accept not in (valid := ("installed", "approved", "any")):
+    if accept and accept not in (valid := get_args(Accept)):
         raise unknown("value of --accept", accept, valid)
     return f"accept: {accept}" if accept else "# accept: installed"
 

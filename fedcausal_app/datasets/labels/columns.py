@@ -85,7 +85,7 @@ def read_roles(path: Path, settings: DataSettings, needs_labels: bool = True) ->
             if len(found) > 1 and (needs_labels or role == "path"):
                 roles.warnings.append(
                     f"The columns {' and '.join(map(repr, found))} could each be the {role}, and "
-                    f"{found[0]!r} is used. For another: {_flag(f'columns.{role}', found[1])}"
+                    f"{found[0]!r} is used. For another: {set_flag(f'columns.{role}', found[1])}"
                 )
     if "label" not in roles.columns and (one_hot := _one_hot_columns(roles)):
         roles.columns["label"] = one_hot
@@ -153,7 +153,7 @@ def _suspects(roles: Roles, given: set[str]) -> Iterator[str]:
                 continue
         yield (
             f"The column {listed} looks like {meaning}, but is ignored. {risk} To use it: "
-            f"{_flag(f'columns.{role}', found[0])} (or columns.{role}=none, for no {role})."
+            f"{set_flag(f'columns.{role}', found[0])} (or columns.{role}=none, for no {role})."
         )
 
 
@@ -176,22 +176,22 @@ def _not_understood(roles: Roles, needs_labels: bool) -> NotUnderstoodError:
     distinct = {name: set(_sample(roles, name)) - {""} for name in roles.ignored}
     if "path" in missing and distinct:
         best = max(distinct, key=lambda n: _merit_as_path(n, distinct[n]))
-        flags.append(_flag("columns.path", best))
+        flags.append(set_flag("columns.path", best))
         del distinct[best]
     if "label" in missing:
         findings = [name for name in _flag_columns(roles) if name in distinct]
         others = [n for n in distinct if not any(_looks_like(r, n, roles) for r in _MEANINGS)]
         if one_hot := _one_hot_columns(roles):
-            flags.append(_flag("columns.label", ",".join(one_hot)))
+            flags.append(set_flag("columns.label", ",".join(one_hot)))
         elif len(findings) > 1:
             start += ", but several findings, of which you can pick one against the rest"
             best = max(findings, key=lambda n: (key_of(n) != "nofinding", len(distinct[n])))
-            flags.append(_flag("finding", best))
+            flags.append(set_flag("finding", best))
         elif others := [name for name in others if len(distinct[name]) > 1]:
             best = min(others, key=lambda n: (not known.resembles("label", n), len(distinct[n])))
-            flags.append(_flag("columns.label", best))
+            flags.append(set_flag("columns.label", best))
         else:
-            flags.append(_flag("columns.label", "NAME"))
+            flags.append(set_flag("columns.label", "NAME"))
     return NotUnderstoodError(
         f"{start}. Its header is {_quoted(table.names)}. Try: {' '.join(flags)}"
     )
@@ -205,7 +205,8 @@ def _is_file_name(cell: str) -> bool:
     return bool(re.search(r"\.(jpe?g|png|tiff?|bmp|dcm|webp|heic|gif)$", cell, re.IGNORECASE))
 
 
-def _flag(key: str, value: str) -> str:
+def set_flag(key: str, value: str) -> str:
+    """The flag that gives a setting this value, as it is typed in a shell."""
     return f"--set {shlex.quote(f'{key}={value}')}"
 
 

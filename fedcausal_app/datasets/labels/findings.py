@@ -1,11 +1,10 @@
 """Give each row one label, from one column, from one-hot columns, or from many findings."""
 
-import shlex
 from collections import Counter
 from typing import NamedTuple
 
 from fedcausal_app.datasets.labels import cells
-from fedcausal_app.datasets.labels.columns import Roles
+from fedcausal_app.datasets.labels.columns import Roles, set_flag
 from fedcausal_app.datasets.labels.names import key_of, unmarked
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.errors import InputError, unknown
@@ -34,7 +33,7 @@ def read_labels(roles: Roles, settings: DataSettings) -> list[Label]:
     if all(map(cells.is_flag, values := set(column))) and any(map(cells.is_uncertain, values)):
         roles.warnings.append(
             f"The column {names[0]!r} has -1 as a class. If that means uncertain, and a blank "
-            f"means absent, use {_flag(names[0])}"
+            f"means absent, use {set_flag('finding', names[0])}"
         )
     return [
         Label("", _no_label(cell, line)) if cells.is_blank(cell) else Label(cell)
@@ -83,7 +82,7 @@ def _from_one_hot(roles: Roles, names: list[str]) -> list[Label]:
         if any(map(cells.is_uncertain, set(column))):
             raise InputError(
                 f"The column {name!r} of {roles.table.path} has -1, so it is not one-hot. Pick one "
-                f"finding against the rest: {_flag(name)}"
+                f"finding against the rest: {set_flag('finding', name)}"
             )
         for row, cell in enumerate(column):
             if cell in ones and name_key(name) != "unlabeled":  # Roboflow's column for no class
@@ -120,13 +119,9 @@ def describe_combined(collection: Collection) -> list[str]:
     return [
         f"{total:,} image(s) have several findings, such as {combined[0]!r}. An image has one "
         "label, so each combination becomes a class of its own. To pick one finding against the "
-        f"rest: {_flag(example)}"
+        f"rest: {set_flag('finding', example)}"
     ]
 
 
 def _rest(finding: str) -> str:
     return f"no {finding}"
-
-
-def _flag(finding: str) -> str:
-    return f"--set {shlex.quote(f'finding={finding}')}"

@@ -9,15 +9,15 @@ from fedcausal_app._flower.fleet import Submission
 from fedcausal_app.clients.profile import SiteProfile
 from fedcausal_app.deployment.site.approvals import SHORT, Approvals, Proposal
 from fedcausal_app.deployment.site.bundles import Bundle
-from fedcausal_app.deployment.site.record import now
 from fedcausal_app.deployment.site.terms import Terms
 from fedcausal_app.errors import DeclinedError
 from fedcausal_app.names import some_of
 from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED
 from fedcausal_app.protocol.packing import VersionError, unpack_fields
 from fedcausal_app.protocol.requests import REQUESTS
-from fedcausal_app.storage import json_sha256
+from fedcausal_app.storage import json_sha256, timestamp
 
+Answer = Literal["accepted", "awaiting approval", "declined"]
 _FOREIGN_CODE = "This run brings code, which can send anything that the site's user can read."
 
 
@@ -25,7 +25,7 @@ _FOREIGN_CODE = "This run brings code, which can send anything that the site's u
 class Verdict:
     """What the site says to one message. It has no `proposal` if the run cannot even be read."""
 
-    answer: Literal["accepted", "awaiting approval", "declined"]
+    answer: Answer
     reason: str
     proposal: Proposal | None = None
     needs_bundle: bool = False  # if not, the installed package answers
@@ -62,7 +62,7 @@ class Gate:
             settings |= {f"run-config.{key}": str(value) for key, value in config.items()}
         proposal = Proposal(
             id=json_sha256([code_sha256, sorted(settings.items())]),
-            time=now(),
+            time=timestamp(),
             server=str(profile.server),
             app=self.submission.app,
             run=self.submission.run_id,
@@ -77,7 +77,7 @@ class Gate:
 
     def _answer(
         self, proposal: Proposal, terms: Terms | None, profile: SiteProfile
-    ) -> tuple[Literal["accepted", "awaiting approval", "declined"], str]:
+    ) -> tuple[Answer, str]:
         decision = Approvals(profile.state).decision(proposal.id)
         differences = some_of(proposal.differences, 3)[:600]
         if decision == "declined":

@@ -4,25 +4,19 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from fedcausal_app.errors import RunError
-from fedcausal_app.storage import FORMAT, check_format, read_json, write_json
+from fedcausal_app.storage import FORMAT, check_format, read_json, timestamp, write_json
 
 _START = "0" * 64
 
 
 class BrokenRecordError(RunError):
     """The record is not as it was written."""
-
-
-def now() -> str:
-    """The time in UTC, as the record has it."""
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Record:
@@ -42,7 +36,7 @@ class Record:
                     count, previous, size = count + 1, _hash(line), size + len(line)
                 else:
                     file.truncate(size)
-            entry = {"format": FORMAT, "number": count + 1, "time": now(), "event": event}
+            entry = {"format": FORMAT, "number": count + 1, "time": timestamp(), "event": event}
             line = json.dumps(entry | fields | {"previous": previous}).encode() + b"\n"
             file.write(line)
             file.flush()

@@ -92,10 +92,8 @@ class Terms:
         if settings.method in _HELPERS:  # these are built in, but must be no less private
             kept = ("backbone", "pretrained", "secure_aggregation", "dp", "target")
             return all(getattr(asked, key) == getattr(settings, key) for key in kept)
-        flat = settings.to_flat()
-        decided = asked.decided(
-            {key: flat[key] for key in _CHOSEN if flat[key] != asked.to_flat()[key]}
-        )
+        before, after = asked.to_flat(), settings.to_flat()
+        decided = asked.decided({key: after[key] for key in _CHOSEN if after[key] != before[key]})
         unbounded = {"rounds": None}  # a strategy's `start` may give another number
         options = (_for_sites(one) | unbounded for one in (asked, decided))
         return _for_sites(settings) | unbounded in options
