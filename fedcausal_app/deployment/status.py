@@ -26,7 +26,7 @@ def read_status(engine: str) -> dict[str, Any]:
             with suppress(KeyError, TypeError, ValueError):  # a line may be cut short
                 if line.startswith(EVENT_MARK):
                     _apply(json.loads(line.removeprefix(EVENT_MARK)), run, states)
-        if latest.state not in ("pending", "starting", "running"):
+        if run["state"] not in ("pending", "starting", "running"):
             run |= {"step": None, "seconds_left": None}
             states = {site: one for site, one in states.items() if one.startswith("declined")}
     sites = {node.name or str(node.node_id): _state_of(node, states) for node in nodes}
@@ -42,6 +42,8 @@ def _apply(event: Event, run: dict[str, Any], states: dict[str, str]) -> None:
         case "round":
             run |= {key: event[key] for key in ("round", "rounds", "seconds_left")}
             run["step"] = "Training"
+        case "finished" | "counted":  # Flower marks the run only when its process has ended
+            run["state"] = "completed"
         case "failed" | "bad-input":
             run["error"] = event["text"]
 
