@@ -1,8 +1,27 @@
+# FedDG-GA's recipe, cut from 200 passes over the images to about 1.3. Its rate is 1e-3, which is
+# the mean of this cosine.
 format: 1
-description: PACS with a ResNet-18 that trains, each domain held out, at the cpu preset.
+description: PACS with a ResNet-18 that trains at 224 px, each domain held out, on two cores.
 seeds: [0]
 methods:
-  - fedavg, feduni, fedcausal
+  - fedavg
+  - {method: feduni, feduni.beta: 0.2}
+  - method: fedcausal
+    lr: 5e-4
+    batch-norm: fixed
+    fedcausal: {views: 1, weight: 0.5, train-generator: false, trial-round: false}
 settings:
-  {preset: cpu, data: pacs, backbone: "hf:microsoft/resnet-18", frozen: false, validate-every: 4}
+  data: pacs
+  backbone: hf:microsoft/resnet-18
+  frozen: false
+  image-size: 224
+  augment: jitter
+  weighting: equal
+  optimizer: sgd
+  lr: 2e-3
+  lr-schedule: cosine
+  batch-size: 16
+  rounds: 8
+  local-steps: 20
+  validate-every: 8
 targets: [each]

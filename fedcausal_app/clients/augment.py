@@ -14,6 +14,7 @@ from fedcausal_app.settings.schema import ModelSettings
 PHOTOGRAPH_SIZE = 64
 SMALLEST_AREA = 0.7
 WIDEST_ASPECT = 4 / 3
+JITTER, GREY_SHARE = 0.4, 0.1  # as in the usual recipe for PACS
 
 
 def augmented(images: Tensor, settings: ModelSettings, random: torch.Generator) -> Tensor:
@@ -26,7 +27,25 @@ def augmented(images: Tensor, settings: ModelSettings, random: torch.Generator) 
     if settings.augment == "auto" and (is_ruled_out or images.shape[-1] < PHOTOGRAPH_SIZE):
         return images
     crops, mirrors = not settings.preserves("zoom"), not settings.preserves("mirror")
-    return crop_and_mirror(images, random, crops, mirrors)
+    images = crop_and_mirror(images, random, crops, mirrors)
+    return jitter_colours(images, random) if settings.augment == "jitter" else images
+
+
+def jitter_colours(images: Tensor, random: torch.Generator) -> Tensor:
+    """Change each image's brightness, contrast, saturation and hue, and make some grey."""
+    from kornia.color import rgb_to_yuv, yuv_to_rgb
+
+    draws = torch.rand(5, len(images), 1, 1, generator=random, device=images.device)
+    brightness, contrast, saturation = 1 + JITTER * (2 * draws[:3] - 1)
+    saturation = saturation * (draws[3] >= GREY_SHARE)
+    # A turn of the chroma changes the hue, several times faster than a way through HSV.
+    turn = 2 * math.pi * JITTER * (2 * draws[4] - 1)
+    cos, sin = saturation * turn.cos(), saturation * turn.sin()
+    y, u, v = rgb_to_yuv(images).unbind(dim=1)
+    grey = y.mean(dim=(1, 2), keepdim=True)
+    changed = torch.stack([y - grey, cos * u - sin * v, sin * u + cos * v], dim=1)
+    changed = contrast[:, None] * yuv_to_rgb(changed) + grey[:, None]
+    return (brightness[:, None] * changed).clamp(0, 1)
 
 
 def crop_and_mirror(

@@ -323,7 +323,7 @@ class ModelSettings(CommonSettings):
     image_size: int | None = Field(
         None, ge=4, le=2048, description="Side in pixels. Unset: the backbone's own."
     )
-    augment: Literal["auto", "none", "standard", "interventions"] = Field(
+    augment: Literal["auto", "none", "standard", "jitter", "interventions"] = Field(
         "auto", description="`auto`: any `interventions`; else from 64 px up, crops and mirrors."
     )
     interventions: Annotated[Names, AfterValidator(families.checked_interventions)] = Field(
@@ -503,10 +503,12 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
                 raise ValueError(f"Set either {pair[0]!r} or {pair[1]!r}, not both")
         if self.validation_share + self.test_share >= 1:
             raise ValueError("'validation-share' and 'test-share' leave nothing to train on")
-        if self.frozen and self.augment in ("standard", "interventions"):
+        if self.frozen and self.augment in ("standard", "jitter", "interventions"):
             raise ValueError("A frozen backbone sees each image once. Unset 'augment' or 'frozen'")
         if self.frozen is False and self.tune == "head":
             raise ValueError("tune=head keeps the backbone frozen. Unset 'frozen' or 'tune'")
+        if self.augment == "jitter" and not self.may_recolour:
+            raise ValueError("augment=jitter changes what 'preserve' names. Set augment=standard")
         ruled_out = [family for family in self.strengths if self.preserves(family)]
         if self.interventions == (families.RECOLOUR,) and not self.may_recolour:
             ruled_out = [families.RECOLOUR]

@@ -7,7 +7,7 @@ from support import FOLDER_RUN, final_hash, quick_run, weights_of
 
 import fedcausal_app
 from fedcausal_app.arrays import read_arrays
-from fedcausal_app.clients.augment import crop_and_mirror
+from fedcausal_app.clients.augment import crop_and_mirror, jitter_colours
 from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import plan_batches, schedule
 from fedcausal_app.settings import Settings
@@ -104,3 +104,12 @@ def test_micro_batches_sum_to_the_whole_batch(method):
     assert whole["head.weight"].any()
     for name, array in whole.items():
         np.testing.assert_allclose(pieces[name], array, atol=1e-5)
+
+
+def test_jitter_changes_each_images_colour_and_greys_a_tenth():
+    orange = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1).expand(1000, 3, 4, 4)
+    colours = jitter_colours(orange, torch.Generator().manual_seed(0))[:, :, 0, 0]
+    assert 0.07 < (colours.std(dim=1) < 1e-4).float().mean() < 0.13
+    assert set(colours.argmax(dim=1).tolist()) == {0, 1, 2}
+    luma = colours @ torch.tensor([0.299, 0.587, 0.114]) / 0.4185
+    assert (luma.min(), luma.max()) == pytest.approx((0.6, 1.4), abs=0.01)
