@@ -17,7 +17,7 @@ from pathlib import Path
 
 from deployed import FEDCAUSAL, wait_for
 
-from fedcausal_app.run_folder import Run
+from fedcausal_app.experiment.folder import Run
 
 COMPARED = ("final_weights_sha256", "selected_weights_sha256", "validation", "tests")
 

@@ -19,9 +19,10 @@ from deployed import FEDCAUSAL, Separated, one_site_a_domain, wait_for
 from flwr.app import Message
 
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.resolution import resolve
-from fedcausal_app.run_folder import Run, read_rounds
+from fedcausal_app.run_folder import read_rounds
 from fedcausal_app.storage import read_json
 
 PATIENCE = 1200

@@ -3,7 +3,21 @@
 Importing this package loads neither torch nor Ray.
 """
 
-from fedcausal_app.api import compare, export, inspect, load, resume, run, status, write_report
+from fedcausal_app.api import (
+    calibrate,
+    compare,
+    evaluate,
+    export,
+    inspect,
+    load,
+    monitor,
+    resume,
+    run,
+    serve,
+    status,
+    update,
+    write_report,
+)
 from fedcausal_app.compatibility import VERSION
 from fedcausal_app.errors import InputError, RunError
 
@@ -12,12 +26,17 @@ __all__ = [
     "InputError",
     "RunError",
     "__version__",
+    "calibrate",
     "compare",
+    "evaluate",
     "export",
     "inspect",
     "load",
+    "monitor",
     "resume",
     "run",
+    "serve",
     "status",
+    "update",
     "write_report",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,10 @@ from fedcausal_app.storage import free_path, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
+    from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.inference.evaluating import Evaluation
     from fedcausal_app.inference.model import Model
-    from fedcausal_app.run_folder import Run
+    from fedcausal_app.inference.monitoring import Drift
 
 
 def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> Run:
@@ -32,7 +35,7 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     resolved = resolve(_with_exported_data(settings), trust_code=trust_code)
 
     from fedcausal_app.engines import launch
-    from fedcausal_app.run_folder import Run
+    from fedcausal_app.experiment.folder import Run
 
     with _progress(progress) as report:
         launch(resolved, report)
@@ -44,13 +47,42 @@ def resume(
 ) -> Run:
     """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
     from fedcausal_app.engines import resume_run
-    from fedcausal_app.run_folder import Run
+    from fedcausal_app.experiment.folder import Run
     from fedcausal_app.settings.layers import gather
 
     folder = Path(os.path.abspath(user_path(run)))
     with _progress(progress) as report:
         resume_run(folder, gather(changes), report, trust_code)
     return Run(folder)
+
+
+def update(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    add: Any = (),
+    remove: Any = (),
+    progress: bool = True,
+    trust_code: bool = False,
+    **changes: Any,
+) -> Run:
+    """Write a new run that sites have joined or left, as `fedcausal update` does."""
+    from fedcausal_app.settings.layers import gather
+    from fedcausal_app.settings.schema import split_commas
+
+    joining, leaving = split_commas(add or ()), split_commas(remove or ())
+    if not (joining or leaving):
+        raise InputError("Name a site, with --add or --remove.")
+    old, new = (Path(os.path.abspath(user_path(path))) for path in (run, out))
+    if new.is_relative_to(old):
+        raise InputError(f"The old run stays as it is. Give an --out outside {old}.")
+
+    from fedcausal_app.engines import update_run
+    from fedcausal_app.experiment.folder import Run
+
+    with _progress(progress) as report:
+        update_run(old, joining, leaving, gather(changes | {"out": new}), report, trust_code)
+    return Run(new)
 
 
 def compare(
@@ -187,6 +219,81 @@ def load(
     from fedcausal_app.inference.model import Model
 
     return Model(path, device, adapt, backbone, trust_code, **settings)
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: Any,
+    device: str = "auto",
+    adapt: bool | None = None,
+    backbone: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> Evaluation:
+    """Score a model on labelled images, and return what `fedcausal evaluate --json` prints."""
+    return load(model, device, adapt, backbone, trust_code, **settings).evaluate(data)
+
+
+def calibrate(
+    model: str | os.PathLike[str],
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    positive: str | None = None,
+    sensitivity: float | None = None,
+    confidence: float = 0.95,
+    coverage: float | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    backbone: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> Model:
+    """Fit a copy of a model to a new site's labelled images, as `fedcausal calibrate` does."""
+    from fedcausal_app.inference.goals import Goals
+
+    goals = Goals.parse(
+        {"positive": positive, "sensitivity": sensitivity, "confidence": confidence}
+        | {"coverage": coverage, "seed": seed}
+    )
+    from fedcausal_app.inference.calibrated_model import check_out, write_calibrated
+
+    check_out(folder := user_path(out), user_path(model))
+    write_calibrated(
+        load(model, device, False, backbone, trust_code, **settings), data, folder, goals
+    )
+    return load(folder, device, trust_code=trust_code, **settings)
+
+
+def monitor(
+    model: str | os.PathLike[str],
+    images: Any,
+    device: str = "auto",
+    backbone: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> Drift:
+    """Test unlabelled images for drift, and return what `fedcausal monitor --json` prints."""
+    from fedcausal_app.inference.monitoring import find_drift
+
+    return find_drift(load(model, device, False, backbone, trust_code, **settings), images)
+
+
+def serve(
+    model: str | os.PathLike[str],
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    device: str = "auto",
+    backbone: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> None:
+    """Serve a model over HTTP until the process is interrupted, as `fedcausal serve` does."""
+    from fedcausal_app.inference.serving import server
+
+    loader = partial(load, model, device, None, backbone, trust_code, **settings)
+    server.serve(loader, host, port, token or os.environ.get(server.TOKEN_VARIABLE))
 
 
 def export(

@@ -102,6 +102,13 @@ def choose_precision(name: str, device: torch.device, is_heavy: bool = False) ->
     return "bf16" if device.type == "cpu" and is_heavy and has_native_bf16() else "fp32"
 
 
+def is_quick_in(precision: str, device: torch.device) -> bool:
+    """Whether the device has instructions for this precision."""
+    if device.type == "cpu":
+        return precision == "fp32" or (precision == "bf16" and has_native_bf16())
+    return precision != "bf16" or choose_precision("auto", device) == "bf16"
+
+
 def has_native_bf16() -> bool:
     """Whether the CPU has bfloat16 instructions, without which it is slower than float32."""
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")

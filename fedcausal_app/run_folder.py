@@ -2,10 +2,10 @@
 
 import json
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,21 +34,6 @@ REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has e
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
 
 
-@dataclass(frozen=True)
-class Run:
-    """A finished run. It can stand wherever the path of its folder can."""
-
-    folder: Path
-
-    @property
-    def result(self) -> dict[str, Any]:
-        """The content of `result.json`."""
-        return read_result(self.folder)
-
-    def __fspath__(self) -> str:
-        return str(self.folder)
-
-
 def has_begun(folder: Path) -> bool:
     """Whether the folder holds any part of a run."""
     return any(os.path.lexists(folder / name) for name in _CONTENT)
@@ -60,6 +45,11 @@ def read_result(folder: Path) -> dict[str, Any]:
     if missing := [key for key in _RESULT_KEYS if key not in result]:
         raise damaged(folder / "result.json", ValueError(f"it lacks {missing[0]!r}"))
     return result
+
+
+def source_domains(result: Mapping[str, Any]) -> list[str]:
+    """The domains whose images trained in a run."""
+    return sorted({site["domain"] for site in result["sites"].values() if site["role"] == "source"})
 
 
 def result_if_whole(folder: Path) -> dict[str, Any] | None:
@@ -202,6 +192,15 @@ class RunFolder:
             f"{self.path} already holds a run (it has {evidence}). Give another 'out' folder, "
             "or go on with `fedcausal resume`."
         )
+
+
+def describe_departure(site: str, how: str, run: str) -> str:
+    """The warning for a source that a resumed run has lost."""
+    return (
+        f"Site {site!r} {how}. The run goes on from weights that hold its data, and still counts "
+        f"its images. For a model without them: fedcausal update {shlex.quote(run)} --remove "
+        f"{shlex.quote(site)} --out NEW"
+    )
 
 
 def warnings_of_faults(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -14,8 +14,9 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.events import listening
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.progress import server_reporting
-from fedcausal_app.experiment.resuming import stored_settings
+from fedcausal_app.experiment.resuming import stored_settings, warn_of_revoked
 from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.experiment.updating import updated_settings
 from fedcausal_app.resolution import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather
@@ -38,6 +39,9 @@ def main(grid: Grid, context: Context) -> None:
             changes = order.get("changes") or gather(config)
             trusts = bool(order.get("trust-code"))
             settings = stored_settings(Path(str(folder)).absolute(), changes, trusts)
+        elif update := order.get("update"):
+            with listening(report):
+                settings = updated_settings(Path(update.pop("run")), **update)
         elif order:
             settings = Settings.from_flat(order["settings"])
         else:
@@ -47,7 +51,11 @@ def main(grid: Grid, context: Context) -> None:
             with listening(report):
                 announce_encoding([settings])
         grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid
-        run_experiment(settings, grid, report, bool(folder or order.get("resume")))
+        resume = bool(folder or order.get("resume"))
+        if resume and "registered" in order:
+            with listening(report):
+                warn_of_revoked(settings, order["registered"])
+        run_experiment(settings, grid, report, resume, order.get("given"))
     return None
 
 

@@ -153,6 +153,19 @@ def on_clip(clip, domains):
 
 
 @pytest.fixture
+def succeed(capsys, monkeypatch):
+    """Run a command that must succeed, in this process, and return its output."""
+    from support import call_main
+
+    def call(*arguments):
+        status, output, errors = call_main(capsys, monkeypatch, *arguments)
+        assert status == 0, errors
+        return output
+
+    return call
+
+
+@pytest.fixture
 def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDCAUSAL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"

@@ -17,14 +17,17 @@ from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.engines.inline import InlineGrid
+from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.models.views import Views
 from fedcausal_app.resolution import resolve
-from fedcausal_app.run_folder import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 CLASSES = ["one", "two", "zero"]
+# For the browser.
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+OFFLINE += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 QUICK = {"engine": "inline", "progress": False, "profile": "cpu", "rounds": 2, "local_steps": 3}
 QUICK |= {"report": False}
@@ -89,6 +92,12 @@ def site_round(settings, model, splits=None, broadcast=None):
 
 def weights_of(run):
     return read_arrays(Path(run) / "model" / "model.safetensors")
+
+
+def contents(folder):
+    """Every file's bytes, by its path in the folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def final_hash(run):

@@ -14,6 +14,7 @@ from fedcausal_app.cli import (
     deployment,
     inference,
     inspection,
+    new_site,
     reporting,
     site,
     training,
@@ -31,11 +32,15 @@ app = typer.Typer(
 )
 app.command()(training.run)
 app.command()(training.resume)
+app.command()(training.update)
 app.command()(comparison.compare)
 app.command()(training.demo)
 app.command()(training.new)
 app.command()(inference.predict)
-app.command()(inference.evaluate)
+app.command()(new_site.evaluate)
+app.command()(new_site.calibrate)
+app.command()(new_site.monitor)
+app.command()(new_site.serve)
 app.command()(inference.export)
 app.command()(reporting.report)
 app.command()(inspection.inspect)

@@ -67,7 +67,8 @@ def revoke(folder: Folder, name: Name) -> None:
     from fedcausal_app.deployment.provision import revoke_site
 
     revoke_site(folder, name)
-    print(f"Revoked {name}.")
+    print(f"Revoked {name}. Models that it helped to train still hold its data.")
+    print(f"For one without: fedcausal update RUN --remove {name} --out NEW")
 
 
 @app.command()

@@ -7,7 +7,7 @@ import typer
 
 from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag
-from fedcausal_app.cli.inference import Backbone
+from fedcausal_app.cli.model_flags import Backbone
 from fedcausal_app.events import listening
 from fedcausal_app.names import printable
 

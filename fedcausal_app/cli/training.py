@@ -1,4 +1,4 @@
-"""`fedcausal run`, `resume`, `new` and `demo`."""
+"""`fedcausal run`, `resume`, `update`, `new` and `demo`."""
 
 from typing import Annotated
 
@@ -46,6 +46,21 @@ def resume(
     api.resume(run, rounds=rounds, engine=engine, set=pairs, trust_code=trust_code)
 
 
+def update(
+    run: Annotated[str, typer.Argument(help="The run's folder, which stays as it is.")],
+    out: Annotated[str, flag("FOLDER", "The new run's folder.")],
+    add: Annotated[list[str] | None, flag("SITE", "A site that joins; repeatable.")] = None,
+    remove: Annotated[list[str] | None, flag("SITE", "A site that leaves; repeatable.")] = None,
+    engine: flags.Engine = None,
+    pairs: flags.Pairs = None,
+    trust_code: flags.TrustCode = False,
+) -> None:
+    """Let sites join a run's model, or take their data out of it."""
+    api.update(
+        run, out=out, add=add, remove=remove, engine=engine, set=pairs, trust_code=trust_code
+    )
+
+
 def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:
     """Write a Flower app of your own, for `flwr run`."""
     from fedcausal_app.engines.new_app import write_new_app
@@ -58,9 +73,9 @@ def demo() -> None:
     """Train FedAvg and FedUni on the bundled digits, and show them side by side."""
     from fedcausal_app.engines import launch
     from fedcausal_app.evaluation.tables import percent, scores_of, table
+    from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import plain_console, showing
     from fedcausal_app.resolution import resolve
-    from fedcausal_app.run_folder import Run
     from fedcausal_app.settings import new_run_folder
 
     folder = new_run_folder("demo")

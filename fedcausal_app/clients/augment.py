@@ -45,7 +45,7 @@ def jitter_colours(images: Tensor, random: torch.Generator) -> Tensor:
     grey = y.mean(dim=(1, 2), keepdim=True)
     changed = torch.stack([y - grey, cos * u - sin * v, sin * u + cos * v], dim=1)
     changed = contrast[:, None] * yuv_to_rgb(changed) + grey[:, None]
-    return (brightness[:, None] * changed).clamp(0, 1)
+    return torch.clamp(brightness[:, None] * changed, 0, 1)
 
 
 def crop_and_mirror(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.datasets.feature_cache import FeatureCache, Features
 from fedcausal_app.datasets.types import Indices, Pixels, Store
@@ -18,10 +19,11 @@ from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import inference_batch, to_inputs
 from fedcausal_app.models.frozen import Encoder
 from fedcausal_app.models.libraries import software_behind
+from fedcausal_app.models.quick import quicken
 from fedcausal_app.models.views import Views, counterfactual_view
 
 # Raise this whenever the same encoder gives other features for the same pixels.
-_VERSION = 1
+_VERSION = 2
 _SHARD = 1024  # images
 _BATCHES_IN_A_SHARD = 8  # an interrupted run loses at most so many
 
@@ -79,7 +81,8 @@ class SiteEncoder:
         size = self._encoder.preprocessing.size
         blank = np.zeros((1, 3, size, size), np.uint8)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            self._loaded()(to_inputs(blank, self._device))
+            # The counter does not know the quickened network's operations.
+            self._encoder.load().to(self._device)(to_inputs(blank, self._device))
         times = []
         for _ in range(2):  # the first pass is slower
             started = time.perf_counter()
@@ -119,6 +122,8 @@ class SiteEncoder:
     def _loaded(self) -> Backbone:
         if self._network is None:
             self._network = self._encoder.load().to(self._device)
+            if self._encoder.compatibility != FIRST:
+                quicken(self._network, self._device, self._precision)
         return self._network
 
     def _run(self, pixels: Pixels, view: int, views: Views, batch: int) -> Features:

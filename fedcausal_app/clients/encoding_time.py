@@ -10,6 +10,7 @@ import torch
 
 from fedcausal_app import hardware
 from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import duration, tell
@@ -19,6 +20,7 @@ from fedcausal_app.methods.scouting import probed_at_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.interventions import FAMILIES
+from fedcausal_app.models.quick import quicken
 from fedcausal_app.plan import Plan, make_plan
 from fedcausal_app.settings import Settings
 
@@ -114,12 +116,14 @@ def _precision(plan: Plan) -> str:
 def _seconds_an_image(network: Backbone, plan: Plan) -> float:
     """With all the cores that the run will use, however it divides them among its sites."""
     settings, size = plan.settings, plan.preprocessing.size
+    if settings.compatibility != FIRST:
+        quicken(network, torch.device("cpu"), _precision(plan))
     is_one_process = settings.engine == "inline" and settings.threads
     with (
         hardware.using_threads(settings.threads if is_one_process else joblib.cpu_count()),
         hardware.autocast(torch.device("cpu"), _precision(plan)),
     ):
-        network(torch.zeros(1, 3, size, size))  # the first pass is slower
+        network(torch.zeros(_SAMPLE, 3, size, size))  # the first pass of a shape is slower
         started = time.perf_counter()
         network(torch.zeros(_SAMPLE, 3, size, size))
     return (time.perf_counter() - started) / _SAMPLE

@@ -14,6 +14,7 @@ from fedcausal_app.clients.frozen_weights import FrozenWeights
 from fedcausal_app.clients.received import keep_model
 from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, SiteData, Split
 from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.diagnostics.examination import Examination
@@ -130,6 +131,8 @@ class SiteRuntime:
                 model = registry.create(self.settings).build_model(self._backbone(), key)
             self.frozen_names = frozen_names(model)
             model.compatibility = self.settings.compatibility
+            if self.settings.compatibility != FIRST and not self.holds_features:
+                model.precision = self.precision
             # Half-precision convolutions are made for this layout. In float32 it can be slower.
             if self.precision != "fp32" and self.settings.backbone != OWN:
                 model.to(memory_format=torch.channels_last)

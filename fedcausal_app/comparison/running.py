@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from fedcausal_app.comparison.published import published_figures, shipped_recipe
 from fedcausal_app.comparison.recipe import Recipe, overridden
 from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
 from fedcausal_app.comparison.survey import Survey
-from fedcausal_app.comparison.writing import grids, notes, write_tables
+from fedcausal_app.comparison.writing import Grid, grids, notes, write_tables
 from fedcausal_app.compatibility import FIRST, LATEST
 from fedcausal_app.engines.pool import Pool
 from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.evaluation.tables import percent
 from fedcausal_app.events import EventSink, listening
@@ -37,6 +38,8 @@ class Comparison:
 
     folder: Path
     failed: int = 0  # how many runs failed
+    shown: dict[str, Grid] = field(default_factory=dict, repr=False, compare=False)  # by title
+    notes: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -52,6 +55,10 @@ class Comparison:
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+    def _repr_html_(self) -> str:
+        tables = (html_table(grid, title) for title, grid in self.shown.items())
+        return "".join(tables) + html_sentences([*self.notes, f"Saved in {self.folder}"])
 
 
 class Comparer:
@@ -129,7 +136,9 @@ class Comparer:
                 report({"event": "note", "text": note})
         report({"event": "note", "text": f"Saved in {self._out}"})
         failed = {folder for table in tables for row in table.rows for folder in row.failures}
-        return Comparison(self._out, len(failed))
+        shown = {title: grid for table in tables for title, grid in grids(table).items()}
+        said = [note for table in tables for note in notes(table)]
+        return Comparison(self._out, len(failed), shown, said)
 
     def _run_wave(self, runs: list[Settings], report: EventSink) -> None:
         """Do these runs. After each, rewrite the tables and say how it ended."""

@@ -35,10 +35,16 @@ def number_units(domains: Domains, copies: Mapping[str, Indices]) -> dict[str, I
         return {}
     units = np.concatenate([copies[name] for name in domains])
     groups = [name_key(record.group) for domain in domains.values() for record in domain.records]
-    if len(grouped := np.flatnonzero(groups)):  # a graph that links each picture to its groups
-        nodes = len(units) + np.unique(np.array(groups)[grouped], return_inverse=True)[1]
-        units = _joined(2 * len(units), units[grouped], nodes)[units]
-    return _by_domain(units, domains)
+    return _by_domain(join_by_group(units, groups), domains)
+
+
+def join_by_group(pictures: Indices, groups: list[str]) -> Indices:
+    """The images' numbers, made the same for all that share a number or a named group."""
+    if not len(grouped := np.flatnonzero(groups)):
+        return pictures
+    # A graph that links each picture to its groups.
+    nodes = len(pictures) + np.unique(np.array(groups)[grouped], return_inverse=True)[1]
+    return _joined(2 * len(pictures), pictures[grouped], nodes)[pictures]
 
 
 def _joined(count: int, starts: Indices, ends: Indices) -> Indices:

@@ -10,7 +10,7 @@ from fedcausal_app.diagnostics import calibration, errors, familiarity, features
 from fedcausal_app.diagnostics.sums import share
 from fedcausal_app.errors import one_line
 from fedcausal_app.hardware import using_threads
-from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, Calibration
+from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED, Calibration
 
 # ask(sources, fitted, labels) returns each source's sums. While `fitted` is empty they are those of
 # its validation images, with `Examination.to_fit` under `fit/`. After that they are those of
@@ -61,7 +61,7 @@ class Analysis:
         if self._ask:
             why = self._fit_to_sources(self._ask)
         if self.found["temperature"] is None:
-            self.skipped.append(f"The model's confidence is not calibrated: {why}.")
+            self.skipped.append(f"{NOT_CALIBRATED}: {why}.")
         if not self.calibration.familiar:
             self.skipped.append(f"{NO_UNFAMILIAR_FLAG}: {why}.")
 

@@ -5,6 +5,7 @@ distance. `models.calibration.Calibration` holds both, and applies them.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,6 +18,7 @@ from fedcausal_app.models.calibration import Calibration, sketch
 _DISTANCE_EDGES = 2.0 ** np.linspace(-16, 12, 449)
 _FAMILIAR_SHARE = 0.99
 _AXES = 16
+_FOLDS = 5
 
 
 def sums_to_fit(features: Tensor, labels: Indices, classes: int) -> Arrays:
@@ -52,3 +54,17 @@ def fit_limit(distances: Floats) -> Floats:
 def count_flagged(features: Tensor, calibration: Calibration) -> Floats:
     """How many of a site's images the finished model flags, and of how many."""
     return np.array([int(calibration.is_unfamiliar(features).sum()), len(features)])
+
+
+def fit_to_site(features: Tensor) -> Arrays:
+    """The flag, from one site's own images. Each is judged by axes that others gave."""
+
+    def axes_of(rows: Tensor) -> Arrays:
+        return fit_axes(sums_to_fit(rows, np.zeros(len(rows), np.int64), 1))
+
+    folds = torch.arange(len(features)) % _FOLDS
+    distances = sum(
+        distance_histogram(features[folds == fold], axes_of(features[folds != fold]), 1)
+        for fold in range(_FOLDS)
+    )
+    return axes_of(features) | {"limit": fit_limit(np.asarray(distances))}

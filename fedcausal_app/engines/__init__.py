@@ -1,6 +1,6 @@
 """Where a run executes: in this process, in Flower's simulation, or in a deployment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,6 +67,30 @@ def resume_run(
     launch(settings, report, resume=True)
 
 
+def update_run(
+    folder: Path,
+    add: Sequence[str],
+    remove: Sequence[str],
+    changes: dict[str, Any],
+    report: EventSink,
+    trust_code: bool = False,
+) -> None:
+    """Do the run in `folder` again with other sites. It may lie on a deployment's server."""
+    if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
+        connection = find_connection(changes["engine"])
+        from fedcausal_app.engines.remote import update_remotely
+
+        update = {"run": str(folder), "add": add, "remove": remove, "changes": changes}
+        with _as_run_error():
+            update_remotely(connection, update | {"trust_code": trust_code}, report)
+        return
+    from fedcausal_app.experiment.updating import updated_settings
+
+    with listening(report):
+        settings = updated_settings(folder, add, remove, changes, trust_code)
+    launch(settings, report)
+
+
 def _write_missing_report(settings: Settings) -> None:
     """Write the report of a run that was stopped after it had written its result."""
     page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
@@ -86,6 +110,10 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
         from fedcausal_app.methods import registry
 
         registry.create(settings).check_backbone()
+        if settings.start_from and not resume:
+            from fedcausal_app.inference.model_files import find_description
+
+            find_description(Path(settings.start_from))
         announce_encoding([settings])
     if settings.engine == "inline":
         from fedcausal_app.engines.inline import run_inline

@@ -26,7 +26,8 @@ def run_remotely(
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
         settings = settings if resume else _with_sites(settings, control)
-        order = json.dumps({"settings": settings.to_flat(), "resume": resume})
+        own = {"settings": settings.to_flat(), "resume": resume}
+        order = json.dumps(own | {"registered": _names(control)})
         _submit(control, connection, settings.algorithm, {"order": order}, report)
 
 
@@ -44,8 +45,12 @@ def count_remotely(connection: Connection, settings: Settings, report: EventSink
     return dict(events[-1]["found"])
 
 
+def _names(control: Control) -> list[str]:
+    return [node.name for node in control.nodes()]
+
+
 def _with_sites(settings: Settings, control: Control) -> Settings:
-    names = [node.name for node in control.nodes()]
+    names = _names(control)
     if not (names and all(names)):
         return settings
     for name in settings.sites:
@@ -63,8 +68,16 @@ def resume_remotely(
 ) -> None:
     """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
-        order = json.dumps({"changes": changes, "trust-code": trust_code})
+        own = {"changes": changes, "trust-code": trust_code}
+        order = json.dumps(own | {"registered": _names(control)})
         _submit(control, connection, "fedavg", {"resume": str(folder), "order": order}, report)
+
+
+def update_remotely(connection: Connection, update: dict[str, Any], report: EventSink) -> None:
+    """Update a run whose folder is only on the server, with `updated_settings`'s arguments."""
+    with controlling(connection) as control:
+        _with_sites(Settings.parse({"sites": update["add"]}), control)  # refuses a stranger
+        _submit(control, connection, "fedavg", {"order": json.dumps({"update": update})}, report)
 
 
 def _submit(

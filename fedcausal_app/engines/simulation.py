@@ -32,7 +32,7 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
     make_plan("", settings, False)
     report({"event": "note", "text": "Starting Flower and Ray"})
 
-    nodes = min(sources, _MOST_NODES)
+    nodes, given = min(sources, _MOST_NODES), settings.to_flat()
     gpus = visible_gpus(device) if device else []
     if device:
         resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
@@ -44,7 +44,7 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         federation = _cluster_config(nodes, settings)
 
     with scratch_folder() as scratch:
-        order = json.dumps({"settings": settings.to_flat(), "resume": resume})
+        order = json.dumps({"settings": settings.to_flat(), "resume": resume, "given": given})
         write_app(scratch / "app", settings.algorithm, {"order": order})
         environment = child_environment(scratch, gpus)
         if settings.cluster:

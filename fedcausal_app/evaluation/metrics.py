@@ -13,14 +13,18 @@ LogProbabilities = NDArray[np.float32]
 _VALUES_AT_ONCE = 2**20
 
 
-def score(log_probabilities: LogProbabilities, labels: Indices) -> Metrics:
+def score(
+    log_probabilities: LogProbabilities, labels: Indices, predicted: Indices | None = None
+) -> Metrics:
     """Accuracy, balanced accuracy, macro-F1, mean cross-entropy and the count of images.
 
-    Means over classes cover only the classes that occur in `labels`.
+    Means over classes cover only the classes that occur in `labels`. Unless it is `predicted`
+    otherwise, an image gets its likeliest class.
     """
     from sklearn.metrics import precision_recall_fscore_support  # slow to import
 
-    predicted = log_probabilities.argmax(axis=1)
+    if predicted is None:
+        predicted = log_probabilities.argmax(axis=1)
     _, recall, f1, _ = precision_recall_fscore_support(
         labels, predicted, labels=np.unique(labels), average="macro", zero_division=0
     )

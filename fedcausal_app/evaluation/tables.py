@@ -70,10 +70,9 @@ def score_grid(rows: Rows, headings: Mapping[str, str], first: Sequence[str]) ->
     return grid
 
 
-def metrics_table(scores: Rows, lead: str, title: str = "") -> Table:
-    """A table of the metrics that any row has. `lead` comes first, then its zero-shot value."""
-    header, *lines = score_grid(scores, _METRICS, [lead, "zero_shot"])
-    return table(header, lines, title)
+def metrics_grid(scores: Rows, lead: str) -> list[list[str]]:
+    """A grid of the metrics that any row has. `lead` comes first, then its zero-shot value."""
+    return score_grid(scores, _METRICS, [lead, "zero_shot"])
 
 
 def scores_of(result: Result) -> Rows:
@@ -119,15 +118,21 @@ def describe_forecast(result: Result) -> str | None:
     )
 
 
-def results_table(result: Result) -> Table:
-    """The table that is printed when a run ends."""
+def results_grid(result: Result) -> tuple[str, list[list[str]]]:
+    """The title and the grid of a run's scores."""
     lead = leading_metric_of([result])
     rows = scores_of(result)
     if "zero_shot" in result:
         base = dict(scores_of(result["zero_shot"] | {"adapted": result["adapted"]}))
         rows = [(name, {**own, "zero_shot": base.get(name, {}).get(lead)}) for name, own in rows]
     title = f"{result['method']}, {describe_kept(result)}"
-    scores = metrics_table([*rows, *scores_alone(result)], lead, title)
+    return title, metrics_grid([*rows, *scores_alone(result)], lead)
+
+
+def results_table(result: Result) -> Table:
+    """The table that is printed when a run ends."""
+    title, (header, *lines) = results_grid(result)
+    scores = table(header, lines, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
     if privacy := result.get("privacy"):

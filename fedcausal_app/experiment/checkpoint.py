@@ -88,6 +88,12 @@ def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
         path.unlink()
 
 
+def kept_broadcast(folder: Path) -> Arrays:
+    """What went to the sites beside the weights of the round that the run kept."""
+    state = read_json(folder / "state.json")
+    return select(read_arrays(_arrays_of(folder, (state["kept"] or state)["round"])), "broadcast")
+
+
 def load_checkpoint(folder: Path, initial: Arrays) -> History | None:
     """The history of the last committed round, if there is one. `initial` gives the model."""
     path = folder / "state.json"

@@ -32,6 +32,7 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         "## Data",
         "",
         f"{sources} site(s) trained" + ("." if privacy else f", on {sum(class_counts):,} images."),
+        f"It holds the data of: {', '.join(map(as_markdown, result['trained_on']))}.",
         f"Classes: {', '.join(classes)}.",
         "",
         "## Results",

@@ -18,6 +18,7 @@ from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
 from fedcausal_app.names import name_key, some_of
 from fedcausal_app.protocol.replies import ClassCounts
+from fedcausal_app.run_folder import describe_departure
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
@@ -70,6 +71,9 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     has_words = settings.descriptions or settings.prompt != Settings.model_fields["prompt"].default
     if has_words and not method.has_text:
         yield f"{settings.backbone} has no text tower, so 'prompt' and 'descriptions' do nothing."
+    for name in federation.sources:
+        if federation.node_of(name) is None:
+            yield describe_departure(name, "is not connected", settings.out)
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
         given += [key for key in ("images", "layout", "finding") if getattr(settings, key)]

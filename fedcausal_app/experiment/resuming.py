@@ -1,15 +1,16 @@
 """The settings with which a stopped run goes on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.events import tell
 from fedcausal_app.names import folder_name
 from fedcausal_app.privacy.budget import LEDGER, Budget
-from fedcausal_app.run_folder import as_stored, read_config, result_if_whole
+from fedcausal_app.run_folder import as_stored, describe_departure, read_config, result_if_whole
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
@@ -99,6 +100,15 @@ def check_resumable(settings: Settings) -> None:
                 "another folder.",
                 path,
             )
+
+
+def warn_of_revoked(settings: Settings, registered: Collection[str]) -> None:
+    """Say at once which sources the server no longer admits, before the run waits for them."""
+    origin = Path(settings.out, "checkpoint", "run.json")
+    sites = read_json(origin)["sites"] if origin.exists() and all(registered) else {}
+    for name, site in sites.items():
+        if site["role"] == "source" and name not in registered:
+            tell("warning", describe_departure(name, "has been revoked", settings.out))
 
 
 def _spelling(value: object) -> object:

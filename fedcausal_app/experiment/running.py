@@ -15,6 +15,7 @@ from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.resuming import check_resumable
+from fedcausal_app.experiment.starting import read_warm_start
 from fedcausal_app.experiment.training import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
 from fedcausal_app.privacy.budget import LEDGER
@@ -26,8 +27,17 @@ from fedcausal_app.storage import atomic, write_json
 from fedcausal_app.strategies import SiteStrategy
 
 
-def run_experiment(settings: Settings, grid: Grid, report: EventSink, resume: bool = False) -> None:
-    """Do a run on the grid's sites, or what is left of one, and write its folder."""
+def run_experiment(
+    settings: Settings,
+    grid: Grid,
+    report: EventSink,
+    resume: bool = False,
+    given: dict[str, Any] | None = None,
+) -> None:
+    """Do a run on the grid's sites, or what is left of one, and write its folder.
+
+    `given` are the user's settings, where an engine has filled some in.
+    """
     if settings.backbone == OWN:
         raise InputError("The backbone 'own' is for a strategy in a Flower app of your own.")
     if settings.tensorboard:
@@ -42,8 +52,14 @@ def run_experiment(settings: Settings, grid: Grid, report: EventSink, resume: bo
         else:
             folder.check_free()
         report({"event": "status", "text": "Reading the images", "folder": str(folder.path)})
+        origin = checkpoint.load_origin(stored)
+        if not origin.run_id:
+            origin = replace(origin, given=given or settings.to_flat())
+        if settings.start_from and not (stored / "state.json").exists():
+            strategy.warm_start = read_warm_start(Path(settings.start_from))
+            origin = replace(origin, inherited=strategy.warm_start.trained_on)
         try:
-            strategy.connect(grid, checkpoint.load_origin(stored))
+            strategy.connect(grid, origin)
         except RunError as error:
             if (folder.path / REQUESTED).exists():
                 record_failure(folder.path, error)
@@ -60,9 +76,11 @@ def run_experiment(settings: Settings, grid: Grid, report: EventSink, resume: bo
             if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
             folder.claim(resolved, history.records if history else ())
-            origin = replace(strategy.federation.origin, decisions=strategy.decisions)
+            kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
+            origin = replace(strategy.federation.origin, decisions=strategy.decisions, **kept)
             checkpoint.save_origin(stored, resolved, origin)
-            result = _result_of(strategy, resolved, history, grid, folder, report)
+            names = sorted({*origin.inherited, *strategy.federation.contributors})
+            result = _result_of(strategy, resolved, history, grid, folder, report, names)
             write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
@@ -89,6 +107,7 @@ def _result_of(
     grid: Grid,
     folder: RunFolder,
     report: EventSink,
+    trained_on: list[str],
 ) -> dict[str, Any]:
     """Do what is left of the run, and return the content of its `result.json`."""
     settings, federation = strategy.settings, strategy.federation
@@ -106,7 +125,7 @@ def _result_of(
         own = train_each_alone(resolved, federation.sources, run_one, report)
     else:
         own = train_and_test(
-            strategy, resumed, grid, folder, report, lambda: write_report(settings)
+            strategy, resumed, grid, folder, report, lambda: write_report(settings), trained_on
         )
     try:
         own |= score_zero_shot(strategy, grid)
@@ -137,6 +156,7 @@ def _result_of(
             for name, site in federation.sites.items()
             if name in {*federation.sources, *federation.targets}
         },
+        "trained_on": trained_on,
         "declined": federation.declined,
         "warnings": [*federation.declined.values(), *warnings, *later],
         "versions": {

@@ -38,6 +38,7 @@ def train_and_test(
     folder: RunFolder,
     report: EventSink,
     write_report: Callable[[], None],
+    trained_on: list[str],
 ) -> dict[str, Any]:
     """Train, save and test the model, and return that part of `result.json`."""
     settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
@@ -67,7 +68,8 @@ def train_and_test(
         folder.retire_result()
         model = strategy.method, federation.plan, federation.classes, kept.weights
         scales = distinct_scales(federation.scales.values())
-        save_model(folder.path / "model", *model, analysis.calibration, analysis.skipped, scales)
+        fitted = analysis.calibration, analysis.skipped
+        save_model(folder.path / "model", *model, *fitted, scales, trained_on, federation.precision)
 
     if (folder.path / "result.json").exists():  # the old model serves until the new is tested
         tests = test()

@@ -5,6 +5,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcausal_app.events import tell
+from fedcausal_app.methods.decisions import COLD
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.strategies import SiteStrategy
 
@@ -22,7 +23,7 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
-    strategy = SiteStrategy(settings.model_copy(update=plain))
+    strategy = SiteStrategy(settings.model_copy(update=plain | COLD))
     strategy.asked = trained.asked
     origin = trained.federation.origin  # so that the sites must still have the same images
     strategy.start(grid, strategy.connect(grid, Origin(origin.run_id, origin.sites)))

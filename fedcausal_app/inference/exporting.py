@@ -33,12 +33,19 @@ class _Pipeline(nn.Module):
         super().__init__()
         self.network, self._model = model.network, model
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
         model, calibration = self._model, self._model.calibration
         pixels = crop_and_resize(images, model.preprocessing).contiguous() / 255
         logits, features = self.network.predict(pixels, model.views)
-        flags = [calibration.is_unfamiliar(features)] if calibration.familiar else []
-        return calibration.soften(logits).exp(), *flags
+        logs = calibration.soften(logits)
+        outputs = {"probabilities": logs.exp()}
+        if calibration.familiar:
+            outputs["unfamiliar"] = calibration.is_unfamiliar(features)
+        if model.site:  # under a threshold, the label need not be the likeliest class
+            outputs["label"] = model.decision.labels(logs)
+        if model.gives_sets:
+            outputs["set"] = model.decision.sets(logs)
+        return outputs
 
 
 def export_onnx(
@@ -47,7 +54,9 @@ def export_onnx(
     """Write the model at `path` to `out`, after checking that ONNX Runtime agrees with it."""
     if not all(map(find_spec, _PACKAGES)):
         raise InputError(f"Exporting needs more packages. Run: pip install {' '.join(_PACKAGES)}")
-    model = Model(path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code)
+    model = Model(
+        path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code, precision="fp32"
+    )
     for text in model.skipped:
         tell("warning", text)
     if (kind := model.preprocessing.interpolation) not in FILTERS:
@@ -66,6 +75,8 @@ def export_onnx(
         "classes": model.classes,
         "skipped": model.skipped,
     }
+    if model.site:
+        described["site"] = model.site.summary.model_dump()
     described["windows"] = model.reader.windows  # the caller applies one to deep images
     for key, value in (described | {"preprocessing": asdict(model.preprocessing)}).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
@@ -88,7 +99,7 @@ def _convert(model: Model) -> Any:
             pipeline,
             (sample,),
             input_names=["images"],
-            output_names=["probabilities", "unfamiliar"][: len(outputs)],
+            output_names=list(outputs),
             dynamic_shapes=({0: "batch", 1: "height", 2: "width"},),
             dynamo=True,
             verbose=False,

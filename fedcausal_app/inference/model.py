@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,27 +13,30 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.duplicates import join_by_group
 from fedcausal_app.datasets.images import Reader
-from fedcausal_app.datasets.own_data import list_images, read_own
-from fedcausal_app.datasets.python import export_dataset
+from fedcausal_app.datasets.own_data import list_images
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.evaluation.metrics import Metrics, auc, score
-from fedcausal_app.events import tell
-from fedcausal_app.hardware import choose_device
+from fedcausal_app.evaluation.display import html_sentences
+from fedcausal_app.events import Job, tell
+from fedcausal_app.hardware import choose_device, is_quick_in
 from fedcausal_app.inference import model_files
-from fedcausal_app.inference.reading import each_image, read_each
+from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
+from fedcausal_app.inference.labelled import Labelled, LabelledFiles, list_labelled
+from fedcausal_app.inference.reading import Read, Source, each_image, read_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
+from fedcausal_app.models.quick import quicken
+from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.settings.layers import absolute_backbone, reading_settings, with_absolute_paths
+from fedcausal_app.settings.layers import absolute_backbone, reading_settings
 from fedcausal_app.storage import damaged, user_path
 from fedcausal_app.trust import import_stored
 
 PathLike = str | os.PathLike[str]
-ImageLike = PathLike | Image.Image | NDArray[np.uint8]
+ImageLike = PathLike | bytes | Image.Image | NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,9 @@ class Prediction:
     error: str | None = None
     outlier_score: float | None = None  # FOOGD's: larger for images less like the sources'
     unfamiliar: bool | None = None  # unlike any source's images; None if the model cannot tell
-    probabilities: NDArray[np.float32] | None = None  # calibrated; `confidence` is the highest
+    probabilities: NDArray[np.float32] | None = None  # calibrated; `confidence` is the label's
+    set: tuple[str, ...] | None = None  # the plausible classes, after `calibrate` with a coverage
+    features: NDArray[np.float32] | None = None  # only from `Model.examine`
 
 
 class Model:
@@ -57,6 +62,7 @@ class Model:
     `backbone` can say where they are on this machine. `adapt` overrides the run's setting.
     `trust_code` lets it import a method from the model's own folder. Other keywords say how images
     are found and read: `columns`, `images`, `layout`, `finding`, `uncertain`, `fit` and `window`.
+    `precision` replaces that in which the model was tested.
     """
 
     def __init__(
@@ -71,7 +77,7 @@ class Model:
         self._settings = reading_settings(settings)
         description_path = model_files.find_description(user_path(path))
         description = model_files.read_description(description_path)
-        folder = description_path.parent
+        self.folder = folder = description_path.parent
         import_stored("method", description["method"], folder, trust_code)
         try:
             weights = model_files.read_pinned(
@@ -84,23 +90,52 @@ class Model:
             if backbone and not (description["encoder"] or is_published(description["backbone"])):
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
+            self.backbone_name: str = name
             with seeded(0):  # building draws random weights; keep the caller's random state
                 self.network, self.views = model_files.rebuild(description, weights, name)
             self.calibration = model_files.read_calibration(folder, description)
+            self.site = model_files.read_site_fit(folder, description)  # what `calibrate` added
+            self.decision = self.site.summary.decision(self.classes) if self.site else Decision()
             self.skipped = model_files.skipped_in(description)  # what its run could not fit
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise damaged(description_path, error) from error
+        if self.site:
+            self.network.refit = self.site.refit
+            if self.adapt:
+                raise InputError("Adapting would undo this model's calibration. Leave out --adapt.")
         if "fit" in self._settings.model_fields_set:
             self.preprocessing = replace(self.preprocessing, fit=self._settings.fit)
         if "window" in self._settings.model_fields_set:  # `auto` then measures the given images
             self.reader = Reader(window=self._settings.fixed_window)
-        self.network.to(choose_device(device)).eval()
-        self._batch = inference_batch(self.preprocessing.size)
+        chosen = choose_device(device)
+        self.network.to(chosen).eval()
+        self.network.precision = self._precision_on(chosen, description.get("precision", "fp32"))
+        if "precision" in description or self.network.precision != "fp32":
+            quicken(self.network.backbone, chosen, self.network.precision)
+        self.batch_size = inference_batch(self.preprocessing.size)
+
+    def _precision_on(self, device: torch.device, tested: str) -> str:
+        if self._settings.precision != "auto":
+            return self._settings.precision
+        if is_quick_in(tested, device):
+            return tested
+        tell("note", f"The model was tested in {tested}, which this machine lacks. It uses fp32.")
+        return "fp32"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def sentences(self) -> list[str]:
+        """How it is calibrated, and what it lacks."""
+        return [*(self.site.summary.sentences() if self.site else ()), *self.skipped]
+
+    def _repr_html_(self) -> str:
+        return html_sentences([f"A model of {', '.join(self.classes)}.", *self.sentences()])
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """Label files, folders, tables of paths, PIL images or uint8 arrays (height, width, 3)."""
+        """Label files or their bytes, folders, tables of paths, PIL images or uint8 arrays."""
         return list(self.stream(images))
 
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
@@ -114,99 +149,119 @@ class Model:
             tell("note", text)
         return files
 
-    def stream_sources(self, images: Iterable[Path | Image.Image]) -> Iterator[Prediction]:
+    def stream_sources(self, images: Iterable[Source]) -> Iterator[Prediction]:
         """`stream`, for single images only. A file that is missing gets an `error`."""
-        sources = read_each(iter(images), self.reader, self.preprocessing)
-        if self.adapt:  # it needs all of the images at once, though only their features
-            yield from self._predict_together(sources)
-        else:
-            while predictions := self._predict_together(islice(sources, self._batch)):
-                yield from predictions
+        return (replace(found, features=None) for _, found in self.examine(self.read(images)))
+
+    def read(self, images: Iterable[Source]) -> Iterator[Read]:
+        """Decode images as this model takes them."""
+        return read_each(iter(images), self.reader, self.preprocessing)
+
+    def examine(self, images: Iterable[Read]) -> Iterator[tuple[Read, Prediction]]:
+        """Predict decoded images, with their features. Each `Read` comes back without pixels."""
+        images = iter(images)
+        size = None if self.adapt else self.batch_size  # adapting needs all features at once
+        while found := self._predict_together(islice(images, size)):
+            yield from found
 
     def top(self, prediction: Prediction, count: int) -> list[tuple[str, float]]:
-        """The likeliest labels, each with its probability."""
+        """The label and then the likeliest others, each with its probability."""
         if (row := prediction.probabilities) is None:
             return []
-        order = np.argsort(-row, kind="stable")[:count]
+        order = np.lexsort((-row, np.array(self.classes) != prediction.label))[:count]
         return [(self.classes[index], float(row[index])) for index in order]
 
-    def _predict_together(
-        self, sources: Iterator[tuple[Path | None, Pixels | str]]
-    ) -> list[Prediction]:
-        blanks: list[Prediction] = []  # one for each source, with only its path and any error
+    def _predict_together(self, images: Iterator[Read]) -> list[tuple[Read, Prediction]]:
+        seen: list[Read] = []
 
         def readable() -> Iterator[Pixels]:
-            for path, image in sources:
-                blanks.append(Prediction(path, error=image if isinstance(image, str) else None))
-                if not isinstance(image, str):
-                    yield image
+            for image in images:
+                seen.append(image._replace(pixels=None))
+                if image.pixels is not None:
+                    yield image.pixels
 
         pixels = readable()
-        batches = map(np.stack, iter(lambda: list(islice(pixels, self._batch)), []))
+        batches = map(np.stack, iter(lambda: list(islice(pixels, self.batch_size)), []))
         found = self.network.infer(batches, self.views, self.adapt, stride=1)
         if np.isnan(found.log_probabilities).any():
             raise RunError("The model gave scores that are not numbers. Restore its files.")
         labelled = self._labelled(found)
         return [
-            blank if blank.error else replace(next(labelled), path=blank.path) for blank in blanks
+            (one, Prediction(one.path, error=one.error))
+            if one.error
+            else (one, replace(next(labelled), path=one.path))
+            for one in seen
         ]
 
     def _labelled(self, found: Inference) -> Iterator[Prediction]:
         assert found.features is not None
         rows, outliers = found.log_probabilities, found.outlier_scores
-        calibration = self.calibration
-        calibrated = calibration.soften(torch.from_numpy(rows)).exp().numpy()
-        flags = calibration.is_unfamiliar(found.features).tolist() if calibration.familiar else None
-        for index, row in enumerate(rows):
+        calibration, features = self.calibration, found.features.float().cpu()
+        logs = calibration.soften(torch.from_numpy(rows))
+        calibrated, labels = logs.exp().numpy(), self.decision.labels(logs).tolist()
+        flags = calibration.is_unfamiliar(features).tolist() if calibration.familiar else None
+        sets = self.decision.sets(logs).tolist() if self.gives_sets else None
+        for index, label in enumerate(labels):
             yield Prediction(
                 None,
-                self.classes[row.argmax()],
-                float(calibrated[index].max()),
-                row,
+                self.classes[label],
+                float(calibrated[index, label]),
+                rows[index],
                 outlier_score=None if outliers is None else float(outliers[index]),
                 unfamiliar=flags[index] if flags else None,
                 probabilities=calibrated[index],
+                set=tuple(compress(self.classes, sets[index])) if sets else None,
+                features=features[index].numpy(),
             )
+
+    @property
+    def gives_sets(self) -> bool:
+        """Whether its predictions have a `set`."""
+        return self.decision.least_plausible is not None
 
     @property
     def scores_outliers(self) -> bool:
         """Whether its predictions have an `outlier_score`."""
         return type(self.network).outlier_scores is not Classifier.outlier_scores
 
-    def evaluate(self, folder: Any) -> Metrics:
+    def evaluate(self, folder: Any) -> Evaluation:
         """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target."""
-        path = (
-            user_path(folder) if isinstance(folder, str | os.PathLike) else export_dataset(folder)
-        )
-        if not path.exists():
-            raise InputError(f"There is no folder or file {path}. Check the path.")
-        settings = with_absolute_paths(self._settings.model_copy(update={"data": str(path)}))
-        found = read_own(path, settings, has_domains=False)
-        number = {name_key(name): index for index, name in enumerate(self.classes)}
-        known = [record for record in found.records if name_key(record.label) in number]
-        labels = {cast(Path, record.image): number[name_key(record.label)] for record in known}
-        skipped: dict[str, str | None] = dict(found.skipped)
-        outputs, truth = [], []
-        for prediction, file in zip(self.stream_sources(labels), labels, strict=True):
-            if prediction.log_probabilities is None:
-                skipped[str(file)] = prediction.error
-            else:
-                outputs.append(prediction.log_probabilities)
-                truth.append(labels[file])
-        if not outputs:
-            raise InputError(
-                f"{path} has no readable image of a class that the model knows. Give a folder "
-                f"with one folder for each class: {', '.join(self.classes[:10])}."
+        images = self.examine_labelled(self.list_labelled(folder), with_features=False)
+        found = evaluation_of(images, self.classes, self.calibration, self.decision)
+        found["adapted"] = self.adapt
+        return found
+
+    def list_labelled(self, folder: Any) -> LabelledFiles:
+        """The files that `evaluate` would score."""
+        return list_labelled(folder, self._settings, self.classes)
+
+    def examine_labelled(self, files: LabelledFiles, with_features: bool = True) -> Labelled:
+        """The model's outputs for labelled files, with their classes and patients."""
+        rows: list[tuple[Any, ...]] = []
+        skipped, scale = dict(files.skipped), None
+        job = Job("Predicting", len(files.labels))
+        for path, (image, found) in zip(
+            files.labels, self.examine(self.read(files.labels)), strict=True
+        ):
+            job.advance(1)
+            scale = image.scale or scale
+            if found.error:
+                skipped[str(path)] = found.error
+                continue
+            features = found.features if with_features else ()
+            group = files.groups[path] or image.patient
+            rows.append(
+                (found.log_probabilities, features, files.labels[path], group, image.digest)
             )
-        for kind, texts in (("note", found.notes), ("warning", found.warnings)):
-            for text in texts:
-                tell(kind, text)
-        scored = np.stack(outputs), np.array(truth)
-        counts = np.bincount(truth, minlength=len(self.classes))
-        return score(*scored) | {
-            "auc": auc(*scored),
-            "class_counts": dict(zip(self.classes, counts.tolist(), strict=True)),
-            "adapted": self.adapt,
-            "skipped": skipped,
-            "unknown_classes": sorted({r.label for r in found.records} - {r.label for r in known}),
-        }
+        if not rows:
+            raise InputError(
+                f"{files.path} has no readable image of a class that the model knows. Give a "
+                f"folder with one folder for each class: {', '.join(self.classes[:10])}."
+            )
+        logs, vectors, labels, groups, digests = map(np.array, zip(*rows, strict=True))
+        units = join_by_group(np.unique(digests, return_inverse=True)[1], groups.tolist())
+        if unknown := files.unknown_classes:
+            tell("warning", f"left out classes that the model does not know: {', '.join(unknown)}.")
+        if skipped:
+            tell("warning", f"skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
+        return Labelled(logs, vectors, labels, units, any(groups), scale, skipped, unknown)

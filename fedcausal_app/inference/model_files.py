@@ -7,16 +7,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.arrays import Arrays, join, read_arrays, select, sha256, write_arrays
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.errors import InputError
+from fedcausal_app.inference.site_fit import SiteFit, SiteSummary
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, Calibration
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.frozen import Encoder
+from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
 from fedcausal_app.names import spellings
@@ -29,6 +31,7 @@ from fedcausal_app.windows import Scale
 # The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
 _CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]
 _CHECKED += ["weights_sha256", "familiar_sha256"]
+_CHECKED_IF_THERE = ["settings", "depth", "precision", "trained_on", "site", "site_sha256"]
 # Further settings that shape the network or its predictions. A file of release 0.1 has none.
 _SETTINGS = ["tune", "lora-rank", "tuned-blocks", "interventions", "average-views"]
 
@@ -68,6 +71,9 @@ class _Description(BaseModel, strict=True):
     skipped: list[str] = []
     settings: dict[str, Any] = {}
     depth: _Depth = _Depth()
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    trained_on: list[str] = []
+    site: SiteSummary | None = None
 
 
 def save_model(
@@ -79,6 +85,8 @@ def save_model(
     calibration: Calibration,
     skipped: Sequence[str],
     scales: Sequence[Scale] = (),
+    trained_on: Sequence[str] = (),
+    precision: str = "fp32",
 ) -> None:
     """Write the weights, the calibration and `model.json`, which describes and pins both."""
     if calibration.familiar:
@@ -101,7 +109,14 @@ def save_model(
         "temperature": calibration.temperature,
         "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
         "skipped": list(skipped),
+        "precision": precision,
+        "trained_on": list(trained_on),
     }
+    write_description(folder, description)
+
+
+def write_description(folder: Path, description: dict[str, Any]) -> None:
+    """Write `model.json`, with its checksum."""
     write_json(folder / "model.json", description | {"check": _checksum(description)})
 
 
@@ -144,7 +159,7 @@ def reader_of(description: Mapping[str, Any]) -> Reader:
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
-    keys = [*_CHECKED, *(key for key in ("settings", "depth") if key in description)]
+    keys = [*_CHECKED, *(key for key in _CHECKED_IF_THERE if key in description)]
     return json_sha256([description.get(key) for key in keys])
 
 
@@ -187,7 +202,31 @@ def read_calibration(folder: Path, description: dict[str, Any]) -> Calibration:
     """The model's temperature and its flag for unfamiliar images, where it has them."""
     pinned = description.get("familiar_sha256")
     familiar = read_pinned(folder / "familiar.safetensors", pinned) if pinned else {}
-    return Calibration(float(description.get("temperature", 1)), familiar)
+    # A site's own fit includes the temperature.
+    return Calibration(
+        1.0 if description.get("site") else source_temperature(description), familiar
+    )
+
+
+def source_temperature(description: Mapping[str, Any]) -> float:
+    """The temperature that the model's run fitted at its sources."""
+    return float(description.get("temperature", 1))
+
+
+def write_site_fit(folder: Path, site: SiteFit) -> dict[str, Any]:
+    """Write the arrays of a site's fit, and return its part of the description."""
+    arrays = join({"refit": site.refit.arrays}) | {"references": site.references}
+    write_arrays(folder / "site.safetensors", arrays)
+    return {"site": site.summary.model_dump(), "site_sha256": sha256(arrays)}
+
+
+def read_site_fit(folder: Path, description: dict[str, Any]) -> SiteFit | None:
+    """What `calibrate` has added to the model, if anything."""
+    if not description.get("site"):
+        return None
+    arrays = read_pinned(folder / "site.safetensors", description["site_sha256"])
+    summary = SiteSummary.model_validate(description["site"])
+    return SiteFit(summary, Refit(select(arrays, "refit")), arrays["references"])
 
 
 def find_description(path: Path) -> Path:

@@ -1,15 +1,18 @@
 """Read the images of one call to a model, on one scale, and say what was lost of them."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from fedcausal_app.datasets.decoding.picture import Picture
 from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.datasets.images import Reader, UnreadableImageError
 from fedcausal_app.datasets.remarks import Remarks
@@ -19,30 +22,60 @@ from fedcausal_app.events import tell
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale, spell_window
 
-Source = Path | Image.Image
+
+@dataclass(frozen=True)
+class Upload:
+    """An image file's bytes. Only DICOM without a header needs the `suffix`."""
+
+    content: bytes
+    suffix: str = ""
+
+
+Source = Path | Image.Image | Upload
+
+
+class Read(NamedTuple):
+    """One source's pixels, or the `error` that says why it has none."""
+
+    path: Path | None
+    pixels: Pixels | None = None
+    error: str | None = None
+    patient: str = ""  # a hash of a DICOM file's patient id
+    digest: str = ""  # of the pixels, by which copies are known
+    scale: Scale | None = None  # of the call's deep images, once one has come
+
+
 _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
 
 
 def read_each(
     sources: Iterator[Source], reader: Reader, preprocessing: Preprocessing
-) -> Iterator[tuple[Path | None, Pixels | str]]:
-    """Each source's path, and its pixels or the reason why it cannot be read."""
+) -> Iterator[Read]:
+    """Decode each source, and fit it to the model's size."""
     scale, remarks = None, Remarks()
     while (source := next(sources, None)) is not None:
         path = source if isinstance(source, Path) else None
         try:
-            picture = reader.load(source)
+            picture = _load(reader, source)
         except UnreadableImageError as error:
-            yield path, error.reason
+            yield Read(path, error=error.reason)
             continue
         if not scale and (limits := reader.limits(picture)):
             ahead = _some_of(sources)
             scale, sources = _scale_of(limits, ahead, reader), chain(ahead, sources)
         image, found = reader.show(picture, scale)
         remarks.add(str(path or f"image {remarks.images}"), found)
-        yield path, to_pixels(image, preprocessing)
+        pixels = to_pixels(image, preprocessing)
+        digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
+        yield Read(path, pixels, None, picture.patient, digest, scale)
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
+
+
+def _load(reader: Reader, source: Source) -> Picture:
+    if isinstance(source, Upload):
+        return reader.load(Path(f"upload{source.suffix}"), lambda _: source.content)
+    return reader.load(source)
 
 
 def _some_of(sources: Iterator[Source]) -> list[Source]:
@@ -60,7 +93,7 @@ def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
     limits = [first]
     for source in others:
         with suppress(UnreadableImageError):
-            limits += filter(None, [reader.limits(reader.load(source))])
+            limits += filter(None, [reader.limits(_load(reader, source))])
     scale = choose_scale(measure_scale(limits), reader.known)
     window = f"window={spell_window(scale.window)}"
     if scale in reader.known:
@@ -82,6 +115,8 @@ def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Ite
         yield from files_in([Path(images)])
     elif isinstance(images, Image.Image):
         yield images
+    elif isinstance(images, bytes):
+        yield Upload(images)
     elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind not in "OU":
         is_shaped = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
         if images.dtype != np.uint8 or not is_shaped:
@@ -96,5 +131,5 @@ def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Ite
     else:
         raise InputError(
             f"Cannot read a {type(images).__name__} as an image. "
-            "Give paths, PIL images or uint8 NumPy arrays."
+            "Give paths, a file's bytes, PIL images or uint8 NumPy arrays."
         )

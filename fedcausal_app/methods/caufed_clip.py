@@ -50,6 +50,7 @@ class CauFedCLIP(FedAvg):
     sums_suffice = True
     starts_ready = True
     wants_text = True
+    learnt_broadcast = ("context",)
     budget_shares: ClassVar = {"class sums": 0.1}
 
     @classmethod

@@ -1,5 +1,6 @@
 """Which settings a run leaves to its sources, and how a scout's findings fill them in."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ _LEAST_IMAGES = 200  # on fewer, validation could not tell a tuned model from an
 _LONGEST = 20 * 60  # seconds of training at the slowest site, on a modest machine of its kind
 _PASSES_IN_A_STEP = 3  # the backward pass costs about two forward passes
 _TUNED_VIEWS = 3
+_CONTINUED_SHARE = 1 / 2  # of a whole run's rounds
+COLD: dict[str, Any] = {"start_from": None, "continuation": False}
 _JUDGES = {True: "left-out sources", False: "the sources' validation images"}
 
 
@@ -56,7 +59,7 @@ def scout_settings(settings: Settings, keys: set[str]) -> Settings:
         own["interventions"] = settings.interventions or (NONE,)
     shared = ("fedcausal.views", "fedcausal.leave-out")
     own["options"] = {key: settings.options[key] for key in shared if key in settings.options}
-    return settings.model_copy(update=own | {"predict_views": 0})
+    return settings.model_copy(update=own | {"predict_views": 0} | COLD)
 
 
 def decide(settings: Settings, keys: set[str], found: Findings, examples: list[int]) -> Decisions:
@@ -80,6 +83,17 @@ def decide(settings: Settings, keys: set[str], found: Findings, examples: list[i
             how = "better" if count else "no better"
             reasons.append(f"average-views={count}: {judges} do {how} with views of each image.")
     return Decisions(chosen, reasons)
+
+
+def continue_from(settings: Settings, keys: set[str], start: dict[str, Any]) -> Decisions:
+    """Fill in `keys` as the `start` of a continuation has them, and shorten the training."""
+    chosen = {key: start[key] for key in sorted(keys)}
+    if (whole := settings.decided(chosen)).frozen:
+        reason = "The head is fitted anew from the cached features, with the old run's choices."
+    else:
+        chosen["rounds"] = math.ceil(whole.rounds * _CONTINUED_SHARE)
+        reason = f"It goes on from the old run's model, for {chosen['rounds']} round(s)."
+    return Decisions(chosen, [reason])
 
 
 def _choose_tuning(

@@ -43,6 +43,7 @@ class FedAvg(Configurable):
     standardises_features: ClassVar[bool] = False  # before they reach the head
     chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
     needs_pixels: ClassVar[bool] = False  # `local.features` then encodes on demand, even if frozen
+    learnt_broadcast: ClassVar[tuple[str, ...]] = ()  # its arrays that `start-from` carries over
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
     # A subclass that overrides a hook loses these two, unless it sets them again.
     sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
@@ -50,7 +51,7 @@ class FedAvg(Configurable):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if settings.rounds == 0 and not self.starts_ready:
+        if settings.rounds == 0 and not (self.starts_ready or settings.start_from):
             raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
         if settings.predict_views and settings.predict_views != self.views.predict:
             raise InputError(

@@ -24,6 +24,7 @@ class PromptFL(ZeroShot):
     options: PromptFLOptions
     trains = True
     sums_suffice = True
+    learnt_broadcast = ("context",)
 
     @classmethod
     def default_settings(cls, settings: Settings) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from fedcausal_app.arrays import Arrays
 
+NOT_CALIBRATED = "The model's confidence is not calibrated"
 NO_UNFAMILIAR_FLAG = "The model cannot flag unfamiliar images"
 _MOST_SKETCHED = 512
 

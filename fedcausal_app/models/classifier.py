@@ -1,6 +1,7 @@
 """The model that sites share: a backbone and a head."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.compatibility import FIRST, LATEST, Release
+from fedcausal_app.hardware import autocast
 from fedcausal_app.models.adaptation import adapt_predictions
 from fedcausal_app.models.adaptation_0_1 import adapt_as_first_release
 from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.views import Views
 
 
@@ -28,6 +31,8 @@ class Classifier(nn.Module):
     """A backbone and a head. A method that predicts in another way overrides `classify`."""
 
     compatibility: Release = LATEST  # whose way of adapting it uses
+    precision = "fp32"  # of the backbone, in a prediction
+    refit: Refit | None = None  # of a model that is calibrated to a site
 
     def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
@@ -49,11 +54,16 @@ class Classifier(nn.Module):
 
     def predict(self, images: Tensor, views: Views) -> tuple[Tensor, Tensor]:
         """Logits and features, as means over the views that a prediction uses."""
-        features = [
-            self.backbone.view(images, n, views.texture, views.mix) for n in views.predicted
-        ]
+        # An `autocast` that is off would switch off the caller's too.
+        is_half = self.precision != "fp32"
+        with autocast(images.device, self.precision) if is_half else nullcontext():
+            found = [
+                self.backbone.view(images, n, views.texture, views.mix) for n in views.predicted
+            ]
+        features = [view.float() for view in found] if is_half else found
         logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
-        return logits, torch.stack(features).mean(dim=0)
+        mean = torch.stack(features).mean(dim=0)
+        return self.refit(logits, mean) if self.refit else logits, mean
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits as (image, class), from images in [0, 1]."""
@@ -77,7 +87,7 @@ class Classifier(nn.Module):
     def infer(
         self, batches: Iterable[NDArray[Any]], views: Views, adapt: bool = False, stride: int = 0
     ) -> Inference:
-        """Predict all batches in float32, so that a run's test and a later `predict` agree.
+        """Predict all batches, as both a run's test and a later `predict` do.
 
         `adapt` applies `adapt_predictions`. With a `stride` of n, the features of every nth image
         are kept.

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -31,6 +32,8 @@ class Origin:
     class_counts: list[int] | None = None
     decisions: Decisions = field(default_factory=Decisions)
     declined: dict[str, str] = field(default_factory=dict)  # site: why
+    given: dict[str, Any] = field(default_factory=dict)  # the settings, before any choice
+    inherited: list[str] = field(default_factory=list)  # whose data is in `start-from`
 
 
 class Federation:
@@ -79,6 +82,19 @@ class Federation:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
         return Origin(self.plan.run_id, self.sites, pin, self.class_counts, declined=self.declined)
+
+    @property
+    def contributors(self) -> set[str]:
+        """Whose data the model holds: deployed sources, or a simulation's source domains."""
+        return {name if self.is_deployed else self.sites[name].domain for name in self.sources}
+
+    @property
+    def precision(self) -> str:
+        """That in which the model is tested, and so predicts. It is `fp32` where sites differ."""
+        found = {self.sites[name].precision for name in self.targets or self.sources}
+        return (
+            found.pop() if len(found) == 1 and self.plan.settings.compatibility != FIRST else "fp32"
+        )
 
     @property
     def scales(self) -> dict[str, Scale]:

@@ -31,6 +31,7 @@ from fedcausal_app.server.exchange import Exchange, Requests
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.history import History
 from fedcausal_app.server.replies import Replies
+from fedcausal_app.server.warm_start import WarmStart
 from fedcausal_app.settings import Settings
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -53,6 +54,7 @@ class RoundLoop(Strategy):
     history: History
     budget: Budget | None
     after_round: Callable[[History], None]
+    warm_start: WarmStart | None = None
 
     def begin(self, grid: Grid, state: ServerState) -> None:
         """Start a new history with the method's `begin` hook, which may ask the sites."""
@@ -65,7 +67,9 @@ class RoundLoop(Strategy):
                 break
             except _SiteLostError as lost:
                 present = [site for site in present if site not in lost.args]
-        if self.method.starts_ready:
+        if warm := self.warm_start:
+            self.history.state = warm.over(self.history.state, self.method.learnt_broadcast)
+        if warm or self.method.starts_ready:
             self._close(0, {})
             self.after_round(self.history)
 

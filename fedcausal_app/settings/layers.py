@@ -35,6 +35,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
             "data": data if is_name else _absolute(data),
             "images": tuple(_images_folder(folder, data) for folder in settings.images),
             "backbone": absolute_backbone(settings.backbone),
+            "start_from": settings.start_from and _absolute(settings.start_from),
             "engine": absolute_engine(settings.engine),
         }
     )
@@ -59,9 +60,9 @@ def gather(flags: Mapping[str, Any]) -> Layer:
 
 
 def reading_settings(flags: Mapping[str, Any]) -> Settings:
-    """The settings of `predict` and `evaluate`, which only say how images are found and read."""
+    """The settings for a saved model, which only say how images are found, read and encoded."""
     given = gather(flags)
-    valid = [*Columns.describe("columns."), *Listing.describe(), "fit", "window"]
+    valid = [*Columns.describe("columns."), *Listing.describe(), "fit", "window", "precision"]
     if strays := given.keys() - set(valid):
         raise unknown("setting for a model's images", min(strays), valid)
     return Settings.from_flat(given)

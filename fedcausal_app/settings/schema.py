@@ -378,6 +378,12 @@ class TrainingSettings(ModelSettings):
     """The rounds, and a site's steps within them."""
 
     rounds: int = Field(50, ge=0, description="Rounds of training. 0 tests the method's start.")
+    start_from: str | None = Field(
+        None, description="A run or a model whose weights to begin with."
+    )
+    continuation: bool = Field(
+        False, description="Keep the choices of `start-from`, and train briefly: `update --add`."
+    )
     fraction_train: float = Field(
         1.0, gt=0, le=1, description="Share of the sites that train in a round. All validate."
     )
@@ -518,6 +524,8 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
             raise ValueError("Set either 'predict-views' or 'average-views', not both")
         if self.quorum > 1 and self.quorum % 1:
             raise ValueError("'quorum' must be a share up to 1, or a whole number of sites")
+        if self.continuation and not self.start_from:
+            raise ValueError("'continuation' needs 'start-from'. Name a run, or unset it")
         if self.cluster and self.engine != "ray":
             raise ValueError("'cluster' is for the engine 'ray'. Unset one of the two")
         if self.alone and self.method in REFERENCE_METHODS:

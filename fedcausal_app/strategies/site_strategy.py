@@ -15,7 +15,13 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
-from fedcausal_app.methods.decisions import Decisions, decide, open_settings, scout_settings
+from fedcausal_app.methods.decisions import (
+    Decisions,
+    continue_from,
+    decide,
+    open_settings,
+    scout_settings,
+)
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.methods.scouting import Scout
@@ -63,6 +69,8 @@ class SiteStrategy(RoundLoop):
         origin = origin or Origin()
         self.method.check_backbone()
         self.asked = self.asked or self.settings.to_flat()
+        if self.settings.start_from and not (self.warm_start or origin.sites):
+            raise InputError("A strategy reads no 'start-from'. Give `start` the initial arrays.")
         origin = self._decide(grid, origin)
         settings = self.settings
         run_id = origin.run_id or uuid.uuid4().hex
@@ -86,6 +94,10 @@ class SiteStrategy(RoundLoop):
             first: InitialWeights
             (first,) = self._ask_all(grid, self.federation.sources[:1], InitialWeightsRequest())
             weights, self._frozen = first.weights, first.frozen
+        if self.warm_start and settings.continuation and settings.frozen:
+            self.warm_start = None  # a head is fitted in seconds, and best from its own start
+        if self.warm_start:
+            self.warm_start = self.warm_start.fitted_to(weights, self.federation.classes, plan)
         self.exchange, self.history = self._new_exchange(None), History(ServerState(weights))
         return to_record(weights)
 
@@ -138,6 +150,8 @@ class SiteStrategy(RoundLoop):
         keys = open_settings(self.method)
         if origin.sites:
             self.decisions = origin.decisions
+        elif self.warm_start and self.settings.continuation:
+            self.decisions = continue_from(self.settings, keys, self.warm_start.settings)
         elif keys:
             tell("note", f"The sources are choosing: {', '.join(sorted(keys))}.")
             scouting = SiteStrategy(scout_settings(self.settings, keys))
@@ -147,7 +161,7 @@ class SiteStrategy(RoundLoop):
             origin = replace(origin, declined=scouting.federation.declined)
             examples = list(scouting.federation.examples.values())
             self.decisions = decide(self.settings, keys, scouting.method.findings, examples)
-        if keys:
+        if keys or (self.decisions.settings and not origin.sites):
             self._adopt(self.settings.decided(self.decisions.settings))
         settings = self.settings
         wants_families = settings.augment == "interventions" or settings.average_views

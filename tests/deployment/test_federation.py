@@ -42,16 +42,6 @@ def deployment(tmp_path_factory, domains):
         deployed.close()
 
 
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def call(*arguments):
-        status, output, errors = call_main(capsys, monkeypatch, *arguments)
-        assert status == 0, errors
-        return output
-
-    return call
-
-
 def submit(deployment, **settings):
     """Start `fedcausal run`, as the operator would."""
     settings = FOLDER_RUN | {"rounds": 1, "engine": deployment.folder, "out": "out"} | settings
@@ -60,7 +50,7 @@ def submit(deployment, **settings):
 
 
 def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
-    deployment, domains, cli
+    deployment, domains, succeed
 ):
     code = example("extending.md").replace("fedavg import FedAvg", "feduni import FedUni as FedAvg")
     code = code.replace("    options_type = SmoothOptions\n", "")
@@ -71,12 +61,12 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
 
     expected = {"blue": "idle", "grey": "awaiting approval", "yellow": "declined"}
     wait_for(lambda: fedcausal_app.status(deployment.folder)["sites"] == expected)
-    assert "grey    awaiting approval" in cli("status", "--engine", deployment.folder)
-    shown = cli("site", "pending", grey)
+    assert "grey    awaiting approval" in succeed("status", "--engine", deployment.folder)
+    shown = succeed("site", "pending", grey)
     assert all(text in shown for text in ("lr: 0.01", "it adds own_method.py", "+class Smooth"))
     assert "/grey/" not in Path("imported").read_text()
     assert not list(grey.rglob("own_method.py"))
-    cli("site", "approve", grey)
+    succeed("site", "approve", grey)
 
     output = run.communicate()[0]
     assert (run.returncode, "Site 'yellow' declines" in output) == (0, True), output
@@ -88,18 +78,18 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
     assert fedcausal_app.resume("out", progress=False).result["tests"] == simulated.result["tests"]
     assert list((grey / "state").rglob("round-000001.safetensors"))
 
-    (model,) = json.loads(cli("site", "models", grey, "--json"))
+    (model,) = json.loads(succeed("site", "models", grey, "--json"))
     assert model["scores"]["accuracy"] == simulated.result["validation"]["accuracy"]
     assert Path(model["report"]).is_file()
     assert Path(model["path"], "own_method.py").is_file()
     assert "Sent the weights that it trained" in deployment.log("grey")
-    entries = json.loads(cli("site", "log", grey, "--json"))
+    entries = json.loads(succeed("site", "log", grey, "--json"))
     decisions = [one["decision"] for one in entries if "decision" in one]
     assert decisions == ["awaiting approval", "approved", "accepted"]
     (trained,) = (one for one in entries if one.get("kind") == "train")
     assert trained["arrays"]["weights/head.bias"] == ["float32", [3]]
-    assert "Verified" in cli("site", "log", yellow)
-    assert "is completed" in cli("status", "--engine", deployment.folder)
+    assert "Verified" in succeed("site", "log", yellow)
+    assert "is completed" in succeed("status", "--engine", deployment.folder)
 
 
 CHANGED_PACKAGE = """
@@ -133,10 +123,10 @@ def test_a_changed_package_with_other_components_runs_only_under_any(deployment)
     assert [path.relative_to(sites).parts[0] for path in sites.rglob("marker")] == ["blue"]
 
 
-def test_the_installed_package_counts_under_masks(deployment, cli):
+def test_the_installed_package_counts_under_masks(deployment, succeed):
     flags = "--engine", deployment.folder, "--set", "secure-aggregation=true", "--json"
     classes = ("one", "two", "zero")
-    assert json.loads(cli("inspect", *flags))["domains"] == {
+    assert json.loads(succeed("inspect", *flags))["domains"] == {
         "blue": dict.fromkeys(classes, 20),
         "all sources": dict.fromkeys(classes, 32),
     }

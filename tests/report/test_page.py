@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
-from support import FOLDER_RUN, QUICK, call_main, quick_run, save_image
+from support import FOLDER_RUN, OFFLINE, QUICK, call_main, quick_run, save_image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedcausal_app
@@ -18,8 +18,6 @@ from fedcausal_app import InputError, RunError
 from fedcausal_app.report.charts import Chart
 
 CLASS, SITE, FILE = "<img src=x onerror=alert(1)>", "_<b>$a^{$", "<script>alert(2)<.png"
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-OFFLINE += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 def numbers(folder):

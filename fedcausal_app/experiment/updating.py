@@ -1,0 +1,119 @@
+"""The settings of a new run that some sites have joined or left."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.datasets import has_domains, read_collection
+from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.events import tell
+from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.experiment.starting import UNRECORDED
+from fedcausal_app.methods.decisions import COLD
+from fedcausal_app.names import name_key, some_of
+from fedcausal_app.run_folder import as_stored, read_config, read_result
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.layers import merge, with_absolute_paths
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
+from fedcausal_app.trust import check_code_of
+
+
+def updated_settings(
+    run: Path,
+    add: Sequence[str],
+    remove: Sequence[str],
+    changes: Mapping[str, Any],
+    trust_code: bool = False,
+) -> Settings:
+    """The settings that `run` was given, before it chose anything, for the new set of sites."""
+    if (stored := read_config(run)) is None:
+        raise InputError(f"There is no run in {run}. Give the folder that `fedcausal run` wrote.")
+    # A run that lost its quorum to a revoked site has no result, and can be updated all the same.
+    origin = load_origin(run / "checkpoint")
+    sites = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
+    sites = sites or read_result(run)["sites"]
+    given = as_stored(origin.given or _before_its_choices(stored, sites))
+    settings = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))
+    check_code_of(settings, run, trust_code)
+    _warn_of_privacy(settings, changes)
+
+    is_deployed = settings.data == AT_SITES or settings.engine not in LOCAL_ENGINES
+    roles = _roles(sites, is_deployed, settings)
+    leaving = [_among(name, [*roles, *origin.inherited]) for name in remove]
+    if not is_deployed and add:
+        add = [_among(name, _domains_at_hand(settings)) for name in add]
+    for name in add:
+        if roles.get(name) == "source" or name in leaving:
+            raise InputError(f"{name!r} already trains in {run}. Leave it out of --add.")
+    staying = sorted({*roles, *add} - {*leaving})
+    if not add and "source" not in map(roles.get, staying):
+        raise InputError(f"Without {some_of(leaving)}, no site would train. Remove fewer.")
+
+    moved = set(map(name_key, [*add, *leaving]))
+    update: dict[str, Any] = {
+        "sites" if is_deployed else "domains": tuple(staying),
+        "target": tuple(name for name in settings.target if name_key(name) not in moved),
+    }
+    if len(settings.clients_per_domain) > 1 and "clients-per-domain" not in changes:
+        sources = [name for name, role in roles.items() if role == "source"]
+        counts = dict(zip(sorted(sources, key=name_key), settings.clients_per_domain, strict=False))
+        trained = sorted({*sources, *add} - {*leaving}, key=name_key)
+        update["clients_per_domain"] = tuple(counts.get(name, 1) for name in trained)
+    if not leaving and settings.method != "local":
+        update |= {"start_from": str(run), "continuation": True}
+    elif settings.continuation or {*leaving, UNRECORDED} & {*origin.inherited}:
+        update |= COLD
+        tell("note", "The new run starts afresh, and not from the model that the old one did.")
+    if leaving:
+        tell(
+            "note",
+            f"{run} and every copy of its model still hold the data of {some_of(leaving)}. "
+            "Delete them when the new model is in use.",
+        )
+    return settings.model_copy(update=update)
+
+
+def _before_its_choices(stored: dict[str, Any], sites: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1 stored only resolved settings. Of its choices, `clients` depends on the sites."""
+    sources = [site for site in sites.values() if site["role"] == "source"]
+    is_one_each = len({site["domain"] for site in sources}) == len(sources)
+    return stored | {"clients": None} if is_one_each else stored
+
+
+def _roles(sites: Mapping[str, Any], is_deployed: bool, settings: Settings) -> dict[str, str]:
+    """The role of each deployed site, or of each domain of a simulation."""
+    if not is_deployed and not has_domains(settings):
+        raise InputError(f"The sites of {settings.data} are dealt at random. Start a new run.")
+    if settings.method == "pooled":
+        raise InputError("pooled has no sites to add or remove. Start a new run with 'domains'.")
+    roles: dict[str, str] = {}
+    for name, site in sites.items():
+        key = name.partition("/")[0] if is_deployed else site["domain"]
+        if roles.get(key) != "source":  # a source's own test part is a target
+            roles[key] = site["role"]
+    return roles
+
+
+def _domains_at_hand(settings: Settings) -> list[str]:
+    return list(read_collection(settings.model_copy(update={"domains": ()})).by_domain())
+
+
+def _among(name: str, names: Iterable[str]) -> str:
+    spelt = {name_key(one): one for one in names}
+    if name_key(name) not in spelt:
+        raise unknown("site", name, spelt.values())
+    return spelt[name_key(name)]
+
+
+def _warn_of_privacy(settings: Settings, changes: Mapping[str, Any]) -> None:
+    if settings.dp and "dp.epsilon" not in changes:
+        raise InputError(
+            f"The old run spent ε = {settings.dp.epsilon:g} of the sites' privacy, and a new one "
+            "adds its own. To agree to that, give it as --set dp.epsilon=N."
+        )
+    if settings.secure_aggregation:
+        tell(
+            "warning",
+            "The difference between the two runs' sums can show the server those of a site that "
+            "is in only one of them.",
+        )

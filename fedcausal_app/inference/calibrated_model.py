@@ -1,0 +1,93 @@
+"""Write a copy of a model that is calibrated to one site."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcausal_app.arrays import Arrays, sha256, write_arrays
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.tables import as_markdown
+from fedcausal_app.inference import model_files
+from fedcausal_app.inference.calibrating import assign_roles, familiar_at_site, fit_site
+from fedcausal_app.inference.goals import Goals
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.site_fit import SiteFit
+from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
+from fedcausal_app.windows import Scale
+
+_HEADING = "\n## At one site\n"
+
+
+def check_out(out: Path, model: Path) -> None:
+    """Raise `InputError` unless `out` is free, and outside the old model's folder."""
+    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} exists. Give another --out.")
+    if out.resolve().is_relative_to(folder := model_files.find_description(model).parent.resolve()):
+        raise InputError(f"The old model stays as it is. Give an --out outside {folder}.")
+
+
+def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
+    """Fit the model to labelled images, and write the result as a new model."""
+    positive, files = goals.positive_among(model.classes), model.list_labelled(data)
+    # Too few files are refused before any is encoded.
+    labels = np.array(list(files.labels.values()), np.int64)
+    assign_roles(labels, np.arange(len(labels)), goals, positive)
+
+    description = model_files.read_description(model.folder / "model.json")
+    model.network.refit = None  # this calibration replaces an earlier one
+    images = model.examine_labelled(files)
+    site = fit_site(images, model.classes, model_files.source_temperature(description), goals)
+    familiar = familiar_at_site(site) or model.calibration.familiar
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
+        folder = Path(scratch) / "model"
+        _copy_weights_and_code(model.folder, folder)
+        if familiar:
+            write_arrays(folder / "familiar.safetensors", familiar)
+        description |= _as_it_read(model, images.scale, familiar)
+        description |= model_files.write_site_fit(folder, site)
+        model_files.write_description(folder, description)
+        (folder / "README.md").write_text(_card(model.folder / "README.md", site), encoding="utf-8")
+        folder.rename(out)
+
+
+def _copy_weights_and_code(old: Path, new: Path) -> None:
+    for file in (old / "model.safetensors", *old.rglob("*.py")):
+        copy = new / file.relative_to(old)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str, Any]:
+    """The promises hold only for images that are read and encoded as these were."""
+    mended = (NOT_CALIBRATED, NO_UNFAMILIAR_FLAG) if familiar else NOT_CALIBRATED
+    return {
+        "adapt": False,
+        "backbone": model.backbone_name,
+        "preprocessing": asdict(model.preprocessing),
+        "depth": {
+            "window": model.reader.window,
+            "scales": [scale] if scale else model.reader.known,
+        },
+        "precision": model.network.precision,
+        "familiar_sha256": sha256(familiar) if familiar else None,
+        "skipped": [text for text in model.skipped if not text.startswith(mended)],
+    }
+
+
+def _card(old: Path, site: SiteFit) -> str:
+    card = old.read_text(encoding="utf-8") if old.exists() else "# Image classifier\n"
+    sentences = [
+        *map(as_markdown, site.summary.sentences()),
+        "Whatever stands above is of the model before this calibration.",
+        "`site.safetensors` holds features of the site's images, for `fedcausal monitor`. They can "
+        "reveal something of those images, so keep this model at the site.",
+    ]
+    lines = "".join(f"- {text}\n" for text in sentences)
+    return f"{card.partition(_HEADING)[0]}{_HEADING}\n{lines}"

@@ -1,0 +1,151 @@
+"""Whether unlabelled images have drifted from those that a model was trained or calibrated on."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from scipy.stats import binom
+
+from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.display import html_sentences, html_table
+from fedcausal_app.events import Job, tell
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.reading import Read, each_image
+from fedcausal_app.models.calibration import sketch
+
+Features = NDArray[np.float32]
+
+LEAST_IMAGES = 10
+_MOST_TESTED = 1000
+_LEVEL = 0.01
+_PERMUTATIONS = 999
+# The flag's limit is an estimate, and one source's images can be further out than all sources'.
+_USUAL_UNFAMILIAR_SHARE = 0.1
+_MOST_LISTED = 10
+
+
+class Drift(dict[str, Any]):
+    """What `fedcausal monitor --json` prints. A notebook shows it as a table."""
+
+    def sentences(self) -> list[str]:
+        """The finding, in words."""
+        verb = "have drifted" if self["drift"] else "show no drift"
+        own = "was calibrated" if self["reference"] == "calibration" else "was trained"
+        found = [
+            f"The {self['images']:,} images {verb} from those on which the model {own}: "
+            f"distance {self['distance']:.2f}, p = {self['p_value']:.2g}."
+        ]
+        if self["unfamiliar"] is not None:
+            found.append(f"{self['unfamiliar']:.0%} of them are unfamiliar.")
+        if self["drift"]:
+            found.append("Check the model on some labelled ones, and calibrate it to them.")
+        return found
+
+    def grid(self) -> list[list[str]]:
+        """The images that lie furthest out."""
+        rows = [[one["path"], f"{one['distance']:.2f}"] for one in self["most_drifted"]]
+        return [["Furthest out", "Distance (unfamiliar above 1)"], *rows]
+
+    def _repr_html_(self) -> str:
+        return html_sentences(self.sentences()) + html_table(self.grid())
+
+
+def can_monitor(model: Model) -> bool:
+    """Whether the model holds something to compare images with."""
+    return bool(model.site or model.calibration.familiar)
+
+
+def unit_of(image: Read) -> str:
+    """A patient's images, or the copies of one picture, are no independent evidence of drift."""
+    return image.patient or image.digest
+
+
+def find_drift(model: Model, images: Any) -> Drift:
+    """Test images for drift, and name those that lie furthest out."""
+    if not can_monitor(model):
+        raise InputError(
+            "This model holds nothing of its sources to compare images with. "
+            "Run `fedcausal calibrate` on it, and monitor the result."
+        )
+    sources = list(each_image(images, model.files_in))
+    sample: dict[str, Features] = {}
+    distances, skipped, job = [], {}, Job("Monitoring", len(sources))
+    for number, (image, found) in enumerate(model.examine(model.read(sources))):
+        job.advance(1)
+        name = str(image.path or f"image {number}")
+        if found.features is None:
+            skipped[name] = str(found.error)
+            continue
+        distances.append((_how_far(model, found.features), name))
+        sample.setdefault(unit_of(image), found.features.copy())
+        if len(sample) > _MOST_TESTED:
+            del sample[max(sample)]  # the keys are hashes, so the least are a random sample
+    if skipped:
+        tell("warning", f"Skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
+    if len(sample) < LEAST_IMAGES:
+        raise InputError(
+            f"Monitoring needs {LEAST_IMAGES} different images or patients, and there are "
+            f"{len(sample)}. Give more: 50 are a good start."
+        )
+    furthest = sorted(distances, reverse=True)[:_MOST_LISTED]
+    unfamiliar = float(np.mean([distance > 1 for distance, _ in distances]))
+    return Drift(
+        measure_drift(model, np.stack(list(sample.values()))),
+        images=len(distances),
+        tested=len(sample),
+        unfamiliar=unfamiliar if model.calibration.familiar else None,
+        most_drifted=[{"path": name, "distance": distance} for distance, name in furthest],
+        skipped=skipped,
+    )
+
+
+def measure_drift(model: Model, features: Features) -> dict[str, Any]:
+    """Test the features of independent images. `distance` is 0 for no drift, and at most 1."""
+    rows = torch.from_numpy(features)
+    if model.site:
+        distance, p_value = energy_test(model.site.references, sketch(rows).numpy())
+    else:
+        distance, p_value = unfamiliar_test(model.calibration.is_unfamiliar(rows).numpy())
+    return {
+        "drift": p_value <= _LEVEL,
+        "distance": distance,
+        "p_value": p_value,
+        "reference": "calibration" if model.site else "training",
+    }
+
+
+def unfamiliar_test(flags: NDArray[np.bool_]) -> tuple[float, float]:
+    """The share of unfamiliar images, and the chance of so many at a source."""
+    return float(flags.mean()), float(
+        binom.sf(flags.sum() - 1, len(flags), _USUAL_UNFAMILIAR_SHARE)
+    )
+
+
+def energy_test(references: Features, new: Features) -> tuple[float, float]:
+    """Székely and Rizzo's energy coefficient of two samples, and its p-value by permutation."""
+    both, count = np.r_[references, new], len(references)
+    distances = cdist(both, both)
+    # The first row is the true split. The others are random.
+    is_new = np.tile(np.arange(len(both)) >= count, (_PERMUTATIONS + 1, 1))
+    is_new[1:] = np.random.default_rng(0).permuted(is_new[1:], axis=1)
+    to_new = is_new @ distances
+    between, within_new = (to_new * ~is_new).sum(axis=1), (to_new * is_new).sum(axis=1)
+    within_references = distances.sum() - 2 * between - within_new
+    apart = 2 * between / (count * len(new))
+    energy = apart - within_references / (count * (count - 1))
+    energy -= within_new / (len(new) * (len(new) - 1))
+    p_value = np.mean(energy >= energy[0] - 1e-12)
+    return float(max(energy[0], 0) / max(apart[0], 1e-12)), float(p_value)
+
+
+def _how_far(model: Model, features: Features) -> float:
+    """An image's distance, in units of the flag's limit or else of the references' own spread."""
+    row, calibration = torch.from_numpy(features)[None], model.calibration
+    if calibration.familiar:
+        return float(calibration.distance(row)) / float(calibration.familiar["limit"])
+    assert model.site
+    references = model.site.references
+    spread = cdist(references, references).max()
+    return float(cdist(sketch(row).numpy(), references).mean() / max(spread, 1e-12))

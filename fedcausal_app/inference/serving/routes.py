@@ -1,0 +1,134 @@
+"""The web application: its routes, and how an error becomes a response."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.requests import ClientDisconnect
+
+from fedcausal_app.compatibility import VERSION
+from fedcausal_app.errors import InputError
+from fedcausal_app.inference.model import Model, Prediction
+from fedcausal_app.inference.reading import Source, Upload
+from fedcausal_app.inference.serving import open_inference, page
+from fedcausal_app.inference.serving.batching import Batcher
+from fedcausal_app.inference.serving.guard import check_caller, read_body
+from fedcausal_app.inference.serving.metrics import Metrics
+
+_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/1")
+
+
+def create_app(model: Model, token: str | None = None) -> FastAPI:
+    """The application that serves `model`. With a `token`, only health and the page are open."""
+    metrics = Metrics(model)
+    batcher = Batcher(model, metrics.observe)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        worker = asyncio.create_task(batcher.run())
+        yield
+        worker.cancel()
+        with suppress(asyncio.CancelledError):
+            await worker
+
+    async def guard(request: Request) -> None:
+        check_caller(request, token)
+
+    # The generated API pages would load scripts from the internet.
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    guarded = [Depends(guard)]
+    app.include_router(_open_routes(bool(token)))
+    app.include_router(_prediction_routes(model, batcher, metrics), dependencies=guarded)
+
+    @app.get("/metrics", dependencies=guarded)
+    def exposition() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if not isinstance(error, AnyHTTPException):
+            error = HTTPException(400, str(error))
+        if request.method == "POST":
+            metrics.responses.labels(error.status_code).inc()
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+    for kind in (AnyHTTPException, InputError, ClientDisconnect):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+def _open_routes(needs_token: bool) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/")
+    async def home() -> Response:
+        return HTMLResponse(page.html(needs_token), headers=page.HEADERS)
+
+    async def health() -> dict[str, bool]:
+        return {"live": True, "ready": True}  # it listens only once the model has run
+
+    ready = [f"{path}/ready" for path in _MODEL_PATHS]
+    for path in ("/health", "/v2/health/live", "/v2/health/ready", *ready):
+        routes.get(path)(health)
+
+    @routes.get("/v2")
+    async def server() -> dict[str, Any]:
+        return {"name": "fedcausal", "version": VERSION, "extensions": ["binary_tensor_data"]}
+
+    return routes
+
+
+def _prediction_routes(model: Model, batcher: Batcher, metrics: Metrics) -> APIRouter:
+    routes = APIRouter()
+
+    async def predict_all(images: list[Source], started: float) -> list[tuple[Prediction, Any]]:
+        found = await asyncio.gather(*map(batcher.predict, images))
+        for number, (prediction, _) in enumerate(found):
+            if prediction.error:
+                which = f"image {number}" if len(found) > 1 else "the upload"
+                raise InputError(f"Cannot read {which} ({prediction.error}). Send an image file.")
+        metrics.responses.labels(200).inc()
+        metrics.seconds.observe(time.perf_counter() - started)
+        return found
+
+    @routes.post("/predict")
+    async def predict(request: Request) -> Response:
+        started, kind = time.perf_counter(), request.headers.get("content-type", "")
+        if kind.startswith("multipart/"):
+            raise HTTPException(415, "Send the file itself as the body: curl --data-binary @FILE")
+        upload = Upload(await read_body(request), ".dcm" if kind == "application/dicom" else "")
+        ((prediction, warnings),) = await predict_all([upload], started)
+        return JSONResponse(_as_json(prediction, model) | {"warnings": warnings})
+
+    async def metadata(name: str) -> dict[str, Any]:
+        return open_inference.metadata(model, name)
+
+    async def infer(name: str, request: Request) -> Response:
+        started, length = time.perf_counter(), request.headers.get(open_inference.HEADER_LENGTH)
+        body = await read_body(request)
+        asked, images = await run_in_threadpool(open_inference.read_request, body, length, model)
+        found = await predict_all(images, started)
+        answer = open_inference.response(model, name, asked, [one for one, _ in found])
+        if warnings := dict.fromkeys(text for _, texts in found for text in texts):
+            answer["parameters"] = {"warnings": " ".join(warnings)}
+        return JSONResponse(answer)
+
+    for path in _MODEL_PATHS:
+        routes.get(path)(metadata)
+        routes.post(f"{path}/infer")(infer)
+    return routes
+
+
+def _as_json(prediction: Prediction, model: Model) -> dict[str, Any]:
+    return {
+        "label": prediction.label,
+        "confidence": prediction.confidence,
+        "probabilities": dict(model.top(prediction, len(model.classes))),
+        "unfamiliar": prediction.unfamiliar,
+    } | ({"set": prediction.set} if prediction.set else {})

@@ -1,0 +1,70 @@
+"""Make a backbone that no longer trains quicker on a CPU. `docs/performance.md` has the figures."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from fedcausal_app.hardware import has_native_bf16
+
+
+def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
+    """Change the network in place, for inference under `autocast` at this precision."""
+    if device.type != "cpu":
+        return
+    mend_attention(network)
+    if precision != "bf16" or not has_native_bf16():
+        return
+    # A transformer keeps the layout that its first convolution gives, and adds slowly in any other.
+    network.to(memory_format=torch.channels_last)
+    fused = dict(filter(None, map(_take_gelu, list(network.modules()))))
+    layer: Any
+    for layer in network.modules():
+        if _is_plain_linear(layer):
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().bfloat16())
+            bias = None if layer.bias is None else layer.bias.detach().bfloat16()
+            layer.forward = partial(_packed_linear, weight, bias, fused.get(layer))
+
+
+def mend_attention(network: nn.Module) -> None:
+    """Given frozen weights and the batch first, `MultiheadAttention` copies them for each token."""
+    for layer in network.modules():
+        if isinstance(layer, nn.MultiheadAttention) and layer.batch_first:
+            layer.register_forward_pre_hook(_with_tokens_first_in_memory)
+
+
+def _with_tokens_first_in_memory(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    # A tensor that is given twice must stay one, which the layer then projects once.
+    moved = {id(one): one.transpose(0, 1).contiguous().transpose(0, 1) for one in inputs[:3]}
+    return (*(moved[id(one)] for one in inputs[:3]), *inputs[3:])
+
+
+def _is_plain_linear(layer: Any) -> bool:
+    return getattr(type(layer), "forward", None) is nn.Linear.forward
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, form: str | None, inputs: Tensor) -> Tensor:
+    """oneDNN's product with weights that are laid out once, and with GELU in the same pass."""
+    after = "gelu" if form else "none"
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(
+        inputs.bfloat16(), weight, bias, after, [], form or ""
+    )
+    return output
+
+
+def _take_gelu(block: nn.Module) -> tuple[nn.Module, str] | None:
+    """Take GELU out of an MLP of transformers or timm. Returns the layer before, and its form."""
+    kind = type(block).__name__
+    name = "act" if kind == "Mlp" else "activation_fn" if kind.endswith("MLP") else ""
+    first, activation = getattr(block, "fc1", None), getattr(block, name, None)
+    first = getattr(first, "base_layer", first)  # under a merged LoRA
+    if first is None or not (_is_plain_linear(first) and isinstance(activation, nn.Module)):
+        return None
+    values = torch.linspace(-4, 4, 33)
+    for form in ("none", "tanh"):
+        if torch.allclose(activation(values.clone()), gelu(values, approximate=form), atol=1e-6):
+            setattr(block, name, nn.Identity())
+            return first, form
+    return None

@@ -1,0 +1,56 @@
+"""What `calibrate` fits at a new site: a correction of the scores, a threshold and sets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedcausal_app.arrays import Arrays
+
+
+@dataclass(frozen=True)
+class Refit:
+    """New logits: `scale` × the log-probabilities, plus `weight` × the unit features, plus `bias`.
+
+    It follows any method's head. Without a `weight`, it is a temperature and a bias.
+    """
+
+    arrays: Arrays
+
+    def __call__(self, logits: Tensor, features: Tensor) -> Tensor:
+        """The corrected logits."""
+        own = {
+            name: torch.from_numpy(np.array(array, np.float32)).to(logits.device)
+            for name, array in self.arrays.items()
+        }
+        logits = own["scale"] * logits.float().log_softmax(dim=1) + own["bias"]
+        return logits + normalize(features.float()) @ own["weight"].T if "weight" in own else logits
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How log-probabilities become a label, and a set of plausible classes."""
+
+    positive: int | None = None  # the class that is chosen from its `threshold` up, and only then
+    threshold: float = 0.0
+    least_plausible: float | None = None  # a class joins the set from this log-probability up
+
+    def labels(self, log_probabilities: Tensor) -> Tensor:
+        """Each image's class, as its number."""
+        if self.positive is None:
+            return log_probabilities.argmax(dim=1)
+        others = log_probabilities.masked_fill(_is(self.positive, log_probabilities), -torch.inf)
+        is_positive = log_probabilities[:, self.positive] >= self.threshold
+        return others.argmax(dim=1).masked_fill(is_positive, self.positive)
+
+    def sets(self, log_probabilities: Tensor) -> Tensor:
+        """Whether each class is plausible, as (image, class). An image's label always is."""
+        assert self.least_plausible is not None
+        is_label = _is(self.labels(log_probabilities)[:, None], log_probabilities)
+        return is_label | (log_probabilities >= self.least_plausible)
+
+
+def _is(number: int | Tensor, scores: Tensor) -> Tensor:
+    return torch.arange(scores.shape[1], device=scores.device) == number

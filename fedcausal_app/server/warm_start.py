@@ -1,0 +1,71 @@
+"""The weights and choices of an earlier model, with which a run begins under `start-from`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedcausal_app.arrays import Arrays
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import tell
+from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.names import name_key, some_of
+from fedcausal_app.plan import Plan
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """What a run may take over from a model."""
+
+    weights: Arrays
+    broadcast: Arrays  # what its run learnt outside the weights, such as a prompt
+    classes: list[str]
+    encoder_sha256: str | None
+    settings: dict[str, Any]  # those that shape its network, as users write them
+    trained_on: list[str]
+
+    def fitted_to(self, initial: Arrays, classes: Sequence[str], plan: Plan) -> "WarmStart":
+        """With just the weights that the run's model has, and the head's rows in its order.
+
+        Raises `InputError` if they are of another backbone.
+        """
+        weights = {
+            name: self._by_class(name, array, initial[name], classes)
+            for name, array in self.weights.items()
+            if name in initial
+        }
+        weights = {name: one for name, one in weights.items() if one.shape == initial[name].shape}
+        lost = self.weights.keys() - weights.keys()
+        pins = {self.encoder_sha256, plan.encoder and plan.encoder.weights_sha256} - {None}
+        if len(pins) > 1 or not weights or any(name.startswith("backbone.") for name in lost):
+            own = ", ".join(f"{key}={self.settings[key]}" for key in ("backbone", "image-size"))
+            raise InputError(
+                f"The model in 'start-from' does not fit this run's. It has {own} and "
+                f"{self.settings['trains']}. Set the same, or unset 'start-from'."
+            )
+        if lost:
+            tell("note", f"The run has no place for {some_of(lost, 3)} of 'start-from'.")
+        known = set(map(name_key, self.classes))
+        if new := [name for name in classes if name_key(name) not in known]:
+            tell("note", f"The model in 'start-from' does not know {some_of(new)}.")
+        return replace(self, weights=weights)
+
+    def _by_class(self, name: str, array: Any, initial: Any, classes: Sequence[str]) -> Any:
+        is_by_class = name.startswith("head.") and array.shape[:1] == (len(self.classes),)
+        if not is_by_class or initial.shape != (len(classes), *array.shape[1:]):
+            return array
+        rows, known = initial.copy(), {name_key(one): n for n, one in enumerate(self.classes)}
+        for number, key in enumerate(map(name_key, classes)):
+            if key in known:
+                rows[number] = array[known[key]]
+        return rows
+
+    def over(self, state: ServerState, learnt: Sequence[str]) -> ServerState:
+        """The method's own start, with these weights and with the `learnt` broadcast arrays."""
+        broadcast = {
+            name: array
+            for name, array in self.broadcast.items()
+            if name in learnt and name in state.broadcast
+            if array.shape == state.broadcast[name].shape
+        }
+        weights = state.weights | self.weights
+        return replace(state, weights=weights, broadcast=state.broadcast | broadcast)
