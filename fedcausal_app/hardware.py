@@ -111,10 +111,13 @@ def is_quick_in(precision: str, device: torch.device) -> bool:
 
 def has_native_bf16() -> bool:
     """Whether the CPU has bfloat16 instructions, without which it is slower than float32."""
-    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return torch.backends.mkldnn.is_available() and any(
-        getattr(torch.cpu, check, lambda: False)() for check in checks
-    )
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or has_amx()
+    return has_instructions and torch.backends.mkldnn.is_available()
+
+
+def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix unit."""
+    return torch.cpu._is_amx_tile_supported()
 
 
 def room_for_data(device: torch.device) -> int:

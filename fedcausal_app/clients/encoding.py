@@ -32,9 +32,15 @@ class SiteEncoder:
     """Turns a site's images into a frozen encoder's features, through the feature cache."""
 
     def __init__(
-        self, encoder: Encoder, views: Views, device: torch.device, precision: str
+        self,
+        encoder: Encoder,
+        views: Views,
+        device: torch.device,
+        precision: str,
+        skips_training_images: bool = False,
     ) -> None:
         self._encoder, self._views = encoder, views
+        self._skipped = "train" if skips_training_images else None
         self._device, self._precision = device, precision
         self._network: Backbone | None = None
         self._caches: dict[str, FeatureCache] = {}
@@ -47,7 +53,7 @@ class SiteEncoder:
 
     def encode(self, site: str, data: SiteData) -> SiteData:
         """The same splits, whose stores hold features as (image, view, feature)."""
-        images = _all_images(data)
+        images = self._wanted(data)
         digests, count = _digests(images.store, images.rows), self._count_views(data)
         features = np.empty((len(images), count, self._encoder.width), np.float32)
         for view in range(count):
@@ -55,18 +61,25 @@ class SiteEncoder:
         splits = {
             name: replace(split, store=features, rows=np.searchsorted(images.rows, split.rows))
             for name, split in data.splits.items()
+            if name != self._skipped
         }
-        return replace(data, splits=splits)
+        return replace(data, splits=data.splits | splits)
 
     def missing(self, data: SiteData) -> set[tuple[int, bytes]]:
         """What `encode` would have to compute, as pairs of a view and an image's hash."""
-        images = _all_images(data)
+        images = self._wanted(data)
         digests = _digests(images.store, images.rows)
         return {
             (view, digest)
             for view in range(self._count_views(data))
             for digest in self._cache(view, self._views).lacking(digests)
         }
+
+    def _wanted(self, data: SiteData) -> Split:
+        (store,) = {id(split.store): split.store for split in data.splits.values()}.values()
+        parts = [split.rows for name, split in data.splits.items() if name != self._skipped]
+        rows = np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
+        return Split(store, rows, np.zeros_like(rows))
 
     def _count_views(self, data: SiteData) -> int:
         # Validation images get the training views too, since another seed will train on them.
@@ -149,12 +162,6 @@ def with_views(split: Split, views: Views, device: torch.device) -> Split:
         made = [counterfactual_view(images, n, views.texture, views.mix) for n in numbers]
         parts.append(torch.stack([images, *made], dim=1).cpu().numpy())
     return replace(split, store=np.concatenate(parts), rows=np.arange(len(split)))
-
-
-def _all_images(data: SiteData) -> Split:
-    (store,) = {id(split.store): split.store for split in data.splits.values()}.values()
-    rows = np.unique(np.concatenate([split.rows for split in data.splits.values()]))
-    return Split(store, rows, np.zeros_like(rows))
 
 
 def _digests(store: Store, rows: Indices) -> list[bytes]:

@@ -41,7 +41,12 @@ def announce_encoding(runs: Iterable[Settings]) -> None:
         if not (settings.frozen and is_published(settings.backbone)) or settings.cluster:
             continue
         with suppress(InputError):  # the run itself says what is wrong
-            key = settings.model_dump_json(include=_DECISIVE), registry.create(settings).views
+            method = registry.create(settings)
+            key = (
+                settings.model_dump_json(include=_DECISIVE),
+                method.views,
+                method.reads_training_images,
+            )
             if key not in seen and hardware.choose_device(settings.device).type == "cpu":
                 seen.add(key)
                 forecast.add(make_plan("", settings, False)[0], open_data(settings))
@@ -61,7 +66,8 @@ class EncodingForecast:
         assert plan.encoder
         method, precision = registry.create(plan.settings), _precision(plan)
         views, is_open = method.views, "interventions" in open_settings(method)
-        encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision)
+        skips = not method.reads_training_images
+        encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision, skips)
         key = repr((plan.encoder, precision))
         for site in [*data.sources, *data.targets]:
             missing = encoder.missing(data.load(site, plan.preprocessing))

@@ -53,7 +53,8 @@ class SiteRuntime:
         )
         self.encoder: SiteEncoder | None = None
         if plan.encoder:
-            self.encoder = SiteEncoder(plan.encoder, self.views, self.device, self.precision)
+            skips = not method.reads_training_images
+            self.encoder = SiteEncoder(plan.encoder, self.views, self.device, self.precision, skips)
         # Whether features replace the images. If not, the encoder's are computed on demand.
         self.holds_features = bool(
             self.settings.frozen and plan.encoder and not method.needs_pixels
@@ -108,6 +109,8 @@ class SiteRuntime:
         if settings.local_steps and isinstance(self.data, PooledData):  # as many as all would take
             steps = settings.local_steps * len(self.data.members)
             settings = settings.model_copy(update={"local_steps": steps})
+        # Not in fp16, where a prompt's gradient would need scaling.
+        is_text_halved = self.precision == "bf16" and settings.compatibility != FIRST
         return SiteRound(
             settings,
             site,
@@ -122,6 +125,7 @@ class SiteRuntime:
             views=self.views,
             domain=data.domain or site,
             encoder=None if self.holds_features else self.encoder,
+            text_precision="bf16" if is_text_halved else "fp32",
         )
 
     def model(self, classes: list[str]) -> Classifier:

@@ -44,6 +44,7 @@ class SiteRound:
     domain: str = ""
     resident: Tensor | None = None  # the training inputs, where they stay on the device
     encoder: SiteEncoder | None = None  # the pretrained one, where `splits` hold pixels
+    text_precision: str = "fp32"
     # The micro-batch at hand: its share of the batch, and whether it completes it.
     share: float = 1.0
     is_last: bool = True
@@ -136,6 +137,9 @@ class SiteRound:
 
     def autocast(self) -> AbstractContextManager[object]:
         return autocast(self.device, self.precision)
+
+    def text_autocast(self) -> AbstractContextManager[object]:
+        return autocast(self.device, self.text_precision)
 
     @cached_property
     def _scaler(self) -> torch.GradScaler:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedcausal_app.arrays import total
+from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import CauFedCLIPOptions
@@ -99,8 +100,13 @@ class CauFedCLIP(FedAvg):
             contexts = {"g": local.broadcast["context"]}
             if options.l_prompt:
                 contexts["l"] = local.private.get("l-prompt", prompts.context())
+            every = options.prompt_step or (
+                "epoch" if self.settings.compatibility == FIRST else "round"
+            )
             for name, context in contexts.items():
-                self.prompts[name] = SlowPrompt(local, prompts, context, options.prompt_lr)
+                self.prompts[name] = SlowPrompt(
+                    local, prompts, context, options.prompt_lr, every == "round"
+                )
         elif not self.has_text and options.l_prompt:
             if "l-prompt" not in local.private:
                 local.private["l-prompt"] = standardise(class_sums(local))

@@ -156,6 +156,11 @@ class FedAvg(Configurable):
             for key, value in owner.options.model_dump(mode="json", by_alias=True).items()
         }
 
+    @property
+    def reads_training_images(self) -> bool:
+        """If not, a frozen encoder skips them."""
+        return self.trains or type(self).answer is not FedAvg.answer
+
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         """The shared model: `backbone`, which gives `backbone.width` features, and a head.
 

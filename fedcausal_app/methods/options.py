@@ -71,6 +71,9 @@ class CauFedCLIPOptions(BuiltInOptions, prefix="caufed-clip"):
     l_prompt: float = Field(1.0, ge=0, description="Weight of z's loss to the L-prompt (Eq. 3).")
     learn_prompts: bool = Field(True, description="Off, both prompts stay as they start.")
     prompt_lr: float = Field(2e-3, gt=0, description="Learning rate of the context vectors.")
+    prompt_step: Literal["round", "epoch"] | None = Field(
+        None, description="How often a prompt steps. Unset: `round`, with a longer step."
+    )
     hidden: int = Field(64, ge=1, description="Hidden units of each of the module's networks.")
     scale: float = Field(20.0, gt=0, description="The logit scale, if no text tower gives one.")
 

@@ -4,6 +4,7 @@ A model holds only the anchors that a prompt gives, so that predicting needs no 
 shared prompt travels beside the weights, as `context`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,26 +71,29 @@ def with_context(state: ServerState, prompts: Prompts, context: Tensor) -> Serve
 
 
 class SlowPrompt:
-    """A prompt that takes one step for each pass over a site's images.
+    """A prompt that takes one step for each pass over a site's images, or `once` in a round.
 
     A pass through the text encoder costs more than many steps of a head. So the head trains
     against fixed `anchors`, and the gradients that gather there go back through it together.
     """
 
-    def __init__(self, local: LocalRound, prompts: Prompts, context: Tensor, lr: float) -> None:
+    def __init__(
+        self, local: LocalRound, prompts: Prompts, context: Tensor, lr: float, once: bool = False
+    ) -> None:
         self.context = nn.Parameter(context.clone())
-        self._local, self._prompts = local, prompts
+        self._local, self._prompts, self._once = local, prompts, once
         self._optimizer = local.optimizer([self.context], lr)
         self._encode()
 
     def _encode(self) -> None:
-        self._encoded = self._prompts.anchors(self.context)
+        with self._local.text_autocast():
+            self._encoded = self._prompts.anchors(self.context)
         self.anchors = self._encoded.detach().requires_grad_()
         self._seen = self._steps = 0
 
     def before_step(self, images: int) -> None:
         """Count a batch of this many images. After a whole pass, step the prompt first."""
-        if self._seen >= self._local.examples:
+        if self._seen >= self._local.examples and not self._once:
             self.descend()
             self._encode()
         self._seen += images
@@ -100,6 +104,10 @@ class SlowPrompt:
         if self.anchors.grad is not None:
             # Not finite after an overflow in half precision, which the head's optimiser skips.
             gradient = self.anchors.grad.nan_to_num(0, 0, 0) / self._steps
+            if self._once:  # as far as a step for each pass would go
+                self._optimizer.param_groups[0]["lr"] *= math.ceil(
+                    self._seen / self._local.examples
+                )
             self._optimizer.zero_grad()
             self._encoded.backward(gradient)
             self._optimizer.step()

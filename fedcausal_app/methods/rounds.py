@@ -66,6 +66,9 @@ class LocalRound(Protocol):
     ) -> torch.optim.Optimizer:
         """A fresh optimiser as the settings describe it. The schedule applies to `lr` too."""
 
+    def text_autocast(self) -> AbstractContextManager[object]:
+        """The context for a pass through a text tower."""
+
     def autocast(self) -> AbstractContextManager[object]:
         """A context for forward passes, in the run's precision."""
 

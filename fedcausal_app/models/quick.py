@@ -1,5 +1,6 @@
 """Make a backbone that no longer trains quicker on a CPU. `docs/performance.md` has the figures."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from fedcausal_app.hardware import has_native_bf16
+from fedcausal_app.models.attention import quickest_attention
 
 
 def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
@@ -19,6 +21,7 @@ def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
         return
     # A transformer keeps the layout that its first convolution gives, and adds slowly in any other.
     network.to(memory_format=torch.channels_last)
+    network.forward = partial(_with_quickest_attention, network.forward)
     fused = dict(filter(None, map(_take_gelu, list(network.modules()))))
     layer: Any
     for layer in network.modules():
@@ -26,6 +29,11 @@ def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().bfloat16())
             bias = None if layer.bias is None else layer.bias.detach().bfloat16()
             layer.forward = partial(_packed_linear, weight, bias, fused.get(layer))
+
+
+def _with_quickest_attention(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    with quickest_attention(images.device):
+        return forward(images)
 
 
 def mend_attention(network: nn.Module) -> None:

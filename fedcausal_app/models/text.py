@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.libraries.text_tower import TextTower
+from fedcausal_app.models.quick import mend_attention
 from fedcausal_app.models.seeding import seeded
 
 _LEAST_DISTANCE = 1e-4  # between unit vectors; rounding alone gives about 1e-6
@@ -114,4 +115,6 @@ def _text_tower(backbone: str, identity: str, device: torch.device) -> TextTower
     with network.building(), seeded(0):
         tower = network.build_text(pretrained=bool(identity))
     tower.network.eval().requires_grad_(False).to(device)
+    if device.type == "cpu":
+        mend_attention(tower.network)
     return tower

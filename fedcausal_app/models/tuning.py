@@ -4,19 +4,17 @@ What trains is a change that starts at zero, and the layers' weights depend on i
 mean of the sites' changes gives exactly the mean of their layers.
 """
 
-import math
 from collections import defaultdict
-from contextlib import nullcontext
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
 from fedcausal_app.errors import InputError
+from fedcausal_app.models.attention import quickest_attention
 from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.lora import add_lora, merge_lora
 from fedcausal_app.settings.schema import ModelSettings
 
 
@@ -28,7 +26,7 @@ class TunedBackbone(Backbone):
         self.eval().requires_grad_(False)
         used = _layers_in_use(self)
         if settings.tune == "lora":
-            _add_lora(self.network, used, settings.lora_rank)
+            add_lora(self.network, used, settings.lora_rank)
         else:
             for block in _blocks(self.network, used)[-settings.tuned_blocks :]:
                 _add_changes(block)
@@ -50,18 +48,12 @@ class TunedBackbone(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         """Features as (image, width)."""
-        # On a CPU, the fused attention's backward pass is slower than the plain one's.
-        is_plain = images.device.type == "cpu" and torch.is_grad_enabled()
-        with sdpa_kernel(SDPBackend.MATH) if is_plain else nullcontext():
+        with quickest_attention(images.device):
             return super().forward(images)
 
     def merge(self) -> None:
         """Add LoRA's product to the weights, for quicker prediction. It cannot train after this."""
-        from peft.tuners.lora import LoraLayer
-
-        for layer in self.modules():
-            if isinstance(layer, LoraLayer):
-                layer.merge()
+        merge_lora(self.network)
 
 
 def _leave_out_fixed(backbone: TunedBackbone, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -89,27 +81,6 @@ def _layers_in_use(backbone: Backbone) -> list[nn.Module]:
     for hook in hooks:
         hook.remove()
     return list(used)
-
-
-def _add_lora(network: nn.Module, used: list[nn.Module], rank: int) -> None:
-    """W + BA on each linear layer and inner convolution. Only B trains (FFA-LoRA)."""
-    from peft import LoraConfig, inject_adapter_in_model
-
-    def takes_lora(layer: nn.Module) -> bool:
-        if isinstance(layer, nn.Conv2d):
-            return layer.groups == 1 and layer.in_channels > 3
-        return isinstance(layer, nn.Linear)
-
-    targets = [name for name, one in network.named_modules() if one in used and takes_lora(one)]
-    if not targets:
-        return
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), network)
-    # A is neither sent nor stored, so it must be the same with every release of every library.
-    random = np.random.RandomState(0)
-    for name in targets:
-        down = network.get_parameter(f"{name}.lora_A.default.weight").requires_grad_(False)
-        bound = 1 / math.sqrt(down[0].numel())
-        down.copy_(torch.from_numpy(random.uniform(-bound, bound, down.shape)))
 
 
 def _blocks(network: nn.Module, used: list[nn.Module]) -> list[nn.Module]:

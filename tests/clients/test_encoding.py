@@ -55,6 +55,13 @@ def test_methods_seeds_and_targets_share_one_encoding_and_never_load_the_encoder
     assert encoded() == 0
 
 
+def test_zero_shot_encodes_no_training_image(on_clip, encoded):
+    on_clip(method="zero-shot")
+    assert encoded() == IMAGES - 96
+    on_clip(method="fed3r")
+    assert encoded() == 96
+
+
 def test_only_a_changed_image_is_encoded_again(on_clip, domains, encoded, cold_cache):
     data = Path(shutil.copytree(domains, "data"))
     before = on_clip(method="fed3r", data=data)

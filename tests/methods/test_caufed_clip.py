@@ -73,7 +73,24 @@ def test_gradients_gathered_at_the_anchors_are_those_of_the_whole_pass(clip):
     assert torch.allclose(slow.anchors, prompts.anchors(slow.context))
 
 
-def test_the_text_encoder_runs_once_an_epoch_for_each_prompt(on_clip, monkeypatch):
+def test_one_step_in_a_round_goes_about_as_far_as_one_in_each_epoch(clip):
+    settings = Settings(backbone=f"open_clip:local-dir:{clip}", optimizer="sgd", momentum=0)
+    prompts, pull, moves = prompts_for(settings, CLASSES), torch.randn(3, 32), []
+    for once in (True, False):
+        local = site_round(settings, None, {"train": range(4)})
+        slow = SlowPrompt(local, prompts, prompts.context(), 1e-3, once)
+        for _ in range(6):
+            slow.before_step(2)
+            (slow.anchors * pull).sum().backward()
+        slow.descend()
+        moves.append(slow.context.detach() - prompts.context())
+    assert (moves[0] - moves[1]).norm() < 0.05 * moves[1].norm()
+
+
+@pytest.mark.parametrize(("release", "epochs"), [("0.1", 3), (None, 1)])
+def test_the_text_encoder_runs_once_a_round_and_in_0_1_once_an_epoch(
+    release, epochs, on_clip, monkeypatch
+):
     calls, original = [], Prompts.anchors
 
     def counting(self, context=None):
@@ -81,8 +98,15 @@ def test_the_text_encoder_runs_once_an_epoch_for_each_prompt(on_clip, monkeypatc
         return original(self, context)
 
     monkeypatch.setattr(Prompts, "anchors", counting)
-    on_clip(method="caufed-clip", rounds=1, local_steps=None, local_epochs=3, batch_size=8)
-    sites, prompts, epochs = 2, 2, 3
+    on_clip(
+        method="caufed-clip",
+        rounds=1,
+        local_steps=None,
+        local_epochs=3,
+        batch_size=8,
+        compatibility=release,
+    )
+    sites, prompts = 2, 2
     assert sum(calls) == sites * prompts * epochs
 
 

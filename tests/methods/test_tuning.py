@@ -14,7 +14,7 @@ from fedcausal_app import InputError
 from fedcausal_app.arrays import read_arrays, select
 from fedcausal_app.inference.exporting import export_onnx
 from fedcausal_app.methods import registry
-from fedcausal_app.models.backbones import build_backbone
+from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.resolution import resolve
 from fedcausal_app.settings import Settings
@@ -53,6 +53,23 @@ def test_it_starts_as_the_pretrained_network_and_holds_only_changes(pretrained, 
     assert reached == tuned.state_dict().keys()
     with pytest.raises(RuntimeError, match="Missing key"):
         tuned.load_state_dict({})
+
+
+def test_features_and_gradients_are_those_of_pefts_own_layers(pretrained):
+    tuned = TunedBackbone(pretrained(), Settings.from_flat({"tune": "lora"}))
+    trained = [one for one in tuned.parameters() if one.requires_grad]
+    for parameter in trained:
+        parameter.data.normal_(std=0.05)
+    images, pull = torch.rand(4, 3, *[tuned.preprocessing.size] * 2), torch.randn(tuned.width)
+
+    def results(features):
+        return [features, *torch.autograd.grad((features @ pull).sum(), trained)]
+
+    ours = results(tuned(images))
+    for layer in tuned.modules():
+        vars(layer).pop("forward", None)
+    theirs = results(Backbone.forward(tuned, images))  # with PyTorch's own attention too
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
 def test_the_mean_of_loras_is_the_mean_of_their_layers(pretrained):

@@ -1,0 +1,78 @@
+"""Time a LoRA step with its interventions against a plain peft loop in the same precision.
+
+    python benchmarks/lora_step.py [KEY=VALUE]...
+
+The plain loop trains both of LoRA's matrices on the same layers, with crops and mirrors.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from timing import seconds_in_turns
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torchvision.transforms import v2
+from transformers import AutoModel
+
+from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.datasets import Split
+from fedcausal_app.hardware import autocast, choose_precision
+from fedcausal_app.methods import registry
+from fedcausal_app.plan import backbone_over, make_plan
+from fedcausal_app.resolution import resolve
+from fedcausal_app.settings.families import ASPECTS
+
+CLASSES, STEPS, CPU = list("abcd"), 2, torch.device("cpu")
+
+given: dict[str, Any] = {
+    "backbone": "hf:facebook/dinov2-small",
+    "preset": "cpu",
+    "tune": "lora",
+    "data": ".",
+}
+given |= {"interventions": ",".join(ASPECTS), "average_views": 0, "local_steps": STEPS}
+plan, _ = make_plan("", resolve(given | {"set": sys.argv[1:]}), False)
+settings, size = plan.settings, plan.preprocessing.size
+torch.set_num_threads(settings.threads or torch.get_num_threads())
+precision, count = choose_precision(settings.precision, CPU, True), settings.batch_size
+pixels = np.random.default_rng(0).integers(0, 256, (count, 3, size, size), np.uint8)
+labels = np.arange(count) % len(CLASSES)
+
+assert plan.encoder
+method = registry.create(settings)
+model = method.build_model(backbone_over(plan.encoder, settings), CLASSES)
+if precision != "fp32":
+    model.to(memory_format=torch.channels_last)  # as a site does
+splits, broadcast = {"train": Split(pixels, np.arange(count), labels)}, {"weight": torch.tensor(0)}
+site = SiteRound(
+    settings, "a", 1, CLASSES, CPU, precision, splits, model, broadcast, {}, method.views
+)
+
+encoder = AutoModel.from_pretrained(settings.backbone.removeprefix("hf:"))
+config = LoraConfig(r=settings.lora_rank, target_modules="all-linear")
+encoder = get_peft_model(getattr(encoder, "vision_model", encoder), config)
+head = nn.Linear(model.backbone.width, len(CLASSES))
+optimizer = torch.optim.Adam(
+    p for p in [*encoder.parameters(), *head.parameters()] if p.requires_grad
+)
+augment = v2.Compose([v2.RandomResizedCrop(size, (0.7, 1)), v2.RandomHorizontalFlip()])
+
+
+def plain_steps() -> None:
+    for _ in range(STEPS):
+        images = torch.stack([augment(one) for one in torch.from_numpy(pixels)]) / 255
+        with autocast(CPU, precision):
+            logits = head(encoder(pixel_values=images).pooler_output)
+        optimizer.zero_grad()
+        cross_entropy(logits, torch.from_numpy(labels)).backward()
+        optimizer.step()
+
+
+if __name__ == "__main__":
+    seconds = seconds_in_turns({"peft": plain_steps, "ours": lambda: site.train(method)}, 5)
+    for name, own in seconds.items():
+        print(f"{name}: {STEPS * count / own:.1f} images a second in {precision}, at {size} px")
+    print(f"Ratio: {seconds['peft'] / seconds['ours']:.2f}")
