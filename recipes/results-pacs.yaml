@@ -1,27 +1,27 @@
-# FedDG-GA's recipe, cut from 200 passes over the images to about 1.3. Its rate is 1e-3, which is
-# the mean of this cosine.
+# FedDG-GA's recipe, cut from 200 passes over all images to two passes over 1,000 of each domain.
 format: 1
 description: PACS with a ResNet-18 that trains at 224 px, each domain held out, on two cores.
 seeds: [0]
 methods:
   - fedavg
-  - {method: feduni, feduni.beta: 0.2}
+  - {method: feduni, lr: 2e-3, feduni.beta: 0.2}
   - method: fedcausal
-    lr: 5e-4
-    batch-norm: fixed
+    lr: 1e-3
     fedcausal: {views: 1, weight: 0.5, train-generator: false, trial-round: false}
 settings:
   data: pacs
   backbone: hf:microsoft/resnet-18
   frozen: false
   image-size: 224
+  images-per-domain: 1000
   augment: jitter
   weighting: equal
   optimizer: sgd
-  lr: 2e-3
+  lr: 4e-3
   lr-schedule: cosine
+  batch-norm: fixed
   batch-size: 16
-  rounds: 8
-  local-steps: 20
-  validate-every: 8
+  rounds: 10
+  local-steps: 10
+  validate-every: 10
 targets: [each]

@@ -4,8 +4,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 import typer
+from served import serving
 from support import ROOT, call_main, example
 
 from fedcausal_app.cli import app
@@ -15,6 +17,7 @@ from fedcausal_app.resolution import resolve
 from fedcausal_app.settings.files import shipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = shlex.split("--backbone mlp --image-size 8 --rounds 1 --engine inline --set report=false")
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in PAGES
@@ -72,6 +75,22 @@ def test_commands_have_real_flags_and_settings(page):
             assert given.get("recipe") in (None, *shipped("recipe"))
 
 
+def test_the_tutorial_ends_with_a_served_calibrated_model(domains, succeed):
+    """On tiny images and a tiny network."""
+    shutil.copytree(domains, "cells")
+    Path("cells/blue").rename("cells/north")
+    for folder in ("north-labelled", "north-test", "incoming"):
+        shutil.copytree(domains / "blue", folder)
+    *steps, last = commands_of(ROOT / "docs/tutorial.md")
+    for words in steps:
+        small = {"run": SMALL, "inspect": ["--set", "backbone=mlp"]}
+        succeed(*words, *small.get(words[0], []))
+    with serving(*last, "--port", "0") as address:
+        image = (domains / "blue/two/00.png").read_bytes()
+        answer = httpx.post(f"http://{address}/predict", content=image, trust_env=False).json()
+    assert answer["label"] in answer["set"]
+
+
 @pytest.mark.parametrize("name", ["README.md", "docs/privacy.md", "docs/report.md"])
 def test_commands_run(name, domains, trained, capsys, monkeypatch):
     """On tiny images and a tiny network."""
@@ -82,11 +101,10 @@ def test_commands_run(name, domains, trained, capsys, monkeypatch):
         shutil.copytree(domains / "blue", folder)
     for folder in ("RUN", "OTHER_RUN", "MODEL"):
         shutil.copytree(trained, folder)
-    small = "--backbone mlp --image-size 8 --rounds 1 --engine inline --set report=false"
     commands = commands_of(ROOT / name)
     assert commands
     for words in commands:
         Path("RUN/report.html").unlink(missing_ok=True)
-        extra = small.split() if words[0] in ("run", "compare") else []
+        extra = SMALL if words[0] in ("run", "compare") else []
         status, _, errors = call_main(capsys, monkeypatch, *words, *extra)
         assert status == 0, errors

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fedcausal_app.arrays import Arrays, join, select, total
+from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
 from fedcausal_app.diagnostics.sums import share
 from fedcausal_app.errors import one_line
@@ -46,8 +47,14 @@ class Analysis:
     """
 
     def __init__(
-        self, domains: dict[str, str], ask: Ask | None, is_pooled: bool, threads: int | None
+        self,
+        domains: dict[str, str],
+        ask: Ask | None,
+        is_pooled: bool,
+        threads: int | None,
+        release: Release = LATEST,
     ) -> None:
+        self._release = release
         self._domains, self._ask, self._is_pooled, self._threads = domains, ask, is_pooled, threads
         self._masks: dict[str, Any] = {}
         self.calibration = Calibration()
@@ -102,7 +109,7 @@ class Analysis:
         pooled = total(fits.values())
         fitted: Arrays = {}
         with self._optional("Unfamiliar images are not flagged"), using_threads(self._threads):
-            familiar = familiarity.fit_axes(pooled)
+            familiar = familiarity.fit_axes(pooled, self._release)
             heads = probes.fit(fits, pooled, labels, self._is_pooled)
             fitted = join({"familiar": familiar}) | heads
         judged = total(ask(list(fits), fitted, labels).values()) if fitted else {}

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, histogram
 from fedcausal_app.methods.symmetric import fold, unfold
-from fedcausal_app.models.calibration import Calibration, sketch
+from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, IS_ABSOLUTE, Calibration, sketch
 
 _DISTANCE_EDGES = 2.0 ** np.linspace(-16, 12, 449)
 _FAMILIAR_SHARE = 0.99
@@ -28,16 +29,17 @@ def sums_to_fit(features: Tensor, labels: Indices, classes: int) -> Arrays:
     return {"unit/counts": counts, "unit/moments": fold(padded.T @ padded).numpy()}
 
 
-def fit_axes(sums: Arrays) -> Arrays:
+def fit_axes(sums: Arrays, release: Release = LATEST) -> Arrays:
     """The `mean` and the principal `axes` of the features, from the total of `sums_to_fit`."""
     moments = unfold(sums["unit/moments"]).numpy()
     count = moments[-1, -1]
     mean = moments[-1, :-1] / count
     _, axes = np.linalg.eigh(moments[:-1, :-1] / count - np.outer(mean, mean))
     wanted = max(_AXES, len(sums["unit/counts"]))
-    kept = max(min(wanted, len(mean) // 2, round(count) // 4), 1)
+    kept = max(min(wanted, len(mean) // 2, round(count) // IMAGES_FOR_AN_AXIS), 1)
     principal = np.array(axes[:, -kept:].T, np.float32, order="C")
-    return {"mean": mean.astype(np.float32), "axes": principal}
+    form = {} if release == FIRST else {IS_ABSOLUTE: np.ones((), np.float32)}
+    return {"mean": mean.astype(np.float32), "axes": principal, **form}
 
 
 def distance_histogram(features: Tensor, axes: Arrays, least: int) -> Floats:

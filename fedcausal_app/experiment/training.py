@@ -53,7 +53,11 @@ def train_and_test(
     policy, domains = federation.policy, {s: federation.sites[s].domain for s in federation.sources}
     is_pooled = not policy.reveals(AnalysisSums, "sums")
     analysis = Analysis(
-        domains, ask if policy.allows(AnalysisSums) else None, is_pooled, settings.threads
+        domains,
+        ask if policy.allows(AnalysisSums) else None,
+        is_pooled,
+        settings.threads,
+        settings.compatibility,
     )
     analysis.of_sources()
 

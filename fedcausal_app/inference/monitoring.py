@@ -13,7 +13,7 @@ from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.events import Job, tell
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.reading import Read, each_image
-from fedcausal_app.models.calibration import sketch
+from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
 
 Features = NDArray[np.float32]
 
@@ -21,8 +21,8 @@ LEAST_IMAGES = 10
 _MOST_TESTED = 1000
 _LEVEL = 0.01
 _PERMUTATIONS = 999
-# The flag's limit is an estimate, and one source's images can be further out than all sources'.
-_USUAL_UNFAMILIAR_SHARE = 0.1
+# One source's images can be further out than those of all sources together.
+_USUAL_UNFAMILIAR_SHARE = _USUAL_COMMON_SHARE = 0.1
 _MOST_LISTED = 10
 
 
@@ -35,7 +35,7 @@ class Drift(dict[str, Any]):
         own = "was calibrated" if self["reference"] == "calibration" else "was trained"
         found = [
             f"The {self['images']:,} images {verb} from those on which the model {own}: "
-            f"distance {self['distance']:.2f}, p = {self['p_value']:.2g}."
+            f"distance {self['distance']:.2f}, where 0 is none and 1 the most."
         ]
         if self["unfamiliar"] is not None:
             found.append(f"{self['unfamiliar']:.0%} of them are unfamiliar.")
@@ -104,23 +104,29 @@ def find_drift(model: Model, images: Any) -> Drift:
 def measure_drift(model: Model, features: Features) -> dict[str, Any]:
     """Test the features of independent images. `distance` is 0 for no drift, and at most 1."""
     rows = torch.from_numpy(features)
+    p_value: float | None
     if model.site:
         distance, p_value = energy_test(model.site.references, sketch(rows).numpy())
+        drift, reference = p_value <= _LEVEL, "calibration"
     else:
-        distance, p_value = unfamiliar_test(model.calibration.is_unfamiliar(rows).numpy())
-    return {
-        "drift": p_value <= _LEVEL,
-        "distance": distance,
-        "p_value": p_value,
-        "reference": "calibration" if model.site else "training",
-    }
+        drift, distance = _differ_from_sources(model.calibration, rows)
+        p_value, reference = None, "training"
+    return {"drift": drift, "distance": distance, "p_value": p_value, "reference": reference}
 
 
-def unfamiliar_test(flags: NDArray[np.bool_]) -> tuple[float, float]:
-    """The share of unfamiliar images, and the chance of so many at a source."""
-    return float(flags.mean()), float(
-        binom.sf(flags.sum() - 1, len(flags), _USUAL_UNFAMILIAR_SHARE)
-    )
+def _differ_from_sources(calibration: Calibration, features: torch.Tensor) -> tuple[bool, float]:
+    """A rule of thumb, since the sources send no single image's features to test against.
+
+    What their axes do not explain points every way at a source, and one way at another site.
+    """
+    rest, count = calibration.unexplained(features).double().numpy(), len(features)
+    squares = max(np.square(rest).sum(), 1e-12)
+    common = float(max(np.square(rest.sum(axis=0)).sum() / squares - 1, 0) / (count - 1))
+    fitted_on = IMAGES_FOR_AN_AXIS * len(calibration.familiar["axes"])
+    by_chance = 2 / fitted_on + 0.5 / count
+    flagged = int(calibration.is_unfamiliar(features).sum())
+    are_many = binom.sf(flagged - 1, count, _USUAL_UNFAMILIAR_SHARE) <= _LEVEL
+    return bool(are_many or common > _USUAL_COMMON_SHARE + by_chance), common
 
 
 def energy_test(references: Features, new: Features) -> tuple[float, float]:

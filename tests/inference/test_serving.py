@@ -2,10 +2,7 @@
 
 import base64
 import http.client
-import re
 import shutil
-import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +15,8 @@ from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
-from support import BIN, CLASSES, OFFLINE, call_main, contents, noise, save_image
+from served import serving
+from support import CLASSES, OFFLINE, call_main, contents, noise, save_image
 from tritonclient.utils import InferenceServerException
 
 import fedcausal_app
@@ -40,14 +38,8 @@ def server(model):
     folder = model.folder.parent
     (folder / "token").write_text(f"{TOKEN}\r\n")
     before = contents(folder)
-    arguments = [BIN / "fedcausal", "serve", "model", "--port", "0", "--token-file", "token"]
-    with subprocess.Popen(arguments, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            found = (re.search(r"http://(127\.0\.0\.1:\d+)", line) for line in process.stderr)
-            yield next(filter(None, found))[1]
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert "Traceback" not in process.communicate(timeout=30)[1]
+    with serving("serve", "model", "--port", "0", "--token-file", "token", cwd=folder) as address:
+        yield address
     assert contents(folder) == before
 
 

@@ -1,0 +1,163 @@
+"""Test what `calibrate`, `monitor` and `unfamiliar` promise, on random splits of real sites.
+
+    python benchmarks/new_site.py COMPARISON...
+
+Each comparison has held out every site of one set in turn. Its models must be on a frozen encoder,
+whose features come from the cache. 100 images of the held-out site calibrate, and the others test.
+A site with fewer than 200 gives half. A patient's images stay on one side.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.metrics import balanced_accuracy_score
+
+import fedcausal_app
+from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.datasets import open_data
+from fedcausal_app.events import listening
+from fedcausal_app.inference.calibrating import fit_site
+from fedcausal_app.inference.goals import Goals
+from fedcausal_app.inference.labelled import Labelled, one_of_each
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.monitoring import measure_drift
+from fedcausal_app.inference.refitting import corrected
+from fedcausal_app.models.views import Views
+from fedcausal_app.plan import make_plan
+from fedcausal_app.resolution import resolve
+
+SPLITS, LABELLED, MONITORED = 100, 100, 50
+SENSITIVITIES = (0.95, 0.8)
+Figures = dict[str, list[float]]
+
+
+@dataclass
+class HeldOut:
+    name: str
+    model: Model
+    sites: dict[str, Labelled]
+    unseen: list[np.ndarray]  # the features of each source's images that did not fit the flag
+
+
+@torch.no_grad()
+def held_out(run: Path) -> HeldOut:
+    settings, model = resolve({"config": run / "config.yaml"}), fedcausal_app.load(run, "cpu")
+    plan, data = make_plan("", settings, False)[0], open_data(settings)
+    assert plan.encoder
+    assert settings.frozen
+    encoder = SiteEncoder(plan.encoder, Views(), torch.device("cpu"), settings.precision)
+    sites, unseen = {}, []
+    for name in [*data.sources, *data.targets]:
+        encoded = encoder.encode(name, data.load(name, plan.preprocessing))
+        splits = [one.relabel(encoded.classes, model.classes) for one in encoded.splits.values()]
+        features = np.concatenate([one.inputs(slice(None))[:, 0] for one in splits])
+        logs = model.network.classify(torch.from_numpy(features)).log_softmax(dim=1).numpy()
+        labels = np.concatenate([one.labels for one in splits])
+        groups = splits[0].units if name in data.targets else None
+        units = np.unique(np.arange(len(labels)) if groups is None else groups, return_inverse=True)
+        sites[name] = Labelled(logs, features, labels, units[1])
+        if name in data.sources:
+            unseen.append(encoded.splits["train"].inputs(slice(None))[:, 0])
+    del model.network  # frees the encoder
+    return HeldOut(data.targets[0], model, sites, unseen)
+
+
+def one_split(case: HeldOut, seed: int) -> Iterator[tuple[str, Any]]:
+    rng, images, model = np.random.default_rng(seed), case.sites[case.name], case.model
+    order = rng.permutation(np.unique(images.units))
+    sizes = np.bincount(images.units)[order].cumsum()
+    is_labelled = np.isin(images.units, order[sizes <= min(LABELLED, len(images) // 2)])
+    labelled, rest = images.take(is_labelled), images.take(~is_labelled)
+
+    def fitted(**goals: Any) -> tuple[Any, torch.Tensor]:
+        site = fit_site(
+            labelled, model.classes, model.calibration.temperature, Goals(seed=seed, **goals)
+        )
+        return site, corrected(site.refit, rest)
+
+    site, logs = fitted()
+    yield (
+        "Balanced accuracy before",
+        balanced_accuracy_score(rest.labels, rest.log_probabilities.argmax(1)),
+    )
+    yield "Balanced accuracy after", balanced_accuracy_score(rest.labels, logs.argmax(1))
+
+    each = rest.take(one_of_each(rest.units, rng))
+    other = case.sites[rng.choice([name for name in case.sites if name != case.name])].features
+    source = case.unseen[rng.integers(len(case.unseen))]
+    for own, label, features in (
+        (site, "Calibrated: false alarms", each.features),
+        (site, "Calibrated: another site found", other),
+        (None, "Not calibrated: false alarms at a source", source),
+        (None, "Not calibrated: the new site found", each.features),
+    ):
+        model.site = own
+        yield label, measure_drift(model, rng.permutation(features)[:MONITORED])["drift"]
+
+    site, logs = fitted(coverage=0.9)
+    sets = site.summary.decision(model.classes).sets(logs).numpy()
+    yield "Coverage of 90% sets", sets[np.arange(len(rest)), rest.labels].mean()
+    yield "Classes in a set, times 100", sets.sum(axis=1).mean()
+    yield from sensitivities(case, seed)
+
+
+def sensitivities(case: HeldOut, seed: int) -> Iterator[tuple[str, Any]]:
+    """With as many labelled positives as a promise needs, drawn with replacement.
+
+    The site's images are then the whole population, and the promise can be checked exactly.
+    """
+    rng, images, classes = np.random.default_rng(seed), case.sites[case.name], case.model.classes
+    positive = classes.index("malignant") if "malignant" in classes else seed % len(classes)
+    positives, others = (
+        np.flatnonzero((images.labels == positive) == is_it) for is_it in (True, False)
+    )
+    for wanted, count in zip(SENSITIVITIES, (75, 28), strict=True):
+        with suppress(ValueError):  # the site has none of this class
+            rows = np.r_[rng.choice(positives, count), rng.choice(others, LABELLED - 25)]
+            labelled = replace(images.take(rows), units=np.arange(len(rows)))
+            goals = Goals.parse(
+                {"positive": classes[positive], "sensitivity": wanted, "seed": seed}
+            )
+            site = fit_site(labelled, classes, case.model.calibration.temperature, goals)
+            labels = site.summary.decision(classes).labels(corrected(site.refit, images)).numpy()
+            found = (labels[positives] == positive).mean()
+            yield f"Splits that keep a sensitivity of {wanted:.0%}", found >= wanted
+            yield f"Their mean specificity at {wanted:.0%}", (labels[others] != positive).mean()
+
+
+def main(comparisons: list[Path]) -> None:
+    sets = {one.name: list(map(held_out, sorted(one.glob("runs/*")))) for one in comparisons}
+    table: dict[str, Figures] = defaultdict(lambda: defaultdict(list))
+    for name, cases in sets.items():
+        fields = [
+            one.features for key in sets if key != name for one in sets[key][0].sites.values()
+        ]
+        for case in cases:
+            for seed in range(SPLITS):
+                for label, value in one_split(case, seed):
+                    table[label][name].append(float(value))
+            for label, groups in (
+                ("Unfamiliar: the sources", case.unseen),
+                ("Unfamiliar: the other sets", fields),
+            ):
+                if groups:
+                    flags = case.model.calibration.is_unfamiliar(
+                        torch.from_numpy(np.concatenate(groups))
+                    )
+                    table[label][name].append(float(flags.float().mean()))
+    print(f"| Percent | {' | '.join(sets)} |\n|---|{'---|' * len(sets)}")
+    for label, figures in table.items():
+        print(f"| {label} | {' | '.join(f'{100 * mean(figures[name]):.1f}' for name in sets)} |")
+
+
+if __name__ == "__main__":
+    with listening(lambda event: None):
+        main(list(map(Path, sys.argv[1:])))
