@@ -6,7 +6,7 @@ again without each source domain, and that domain says which settings would have
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -163,6 +163,7 @@ class ClosedForm:
         self, state: ServerState, server: ServerRound, weights: Sequence[float], settings: Settings
     ) -> None:
         self._state, self._server, self._weights = state, server, weights
+        self._is_secure = settings.secure_aggregation
         self._folds = folds_of(server.domains, settings.secure_aggregation)
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
         classes, width = len(server.classes), state.weights["head.weight"].shape[1] + 1
@@ -172,7 +173,7 @@ class ClosedForm:
         shapes: Shapes = {"zz": (width * (width + 1) // 2,), "zy": (width, classes)}
         needed = {"images": min(weights) < 1, "counterfactuals": max(weights) > 0}
         self._sums = {
-            kind: [total(self._ask(sites, kind, counts, shapes)) for sites in self._folds]
+            kind: list(map(total, self._ask_folds(kind, [counts] * len(self._folds), shapes)))
             for kind in needed
             if needed[kind]
         }
@@ -210,12 +211,22 @@ class ClosedForm:
 
     def judge(self, question: str, penalty: float, sent: Arrays, shapes: Shapes) -> Arrays:
         """Ask "`question` of SPLIT" about a `head` that left the site out, and sum the answers."""
-        answers: list[Arrays] = []
-        for index, (sites, known) in enumerate(zip(self._folds, self._known, strict=True)):
+        own = []
+        for index, known in enumerate(self._known):
             (head,) = solve(self._mix(self._weights[0], index), [penalty], torch.float32)
-            own = sent | {"head": head.numpy(), "known": known}
-            answers += self._ask(sites, f"{question} of {self._split}", own, shapes)
-        return total(answers)
+            own.append(sent | {"head": head.numpy(), "known": known})
+        return total(chain(*self._ask_folds(f"{question} of {self._split}", own, shapes)))
+
+    def _ask_folds(
+        self, question: str, sent: Sequence[Arrays], shapes: Shapes
+    ) -> Iterable[Iterable[Arrays]]:
+        """Each fold's answers. All are asked at once, unless each needs a secure sum of its own."""
+        pairs = list(zip(self._folds, sent, strict=True))
+        if self._is_secure or len(pairs) == 1:
+            return (self._ask(sites, question, arrays, shapes) for sites, arrays in pairs)
+        own = {site: arrays for sites, arrays in pairs for site in sites}
+        answers = self._server.ask(own, question, self._state, shapes, own)
+        return ((answers[site] for site in sites) for sites in self._folds)
 
     def _ask(
         self, sites: list[str], question: str, sent: Arrays, shapes: Shapes
@@ -243,12 +254,14 @@ class ClosedForm:
         parts = []
         at_once = max(_VALUES_IN_A_MESSAGE // heads[0][0].numel(), 1)
         for start in range(0, len(choices), at_once):
-            answers: list[Arrays] = []
-            for sites, known, candidates in zip(self._folds, self._known, heads, strict=True):
-                some = torch.stack(candidates[start : start + at_once]).numpy()
-                shapes = {"accuracy": (len(some),), "loss": (len(some), len(_SCALES)), "sites": ()}
-                answers += self._ask(sites, self._split, {"heads": some, "known": known}, shapes)
-            parts.append(total(answers))
+            some = [torch.stack(one[start : start + at_once]).numpy() for one in heads]
+            sent = [{"heads": one, "known": k} for one, k in zip(some, self._known, strict=True)]
+            shapes = {
+                "accuracy": (len(some[0]),),
+                "loss": (len(some[0]), len(_SCALES)),
+                "sites": (),
+            }
+            parts.append(total(chain(*self._ask_folds(self._split, sent, shapes))))
         accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
         loss = np.concatenate([part["loss"] / part["sites"] for part in parts]).round(7)
         index = int(np.lexsort((loss.min(axis=1), np.subtract(handicaps, accuracy)))[0])

@@ -1,6 +1,6 @@
 """What a method works with in a round: `LocalRound` at a site, the rest at the server."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -106,7 +106,8 @@ class ServerState:
 class Ask(Protocol):
     """The type of `server.ask`, which puts a named question to some source sites.
 
-    Each gets the state's weights and broadcast, and replies through `FedAvg.answer`.
+    Each gets the state's weights and broadcast, with its `own` arrays added to that, and replies
+    through `FedAvg.answer`.
     """
 
     def __call__(
@@ -116,6 +117,7 @@ class Ask(Protocol):
         state: ServerState,
         /,
         shapes: Shapes | None = None,
+        own: Mapping[str, Arrays] | None = None,
     ) -> dict[str, Arrays]:
         """The answers by site, less those whose shapes are not `shapes` (unset: most sites')."""
 

@@ -23,6 +23,7 @@ from fedcausal_app.server.reply_store import ReplyStore
 from fedcausal_app.server.transport import Transport
 
 Requests = Mapping[str, requests.SiteRequest]  # by site
+BySite = Mapping[str, Arrays]  # what a site gets beside the broadcast
 
 
 class Exchange:
@@ -54,12 +55,19 @@ class Exchange:
         return self._settings.quorum_of(asked)
 
     def gather(
-        self, grid: Grid, asked: Requests, state: ServerState, shapes: Shapes | None = None
+        self,
+        grid: Grid,
+        asked: Requests,
+        state: ServerState,
+        shapes: Shapes | None = None,
+        own: BySite | None = None,
     ) -> Replies[Any]:
         """Send each site its request with the state's weights, and return the checked replies."""
-        return self.read(self.send(grid, self.messages(grid, asked, state)), shapes)
+        return self.read(self.send(grid, self.messages(grid, asked, state, own)), shapes)
 
-    def messages(self, grid: Grid, asked: Requests, state: ServerState) -> list[Message]:
+    def messages(
+        self, grid: Grid, asked: Requests, state: ServerState, own: BySite | None = None
+    ) -> list[Message]:
         """Wait for enough sites, and return a message for each one that is connected."""
         self._asked, self._weights = asked, state.weights
         training = [site for site, one in asked.items() if isinstance(one, requests.TrainRequest)]
@@ -74,7 +82,15 @@ class Exchange:
         digest = self._hand_over(grid, list(asked), frozen) if frozen else ""
         weights = {name: one for name, one in state.weights.items() if name not in frozen}
         terms = self._privacy_terms() | {"frozen_sha256": digest}
-        return self._address(asked, weights, state.broadcast, terms)
+        groups: dict[int, tuple[Arrays, dict[str, requests.SiteRequest]]] = {}
+        for site, request in asked.items():  # sites with the same arrays share one copy of them
+            arrays = (own or {}).get(site)
+            groups.setdefault(id(arrays), (arrays or {}, {}))[1][site] = request
+        return [
+            message
+            for arrays, group in groups.values()
+            for message in self._address(group, weights, state.broadcast | arrays, terms)
+        ]
 
     def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
         """The replies that come in time. The messages leave when the first is read."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -199,10 +199,14 @@ class RoundLoop(Strategy):
         federation, quorum_of = self.federation, self.exchange.quorum_of
 
         def ask(
-            sites: Iterable[str], question: str, state: ServerState, shapes: Shapes | None = None
+            sites: Iterable[str],
+            question: str,
+            state: ServerState,
+            shapes: Shapes | None = None,
+            own: Mapping[str, Arrays] | None = None,
         ) -> dict[str, Arrays]:
             asked = self._for_each(sites, Question(round=number, question=question))
-            found: Replies[Answer] = self.exchange.gather(grid, asked, state, shapes)
+            found: Replies[Answer] = self.exchange.gather(grid, asked, state, shapes, own)
             if number or self.budget:
                 found.require(quorum_of(len(asked)), list(asked), f"Round {number}")
             elif lost := asked.keys() - found.good.keys():  # a start's answers build on each other
