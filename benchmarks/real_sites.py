@@ -12,8 +12,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-PACS_IMAGES = 10  # of each domain and class
-
 
 def write_manifest(path: Path, images: Iterable[Path]) -> None:
     with path.open("w", newline="") as file:
@@ -25,9 +23,9 @@ def write_manifest(path: Path, images: Iterable[Path]) -> None:
             writer.writerow([image.relative_to(path.parent), label, site, patient and patient[0]])
 
 
-def evenly_spaced(folder: Path) -> list[Path]:
+def evenly_spaced(folder: Path, count: int) -> list[Path]:
     images = sorted(folder.iterdir())
-    return [images[index * len(images) // PACS_IMAGES] for index in range(PACS_IMAGES)]
+    return [images[index * len(images) // count] for index in range(count)]
 
 
 def skewed(folder: Path, target: Path) -> Iterator[Path]:
@@ -43,6 +41,8 @@ if __name__ == "__main__":
     data = Path(sys.argv[1])
     write_manifest(data / "breast-ultrasound.csv", sorted(data.glob("breast-ultrasound/*/*/*")))
     classes = sorted(data.glob("PACS/*/*/"))
-    write_manifest(data / "pacs-280.csv", (one for name in classes for one in evenly_spaced(name)))
+    for count in (10, 40):  # of each domain and class
+        sample = [one for name in classes for one in evenly_spaced(name, count)]
+        write_manifest(data / f"pacs-{len(sample)}.csv", sample)
     for target in (blood := data / "blood-cells").glob("*/"):
         write_manifest(data / f"skewed-{target.name}.csv", skewed(blood, target))

@@ -8,7 +8,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedcausal_app import client_app
-from fedcausal_app._flower.grids import InProcessGrid, is_remote
+from fedcausal_app._flower.grids import InProcessGrid, is_remote, retry_parts_sooner
 from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import listening
@@ -27,6 +27,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     """Start or resume the run that the run config describes."""
+    retry_parts_sooner()
     config = dict(context.run_config)
     # `fedcausal run` sends the settings as it has resolved them, and reads events from the log.
     order = json.loads(str(config.pop("order", "{}")))

@@ -25,6 +25,8 @@ from flwr.supercore.run import RunNotRunningException
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedcausal_app._flower.grids import FIRST_RETRY
+
 _SECONDS_BETWEEN_HEARTBEATS = 10
 _PAUSES = (1, 2, 4, 8)  # seconds between the tries of a request, before the connection is lost
 
@@ -60,6 +62,7 @@ class Fleet:
                 routes.make_pull_object_fn_protobuf(self._call("PullObject"), *where),
                 routes.make_confirm_message_received_fn_protobuf(confirm, *where),
                 return_type=Message,
+                initial_backoff=FIRST_RETRY,
             )
             message.metadata.__dict__["_message_id"] = tree.object_id
             return message

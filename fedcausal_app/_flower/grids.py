@@ -7,6 +7,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
@@ -22,7 +23,15 @@ ABSENCES = {
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE: NO_REPLY,
 }
 # Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
-_PAUSES = {HttpGrid.send_and_receive: 0.2, InMemoryGrid.send_and_receive: 0.02}
+_PAUSES = {HttpGrid.send_and_receive: 0.1, InMemoryGrid.send_and_receive: 0.02}
+# A message is announced before its parts have arrived. Flower then waits a second to ask again.
+FIRST_RETRY = 0.05  # seconds
+
+
+def retry_parts_sooner() -> None:
+    """Give this process's `HttpGrid` the shorter wait. It has no argument for that."""
+    assert pull_objects.__kwdefaults__
+    pull_objects.__kwdefaults__["initial_backoff"] = FIRST_RETRY
 
 
 def is_remote(grid: Grid) -> bool:

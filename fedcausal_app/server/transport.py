@@ -13,6 +13,7 @@ from fedcausal_app.protocol.packing import size_in_bytes
 from fedcausal_app.server.site_states import SiteStates
 
 _BYTES_AT_ONCE = 2**26
+_MOST_PAUSES = 5
 
 
 class Reminder:
@@ -69,7 +70,8 @@ def _poll(
     started, reminder = time.monotonic(), Reminder(30)
     states = SiteStates(grid, waiting.values()) if is_remote(grid) else None
     while waiting and (timeout is None or time.monotonic() - started < timeout):
-        time.sleep(pause)
+        # Polls cost the SuperLink much, so a long wait has fewer.
+        time.sleep(pause * min(max(time.monotonic() - started, 1), _MOST_PAUSES))
         for reply in grid.pull_messages(list(waiting)):
             if asked := waiting.pop(reply.metadata.reply_to_message_id, None):
                 if states:

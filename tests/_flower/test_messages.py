@@ -26,6 +26,12 @@ def test_a_client_app_without_a_handler_says_so_in_known_words():
         ClientApp()(asked, Context(1, 2, {}, RecordDict(), {}))
 
 
+def test_a_deployments_grid_waits_for_parts_as_long_as_a_default_says():
+    source = inspect.getsource(HttpGrid.pull_messages)
+    assert ("pull_objects(" in source, "initial_backoff" in source) == (True, False)
+    assert "initial_backoff" in grids.pull_objects.__kwdefaults__
+
+
 @pytest.mark.parametrize("kind", [HttpGrid, InMemoryGrid])
 def test_flowers_grids_only_push_and_pull_so_that_we_may_poll_in_their_place(kind):
     calls = set(re.findall(r"self\.(\w+)\(", inspect.getsource(kind.send_and_receive)))
