@@ -2,7 +2,7 @@
 
 from typing import Final, Literal
 
-VERSION: Final = "0.1.0"  # of this package
+VERSION: Final = "0.2.0"  # of this package
 
 Release = Literal["0.1", "0.2"]
 LATEST: Final = "0.2"

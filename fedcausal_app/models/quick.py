@@ -28,7 +28,7 @@ def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
         if _is_plain_linear(layer):
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().bfloat16())
             bias = None if layer.bias is None else layer.bias.detach().bfloat16()
-            layer.forward = partial(_packed_linear, weight, bias, fused.get(layer))
+            layer.forward = partial(_packed_linear, layer, weight, bias, fused.get(layer))
 
 
 def _with_quickest_attention(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -53,8 +53,13 @@ def _is_plain_linear(layer: Any) -> bool:
     return getattr(type(layer), "forward", None) is nn.Linear.forward
 
 
-def _packed_linear(weight: Tensor, bias: Tensor | None, form: str | None, inputs: Tensor) -> Tensor:
+def _packed_linear(
+    layer: nn.Linear, weight: Tensor, bias: Tensor | None, form: str | None, inputs: Tensor
+) -> Tensor:
     """oneDNN's product with weights that are laid out once, and with GELU in the same pass."""
+    if torch.is_grad_enabled() or not torch.is_autocast_enabled("cpu"):  # as for a heat map
+        plain = nn.Linear.forward(layer, inputs)
+        return gelu(plain, approximate=form) if form else plain
     after = "gelu" if form else "none"
     output: Tensor = torch.ops.mkldnn._linear_pointwise(
         inputs.bfloat16(), weight, bias, after, [], form or ""

@@ -22,7 +22,9 @@ from fedcausal_app.clients.routing import route
 from fedcausal_app.deployment.packing import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.experiment.resuming import finished_result, stored_settings
+from fedcausal_app.events import listening
+from fedcausal_app.experiment.resuming import finished_result, stored_settings, warn_of_revoked
+from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.strategies import site_strategy
 
@@ -55,6 +57,29 @@ def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
     assert "ignore: data, clients" in run.result["warnings"][0]
     assert not Path("out/sites").exists()
     assert len(list(Path("state-grey").rglob("round-*"))) == 2
+
+
+@pytest.mark.gpu
+def test_a_site_trains_on_its_gpu(domains):
+    grid = Profiled(domains, grey={"device": "cuda"}, yellow={"device": "cpu"})
+    run, _ = run_on_grid(grid, **FOLDER_RUN | {"rounds": 8}, out="out")
+    assert [run.result["sites"][name]["device"] for name in ("grey", "yellow")] == ["cuda", "cpu"]
+    assert run.result["validation"]["accuracy"] > 0.8
+
+
+def test_resuming_without_a_source_says_that_its_data_stays(domains):
+    grid = Profiled(domains)
+    run_on_grid(grid, **FOLDER_RUN | {"target": None}, out="out", connect_timeout=1)
+    settings, events = stored_settings(Path("out").absolute(), {"rounds": 3}), []
+    grid.offline.add("yellow")
+    with listening(events.append):
+        warn_of_revoked(settings, ["blue", "grey"])
+    run_experiment(settings, grid, events.append, True)
+    said = [one["text"] for one in events if "--remove yellow" in one.get("text", "")]
+    assert [text.partition(".")[0] for text in said] == [
+        "Site 'yellow' has been revoked",
+        "Site 'yellow' is not connected",
+    ]
 
 
 def test_only_a_sites_profile_says_how_its_files_are_labelled(domains):

@@ -144,6 +144,15 @@ def test_a_person_drops_an_image_on_the_page(server, domains):
         expect(page.locator(".warning")).to_contain_text("Cannot read the upload")
 
 
+@pytest.mark.gpu
+def test_it_serves_from_a_gpu(model, domains):
+    path = domains / "blue/two/00.png"
+    with TestClient(create_app(fedcausal_app.load(model, "cuda")), "http://localhost") as client:
+        answer = client.post("/predict", content=path.read_bytes()).json()
+    expected = fedcausal_app.load(model, "cpu").predict(path)[0].confidence
+    assert answer["confidence"] == pytest.approx(expected, abs=0.01)
+
+
 def test_without_a_token_only_this_machine_is_served(model, domains, capsys, monkeypatch):
     status, _, errors = call_main(capsys, monkeypatch, "serve", model.folder, "--host", "0.0.0.0")
     assert (status, "needs a token" in errors) == (2, True)
