@@ -81,7 +81,14 @@ def update(
     from fedcausal_app.experiment.folder import Run
 
     with _progress(progress) as report:
-        update_run(old, joining, leaving, gather(changes | {"out": new}), report, trust_code)
+        update_run(
+            old,
+            joining,
+            leaving,
+            gather(_with_exported_data(changes) | {"out": new}),
+            report,
+            trust_code,
+        )
     return Run(new)
 
 

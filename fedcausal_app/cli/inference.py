@@ -106,7 +106,7 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, to
             "adapted": "true",
             "outlier_score": _number(prediction.outlier_score),
             "unfamiliar": {None: "", True: "true", False: "false"}[prediction.unfamiliar],
-            "set": as_text("|".join(prediction.set or ())),
+            "set": as_text("|".join(one.replace("|", r"\|") for one in prediction.set or ())),
         }
         if top_k > 1:
             for rank, (label, p) in enumerate(model.top(prediction, top_k)[1:], 2):

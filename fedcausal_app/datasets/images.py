@@ -57,6 +57,7 @@ class Reader:
     release: Release = LATEST
     window: Window | None = None  # the user's
     known: tuple[Scale, ...] = ()  # the training sites' scales, for images of a new site
+    pinned: Scale | None = None  # that of a calibrated model's site, which no other may replace
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
@@ -66,7 +67,8 @@ class Reader:
     @property
     def windows(self) -> list[Window]:
         """The windows that are given or known."""
-        return [self.window] if self.window else [scale.window for scale in self.known]
+        scales = [self.pinned] if self.pinned else self.known
+        return [self.window] if self.window else [scale.window for scale in scales]
 
     def load(
         self, source: Source | Image.Image, read: Callable[[Path], bytes] = read_file

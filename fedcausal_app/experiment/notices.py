@@ -131,6 +131,16 @@ def _confounding(settings: Settings, federation: Federation) -> Iterator[str]:
         yield f"{describe_confounding(found)} balance=cells {remedy}."
 
 
+def warnings_of_seen_targets(federation: Federation, inherited: list[str]) -> Iterator[str]:
+    """`inherited` are the sites whose data is in `start-from`."""
+    for name in federation.targets:
+        if name_key(name) in map(name_key, inherited):
+            yield (
+                f"The model in 'start-from' was trained on {name!r}, so that test is not of an "
+                "unseen site, and flatters the model."
+            )
+
+
 def warnings_of_model(
     settings: Settings, federation: Federation, analysis: Mapping[str, Any]
 ) -> Iterator[str]:

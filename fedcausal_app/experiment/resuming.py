@@ -13,7 +13,7 @@ from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.run_folder import as_stored, describe_departure, read_config, result_if_whole
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
+from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, LOCAL_ENGINES
 from fedcausal_app.storage import damaged, read_json
 from fedcausal_app.trust import check_code_of
 
@@ -66,6 +66,15 @@ def stored_settings(folder: Path, changes: Mapping[str, Any], trust_code: bool =
         if not budget.left:
             raise InputError("The run has spent its privacy budget, so it cannot be extended.")
     return settings
+
+
+def with_changes(given: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """The settings that a run was `given`, with what this resume changes of them."""
+    origin = Path(settings.out, "checkpoint", "run.json")
+    before, now = read_json(origin)["settings"] if origin.exists() else {}, settings.to_flat()
+    keys = [key for key in (*CHANGEABLE, *CHANGEABLE_HARDWARE) if key in before]
+    changed = {key: now[key] for key in keys if _spelling(before[key]) != _spelling(now[key])}
+    return {key: changed.get(key.removeprefix(f"{IF_TUNED}."), one) for key, one in given.items()}
 
 
 def finished_result(settings: Settings) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from fedcausal_app.events import EventSink, listening, tell
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
-from fedcausal_app.experiment.resuming import check_resumable
+from fedcausal_app.experiment.resuming import check_resumable, with_changes
 from fedcausal_app.experiment.starting import read_warm_start
 from fedcausal_app.experiment.training import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
@@ -55,6 +55,8 @@ def run_experiment(
         origin = checkpoint.load_origin(stored)
         if not origin.run_id:
             origin = replace(origin, given=given or settings.to_flat())
+        elif origin.given:
+            origin = replace(origin, given=with_changes(origin.given, settings))
         if settings.start_from and not (stored / "state.json").exists():
             strategy.warm_start = read_warm_start(Path(settings.start_from))
             origin = replace(origin, inherited=strategy.warm_start.trained_on)
@@ -79,8 +81,7 @@ def run_experiment(
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
             origin = replace(strategy.federation.origin, decisions=strategy.decisions, **kept)
             checkpoint.save_origin(stored, resolved, origin)
-            names = sorted({*origin.inherited, *strategy.federation.contributors})
-            result = _result_of(strategy, resolved, history, grid, folder, report, names)
+            result = _result_of(strategy, resolved, history, grid, folder, report, origin.inherited)
             write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
@@ -107,13 +108,15 @@ def _result_of(
     grid: Grid,
     folder: RunFolder,
     report: EventSink,
-    trained_on: list[str],
+    inherited: list[str],
 ) -> dict[str, Any]:
     """Do what is left of the run, and return the content of its `result.json`."""
     settings, federation = strategy.settings, strategy.federation
+    trained_on = sorted({*inherited, *federation.contributors})
     for note in (*notices.notes_at_start(strategy.method, federation), *strategy.decisions.reasons):
         tell("note", note)
     warnings = list(notices.warnings_at_start(strategy.method, federation))
+    warnings += notices.warnings_of_seen_targets(federation, inherited)
     for warning in warnings:
         tell("warning", warning)
     report({"event": "status", "text": "Starting"})

@@ -29,6 +29,10 @@ from fedcausal_app.strategies import SiteStrategy
 from fedcausal_app.windows import distinct_scales
 
 _SECONDS_BETWEEN_REPORTS = 600
+_NO_GAIN = (
+    "No round did better at the sources than the model that the run started from, so its weights "
+    "are kept as they were. More rounds may help: fedcausal resume --rounds N."
+)
 
 
 def train_and_test(
@@ -90,6 +94,7 @@ def train_and_test(
         undelivered = deliver(strategy.exchange, grid, description, kept.weights, familiar)
     forecast = strategy.method.forecast(strategy.history.state)
     by = "accuracy" if settings.compatibility == FIRST else settings.select_by
+    is_start_kept = settings.start_from and settings.rounds and not (kept.number or settings.frozen)
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
     return {
         "selected_round": kept.number,
@@ -105,6 +110,7 @@ def train_and_test(
         "skipped": analysis.skipped,
         "warnings": [
             *notices.warnings_of_model(settings, federation, analysis.found),
+            *([_NO_GAIN] if is_start_kept else []),
             *warnings_of_faults(strategy.history.records),
             *analysis.skipped,
             *analysis.warnings,

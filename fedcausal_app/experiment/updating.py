@@ -1,6 +1,7 @@
 """The settings of a new run that some sites have joined or left."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.events import tell
 from fedcausal_app.experiment.checkpoint import load_origin
-from fedcausal_app.experiment.starting import UNRECORDED
+from fedcausal_app.experiment.starting import UNRECORDED, trained_on
+from fedcausal_app.inference.model_files import find_description
 from fedcausal_app.methods.decisions import COLD
 from fedcausal_app.names import name_key, some_of
 from fedcausal_app.run_folder import as_stored, read_config, read_result
@@ -16,6 +18,10 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.trust import check_code_of
+
+# `update` sets some of these itself, and the run's other settings follow from the rest.
+_FIXED = {"domains", "sites", "start-from", "continuation", "compatibility", "preset"}
+_FIXED |= {"method", "base-method", "backbone", "tune", "frozen"}
 
 
 def updated_settings(
@@ -28,6 +34,8 @@ def updated_settings(
     """The settings that `run` was given, before it chose anything, for the new set of sites."""
     if (stored := read_config(run)) is None:
         raise InputError(f"There is no run in {run}. Give the folder that `fedcausal run` wrote.")
+    if fixed := sorted(changes.keys() & _FIXED):
+        raise InputError(f"An update cannot change {fixed[0]!r}. Start a new run for that.")
     # A run that lost its quorum to a revoked site has no result, and can be updated all the same.
     origin = load_origin(run / "checkpoint")
     sites = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
@@ -43,9 +51,12 @@ def updated_settings(
     if not is_deployed and add:
         add = [_among(name, _domains_at_hand(settings)) for name in add]
     for name in add:
-        if roles.get(name) == "source" or name in leaving:
+        if name in leaving:
+            raise InputError(f"{name!r} cannot both join and leave. Name it once.")
+        if roles.get(name) == "source":
             raise InputError(f"{name!r} already trains in {run}. Leave it out of --add.")
-    staying = sorted({*roles, *add} - {*leaving})
+    named = {name_key(name): name for name in (*settings.target, *roles, *add)}
+    staying = sorted({*named.values()} - {*leaving})
     if not add and "source" not in map(roles.get, staying):
         raise InputError(f"Without {some_of(leaving)}, no site would train. Remove fewer.")
 
@@ -59,18 +70,34 @@ def updated_settings(
         counts = dict(zip(sorted(sources, key=name_key), settings.clients_per_domain, strict=False))
         trained = sorted({*sources, *add} - {*leaving}, key=name_key)
         update["clients_per_domain"] = tuple(counts.get(name, 1) for name in trained)
-    if not leaving and settings.method != "local":
+    # The old model must hold nothing of a site that leaves, or that is now held out.
+    held = {*origin.inherited, *(name for name, role in roles.items() if role == "source")}
+    shunned = {*map(name_key, [*leaving, *update["target"]])}
+    if not (leaving or shunned & {*map(name_key, held)}) and settings.method != "local":
         update |= {"start_from": str(run), "continuation": True}
-    elif settings.continuation or {*leaving, UNRECORDED} & {*origin.inherited}:
-        update |= COLD
-        tell("note", "The new run starts afresh, and not from the model that the old one did.")
-    if leaving:
+    else:
+        update |= COLD | {"start_from": _first_start(settings.to_flat(), shunned)}
+    if kept := held & {*leaving}:
         tell(
             "note",
-            f"{run} and every copy of its model still hold the data of {some_of(leaving)}. "
+            f"{run} and every copy of its model still hold the data of {some_of(kept)}. "
             "Delete them when the new model is in use.",
         )
     return settings.model_copy(update=update)
+
+
+def _first_start(given: Mapping[str, Any], shunned: set[str]) -> str | None:
+    """The user's own `start-from`, behind any updates, if its model holds none of these sites."""
+    with suppress(InputError):
+        while given.get("continuation"):
+            given = load_origin(Path(given["start-from"], "checkpoint")).given
+        if not (start := given.get("start-from")):
+            return None
+        holds = trained_on(find_description(Path(start)))
+        if UNRECORDED not in holds and shunned.isdisjoint(map(name_key, holds)):
+            return str(start)
+    tell("note", "The new run starts afresh, and not from the model that the old one did.")
+    return None
 
 
 def _before_its_choices(stored: dict[str, Any], sites: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import os
 import shutil
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedcausal_app.arrays import Arrays, sha256, write_arrays
+from fedcausal_app.datasets.duplicates import join_by_group
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
@@ -25,8 +26,12 @@ _HEADING = "\n## At one site\n"
 
 def check_out(out: Path, model: Path) -> None:
     """Raise `InputError` unless `out` is free, and outside the old model's folder."""
-    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+    is_empty = out.is_dir() and not any(out.iterdir()) and out.resolve() != Path.cwd()
+    if os.path.lexists(out) and not is_empty:
         raise InputError(f"{out} exists. Give another --out.")
+    around = next(one for one in out.resolve().parents if one.exists())
+    if not (around.is_dir() and os.access(around, os.W_OK)):
+        raise InputError(f"Cannot make a folder in {around}. Give another --out.")
     if out.resolve().is_relative_to(folder := model_files.find_description(model).parent.resolve()):
         raise InputError(f"The old model stays as it is. Give an --out outside {folder}.")
 
@@ -36,14 +41,18 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     positive, files = goals.positive_among(model.classes), model.list_labelled(data)
     # Too few files are refused before any is encoded.
     labels = np.array(list(files.labels.values()), np.int64)
-    assign_roles(labels, np.arange(len(labels)), goals, positive)
+    assign_roles(
+        labels, join_by_group(np.arange(len(labels)), [*files.groups.values()]), goals, positive
+    )
 
     description = model_files.read_description(model.folder / "model.json")
-    model.network.refit = None  # this calibration replaces an earlier one
+    # This calibration replaces an earlier one.
+    model.network.refit, model.reader = None, replace(model.reader, pinned=None)
     images = model.examine_labelled(files)
     site = fit_site(images, model.classes, model_files.source_temperature(description), goals)
-    familiar = familiar_at_site(site) or model.calibration.familiar
+    familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
 
+    out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         folder = Path(scratch) / "model"
@@ -66,18 +75,19 @@ def _copy_weights_and_code(old: Path, new: Path) -> None:
 
 def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str, Any]:
     """The promises hold only for images that are read and encoded as these were."""
-    mended = (NOT_CALIBRATED, NO_UNFAMILIAR_FLAG) if familiar else NOT_CALIBRATED
+    skipped = [
+        one for one in model.skipped if not one.startswith((NOT_CALIBRATED, NO_UNFAMILIAR_FLAG))
+    ]
+    if not familiar:
+        skipped.append(f"{NO_UNFAMILIAR_FLAG}: it was calibrated on too few.")
     return {
         "adapt": False,
         "backbone": model.backbone_name,
         "preprocessing": asdict(model.preprocessing),
-        "depth": {
-            "window": model.reader.window,
-            "scales": [scale] if scale else model.reader.known,
-        },
+        "depth": {"window": model.reader.window, "scales": model.reader.known, "pinned": scale},
         "precision": model.network.precision,
         "familiar_sha256": sha256(familiar) if familiar else None,
-        "skipped": [text for text in model.skipped if not text.startswith(mended)],
+        "skipped": skipped,
     }
 
 

@@ -1,6 +1,7 @@
 """A site's labelled images, as a model sees them."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,6 +66,10 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Labe
     for kind, texts in (("note", found.notes), ("warning", found.warnings)):
         for text in texts:
             tell(kind, text)
+    parts = Counter(record.part for record in found.records if record.part)
+    if len(parts) > 1:
+        each = ", ".join(f"{count:,} {name!r}" for name, count in parts.most_common(5))
+        tell("warning", f"All splits count alike ({each}). Leave out any that trained the model.")
     number = {name_key(name): index for index, name in enumerate(classes)}
     known = {cast(Path, r.image): r for r in found.records if name_key(r.label) in number}
     return LabelledFiles(

@@ -24,7 +24,7 @@ from fedcausal_app.hardware import choose_device, is_quick_in
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
 from fedcausal_app.inference.labelled import Labelled, LabelledFiles, list_labelled
-from fedcausal_app.inference.reading import Read, Source, each_image, read_each
+from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, Source, each_image, read_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.quick import quicken
@@ -74,6 +74,16 @@ class Model:
         trust_code: bool = False,
         **settings: Any,
     ) -> None:
+        settings = {key: value for key, value in settings.items() if value is not None}
+        if isinstance(path, Model):  # what it was opened with holds, unless it is given anew
+            device = path._device if device == "auto" else device
+            adapt = path.adapt if adapt is None else adapt
+            backbone, trust_code = backbone or path._backbone, trust_code or path._trusts
+            settings = path._given | settings
+        self._device: str = device
+        self._backbone: str | None = backbone
+        self._trusts: bool = trust_code
+        self._given: dict[str, Any] = settings
         self._settings = reading_settings(settings)
         description_path = model_files.find_description(user_path(path))
         description = model_files.read_description(description_path)
@@ -86,7 +96,7 @@ class Model:
             self.classes: list[str] = list(description["classes"])
             self.preprocessing = Preprocessing(**description["preprocessing"])
             self.reader = model_files.reader_of(description)
-            self.adapt = bool(description["adapt"] if adapt is None else adapt)
+            self.adapt: bool = bool(description["adapt"] if adapt is None else adapt)
             if backbone and not (description["encoder"] or is_published(description["backbone"])):
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
@@ -259,6 +269,9 @@ class Model:
                 f"folder with one folder for each class: {', '.join(self.classes[:10])}."
             )
         logs, vectors, labels, groups, digests = map(np.array, zip(*rows, strict=True))
+        if len(set(groups)) == 1 < len(set(labels)) and groups[0] not in files.groups.values():
+            tell("warning", ONE_PATIENT_ID)
+            groups[:] = ""
         units = join_by_group(np.unique(digests, return_inverse=True)[1], groups.tolist())
         if unknown := files.unknown_classes:
             tell("warning", f"left out classes that the model does not know: {', '.join(unknown)}.")

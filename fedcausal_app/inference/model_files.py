@@ -52,6 +52,7 @@ class _Preprocessing(BaseModel, strict=True):
 class _Depth(BaseModel, strict=True):
     window: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)] | None = None
     scales: list[_Channels] = []
+    pinned: _Channels | None = None
 
 
 class _Encoder(BaseModel, strict=True):
@@ -155,7 +156,8 @@ def reader_of(description: Mapping[str, Any]) -> Reader:
     depth = _Depth.model_validate(description.get("depth", {}))
     window = (depth.window[0], depth.window[1]) if depth.window else None
     scales = tuple(Scale(*scale) for scale in depth.scales)
-    return Reader(description.get("compatibility", FIRST), window, scales)
+    pinned = Scale(*depth.pinned) if depth.pinned else None
+    return Reader(description.get("compatibility", FIRST), window, scales, pinned)
 
 
 def _checksum(description: Mapping[str, Any]) -> str:

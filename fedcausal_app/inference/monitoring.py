@@ -1,6 +1,7 @@
 """Whether unlabelled images have drifted from those that a model was trained or calibrated on."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.events import Job, tell
 from fedcausal_app.inference.model import Model
-from fedcausal_app.inference.reading import Read, each_image
+from fedcausal_app.inference.reading import ONE_PATIENT_ID, each_image
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
 
 Features = NDArray[np.float32]
@@ -57,9 +58,20 @@ def can_monitor(model: Model) -> bool:
     return bool(model.site or model.calibration.familiar)
 
 
-def unit_of(image: Read) -> str:
-    """A patient's images, or the copies of one picture, are no independent evidence of drift."""
-    return image.patient or image.digest
+class Seen(NamedTuple):
+    """What the test for drift needs of an image."""
+
+    patient: str
+    features: Features
+
+
+def one_for_each_patient(images: Mapping[str, Seen]) -> Features:
+    """Of images by their digest, the features of independent ones.
+
+    The digest picks a patient's image as if at random. The first might always be one kind of view.
+    """
+    chosen = {images[digest].patient or digest: images[digest] for digest in sorted(images)}
+    return np.array([one.features for one in chosen.values()])
 
 
 def find_drift(model: Model, images: Any) -> Drift:
@@ -70,7 +82,7 @@ def find_drift(model: Model, images: Any) -> Drift:
             "Run `fedcausal calibrate` on it, and monitor the result."
         )
     sources = list(each_image(images, model.files_in))
-    sample: dict[str, Features] = {}
+    sample: dict[str, Seen] = {}
     distances, skipped, job = [], {}, Job("Monitoring", len(sources))
     for number, (image, found) in enumerate(model.examine(model.read(sources))):
         job.advance(1)
@@ -79,22 +91,26 @@ def find_drift(model: Model, images: Any) -> Drift:
             skipped[name] = str(found.error)
             continue
         distances.append((_how_far(model, found.features), name))
-        sample.setdefault(unit_of(image), found.features.copy())
+        sample[image.digest] = Seen(image.patient, found.features.copy())
         if len(sample) > _MOST_TESTED:
             del sample[max(sample)]  # the keys are hashes, so the least are a random sample
     if skipped:
         tell("warning", f"Skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
-    if len(sample) < LEAST_IMAGES:
+    features = one_for_each_patient(sample)
+    if len(features) == 1 < len(sample):
+        tell("warning", ONE_PATIENT_ID)
+        features = np.array([one.features for one in sample.values()])
+    if len(features) < LEAST_IMAGES:
         raise InputError(
             f"Monitoring needs {LEAST_IMAGES} different images or patients, and there are "
-            f"{len(sample)}. Give more: 50 are a good start."
+            f"{len(features)}. Give more: 50 are a good start."
         )
     furthest = sorted(distances, reverse=True)[:_MOST_LISTED]
     unfamiliar = float(np.mean([distance > 1 for distance, _ in distances]))
     return Drift(
-        measure_drift(model, np.stack(list(sample.values()))),
+        measure_drift(model, features),
         images=len(distances),
-        tested=len(sample),
+        tested=len(features),
         unfamiliar=unfamiliar if model.calibration.familiar else None,
         most_drifted=[{"path": name, "distance": distance} for distance, name in furthest],
         skipped=skipped,

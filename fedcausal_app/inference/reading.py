@@ -15,6 +15,7 @@ from PIL import Image
 from fedcausal_app.datasets.decoding.picture import Picture
 from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.datasets.images import Reader, UnreadableImageError
+from fedcausal_app.datasets.python import export_dataset
 from fedcausal_app.datasets.remarks import Remarks
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
@@ -45,6 +46,9 @@ class Read(NamedTuple):
     scale: Scale | None = None  # of the call's deep images, once one has come
 
 
+ONE_PATIENT_ID = (
+    "All DICOM files have one patient id, as after anonymising, so each counts as a patient."
+)
 _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
 
 
@@ -90,6 +94,8 @@ def _some_of(sources: Iterator[Source]) -> list[Source]:
 
 
 def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
+    if reader.pinned:
+        return reader.pinned
     limits = [first]
     for source in others:
         with suppress(UnreadableImageError):
@@ -113,6 +119,8 @@ def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Ite
     """The files and open images in whatever `Model.predict` was given."""
     if isinstance(images, str | os.PathLike):
         yield from files_in([Path(images)])
+    elif hasattr(images, "columns") or hasattr(images, "features"):  # a DataFrame or a dataset
+        yield from files_in([export_dataset(images)])
     elif isinstance(images, Image.Image):
         yield images
     elif isinstance(images, bytes):

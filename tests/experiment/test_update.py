@@ -42,7 +42,24 @@ def test_a_site_joins_with_a_short_continuation_and_can_leave_again(domains, suc
     assert left.result["selected_weights_sha256"] == old.result["selected_weights_sha256"]
 
 
-def test_a_joining_site_is_the_only_one_to_encode(on_clip, cold_cache, monkeypatch):
+def test_an_update_keeps_an_extension_and_an_unrelated_start(domains):
+    settings = SMALL | {"data": domains, "rounds": 1}
+    other = shutil.copytree(domains / "blue", "other/red").partition("/")[0]
+    settings["start_from"] = fedcausal_app.run(**settings | {"data": other, "clients": 1})
+    old = fedcausal_app.run(**settings, domains="grey,yellow")
+    fedcausal_app.resume(old, rounds=3, progress=False)
+    left = update(update(old, "joined", add="blue"), remove="blue")
+    assert (left.result["rounds"], left.result["trained_on"]) == (3, ["grey", "red", "yellow"])
+
+
+def test_a_target_that_the_start_has_seen_is_not_passed_off_as_unseen(trained, domains):
+    run = fedcausal_app.run(**FOLDER_RUN | {"target": "grey"}, data=domains, start_from=trained)
+    assert "was trained on 'grey'" in " ".join(run.result["warnings"])
+    swapped = update(trained, add="blue", target="grey")
+    assert swapped.result["trained_on"] == ["blue", "yellow"]
+
+
+def test_a_joining_site_is_the_only_one_to_encode(on_clip, cold_cache):
     old = on_clip(domains="grey,yellow", target=None, out="old")
     cached = contents(cold_cache)
     new = update(old, add="blue")
@@ -57,6 +74,8 @@ def test_a_joining_site_is_the_only_one_to_encode(on_clip, cold_cache, monkeypat
         ({"remove": "gray"}, "'grey'"),
         ({"add": "green"}, "site 'green'"),
         ({"add": "grey"}, "already trains"),
+        ({"remove": "grey", "tune": "lora"}, "cannot change 'tune'"),
+        ({"remove": "grey", "start_from": "old"}, "cannot change 'start-from'"),
         ({"remove": "grey,yellow"}, "no site would train"),
     ],
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pydicom.examples
 import pytest
 from PIL import Image, ImageOps
 from support import CLASSES, call_main, contents, noise, write_domains
@@ -131,6 +132,36 @@ def test_monitor_names_the_odd_image_and_counts_copies_once(calibrated, new_site
     assert (found["most_drifted"][0]["path"], list(found["skipped"])) == ("odd.png", ["broken.png"])
     with pytest.raises(InputError, match="needs 10 different images or patients, and there are 1"):
         fedcausal_app.monitor(calibrated, ["odd.png"] * 50)
+
+
+def write_scans(domains, folder, patient_of, shift=0):
+    """Each digit as a deep DICOM file, and then turned, as a second view."""
+    for number, path in enumerate(sorted(domains.glob("grey/*/*"))):
+        pixels = np.asarray(Image.open(path).convert("L"), np.uint16) * 16 + shift
+        for view, turned in enumerate([pixels, pixels.T.copy()]):
+            file = pydicom.dcmread(pydicom.examples.get_path("ct"))
+            file.set_pixel_data(turned, "MONOCHROME2", 16)
+            file.PatientID = patient_of(number)
+            (out := Path(folder, path.parent.name)).mkdir(parents=True, exist_ok=True)
+            file.save_as(out / f"{number}-{view}.dcm")
+    return folder
+
+
+def test_a_patients_views_are_no_drift_but_another_scale_is(trained, domains):
+    model = fedcausal_app.calibrate(trained, write_scans(domains, "own", "p{}".format), "model")
+    same = fedcausal_app.monitor(model, "own")
+    assert (same["drift"], same["tested"]) == (False, 60)
+    assert fedcausal_app.monitor(model, write_scans(domains, "other", "p{}".format, 20000))["drift"]
+
+
+def test_one_id_for_all_patients_is_ignored_and_a_models_window_is_kept(trained, domains, caplog):
+    folder = write_scans(domains, "scans", lambda _: "S001")
+    model = fedcausal_app.calibrate(
+        fedcausal_app.load(trained, window="-2000,9000"), folder, "model"
+    )
+    assert model.reader.window == (-2000, 9000)
+    assert fedcausal_app.monitor(model, folder)["tested"] == 120
+    assert caplog.text.count("one patient id") == 2
 
 
 def test_notebooks_get_tables_in_which_names_stay_text(trained, domains):

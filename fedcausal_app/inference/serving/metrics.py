@@ -3,13 +3,17 @@
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.process_collector import ProcessCollector
 
 from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.monitoring import LEAST_IMAGES, can_monitor, measure_drift, unit_of
+from fedcausal_app.inference.monitoring import (
+    LEAST_IMAGES,
+    Seen,
+    can_monitor,
+    measure_drift,
+    one_for_each_patient,
+)
 from fedcausal_app.inference.reading import Read
 
 _WINDOW = 200  # images
@@ -42,7 +46,7 @@ class Metrics:
         )
         for name in model.classes:
             self._predictions.labels(name)
-        self._latest: deque[tuple[str, NDArray[np.float32]]] = deque(maxlen=_WINDOW)
+        self._latest: deque[tuple[str, Seen]] = deque(maxlen=_WINDOW)
 
     def observe(self, batch: Sequence[tuple[Read, Prediction]]) -> None:
         """Count a batch."""
@@ -51,14 +55,14 @@ class Metrics:
             assert prediction.features is not None
             self._predictions.labels(prediction.label).inc()
             self._unfamiliar.inc(bool(prediction.unfamiliar))
-            self._latest.append((unit_of(image), prediction.features.copy()))
+            self._latest.append((image.digest, Seen(image.patient, prediction.features.copy())))
 
     def exposition(self) -> bytes:
         """All metrics in Prometheus's text format. Drift is tested now."""
-        latest = dict(self._latest.copy())
+        latest = one_for_each_patient(dict(self._latest.copy()))
         drift = distance = float("nan")
         if len(latest) >= LEAST_IMAGES and can_monitor(self._model):
-            found = measure_drift(self._model, np.stack(list(latest.values())))
+            found = measure_drift(self._model, latest)
             drift, distance = found["drift"], found["distance"]
         self._drift.set(drift)
         self._distance.set(distance)

@@ -94,6 +94,8 @@ def _images_in(tensor: _Input, binary: bytes) -> Iterator[Source]:
     if count > MOST_IMAGES:
         raise InputError(f"A request may hold {MOST_IMAGES} images. Send fewer at once.")
     if not is_files:
+        if not binary and np.array(tensor.data).dtype.kind != "i":
+            raise ValueError("the values are not whole numbers")
         pixels = np.frombuffer(binary, np.uint8) if binary else np.array(tensor.data, np.uint8)
         *_, height, width, channels = tensor.shape
         if channels != 3:

@@ -102,7 +102,9 @@ def _prediction_routes(model: Model, batcher: Batcher, metrics: Metrics) -> APIR
         started, kind = time.perf_counter(), request.headers.get("content-type", "")
         if kind.startswith("multipart/"):
             raise HTTPException(415, "Send the file itself as the body: curl --data-binary @FILE")
-        upload = Upload(await read_body(request), ".dcm" if kind == "application/dicom" else "")
+        upload = Upload(
+            await read_body(request), ".dcm" if kind.startswith("application/dicom") else ""
+        )
         ((prediction, warnings),) = await predict_all([upload], started)
         return JSONResponse(_as_json(prediction, model) | {"warnings": warnings})
 
