@@ -91,7 +91,7 @@ def find_drift(model: Model, images: Any) -> Drift:
             skipped[name] = str(found.error)
             continue
         distances.append((_how_far(model, found.features), name))
-        sample[image.digest] = Seen(image.patient, found.features.copy())
+        sample[image.digest + image.patient] = Seen(image.patient, found.features.copy())
         if len(sample) > _MOST_TESTED:
             del sample[max(sample)]  # the keys are hashes, so the least are a random sample
     if skipped:

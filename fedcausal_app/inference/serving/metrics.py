@@ -55,7 +55,9 @@ class Metrics:
             assert prediction.features is not None
             self._predictions.labels(prediction.label).inc()
             self._unfamiliar.inc(bool(prediction.unfamiliar))
-            self._latest.append((image.digest, Seen(image.patient, prediction.features.copy())))
+            self._latest.append(
+                (image.digest + image.patient, Seen(image.patient, prediction.features.copy()))
+            )
 
     def exposition(self) -> bytes:
         """All metrics in Prometheus's text format. Drift is tested now."""
