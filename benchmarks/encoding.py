@@ -3,7 +3,7 @@
     python benchmarks/encoding.py MODEL IMAGE_FOLDER [onnxruntime] [openvino] [compile] [int8]
 
 MODEL must be on an `hf:` encoder, and predict from one view. The other runtimes are given pixels
-that are already decoded. `openvino` needs `pip install openvino`.
+that are already decoded. `pip install --no-deps openvino` gives OpenVINO without its telemetry.
 """
 
 import sys
