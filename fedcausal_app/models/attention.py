@@ -31,5 +31,7 @@ class _Unfused(TorchFunctionMode):
 
 
 def _attend(scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # The softmax ignores what all keys share, and half precision rounds smaller scores less.
+    key = key - key.detach().mean(dim=-2, keepdim=True)
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(-2, -1)
     return scores.softmax(dim=-1) @ value
