@@ -40,9 +40,7 @@ def main(data: str, target: str, *pairs: str) -> None:
             print(f"| {site} joins | {figures} |", flush=True)
         never = run(domains=[target, *sites[:-1]], out=f"{scratch}/never")
         hashes = {one.result["selected_weights_sha256"] for one in (never, left)}
-        print(
-            f"Without {site}, the weights are those of a run that it never joined: {len(hashes) == 1}"
-        )
+        print(f"As if {site} had never joined: {len(hashes) == 1}")
 
 
 if __name__ == "__main__":

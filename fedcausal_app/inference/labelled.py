@@ -63,6 +63,10 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Labe
         raise InputError(f"There is no folder or file {path}. Check the path.")
     settings = with_absolute_paths(settings.model_copy(update={"data": str(path)}))
     found = read_own(path, settings, has_domains=False)
+    number = {name_key(name): index for index, name in enumerate(classes)}
+    known = {cast(Path, r.image): r for r in found.records if name_key(r.label) in number}
+    if not known:
+        raise nothing_to_score(path, classes)
     for kind, texts in (("note", found.notes), ("warning", found.warnings)):
         for text in texts:
             tell(kind, text)
@@ -70,14 +74,20 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Labe
     if len(parts) > 1:
         each = ", ".join(f"{count:,} {name!r}" for name, count in parts.most_common(5))
         tell("warning", f"All splits count alike ({each}). Leave out any that trained the model.")
-    number = {name_key(name): index for index, name in enumerate(classes)}
-    known = {cast(Path, r.image): r for r in found.records if name_key(r.label) in number}
     return LabelledFiles(
         path,
         {file: number[name_key(record.label)] for file, record in known.items()},
         {file: name_key(record.group) for file, record in known.items()},
         dict(found.skipped),
         sorted({r.label for r in found.records if name_key(r.label) not in number}),
+    )
+
+
+def nothing_to_score(path: Path, classes: Sequence[str]) -> InputError:
+    """The error for images of which none can be compared with its label."""
+    return InputError(
+        f"{path} has no readable image of a class that the model knows. Give a folder with one "
+        f"folder for each class: {', '.join(classes[:10])}."
     )
 
 

@@ -23,7 +23,12 @@ from fedcausal_app.events import Job, tell
 from fedcausal_app.hardware import choose_device, is_quick_in
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
-from fedcausal_app.inference.labelled import Labelled, LabelledFiles, list_labelled
+from fedcausal_app.inference.labelled import (
+    Labelled,
+    LabelledFiles,
+    list_labelled,
+    nothing_to_score,
+)
 from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, Source, each_image, read_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
@@ -264,10 +269,7 @@ class Model:
                 (found.log_probabilities, features, files.labels[path], group, image.digest)
             )
         if not rows:
-            raise InputError(
-                f"{files.path} has no readable image of a class that the model knows. Give a "
-                f"folder with one folder for each class: {', '.join(self.classes[:10])}."
-            )
+            raise nothing_to_score(files.path, self.classes)
         logs, vectors, labels, groups, digests = map(np.array, zip(*rows, strict=True))
         if len(set(groups)) == 1 < len(set(labels)) and groups[0] not in files.groups.values():
             tell("warning", ONE_PATIENT_ID)
