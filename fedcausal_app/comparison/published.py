@@ -53,6 +53,8 @@ def _rows_of(
             if len(values := recipe.published.rows[name]) != len(headings):
                 raise InputError(f"Give {name!r} one published figure, or null, for each column.")
             given = merge([recipe.settings, own])
-            if with_holdout(given, "").data == data:
+            # Resolving another benchmark's name would warn of a folder that happens to have it.
+            is_other = given.get("data") in set(shipped("card")) - {data}
+            if not is_other and with_holdout(given, "").data == data:
                 pairs = zip(headings, values, strict=True)
                 yield recipe, given, {h: value / 100 for h, value in pairs if value is not None}

@@ -17,6 +17,7 @@ from fedcausal_app.comparison.published import published_figures, shipped_recipe
 from fedcausal_app.comparison.recipe import overridden, parse_recipe, read_recipes
 from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.evaluation.tables import ALL
+from fedcausal_app.events import listening
 from fedcausal_app.settings.files import shipped
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key not in ("method", "target")}
@@ -271,6 +272,15 @@ def test_published_figures_stand_only_beside_the_papers_protocol():
 
     assert found() == found(profile="cpu") == {("sketch", "accuracy"): pytest.approx(0.7604)}
     assert found(rounds=3) == found(preset="cpu") == found(**{"feduni.beta": 2}) == {}
+
+
+def test_a_folder_with_another_benchmarks_name_is_not_remarked_on(domains):
+    shutil.copytree(domains, "digits")
+    recipe = parse_recipe({"methods": "feduni", "targets": "sketch", "settings": {"data": "pacs"}})
+    row, events = plan_table(recipe, Path("out"), Survey(True)).rows[0], []
+    with listening(events.append):
+        published_figures(row, shipped_recipes())
+    assert events == []
 
 
 def test_a_recipes_published_figures_get_their_own_column(domains):
