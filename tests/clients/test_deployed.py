@@ -25,7 +25,9 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.events import listening
 from fedcausal_app.experiment.resuming import finished_result, stored_settings, warn_of_revoked
 from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.experiment.updating import updated_settings
 from fedcausal_app.report.charts import Chart
+from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.strategies import site_strategy
 
 SITES = ("blue", "grey", "yellow")
@@ -67,9 +69,9 @@ def test_a_site_trains_on_its_gpu(domains):
     assert run.result["validation"]["accuracy"] > 0.8
 
 
-def test_resuming_without_a_source_says_that_its_data_stays(domains):
+def test_resuming_without_a_source_says_that_its_data_stays_and_an_update_forgets_it(domains):
     grid = Profiled(domains)
-    run_on_grid(grid, **FOLDER_RUN | {"target": None}, out="out", connect_timeout=1)
+    run_on_grid(grid, **FOLDER_RUN | {"target": None}, data=AT_SITES, out="out", connect_timeout=1)
     settings, events = stored_settings(Path("out").absolute(), {"rounds": 3}), []
     grid.offline.add("yellow")
     with listening(events.append):
@@ -80,6 +82,11 @@ def test_resuming_without_a_source_says_that_its_data_stays(domains):
         "Site 'yellow' has been revoked",
         "Site 'yellow' is not connected",
     ]
+
+    changes = {"out": str(Path("new").absolute())}
+    run_experiment(updated_settings(Path("out"), [], ["yellow"], changes), grid, events.append)
+    never = FOLDER_RUN | {"target": None, "rounds": 3, "domains": "blue,grey"}
+    assert final_hash("new") == final_hash(fedcausal_app.run(**never, data=domains))
 
 
 def test_only_a_sites_profile_says_how_its_files_are_labelled(domains):

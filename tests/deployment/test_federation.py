@@ -184,14 +184,9 @@ def test_only_the_fleet_routes_pass_the_proxy(deployment):
     assert post(deployment.port, f"/v1/{control}/../../fleet/pull-messages", deployment) == 401
 
 
-def test_a_revoked_site_is_shut_out_at_once_and_an_update_forgets_it(deployment, domains):
-    submit(deployment).communicate()
+def test_a_revoked_site_is_shut_out_at_once(deployment):
     provision.revoke_site(deployment.folder, "yellow")
     wait_for(lambda: deployment.online() == SITES - {"yellow"}, 30)
     wait_for(lambda: "Revoked yellow" in deployment.log("server"), 30)
     assert deployment.wait("yellow") == 2
     assert "The server has revoked site 'yellow'" in deployment.log("yellow")
-
-    new = fedcausal_app.update("out", remove="yellow", out="new", progress=False)
-    never = fedcausal_app.run(**FOLDER_RUN | {"rounds": 1}, data=domains, domains="blue,grey")
-    assert (final_hash(new), new.result["trained_on"]) == (final_hash(never), ["grey"])

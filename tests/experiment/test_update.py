@@ -100,5 +100,5 @@ def test_another_method_starts_from_a_models_weights_by_class_name(domains):
         for own in ({}, {"start_from": None})
     )
     assert warm < cold / 2
-    with pytest.raises(InputError, match="does not fit this run's. It has backbone=mlp"):
+    with pytest.raises(InputError, match=r"does not fit this run's\. It has backbone=mlp"):
         fedcausal_app.run(**settings | {"backbone": "cnn"})

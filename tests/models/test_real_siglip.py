@@ -31,6 +31,7 @@ def test_no_text_method_falls_to_chance(hub_environment):
             photograph.crop((edge, edge, 420, 420)).save(folder / f"{number}.png")
     Path("words.yaml").write_text("0: Chinese temple\n1: flower\n2: woman in uniform\n")
     pairs = "descriptions=words.yaml validation-share=0.34 fedcausal.weight=0 report=false"
+    pairs += " tune=head interventions=recolour"  # choosing them would encode many views
     done = command(
         *("compare", "--methods", ",".join(METHODS), "--data", "images", "--target", "far"),
         *("--rounds", 1, "--engine", "inline", "--out", "out"),
