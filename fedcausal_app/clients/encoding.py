@@ -68,11 +68,11 @@ class SiteEncoder:
     def missing(self, data: SiteData) -> set[tuple[int, bytes]]:
         """What `encode` would have to compute, as pairs of a view and an image's hash."""
         images = self._wanted(data)
-        digests = _digests(images.store, images.rows)
+        digests, batch = _digests(images.store, images.rows), self._batch_for(images)
         return {
             (view, digest)
             for view in range(self._count_views(data))
-            for digest in self._cache(view, self._views).lacking(digests)
+            for digest in self._cache(view, self._views, batch).lacking(digests)
         }
 
     def _wanted(self, data: SiteData) -> Split:
@@ -97,16 +97,18 @@ class SiteEncoder:
             # The counter does not know the quickened network's operations.
             self._encoder.load().to(self._device)(to_inputs(blank, self._device))
         times = []
+        batch = min(max(self._batch // 4, 1), 64)
         for _ in range(2):  # the first pass is slower
             started = time.perf_counter()
-            self._run(blank, 0, self._views, min(self._batch, 64))
-            times.append((time.perf_counter() - started) / min(self._batch, 64))
+            self._run(blank, 0, self._views, batch)
+            times.append((time.perf_counter() - started) / batch)
         return counter.get_total_flops(), min(times)
 
     def _fill(
         self, site: str, images: Split, digests: list[bytes], view: int, views: Views
     ) -> Features:
-        cache = self._cache(view, views)
+        batch = self._batch_for(images)
+        cache = self._cache(view, views, batch)
         found = np.empty((len(images), self._encoder.width), np.float32)
         if not cache.read(digests, found):  # without a lock, so the cache may be read-only
             return found
@@ -116,18 +118,25 @@ class SiteEncoder:
             size = _BATCHES_IN_A_SHARD * self._batch
             for start in range(0, len(missing), size):
                 shard = missing[start : start + size]
-                for offset in range(0, len(shard), self._batch):
-                    batch = np.array(shard[offset : offset + self._batch])
-                    found[batch] = self._run(images.inputs(batch), view, views, self._batch)
-                    job.advance(len(batch))
+                for offset in range(0, len(shard), batch):
+                    some = np.array(shard[offset : offset + batch])
+                    found[some] = self._run(images.inputs(some), view, views, batch)
+                    job.advance(len(some))
                 cache.write([digests[position] for position in shard], found[shard])
         return found
 
-    def _cache(self, view: int, views: Views) -> FeatureCache:
+    def _batch_for(self, images: Split) -> int:
+        """Too few images to fill a batch get a smaller one, so that less of it is padding."""
+        is_few = len(images) < self._batch and self._encoder.compatibility != FIRST
+        return max(self._batch // 8, 1) if is_few else self._batch
+
+    def _cache(self, view: int, views: Views, batch: int) -> FeatureCache:
         counterfactual = view and [view, astuple(views.mix) if views.mix else views.texture]
-        if (key := repr(counterfactual)) not in self._caches:
+        if (key := repr((counterfactual, batch))) not in self._caches:
             encoder = self._encoder
             hardware = [self._device.type, self._precision, software_behind(encoder.name)]
+            if batch != self._batch:
+                hardware.append(f"batches of {batch}")
             network = [encoder.files_sha256, encoder.compatibility, asdict(encoder.preprocessing)]
             self._caches[key] = FeatureCache([_VERSION, *network, counterfactual, *hardware])
         return self._caches[key]

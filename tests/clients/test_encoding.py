@@ -164,6 +164,23 @@ def test_features_do_not_depend_on_which_images_were_encoded_together(name, cold
     assert np.array_equal(features(np.arange(70))[some], features(some))
 
 
+def test_a_few_images_get_a_small_batch_whose_features_a_larger_set_does_not_take(
+    cold_cache, monkeypatch
+):
+    pixels = np.random.default_rng(0).integers(0, 256, (256, 3, 32, 32), dtype=np.uint8)
+    encoder = describe_encoder("timm:resnet10t", 32, pretrained=False)
+    site, passes = SiteEncoder(encoder, Views(), torch.device("cpu"), "fp32"), []
+
+    def counting(batch, *rest):
+        passes.append((len(batch), rest[-1]))
+        return SiteEncoder._run(site, batch, *rest)
+
+    monkeypatch.setattr(site, "_run", counting)
+    for rows in (np.arange(3), np.arange(256), np.arange(4)):
+        site.encode("a", SiteData(("a",), {"test": Split(pixels, rows, 0 * rows)}))
+    assert passes == [(3, 32), (256, 256), (1, 32)]
+
+
 def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch):
     monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_BETWEEN_LINES", -1)
     arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
