@@ -84,9 +84,11 @@ def test_resuming_without_a_source_says_that_its_data_stays_and_an_update_forget
     ]
 
     changes = {"out": str(Path("new").absolute())}
-    run_experiment(updated_settings(Path("out"), [], ["yellow"], changes), grid, events.append)
+    updated = updated_settings(Path("out"), [], ["yellow"], changes)
+    run_experiment(updated, grid, events.append)
     never = FOLDER_RUN | {"target": None, "rounds": 3, "domains": "blue,grey"}
     assert final_hash("new") == final_hash(fedcausal_app.run(**never, data=domains))
+    assert finished_result(updated)["trained_on"] == ["blue", "grey"]
 
 
 def test_only_a_sites_profile_says_how_its_files_are_labelled(domains):
