@@ -33,11 +33,13 @@ class Deployment:
 
     host = "127.0.0.1"
 
-    def __init__(self, folder: Path, sites: Sequence[str]) -> None:
+    def __init__(self, folder: Path, sites: Sequence[str] = ()) -> None:
+        """Without `sites`, the folder must hold a federation already."""
         self.folder, self.port, self.control_port = folder, free_port(), free_port()
         self._services: dict[str, subprocess.Popen[bytes]] = {}
         ports = {"port": self.port, "control-port": self.control_port}
-        provision.initialise(folder, sites, host=self.host, accept="installed", **ports)
+        if sites:
+            provision.initialise(folder, sites, host=self.host, accept="installed", **ports)
 
     def configure(self, site: str, **values: object) -> None:
         path = self.folder / "sites" / site / "site.yaml"

@@ -1,0 +1,103 @@
+"""What releases 0.1 and 0.2 stored opens, predicts and goes on. `store.py` made the archives."""
+
+import json
+import runpy
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from deployed import Deployment, wait_for
+from support import rounds_of
+
+import fedcausal_app
+from fedcausal_app.deployment import provision
+from fedcausal_app.environment import free_port
+
+HERE = Path(__file__).parent
+RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]
+RUNS += ["adapted", "secure", "odd folder", "odd table"]
+EACH_RUN = [(release, name) for release in ("0.1", "0.2") for name in RUNS] + [("0.2", "lora")]
+
+
+def unpack(release):
+    """Put the release's files into the working folder, beside their images."""
+    here = Path.cwd()
+    with tarfile.open(HERE / f"stored-{release}.tar.xz") as archive:
+        archive.extractall(filter="data")
+    for path in (*here.rglob("*.json"), *here.rglob("*.yaml")):
+        path.write_text(path.read_text().replace("/stored/", f"{here}/"))
+    runpy.run_path(str(HERE / "stored_images.py"))["write_images"](here)
+
+
+def assert_predicts_as_stored(model, images):
+    labels, flags, probabilities = zip(
+        *json.loads(Path(model, "predictions.json").read_text()), strict=True
+    )
+    found = fedcausal_app.load(model).predict(images)
+    np.testing.assert_allclose([one.probabilities for one in found], probabilities, atol=1e-4)
+    assert [(one.label, one.unfamiliar) for one in found] == list(zip(labels, flags, strict=True))
+
+
+@pytest.mark.parametrize(("release", "name"), EACH_RUN)
+def test_a_run_predicts_and_resumes_as_it_would_have(release, name):
+    unpack(release)
+    run = Path("runs", name)
+    assert_predicts_as_stored(run, "odd/blue" if "odd" in name else "digits/blue")
+    assert fedcausal_app.write_report(run).exists()
+
+    fedcausal_app.resume(run, rounds=2, progress=False)
+    expected = json.loads((run / "after-two-rounds.json").read_text())
+    (same,) = (one for one in rounds_of(run) if one["round"] == expected["selected_round"])
+    for key in ("count", "loss"):  # another CPU rounds in another way, so no hash is compared
+        assert same["validation"][key] == pytest.approx(expected["validation"][key], rel=1e-3)
+
+
+def test_a_calibrated_model_predicts_as_it_did():
+    unpack("0.2")
+    assert_predicts_as_stored("calibrated", "digits/blue")
+    assert fedcausal_app.monitor("calibrated", "digits/blue")["drift"] is False
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_comparison_gets_a_report_and_goes_on_without_repeating_a_run(release):
+    unpack(release)
+    assert "95% interval" in fedcausal_app.write_report("comparison").read_text()
+    before = {path: path.stat().st_mtime_ns for path in Path().glob("comparison/*/*/result.json")}
+    settings = {"data": "colored-digits", "clients": 2, "test_p": "0.1", "rounds": 1}
+    settings |= {"backbone": "mlp", "image_size": 4, "local_steps": 2, "lr_schedule": "constant"}
+    settings |= {"engine": "inline", "profile": "cpu", "progress": False}
+    done = fedcausal_app.compare(**settings, methods="fedavg,fedprox", out="comparison")
+    after = {path: path.stat().st_mtime_ns for path in Path().glob("comparison/*/*/result.json")}
+    assert (done.failed, len(before), after) == (0, 2, before)
+
+
+def test_a_sites_record_and_models_open(succeed):
+    unpack("0.2")
+    assert "Verified" in succeed("site", "log", "federation/sites/grey")
+    (model,) = json.loads(succeed("site", "models", "federation/sites/grey", "--json"))
+    assert model["fault"] is None
+    assert len(fedcausal_app.load(model["path"]).predict("digits/blue")) == 60
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_federation_starts_and_its_run_goes_on_from_the_sites_state(release):
+    unpack(release)
+    folder, port = Path("federation").absolute(), free_port()
+    (folder / "server" / "server.yaml").write_text(
+        f"format: 1\nhost: 127.0.0.1\nlisten: 127.0.0.1\nport: {port}\ncontrol-port: {free_port()}"
+    )
+    provision.renew(folder)  # the stored certificate runs out
+    deployed = Deployment(folder)
+    try:
+        deployed.start("server")
+        for name in ("grey", "yellow"):
+            deployed.configure(name, server=f"127.0.0.1:{port}")
+            deployed.start(name)
+        wait_for(lambda: len(deployed.online()) == 2)
+        result = fedcausal_app.resume("runs/deployed", rounds=2, progress=False).result
+    finally:
+        deployed.close()
+    assert (result["rounds"], result["undelivered"]) == (2, [])
+    assert len(list(folder.glob("sites/*/state/*/*/round-000002.safetensors"))) == 2
