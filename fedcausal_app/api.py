@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import EventSink, emit, listening
-from fedcausal_app.storage import free_path, user_path
+from fedcausal_app.storage import check_not_input, free_path, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
@@ -160,7 +160,11 @@ def inspect(
     page = free_path(html, overwrite, "--html") if html else None
     flags = _with_exported_data(settings | {"data": data})
     given = given_settings(flags)
-    inspection = Inspection(read_collection(given), given)
+    collection = read_collection(given)
+    if page:
+        named = filter(None, [given.data, settings.get("config")])
+        check_not_input(page, [*named, *collection.files()], "--html")
+    inspection = Inspection(collection, given)
     found = inspection.summary()
     if page:
         from fedcausal_app.experiment.previewing import write_preview

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fedcausal_app.storage import cache_folder
 
+SUPERLINK = (sys.executable, "-P", "-m", "fedcausal_app._flower.superlink")
 # Ray's sockets lie 70 characters below the scratch folder, and their paths may have 103 at most.
 _LONGEST_TEMP_FOLDER = 14
 

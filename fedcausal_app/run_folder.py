@@ -23,20 +23,27 @@ from fedcausal_app.storage import (
     check_format,
     damaged,
     locked,
+    make_private,
     read_json,
     set_aside,
 )
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
-_CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone")
+_CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone", "seen")
 _RESULT_KEYS = ("rounds", "selected_round", "validation", "tests", "classes", "sites", "warnings")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
+_REQUEST_MARK = "# The settings of a fedcausal run that has not begun.\n"
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
 
 
 def has_begun(folder: Path) -> bool:
     """Whether the folder holds any part of a run."""
     return any(os.path.lexists(folder / name) for name in _CONTENT)
+
+
+def files_of_run(folder: Path) -> list[Path]:
+    """The files that a run has written in the folder, apart from its report."""
+    return [path for name in _CONTENT for path in (folder / name, *(folder / name).rglob("*"))]
 
 
 def read_result(folder: Path) -> dict[str, Any]:
@@ -67,10 +74,10 @@ def result_if_whole(folder: Path) -> dict[str, Any] | None:
 def record_failure(folder: Path, error: Exception) -> None:
     """Write `error.txt`: the message on its first line, and then the traceback."""
     failure = as_run_error(error)
-    with suppress(OSError):  # a full disk must not hide the first error
-        folder.mkdir(parents=True, exist_ok=True)
-        text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
-        (folder / "error.txt").write_text(text, encoding="utf-8", errors="replace")
+    text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
+    # A full disk must not hide the first error.
+    with suppress(OSError), atomic(folder / "error.txt", durable=False) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -121,7 +128,12 @@ def _write_settings(path: Path, settings: Settings) -> None:
     config = json.loads(json.dumps({"format": FORMAT, **settings.to_flat()}))  # plain values
     del config["out"]
     with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
-        scratch.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+        mark = _REQUEST_MARK if path.name == REQUESTED else ""
+        scratch.write_text(mark + yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+
+def _is_request(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_REQUEST_MARK.encode())
 
 
 def _lines(records: Sequence[dict[str, Any]]) -> str:
@@ -134,11 +146,20 @@ class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.out)
         self._records_written = 0
+        # What the run would replace, beside its content.
+        self._extras = [REQUESTED, "error.txt", *(["tensorboard"] if settings.tensorboard else [])]
 
     def check_free(self, names: Sequence[str] = _CONTENT) -> None:
         """Refuse a place where a run would overwrite something, or could not be written."""
         if found := [name for name in names if os.path.lexists(self.path / name)]:
             raise self._taken(found[0])
+        is_ours = _is_request(self.path / REQUESTED)  # a run failed here before it began
+        for name in () if is_ours else self._extras:
+            if os.path.lexists(self.path / name):
+                raise InputError(
+                    f"{self.path} holds a {name} that the run would replace. Move that, or give "
+                    "another 'out' folder."
+                )
         existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"{existing} is not a folder that can be written. Change 'out'.")
@@ -171,6 +192,8 @@ class RunFolder:
         with atomic(self.path / "rounds.jsonl", sole_writer=True) as scratch:
             scratch.write_text(_lines(records), encoding="utf-8")
         self._records_written = len(records)
+        for name in _CONTENT:  # an earlier release left them open
+            make_private(self.path / name)
         for name in (REQUESTED, "error.txt"):
             (self.path / name).unlink(missing_ok=True)
 

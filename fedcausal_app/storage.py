@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import re
+import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,30 @@ def free_path(path: str | os.PathLike[str], overwrite: bool, flag: str = "--out"
     return out
 
 
+def check_not_input(
+    out: Path, inputs: Iterable[str | os.PathLike[str]], flag: str = "--out"
+) -> None:
+    """Raise `InputError` if writing `out` would replace one of the files that a command reads."""
+    if out.exists():
+        for path in map(user_path, inputs):
+            if path.exists() and path.samefile(out):
+                raise InputError(f"{out} is an input of this command. Give another {flag}.")
+
+
+def make_private_folder(folder: Path) -> None:
+    """Create a folder and its missing parents, which only this user can then open."""
+    missing = takewhile(lambda path: not path.exists(), [folder, *folder.parents])
+    for path in reversed(list(missing)):
+        path.mkdir(mode=0o700, exist_ok=True)
+
+
+def make_private(path: Path) -> None:
+    """Take other users' rights off a file or folder, if it exists and this user may."""
+    with suppress(OSError):
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+            path.chmod(mode & ~0o077)
+
+
 def cache_folder() -> Path:
     """Where decoded images and features are kept."""
     if configured := os.environ.get("FEDCAUSAL_CACHE"):
@@ -49,11 +74,13 @@ def cache_folder() -> Path:
 def atomic(path: Path, sole_writer: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block ends without an error.
 
-    A sole writer reuses one scratch name, and so replaces what a killed process left there.
+    Only this user can read the file. A sole writer reuses one scratch name, and so replaces what a
+    killed process left there.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_private_folder(path.parent)
     scratch = path.with_name(f".{path.name if sole_writer else uuid.uuid4().hex}.partial")
     try:
+        scratch.touch(0o600)
         yield scratch
         if durable:
             with scratch.open("rb+") as file:
@@ -79,7 +106,7 @@ def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
     """Lock a folder against other processes, or raise `InputError(busy)` after `seconds`."""
     from filelock import FileLock, Timeout
 
-    folder.mkdir(parents=True, exist_ok=True)
+    make_private_folder(folder)
     try:
         lock = FileLock(folder / ".lock").acquire(seconds)
     except Timeout:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from fedcausal_app.storage import cache_folder
 
-# The cache's folders, and the files in each that a run can make again.
+# The cache's folders, and the files in each that a run can make again. Hashes name them, so that
+# a user's own files in such a folder are left alone.
+_HASH = "[0-9a-f]" * 32 + "*"
 _TRIMMED = {
-    "images": ("*.npy", "*.json", "*.draft", ".*.partial"),
-    "features": ("*/*.safetensors", "*/.*.partial"),
-    "encoders": ("*.json",),
+    "images": (f"{_HASH}.npy", f"{_HASH}.json", f"{_HASH}.draft", f".{_HASH}.partial"),
+    "features": (f"{_HASH}/{_HASH}.safetensors", f"{_HASH}/.{_HASH}.partial"),
+    "encoders": (f"{_HASH}.json",),
 }
 # A stored run may need these, and nothing can make them again.
 KEPT = ("datasets", "sites")

@@ -1,9 +1,12 @@
-"""Keep the Ray that we or Flower's simulation start from reaching outside this machine."""
+"""Keep the Ray that we or Flower's simulation start to this machine, and to this user."""
 
 import os
+import secrets
 import sys
 from importlib.util import find_spec
 from typing import Any
+
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
 
 def quieten_ray_in_simulation() -> None:
@@ -13,10 +16,15 @@ def quieten_ray_in_simulation() -> None:
 
 
 def quieten_ray() -> None:
-    """Turn off Ray's usage reports and keep it on loopback. Call it before Ray is imported."""
+    """Turn off Ray's usage reports, and keep it on loopback behind a token.
+
+    Call it before Ray is imported.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if os.environ.get("RAY_ADDRESS", "local") == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
+        if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            _require_token()
 
     from ray._private.node import Node
 
@@ -29,3 +37,13 @@ def quieten_ray() -> None:
             start_api_server(node, **arguments)
 
     setattr(Node, "start_api_server", start_only_for_dashboard)  # noqa: B010
+
+
+def _require_token() -> None:
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    # Ray may have been imported already, and have read the variables then.
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()

@@ -17,7 +17,7 @@ from fedcausal_app.cli.flags import TrustCode
 from fedcausal_app.cli.model_flags import remark, tell_event, with_progress
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.events import Job, listening
-from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, free_path
+from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, check_not_input, free_path
 
 if TYPE_CHECKING:
     from fedcausal_app.inference.model import Model, Prediction
@@ -43,6 +43,8 @@ def predict(
     with listening(tell_event):
         loaded = api.load(model, device, adapt, backbone, trust_code, set=pairs)
         paths = loaded.files_in(images)
+    if out:
+        check_not_input(out, [*images, *paths, *loaded.own_files()])
     for text in loaded.skipped:
         remark(f"Warning: {text}")
     if loaded.adapt:

@@ -111,6 +111,15 @@ def log(site: Site, as_json: Json = False) -> None:
     return print(f"Verified {entry['number']:,} entries. The last has the hash {entry['hash']}.")
 
 
+@app.command("restart-record")
+def restart_record(site: Site) -> None:
+    """Set a broken record aside, and begin a new one that names it."""
+    from fedcausal_app.deployment.site.record import Record
+
+    old = Record(_profile(site).state).restart(getpass.getuser())
+    print(printable(f"The broken record is kept as {old}." if old else "The record is whole."))
+
+
 def _describe_entry(entry: dict[str, Any]) -> str:
     from fedcausal_app.deployment.site.approvals import SHORT
     from fedcausal_app.deployment.site.replies import in_words
@@ -127,6 +136,10 @@ def _describe_entry(entry: dict[str, Any]) -> str:
             return f"{entry['by']} {entry['decision']} {short}."
         case "reply":
             return f"{entry['kind']}: {in_words(entry)}"
+        case "end lost":
+            return "record-end.json was damaged, so a cut before this line would not show."
+        case "restart":
+            return f"{entry['by']} began this record. The broken one is {entry['kept_as']}."
     return "The server revoked this site."
 
 

@@ -21,6 +21,7 @@ from fedcausal_app.errors import DeclinedError, InputError
 from fedcausal_app.events import Event, EventSink, listening
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
+from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
 from fedcausal_app.privacy.policy import PrivacyPolicy
@@ -59,7 +60,8 @@ class DeployedSite:
         try:
             request = unpack(REQUESTS[kind], content)
             profile, plan = read_profile(self._profile_path), Plan.from_json(request.plan)
-            with listening(_to_console(Progress(profile.state), plan.settings)):
+            console = _to_console(Progress(profile.state), plan.settings)
+            with listening(console), at_revision(plan.encoder.revision if plan.encoder else ""):
                 runtime = self._runtime(profile, plan, isinstance(request, RollCall))
                 reply = respond(runtime, request)
                 if isinstance(request, Delivery) and self._on_model and runtime.received:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fedcausal_app.datasets import SiteData
-from fedcausal_app.storage import atomic
+from fedcausal_app.storage import atomic, make_private_folder
 
 
 def fingerprint(data: SiteData, key: bytes) -> str:
@@ -24,10 +24,9 @@ def fingerprint(data: SiteData, key: bytes) -> str:
 def secret_in(folder: Path) -> bytes:
     """The site's secret key for `fingerprint`, which is made on first use."""
     path = folder / "secret"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_private_folder(folder)
     with FileLock(folder / ".secret.lock"):
         if not path.exists():
             with atomic(path) as scratch:
-                scratch.touch(0o600)
                 scratch.write_bytes(secrets.token_bytes(32))
     return path.read_bytes()

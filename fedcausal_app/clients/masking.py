@@ -48,7 +48,6 @@ def answer_securely(
     result = answer_stage(stage.record, stage.seat, path.read_bytes, digits)
     if result.secrets:
         with atomic(path, sole_writer=True, durable=False) as scratch:
-            scratch.touch(0o600)
             scratch.write_bytes(result.secrets)
     else:
         path.unlink()  # so that the site can never give both kinds of share

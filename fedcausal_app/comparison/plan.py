@@ -16,7 +16,7 @@ from fedcausal_app.names import name_key
 from fedcausal_app.resolution import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten, merge
-from fedcausal_app.settings.schema import IF_TUNED, Privacy
+from fedcausal_app.settings.schema import IF_TUNED, REFERENCE_METHODS, Privacy
 from fedcausal_app.storage import json_sha256
 
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
@@ -74,16 +74,38 @@ def plan_table(recipe: Recipe, out: Path, survey: Survey) -> Table:
         name = str(own.pop("name", own.get("method", "")))
         if "method" not in own:
             raise InputError(f"The row {name!r} names no method. Give it `method: NAME`.")
-        base = merge([recipe.settings, own])
-        for swept in _points(recipe.sweep, base, own):
+        own_recipe = _without_other_methods_keys(recipe, own)
+        base = merge([own_recipe.settings, own])
+        for swept in _points(own_recipe.sweep, base, own):
             label = ", ".join(filter(None, [name, _spell(swept)]))
             given = merge([base, swept])
             holdouts = _holdouts(recipe, given, survey)
-            cells = [_cell(recipe, given, own, holdout, out, survey) for holdout in holdouts]
+            cells = [_cell(own_recipe, given, own, holdout, out, survey) for holdout in holdouts]
             if rows.setdefault(label, Row(label, cells)).cells != cells:
                 raise InputError(f"Two rows are called {label!r}. Give each its own `name`.")
     planned = list(rows.values())
     return Table(recipe.title or Path(planned[0].cells[0].first[0].data).name, recipe, planned)
+
+
+def _without_other_methods_keys(recipe: Recipe, row: Mapping[str, Any]) -> Recipe:
+    """The recipe as it holds for one row. Only a user's method itself knows its keys."""
+
+    def prefixes(row: Mapping[str, Any]) -> set[str]:
+        given = merge([recipe.settings, flatten(row)])
+        method = given.get("base-method" if given["method"] in REFERENCE_METHODS else "method")
+        name = str(method).partition("+")[0]
+        return {f"{registry.load(name).name}."} if ":" in name else set()
+
+    named = [other for other in recipe.methods if "method" in other]
+    built_in = {f"{name}." for name in registry.METHODS}
+    foreign = tuple(set().union(*map(prefixes, named)) - prefixes(row) - built_in)
+    parts = {"settings": recipe.settings, "grid": recipe.grid, "sweep": recipe.sweep}
+    return recipe.model_copy(
+        update={
+            name: {key: value for key, value in part.items() if not key.startswith(foreign)}
+            for name, part in parts.items()
+        }
+    )
 
 
 def identity(settings: Settings) -> dict[str, Any]:

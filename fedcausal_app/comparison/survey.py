@@ -58,13 +58,13 @@ class Survey:
     def sites(self, settings: Settings) -> int:
         """How many sites train. Raises `InputError` for unknown targets or too many clients."""
         keys = {"data", "domains", "target", "clients", "clients_per_domain", "images_per_domain"}
-        key = settings.model_dump_json(include=keys), *settings.listing().values()
+        key = settings.model_dump_json(include=keys), repr(settings.listing())
         if key not in self._sites:
             self._sites[key] = len(open_data(settings).sources) if self._find(settings) else 0
         return self._sites[key]
 
     def _find(self, settings: Settings) -> _Found | None:
-        key = settings.data, settings.domains, settings.severity, *settings.listing().values()
+        key = settings.data, settings.domains, settings.severity, repr(settings.listing())
         if key not in self._found:
             try:
                 with without_downloads(self._is_dry):

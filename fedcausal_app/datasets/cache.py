@@ -30,6 +30,8 @@ from fedcausal_app.storage import (
     cache_folder,
     file_sha256,
     json_sha256,
+    make_private,
+    make_private_folder,
     read_json,
     write_json,
 )
@@ -62,6 +64,8 @@ def decode_all(
 ) -> Decoded:
     """Load the images from the cache, or decode them into it. A hit needs no right to write."""
     reader = reader or Reader()
+    for kind in ("images", "features", "datasets"):  # an earlier release left them open
+        make_private(cache_folder() / kind)
     contents = [content_hash(source) for source in sources]
     store = _store_of(contents, preprocessing, reader)
     with suppress(*_ABSENT_OR_DAMAGED):
@@ -78,7 +82,7 @@ def decode_all(
 def writing_cache(folder: Path) -> Iterator[None]:
     """Create a cache folder, and turn an `OSError` within the block into advice for the user."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         yield
     except OSError as error:
         raise InputError(

@@ -45,6 +45,7 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
     if metadata and not settings.layout and not is_first:
         collection = read_metadata(root, metadata, images, settings, rest.warnings)
     if collection:
+        collection.tables = metadata
         for path in metadata:
             del rest.ignored[str(path)]
     else:

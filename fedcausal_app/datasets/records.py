@@ -69,6 +69,12 @@ class Collection:
     columns: dict[str, str] = field(default_factory=dict)  # role: the column that has it
     # A column, file or folder that is no image to learn from: why it was passed over.
     ignored: dict[str, str] = field(default_factory=dict)
+    tables: list[Path] = field(default_factory=list)  # the label files that were read
+
+    def files(self) -> list[Path]:
+        """The label files, and every file that was listed as an image."""
+        images = [record.image for record in self.records if isinstance(record.image, Path)]
+        return [*self.tables, *images, *map(Path, self.skipped)]
 
     def by_domain(self) -> dict[str, list[Record]]:
         """The records in order of domain and class, with one spelling for each name."""

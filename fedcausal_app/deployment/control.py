@@ -25,7 +25,7 @@ def controlling(connection: Connection) -> Iterator[Control]:
             yield control
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
-        fix = " Its control routes answer only on the server." if status == 403 else ""
+        fix = " It takes runs only on the server, from its own user." if status == 403 else ""
         raise RunError(f"{address} refused: {status}.{fix}") from error
     except httpx.TransportError as error:
         raise RunError(

@@ -28,6 +28,7 @@ def pack_encoder(name: str, out: Path) -> str:
         with network.downloading():
             network.pack(folder)
         write_json(folder / PACKED, {"name": names_of(name)[-1]})
+        (folder / PACKED).chmod(0o644)  # like the public weights, which a service's user reads
         _check_same(name, f"{library}:local-dir:{folder}")
         folder.rename(out)
     return f"{library}:local-dir:{out.absolute()}"

@@ -224,8 +224,6 @@ def _start_script(command: str) -> str:
 
 
 def _write(path: Path, content: bytes | str, mode: int = 0o600) -> None:
-    for folder in reversed(path.parents):
-        folder.mkdir(mode=0o700, exist_ok=True)
     with atomic(path) as scratch:
-        scratch.touch(mode)
+        scratch.chmod(mode)
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -1,6 +1,7 @@
 """The reverse proxy, which lets only the sites' routes through to the SuperLink.
 
-Flower's control and runtime routes share the SuperLink's port and take no credentials.
+Flower's control and runtime routes share the SuperLink's port and take no credentials, so only
+its own user on its own machine may reach them.
 """
 
 import os

@@ -23,7 +23,7 @@ from fedcausal_app.deployment.provision import write_configs
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.deployment.site.node import Node
-from fedcausal_app.environment import flower_environment, using_environment
+from fedcausal_app.environment import SUPERLINK, flower_environment, using_environment
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.names import printable
 from fedcausal_app.storage import locked
@@ -84,7 +84,8 @@ def serve_site(given: str | Path) -> None:
 def superlink_command(server: ServerFolder) -> list[str]:
     """Return the command that starts a SuperLink on loopback, with TLS and node authentication."""
     return [
-        *("flower-superlink", "--host", "127.0.0.1", "--port", str(server.config.control_port)),
+        *SUPERLINK,
+        *("--host", "127.0.0.1", "--port", str(server.config.control_port)),
         *("--ssl-ca-certfile", str(server.path / "ca.crt")),
         *("--ssl-certfile", str(server.path / "server.crt")),
         *("--ssl-keyfile", str(server.path / "server.key")),

@@ -33,6 +33,7 @@ def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:
 
 def _finish(run: Settings, folder: Path) -> None:
     result_if_whole(folder)  # sets a damaged result aside, to be remade from the checkpoint
+    (folder / "error.txt").unlink(missing_ok=True)  # of an earlier attempt
     try:
         run_inline(run, lambda event: None, resume=has_begun(folder))
     except DamagedFileError as error:

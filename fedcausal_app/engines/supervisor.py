@@ -16,12 +16,12 @@ from pathlib import Path
 
 import psutil
 
-from fedcausal_app.environment import free_port
+from fedcausal_app.environment import SUPERLINK, free_port
 
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"
 _START_SECONDS = 300
-_SUPERLINK = "flower-superlink --insecure --simulation --disable-runtime-dependency-installation"
+_SIMULATING = ("--insecure", "--simulation", "--disable-runtime-dependency-installation")
 
 
 def _pause() -> None:
@@ -47,7 +47,9 @@ def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
     deadline = time.monotonic() + _START_SECONDS
     for _ in range(3):
         port = free_port()
-        superlink = _start(scratch, *_SUPERLINK.split(), "--host", "127.0.0.1", "--port", str(port))
+        superlink = _start(
+            scratch, *SUPERLINK, *_SIMULATING, "--host", "127.0.0.1", "--port", str(port)
+        )
         while superlink.poll() is None and time.monotonic() < deadline:
             if _listens(superlink.pid, port):
                 return superlink, port

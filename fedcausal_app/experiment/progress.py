@@ -18,9 +18,16 @@ from fedcausal_app.names import printable
 _SECONDS_BETWEEN_LINES = 5
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on unheard. By default Rich ends the process, and with it a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def plain_console(stderr: bool = False) -> Console:
     """A console that prints users' text as it is."""
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     return console

@@ -185,6 +185,7 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
         "options": method.flat_options(),
     }
     if settings.method == "local":  # each of its runs decides for itself
+        update["local_epochs"] = settings.local_epochs
         update["options"] |= {
             f"{IF_TUNED}.{k}": v for k, v in settings.options_of(IF_TUNED).items()
         }

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.server.history import Record
+from fedcausal_app.storage import make_private_folder
 
 
 def check_installed() -> None:
@@ -21,6 +22,7 @@ class TensorBoardLog:
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        make_private_folder(folder)
         for path in folder.glob("events.out.tfevents.*"):  # a resumed run logs its rounds again
             path.unlink()
         self._writer, self._logged = SummaryWriter(str(folder)), 0

@@ -19,6 +19,7 @@ from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
+from fedcausal_app.storage import atomic, make_private_folder
 from fedcausal_app.windows import Scale
 
 _HEADING = "\n## At one site\n"
@@ -53,7 +54,7 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
 
     out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
+    make_private_folder(out.parent)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         folder = Path(scratch) / "model"
         _copy_weights_and_code(model.folder, folder)
@@ -62,15 +63,15 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         description |= _as_it_read(model, images.scale, familiar)
         description |= model_files.write_site_fit(folder, site)
         model_files.write_description(folder, description)
-        (folder / "README.md").write_text(_card(model.folder / "README.md", site), encoding="utf-8")
+        with atomic(folder / "README.md") as card:
+            card.write_text(_card(model.folder / "README.md", site), encoding="utf-8")
         folder.rename(out)
 
 
 def _copy_weights_and_code(old: Path, new: Path) -> None:
     for file in (old / "model.safetensors", *old.rglob("*.py")):
-        copy = new / file.relative_to(old)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        with atomic(new / file.relative_to(old)) as scratch:
+            shutil.copyfile(file, scratch)
 
 
 def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str, Any]:

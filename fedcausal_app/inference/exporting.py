@@ -19,7 +19,7 @@ from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.events import tell
 from fedcausal_app.inference.model import Model
 from fedcausal_app.models.resizing import FILTERS, crop_and_resize
-from fedcausal_app.storage import FORMAT, atomic
+from fedcausal_app.storage import FORMAT, atomic, check_not_input
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _TOLERANCE = 1e-3  # on noise, which is harder than real images
@@ -57,6 +57,7 @@ def export_onnx(
     model = Model(
         path, "cpu", adapt=False, backbone=backbone, trust_code=trust_code, precision="fp32"
     )
+    check_not_input(out, model.own_files())
     for text in model.skipped:
         tell("warning", text)
     if (kind := model.preprocessing.interpolation) not in FILTERS:

@@ -32,10 +32,12 @@ from fedcausal_app.inference.labelled import (
 from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, Source, each_image, read_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
+from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
 from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.run_folder import files_of_run
 from fedcausal_app.settings.layers import absolute_backbone, reading_settings
 from fedcausal_app.storage import damaged, user_path
 from fedcausal_app.trust import import_stored
@@ -106,7 +108,8 @@ class Model:
                 raise InputError("This model holds its own backbone. Leave out --backbone.")
             name = absolute_backbone(backbone) if backbone else description["backbone"]
             self.backbone_name: str = name
-            with seeded(0):  # building draws random weights; keep the caller's random state
+            # Building draws random weights, and must keep the caller's random state.
+            with seeded(0), at_revision((description["encoder"] or {}).get("revision", "")):
                 self.network, self.views = model_files.rebuild(description, weights, name)
             self.calibration = model_files.read_calibration(folder, description)
             self.site = model_files.read_site_fit(folder, description)  # what `calibrate` added
@@ -141,6 +144,13 @@ class Model:
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+    def own_files(self) -> list[Path]:
+        """The files of the model, of its run, and of its encoder if that lies in a folder."""
+        encoder = self.backbone_name.partition(":local-dir:")[2]
+        files = [*self.folder.rglob("*"), *(Path(encoder).glob("*") if encoder else ())]
+        ours = [path for path in files if path.suffix not in (".csv", ".html", ".onnx")]
+        return ours + files_of_run(self.folder.parent)
 
     def sentences(self) -> list[str]:
         """How it is calibrated, and what it lacks."""

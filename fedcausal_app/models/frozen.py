@@ -1,7 +1,8 @@
 """A frozen encoder's description, and the backbone that replaces it with cached features."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import inference_batch, to_arrays
 from fedcausal_app.models.libraries import find_network, software_behind
+from fedcausal_app.models.libraries.hub import at_revision, revision_of
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.views import Mix
 from fedcausal_app.preprocessing import Preprocessing
@@ -33,6 +35,7 @@ class Encoder:
     width: int
     preprocessing: Preprocessing
     compatibility: Release = FIRST
+    revision: str = ""  # ORG/NAME@COMMIT, if its files came from the hub
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
@@ -42,9 +45,12 @@ class Encoder:
 
     def load(self) -> Backbone:
         """Build the frozen backbone. Raises `InputError` if its weights or features changed."""
-        backbone = _build(self.name, self.preprocessing.size, self.pretrained, self.compatibility)
+        size = self.preprocessing.size
+        with at_revision(self.revision):
+            backbone = _build(self.name, size, self.pretrained, self.compatibility)
+            weights_sha256 = _identify(self.name, self.pretrained, backbone)[0]
         backbone.set_preprocessing(self.preprocessing)
-        if _identify(self.name, self.pretrained, backbone)[0] != self.weights_sha256:
+        if weights_sha256 != self.weights_sha256:
             raise InputError(
                 f"The weights of {self.name} are not those that the run began with. "
                 "Restore them, or train again."
@@ -95,6 +101,17 @@ def describe_encoder(
 
     if not (pretrained and is_published(name)):
         return describe()
+    return replace(_cached(describe, name, size, compatibility), revision=find_revision(name))
+
+
+def find_revision(name: str) -> str:
+    """The `ORG/NAME@COMMIT` of a published backbone's files. Empty if they are not the hub's."""
+    return "" if ":local-dir:" in name else revision_of(find_network(name).files())
+
+
+def _cached(
+    describe: Callable[[], Encoder], name: str, size: int | None, compatibility: Release
+) -> Encoder:
     files = find_network(name).identify()
     key = json_sha256([name, size, compatibility, files, software_behind(name)])
     path = cache_folder() / "encoders" / f"{key}.json"

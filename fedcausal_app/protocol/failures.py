@@ -14,7 +14,9 @@ from fedcausal_app.protocol.packing import VersionError
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 110, 111, 112
 DECLINED, AWAITS_APPROVAL = 113, 114
 _OF_VERSION_1 = (100, 101, 102)
-_NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory")  # torch's
+# As torch and NVIDIA's libraries word them.
+_NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|ALLOC\w*_FAILED")
+_GPU_FAULT = re.compile(r"AcceleratorError|CUDA error|cuDNN error|CU[A-Z]+_STATUS_")
 
 
 def pack_error(error: Exception) -> Error:
@@ -22,12 +24,17 @@ def pack_error(error: Exception) -> Error:
     if isinstance(error, InputError):
         return Error(DECLINED if isinstance(error, DeclinedError) else BAD_INPUT, str(error))
     summary = one_line(error)
-    is_memory = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(summary))
+    is_memory = _is_out_of_memory(error)
     if is_memory:
         summary = "it ran out of memory. Set a lower 'micro-batch'."
-    is_machine = is_memory or (isinstance(error, OSError) and error.errno is not None)
+    is_system = isinstance(error, OSError) and error.errno is not None
+    is_machine = is_memory or is_system or bool(_GPU_FAULT.search(summary))
     reason = "\n".join([summary, *traceback.format_exception(error)])
     return Error(MACHINE_FAILED if is_machine else SITE_FAILED, reason)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(one_line(error)))
 
 
 def discreet(error: Exception) -> Error:
@@ -42,7 +49,7 @@ def discreet(error: Exception) -> Error:
     kind = type(error).__name__
     if isinstance(error, OSError) and error.errno:
         kind = os.strerror(error.errno)
-    elif packed.code == MACHINE_FAILED:
+    elif _is_out_of_memory(error):
         kind = "it ran out of memory. Set a lower 'micro-batch' in its profile"
     return Error(packed.code, f"{kind}. Its own log has the details.")
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcausal_app.arrays import Arrays, select
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.storage import cache_folder, make_private_folder
 
 MOST_IN_MEMORY = 2**28  # bytes
 Place = tuple[int, np.dtype[Any], tuple[int, ...]]
@@ -31,7 +31,7 @@ class ReplyStore:
             return arrays
         if self._file is None:  # /tmp is often memory, so it is the second choice
             with suppress(OSError):
-                cache_folder().mkdir(parents=True, exist_ok=True)
+                make_private_folder(cache_folder())
             folder = cache_folder() if os.access(cache_folder(), os.W_OK) else None
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)

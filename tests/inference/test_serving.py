@@ -3,6 +3,7 @@
 import base64
 import http.client
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pydicom.examples
 import pytest
 import tritonclient.http as triton
+import uvicorn
 from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
@@ -20,6 +22,7 @@ from support import CLASSES, OFFLINE, call_main, contents, noise, save_image
 from tritonclient.utils import InferenceServerException
 
 import fedcausal_app
+from fedcausal_app.inference.serving import connection, guard
 from fedcausal_app.inference.serving.routes import create_app
 
 TOKEN = "0123456789abcdef"
@@ -163,3 +166,30 @@ def test_without_a_token_only_this_machine_is_served(model, domains, capsys, mon
             for headers in ({}, {"Host": "other.example"}, {"Origin": "http://other.example"})
         ]
     assert statuses == [200, 403, 403]
+
+
+def test_idle_and_half_sent_connections_are_closed(model, monkeypatch):
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.3)
+    monkeypatch.setattr(guard, "BODY_SECONDS", 0.3)
+    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n"
+    health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    server = uvicorn.Server(uvicorn.Config(create_app(model), http=connection.TimedConnection))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(server.run, [listener])
+        try:
+            answers = []
+            for sent in (b"", head[:30], head + b"half", health + head[:30]):
+                with socket.create_connection(listener.getsockname(), timeout=30) as client:
+                    client.sendall(sent)
+                    answers.append(client.makefile("rb").read()[9:12])  # until it is closed
+        finally:
+            server.should_exit = True
+    assert answers == [b"", b"", b"408", b"200"]
+
+
+def test_a_half_sent_upload_does_not_hold_off_a_stop(model):
+    with socket.socket() as client, serving("serve", str(model.folder), "--port", "0") as address:
+        host, port = address.split(":")
+        client.connect((host, int(port)))
+        client.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\nx")
+        assert httpx.get(f"http://{address}/health", trust_env=False).is_success

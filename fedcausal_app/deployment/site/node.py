@@ -35,7 +35,8 @@ _MOST_WAITING = 16  # messages
 
 def say(text: str) -> None:
     """Print a line on the site's console."""
-    print(f"{time.strftime('%H:%M:%S')} {printable(text)}", flush=True)
+    with suppress(BrokenPipeError):  # the site goes on when nobody reads its console
+        print(f"{time.strftime('%H:%M:%S')} {printable(text)}", flush=True)
 
 
 class Node:

@@ -4,13 +4,23 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from fedcausal_app.errors import RunError
-from fedcausal_app.storage import FORMAT, check_format, read_json, timestamp, write_json
+from fedcausal_app.errors import DamagedFileError, RunError
+from fedcausal_app.storage import (
+    FORMAT,
+    check_format,
+    file_sha256,
+    make_private_folder,
+    read_json,
+    set_aside,
+    timestamp,
+    write_json,
+)
 
 _START = "0" * 64
 
@@ -27,8 +37,30 @@ class Record:
 
     def append(self, event: str, **fields: Any) -> None:
         """Add an entry, and wait until it is on the disk."""
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._lock(), self.path.open("a+b") as file:
+        make_private_folder(self.path.parent)
+        with self._lock():
+            try:
+                self._end()
+            except BrokenRecordError:  # as after a power cut. The record itself then says so
+                self._append("end lost", {"kept_as": set_aside(self._end_path).name})
+            self._append(event, fields)
+
+    def restart(self, user: str) -> Path | None:
+        """If the record is broken, set it aside and begin another. Returns the old one's path."""
+        with self._lock():
+            with suppress(BrokenRecordError):
+                list(self.read())
+                return None
+            self.path.touch(0o600)
+            old = set_aside(self.path)
+            if self._end_path.exists():
+                set_aside(self._end_path)
+            self._append("restart", {"kept_as": old.name, "sha256": file_sha256(old), "by": user})
+        return old
+
+    def _append(self, event: str, fields: dict[str, Any]) -> None:
+        self.path.touch(0o600)
+        with self.path.open("a+b") as file:
             count, previous, size = self._end()
             file.seek(size)
             for line in file.readlines():  # what a crash left before the end was pinned
@@ -77,15 +109,19 @@ class Record:
     def _end(self) -> tuple[int, str, int]:
         if not self._end_path.exists():
             return 0, _START, 0
-        end = read_json(self._end_path)
-        return int(end["count"]), str(end["hash"]), int(end["size"])
+        try:
+            end = read_json(self._end_path)
+            return int(end["count"]), str(end["hash"]), int(end["size"])
+        except (DamagedFileError, KeyError, TypeError):
+            raise self._broken(f"{self._end_path.name} is damaged") from None
 
     def _lock(self) -> FileLock:
         return FileLock(self.path.with_suffix(".lock"))
 
     def _broken(self, how: str) -> BrokenRecordError:
         return BrokenRecordError(
-            f"The record {self.path} is broken: {how}. Compare it with a copy."
+            f"The record {self.path} is broken: {how}. Compare it with a copy. "
+            "`fedcausal site restart-record` sets it aside, and begins a new one."
         )
 
 

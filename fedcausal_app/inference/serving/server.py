@@ -9,6 +9,7 @@ import uvicorn
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import tell
+from fedcausal_app.inference.serving.connection import TimedConnection
 from fedcausal_app.inference.serving.guard import is_loopback
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 TOKEN_VARIABLE = "FEDCAUSAL_TOKEN"
 _SHORTEST_TOKEN = 16
 _MOST_CONNECTIONS = 256
+_SECONDS_TO_FINISH = 5  # for the requests that are under way at a stop
 
 
 def serve(load: Callable[[], "Model"], host: str, port: int, token: str | None) -> None:
@@ -41,7 +43,11 @@ def serve(load: Callable[[], "Model"], host: str, port: int, token: str | None) 
         if not is_loopback(host):
             tell("warning", "Images and the token travel as plain HTTP. Put a TLS proxy in front.")
         config = uvicorn.Config(
-            create_app(model, token), log_level="warning", limit_concurrency=_MOST_CONNECTIONS
+            create_app(model, token),
+            http=TimedConnection,
+            log_level="warning",
+            limit_concurrency=_MOST_CONNECTIONS,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         listener.listen(config.backlog)
         name = f"[{host}]" if ":" in host else host

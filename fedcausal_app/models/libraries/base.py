@@ -2,8 +2,8 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, as_input_error
+from fedcausal_app.models.libraries.hub import offline
 from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.storage import file_sha256_once, json_sha256, visible_files
@@ -91,32 +92,19 @@ class Network(ABC):
 
         return as_input_error(message)
 
-    def building(self) -> AbstractContextManager[None]:
-        """Turn what a library raises on files that were not made for it into an `InputError`."""
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Turn what a library raises on files that were not made for it into an `InputError`.
+
+        A model in a folder can download nothing within the block.
+        """
         fix = "Check 'image-size', and that its files are whole and were saved by that library."
-        return as_input_error(lambda reason: f"Cannot build {self.name} ({reason[:200]}). {fix}")
+        with (
+            as_input_error(lambda reason: f"Cannot build {self.name} ({reason[:200]}). {fix}"),
+            offline() if self.folder else nullcontext(),
+        ):
+            yield
 
 
 def _after(prefix: str, text: str) -> str | None:
     return text.removeprefix(prefix) if text.startswith(prefix) else None
-
-
-def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
-    """The first of these files that a repository has. A copy on this machine needs no network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    repository, _, pinned = repository.partition("@")
-    revision = pinned or None
-    for name in alternatives:
-        if isinstance(path := try_to_load_from_cache(repository, name, revision=revision), str):
-            return Path(path)
-    failures = []
-    for name in alternatives:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision))
-        except Exception as error:
-            failures.append(type(error).__name__)
-    raise OSError(
-        f"{failures[0]}; on a machine with a network, `hf download {repository}` puts them in "
-        "$HF_HOME, which can be copied"
-    )

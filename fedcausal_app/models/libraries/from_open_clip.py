@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,12 +13,16 @@ from torch import Tensor, nn
 
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.hub import from_hub
 from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _PIXEL_KEYS = ("mean", "std", "interpolation", "resize_mode")
+_NAMES_CODE = re.compile(
+    r'"(auto_map|quantization_config|\w+_implementation\w*)": (?!null|"sdpa"|"eager")'
+)
 # Stands in for the image tower while the text tower is built, and is then thrown away.
 _TINY_VISION = {"image_size": 1, "patch_size": 1, "width": 8, "head_width": 8, "layers": 1}
 
@@ -118,7 +123,22 @@ class OpenClipNetwork(Network):
     def _config(self) -> str:
         return self.architecture if self.published else f"local-dir:{self._weights().parent}"
 
+    def _check_text_tower(self) -> None:
+        """A text tower from transformers has a configuration of its own, which can name code."""
+        if self.published:  # open_clip's own list
+            return
+        own = json.loads((self._weights().parent / "open_clip_config.json").read_bytes())
+        if name := own["model_cfg"].get("text_cfg", {}).get("hf_model_name"):
+            is_folder = Path(name).is_dir()
+            path = Path(name, "config.json") if is_folder else from_hub(name, ["config.json"])
+            if found := _NAMES_CODE.search(json.dumps(json.loads(path.read_bytes()))):
+                raise InputError(
+                    f"The text tower of {self.name} asks for code that is not installed, by "
+                    f"{found[1]!r}. Name another backbone."
+                )
+
     def _create(self, **changes: Any) -> Any:
+        self._check_text_tower()
         with _quiet():  # it warns of random weights, which we replace ourselves
             return open_clip.create_model(
                 self._config(),

@@ -11,7 +11,8 @@ from torch import nn
 
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.hub import from_hub
 from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")

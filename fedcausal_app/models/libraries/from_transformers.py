@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import image_processors
-from fedcausal_app.models.libraries.base import Network, from_hub
+from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.hub import from_hub, offline
 from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.preprocessing import Preprocessing
 
@@ -97,17 +98,34 @@ class TransformersNetwork(Network):
 
         transformers.logging.set_verbosity_error()  # it reports the classifier that we leave out
         transformers.logging.disable_progress_bar()
-        if not pretrained:
-            folder = self._configuration()
+        folder = self.files()[0].parent if pretrained else self._configuration()
+        if (folder / "adapter_config.json").exists():  # it names a base model to download
+            raise InputError(f"{self.name} is a PEFT adapter. Merge it into its model, and save.")
+        with offline():
             config = transformers.AutoConfig.from_pretrained(folder, **_OWN_CODE_ONLY)
-            return transformers.AutoModel.from_config(config, dtype="float32", **_OWN_CODE_ONLY)
-        model, report = transformers.AutoModel.from_pretrained(
-            self.files()[0].parent, dtype="float32", output_loading_info=True, **_OWN_CODE_ONLY
-        )
+            self._keep_to_installed_code(config)
+            own = {"dtype": "float32", **_OWN_CODE_ONLY}
+            if not pretrained:
+                return transformers.AutoModel.from_config(config, **own)
+            model, report = transformers.AutoModel.from_pretrained(
+                folder, config=config, use_kernels=False, output_loading_info=True, **own
+            )
         missing = [key for key in report["missing_keys"] if not key.startswith("pooler.dense")]
         if missing:
             raise InputError(f"{self.name} has no weights for {missing[0]}. Restore its files.")
         return model
+
+    def _keep_to_installed_code(self, config: Any) -> None:
+        """Unset what would load kernels from the hub, or weights from a file that has no hash."""
+        if getattr(config, "quantization_config", None):
+            raise InputError(
+                f"{self.name} is quantised, which needs other code. Name its original."
+            )
+        config._attn_implementation_internal = config._experts_implementation_internal = None
+        vars(config).pop("transformers_weights", None)
+        for part in vars(config).values():
+            if hasattr(part, "sub_configs"):
+                self._keep_to_installed_code(part)
 
     def _preprocessing(self) -> Preprocessing:
         import transformers

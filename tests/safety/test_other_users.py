@@ -1,0 +1,94 @@
+"""Another user of the machine can submit nothing to our SuperLink or our Ray."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from deployed import Deployment, wait_for
+
+from fedcausal_app._flower.superlink import is_own_connection
+from fedcausal_app.environment import SUPERLINK, flower_environment, free_port
+
+pytestmark = pytest.mark.ray
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+
+ASK = """
+import http.client, os, ssl, sys
+user, port, has_tls, *paths = sys.argv[1:]
+trust = ssl._create_unverified_context()
+"".encode("idna")  # imports what the other user may not be able to read
+os.setuid(int(user))
+for path in paths:
+    own = {"context": trust} if has_tls else {}
+    kind = http.client.HTTPSConnection if has_tls else http.client.HTTPConnection
+    connection = kind("127.0.0.1", int(port), **own)
+    connection.request("POST", path, headers={"content-type": "application/protobuf"})
+    print(b"another user" in connection.getresponse().read())
+"""
+PATHS = ["/v1/control/start-run", "/v1/control/list-nodes", "/v1/runtime/pull-pending-tasks"]
+PATHS += ["/v1/fleet/../control/list-nodes", "/v1/fleet/pull-messages"]
+
+
+def refused(user, port, has_tls):
+    command = [sys.executable, "-c", ASK, str(user), str(port), "tls" * has_tls, *PATHS]
+    return [word == "True" for word in subprocess.check_output(command, text=True).split()]
+
+
+@needs_root
+def test_a_deployments_superlink_gives_other_users_only_the_sites_routes(tmp_path):
+    deployed = Deployment(tmp_path / "federation", ["north"])
+    try:
+        deployed.start("server")
+        wait_for(lambda: "Sites can connect" in deployed.log("server"))
+        assert refused(65534, deployed.control_port, True) == [True, True, True, True, False]
+        assert refused(0, deployed.control_port, True) == [False] * 5
+    finally:
+        deployed.close()
+
+
+@needs_root
+def test_a_simulations_superlink_gives_other_users_nothing():
+    port = free_port()
+    command = [*SUPERLINK, "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, env=flower_environment()) as superlink:
+        try:
+            wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            assert refused(65534, port, False) == [True] * 5
+        finally:
+            superlink.terminate()
+
+
+def test_a_connection_whose_client_has_gone_is_nobodys():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.create_connection(server.getsockname())
+        ends = client.getsockname(), server.getsockname()
+        assert is_own_connection(*ends)
+        client.close()
+        assert not is_own_connection(*ends)
+
+
+START_RAY = """
+import os, subprocess, sys
+import ray  # as a user's program may have done
+from fedcausal_app._flower.quiet_ray import quieten_ray
+quieten_ray()
+address = ray.init("local", num_cpus=1, include_dashboard=False).address_info["gcs_address"]
+print(ray.get(ray.remote(lambda: "served").remote()))
+ask = f'''
+import grpc
+try:
+    call = grpc.insecure_channel({address!r}).unary_unary("/ray.rpc.JobInfoGcsService/GetNextJobID")
+    print(call(b"", timeout=20))
+except grpc.RpcError as error:
+    print(error.code().name)
+'''
+print(subprocess.check_output([sys.executable, "-c", ask], env={}, text=True))
+"""
+
+
+def test_our_ray_serves_only_those_who_have_its_token():
+    environment = flower_environment() | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    said = subprocess.check_output([sys.executable, "-c", START_RAY], env=environment, text=True)
+    assert said.split()[-2:] == ["served", "UNAUTHENTICATED"]
