@@ -18,7 +18,7 @@ from deployed import FEDCAUSAL, one_site_a_domain, wait_for
 
 def main() -> None:
     data, out = (Path(path).absolute() for path in sys.argv[1:3])
-    backbone, pairs = sys.argv[3], ["secure-aggregation=true", *sys.argv[4:]]
+    backbone, pairs = sys.argv[3], sys.argv[4:]
     subprocess.run([*FEDCAUSAL, "deploy", "pack", backbone, "--out", out / "encoder"], check=True)
     os.environ |= {"HF_HOME": str(out / "no hub"), "FEDCAUSAL_CACHE": str(out / "cache")}
     profile = {"encoders": out / "encoder", "downloads": [], "require": "secure-aggregation"}

@@ -28,18 +28,25 @@ def wait_for(condition: Callable[[], object], seconds: float = 300) -> None:
         time.sleep(0.2)
 
 
+def classes_in(data: Path) -> list[str]:
+    """The classes of a <site>/<class>/<image> folder."""
+    return sorted({folder.name for folder in data.glob("*/*/")})
+
+
 class Deployment:
     """A SuperLink behind nginx and a node for each site, all on loopback."""
 
     host = "127.0.0.1"
 
-    def __init__(self, folder: Path, sites: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, sites: Sequence[str] = (), classes: Sequence[str] = ()
+    ) -> None:
         """Without `sites`, the folder must hold a federation already."""
         self.folder, self.port, self.control_port = folder, free_port(), free_port()
         self._services: dict[str, subprocess.Popen[bytes]] = {}
         ports = {"port": self.port, "control-port": self.control_port}
         if sites:
-            provision.initialise(folder, sites, host=self.host, accept="installed", **ports)
+            provision.initialise(folder, sites, host=self.host, classes=classes, **ports)
 
     def configure(self, site: str, **values: object) -> None:
         path = self.folder / "sites" / site / "site.yaml"
@@ -103,8 +110,8 @@ class Separated(Deployment):
 
     host = "10.77.0.1"
 
-    def __init__(self, folder: Path, sites: Sequence[str]) -> None:
-        super().__init__(folder, sites)
+    def __init__(self, folder: Path, sites: Sequence[str], classes: Sequence[str]) -> None:
+        super().__init__(folder, sites, classes)
         self._spaces = {name: f"fc{os.getpid()}-{name}" for name in ("server", *sites)}
         self._links = {name: f"site{number}" for number, name in enumerate(sites, 2)}
         for name, space in self._spaces.items():
@@ -135,7 +142,7 @@ class Separated(Deployment):
 
 def one_site_a_domain(folder: Path, data: Path, **profile: object) -> Separated:
     sites = sorted(path.name for path in data.iterdir() if path.is_dir())
-    deployment = Separated(folder, sites)
+    deployment = Separated(folder, sites, classes_in(data))
     deployment.start("server")
     for site in sites:
         deployment.configure(site, data=data.absolute() / site, **profile)

@@ -15,7 +15,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from deployed import FEDCAUSAL, Deployment, wait_for
+from deployed import FEDCAUSAL, Deployment, classes_in, wait_for
 
 IMAGES = 4
 
@@ -38,13 +38,16 @@ def main(data: str, *pairs: str) -> None:
         inline = seconds("inline", "--engine=inline", "--data", images)
         os.environ["FEDCAUSAL_CACHE"] = f"{scratch}/deployed cache"
         names = [site.name for site in sites]
-        with closing(Deployment(Path(scratch, "federation"), names)) as deployment:
+        federation = Deployment(Path(scratch, "federation"), names, classes_in(images))
+        with closing(federation) as deployment:
             deployment.start("server")
             for name in names:
                 deployment.configure(name, data=images / name)
                 deployment.start(name)
             wait_for(lambda: deployment.online() == set(names))
-            deployed = seconds("deployed", "--engine", deployment.folder)
+            deployed = seconds(
+                "deployed", "--engine", deployment.folder, "--set=secure-aggregation=false"
+            )
     print(f"Inline: {inline:.0f} s. Deployed: {deployed:.0f} s, or {deployed - inline:.0f} s more.")
 
 

@@ -9,19 +9,19 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-from deployed import FEDCAUSAL, Separated, wait_for
+from deployed import FEDCAUSAL, Separated, classes_in, wait_for
 
 from fedcausal_app.environment import flower_environment
 from fedcausal_app.run_folder import read_rounds
 
 SITES = ("art_painting", "cartoon", "photo")
 SETTINGS = "method=fedavg backbone=torchvision:resnet18 pretrained=false image-size=96 profile=cpu"
-BUDGET = "rounds=4 local-steps=2 batch-size=32 augment=none"
+BUDGET = "rounds=4 local-steps=2 batch-size=32 augment=none secure-aggregation=false"
 
 
 def main() -> None:
     data, out = (Path(path).absolute() for path in sys.argv[1:3])
-    with closing(Separated(out / "deployment", SITES)) as deployment:
+    with closing(Separated(out / "deployment", SITES, classes_in(data))) as deployment:
         deployment.start("server")
         for site in SITES:
             deployment.configure(site, data=data / site)

@@ -26,7 +26,7 @@ from fedcausal_app.run_folder import read_rounds
 from fedcausal_app.storage import read_json
 
 PATIENCE = 1200
-COMMON = ["profile=cpu", "lr-schedule=constant"]
+COMMON = ["profile=cpu", "lr-schedule=constant", "secure-aggregation=false"]
 
 
 def latest(run: Path) -> dict[str, Any]:

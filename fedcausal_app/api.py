@@ -62,6 +62,7 @@ def update(
     out: str | os.PathLike[str],
     add: Any = (),
     remove: Any = (),
+    reveal: bool = False,
     progress: bool = True,
     trust_code: bool = False,
     **changes: Any,
@@ -88,6 +89,7 @@ def update(
             gather(_with_exported_data(changes) | {"out": new}),
             report,
             trust_code,
+            reveal,
         )
     return Run(new)
 
@@ -329,9 +331,11 @@ def write_report(
     baseline: str | os.PathLike[str] | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
+    pictures: bool = False,
+    **settings: Any,
 ) -> Path:
     """Write the report of a run or a comparison, as `fedcausal report` does."""
     from fedcausal_app.experiment.reporting import report_on
 
     page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
-    return report_on(user_path(folder), page, own, other, backbone, trust_code)
+    return report_on(user_path(folder), page, own, other, backbone, trust_code, pictures, settings)

@@ -25,6 +25,14 @@ class DamagedFileError(InputError):
         self.path = path
 
 
+class DataError(InputError):
+    """A fault in a site's data. Its message may name files and labels, and `summary` names none."""
+
+    def __init__(self, message: str, summary: str = "") -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
 class RefusalError(InputError):
     """A site refuses a request. The message names no file, so the server may see it."""
 

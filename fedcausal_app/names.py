@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from functools import lru_cache
 
 # A separator beside a letter. Between digits or at an end it has meaning, as in 1-2, -1 and A-.
 _SEPARATOR = re.compile(r"(?<=[^\W_])[ _-](?=[^\W\d_])|(?<=[^\W\d_])[ _-](?=\d)")
+_EXAMPLE = " For example: "
 
 
 @lru_cache(maxsize=2**16)
@@ -45,3 +47,18 @@ def some_of(names: Iterable[str], most: int = 8) -> str:
 def printable(text: str) -> str:
     """Spell out control characters and undecodable bytes, which a file's name may hold."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def with_example(text: str, example: str) -> str:
+    """A message and an example that names a file or a patient, which only the console shows."""
+    return f"{text}{_EXAMPLE}{example}"
+
+
+def without_example(text: str) -> str:
+    """The message as it may stand in a file that is shared."""
+    return text.partition(_EXAMPLE)[0]
+
+
+def set_flag(key: str, value: str) -> str:
+    """The flag that gives a setting this value, as it is typed in a shell."""
+    return f"--set {shlex.quote(f'{key}={value}')}"

@@ -29,6 +29,7 @@ class Plan:
     preprocessing: Preprocessing
     encoder: Encoder | None = None  # if the backbone is frozen or tuned
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
+    scales: tuple[tuple[float, ...], ...] = ()  # of the sources' deep images, for deployed targets
     # The run's settings before it chose anything, on which a site's owner decides.
     asked: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -48,6 +49,7 @@ class Plan:
         found["settings"] = Settings.from_flat(found["settings"])
         found["preprocessing"] = Preprocessing(**found["preprocessing"])
         found["encoder"] = found["encoder"] and Encoder.from_dict(found["encoder"])
+        found["scales"] = tuple(map(tuple, found["scales"]))
         return cls(**found)
 
 

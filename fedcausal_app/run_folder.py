@@ -88,7 +88,14 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's flat settings, with what its release did in place of keys that it lacked."""
-    return {"compatibility": FIRST, "select-by": "accuracy"} | flatten(settings)
+    flat = {"compatibility": FIRST, "select-by": "accuracy"} | flatten(settings)
+    if "classes" not in settings:
+        flat["shared-patient-numbers"] = True
+        if flat.get("window", "auto") == "auto":
+            flat["window"] = "each"
+        if classes := flat.pop("dp.classes", None):
+            flat["classes"] = classes
+    return flat
 
 
 def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
@@ -221,9 +228,13 @@ def describe_departure(site: str, how: str, run: str) -> str:
     """The warning for a source that a resumed run has lost."""
     return (
         f"Site {site!r} {how}. The run goes on from weights that hold its data, and still counts "
-        f"its images. For a model without them: fedcausal update {shlex.quote(run)} --remove "
-        f"{shlex.quote(site)} --out NEW"
+        f"its images. For a model without them: {command_to_remove(site, run)}"
     )
+
+
+def command_to_remove(site: str, run: str) -> str:
+    """The command that trains a run's model again without a site."""
+    return f"fedcausal update {shlex.quote(run)} --remove {shlex.quote(site)} --out NEW"
 
 
 def warnings_of_faults(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.events import listening
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.progress import server_reporting
-from fedcausal_app.experiment.resuming import stored_settings, warn_of_revoked
+from fedcausal_app.experiment.resuming import check_not_revoked, stored_settings
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.experiment.updating import updated_settings
 from fedcausal_app.resolution import resolve
@@ -54,8 +54,7 @@ def main(grid: Grid, context: Context) -> None:
         grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid
         resume = bool(folder or order.get("resume"))
         if resume and "registered" in order:
-            with listening(report):
-                warn_of_revoked(settings, order["registered"])
+            check_not_revoked(settings, order["registered"])
         run_experiment(settings, grid, report, resume, order.get("given"))
     return None
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import stat
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -113,6 +114,20 @@ def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
         raise InputError(busy) from None
     with lock:
         yield
+
+
+def secret_in(folder: Path) -> bytes:
+    """The folder's secret key for keyed hashes, which is made on first use."""
+    from filelock import FileLock
+
+    path = folder / "secret"
+    if not path.exists():
+        make_private_folder(folder)
+        with FileLock(folder / ".secret.lock"):
+            if not path.exists():
+                with atomic(path) as scratch:
+                    scratch.write_bytes(secrets.token_bytes(32))
+    return path.read_bytes()
 
 
 def decode_text(raw: bytes) -> str:

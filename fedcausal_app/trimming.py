@@ -18,7 +18,7 @@ _TRIMMED = {
     "encoders": (f"{_HASH}.json",),
 }
 # A stored run may need these, and nothing can make them again.
-KEPT = ("datasets", "sites")
+KEPT = ("datasets", "sites", "seen")
 
 
 class Entry(NamedTuple):

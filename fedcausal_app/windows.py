@@ -1,5 +1,6 @@
 """The window of images deeper than 8 bits: which value is black, and which is white."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,18 @@ class Scale(NamedTuple):
         darkest = self.dimmest - max((self.dimmest - self.low) / 2, slack / 4)
         return other.low >= self.low - slack and darkest <= other.high <= self.high + slack
 
+    def ruins(self, limits: Window) -> bool:
+        """Whether an image with these limits is far too bright or too dark for this scale."""
+        low, high = limits
+        is_clipped = low < self.low - self.width or high > self.high + self.width
+        is_dark = high - self.low < (self.dimmest - self.low) / 4
+        return high > low and (is_clipped or is_dark)
+
+    def rounded(self) -> "Scale":
+        """To within a 32nd of its width, so that it holds no single image's value."""
+        step = 2.0 ** math.floor(math.log2(self.width / 16))
+        return Scale(*(step * round(value / step) for value in self))
+
     def distance(self, other: "Scale") -> float:
         """How far apart the two windows' ends lie, as a share of the wider one."""
         apart = max(abs(self.low - other.low), abs(self.high - other.high))
@@ -61,6 +74,12 @@ def choose_scale(own: Scale, known: Iterable[Scale]) -> Scale:
     return min((scale for scale in known if scale.holds(own)), key=own.distance, default=own)
 
 
+def nearest_scale(limits: Window, known: Sequence[Scale]) -> Scale:
+    """For one image: the nearest of the scales that hold it, or else the nearest of all."""
+    own = Scale(*limits, limits[1])
+    return min(known, key=lambda scale: (not scale.holds(own), scale.distance(own)))
+
+
 def distinct_scales(scales: Iterable[Scale]) -> tuple[Scale, ...]:
     """The scales, with those that are nearly the same joined into one."""
     joined: list[Scale] = []
@@ -80,12 +99,13 @@ def spell_window(window: Window) -> str:
 
 
 def describe_differences(scales: dict[str, Scale]) -> str | None:
-    """A warning, if the named sites read their deep images on different scales."""
+    """The fault, if the named sites read their deep images on different scales."""
     if len(distinct_scales(scales.values())) < 2:
         return None
     each = "; ".join(f"{name} {spell_window(one.window)}" for name, one in [*scales.items()][:8])
     whole = min(one.low for one in scales.values()), max(one.high for one in scales.values())
     return (
         f"The sites' deep images have different windows ({each}). If a value means the same at "
-        f"all of them, set window={spell_window(whole)}."
+        f"all of them, set window={spell_window(whole)}. If their scanners' scales differ, set "
+        "window=each."
     )

@@ -6,6 +6,5 @@ methods:
   - {name: "ε = 8 for each image", method: fedcausal, dp.epsilon: 8}
   - {name: "ε = 4 for each image", method: fedcausal, dp.epsilon: 4}
   - {name: "ε = 1 for each image", method: fedcausal, dp.epsilon: 1}
-  - {name: "ε = 8 for each site", method: fedcausal, dp.epsilon: 8, dp.unit: site}
 settings: {preset: cpu, data: pacs, backbone: "hf:facebook/dinov2-small", image-size: 112}
 targets: [each]

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
 from sklearn.datasets import load_digits
 
 import fedcausal_app
 from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
+from fedcausal_app.clients.deployed import DeployedSite
+from fedcausal_app.clients.routing import route
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
@@ -25,6 +28,7 @@ from fedcausal_app.resolution import resolve
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 CLASSES = ["one", "two", "zero"]
+SITES = ("blue", "grey", "yellow")
 # For the browser.
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OFFLINE += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -65,6 +69,33 @@ class TappedGrid(InlineGrid):
         replies = self.alter(list(super().send_and_receive(messages)))
         self.traffic += [*messages, *replies]
         return replies
+
+
+class Profiled(InlineGrid):
+    """Deployed sites in this process. Keywords give each the keys of its profile."""
+
+    def __init__(self, root, **own):
+        self.sites, self.replies, self.offline = [], [], set()
+        for name in SITES:
+            profile = {"name": name, "data": str(root / name), "state": f"state-{name}"}
+            profile["classes"] = CLASSES
+            Path(f"{name}.yaml").write_text(yaml.safe_dump(profile | own.get(name, {})))
+            self.sites.append(DeployedSite(f"{name}.yaml"))
+        super().__init__(len(SITES), route(self.respond))
+
+    def respond(self, message, context):
+        site = self.sites[context.node_config["partition-id"]]
+        self.replies.append(site.respond(message.metadata.message_type, message.content))
+        return self.replies[-1]
+
+    def get_node_ids(self):
+        return [
+            node for name, node in zip(SITES, range(2, 5), strict=True) if name not in self.offline
+        ]
+
+    def text(self):
+        """All that the sites have sent, but for the arrays' values."""
+        return str([getattr(one, "config_records", one) for one in self.replies])
 
 
 def run_on_grid(grid, resume=False, **settings):

@@ -2,7 +2,7 @@
 format: 1
 name: north
 data: /data/scans
-accept: installed
+classes: [benign, malignant]
 device: cuda
 encoders: [/models/siglip]
 state: /var/lib/fedcausal

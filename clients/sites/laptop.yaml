@@ -2,7 +2,8 @@
 format: 1
 name: clinic
 data: labels.csv
-accept: installed
+classes: [benign, malignant]
+labels: {B: benign, M: malignant}
 role: evaluate
 device: cpu
 threads: 2

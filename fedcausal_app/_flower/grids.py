@@ -17,8 +17,9 @@ _FIRST_NODE_ID = 2  # 1 is the SuperLink's
 
 # The errors that the SuperLink sends in place of a node's reply.
 NO_REPLY = "no reply came in time"
+NODE_LOST = ErrorCode.NODE_UNAVAILABLE
 ABSENCES = {
-    ErrorCode.NODE_UNAVAILABLE: "its connection was lost",
+    NODE_LOST: "its connection was lost",
     ErrorCode.MESSAGE_UNAVAILABLE: NO_REPLY,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE: NO_REPLY,
 }

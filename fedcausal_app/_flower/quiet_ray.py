@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -42,8 +43,7 @@ def quieten_ray() -> None:
 def _require_token() -> None:
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
-    from ray._raylet import AuthenticationTokenLoader, Config
-
+    raylet = import_module("ray._raylet")
     # Ray may have been imported already, and have read the variables then.
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()

@@ -17,6 +17,7 @@ _CONTENT = {
     "encoders": "descriptions of encoders",
     "datasets": "copies of Python datasets; never trimmed",
     "sites": "OwnSite's private state; never trimmed",
+    "seen": "where each model's list of used images lies; never trimmed",
 }
 
 

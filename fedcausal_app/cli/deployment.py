@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
-Accept = Annotated[str | None, flag("WHAT", "What the sites run: installed, approved or any.")]
+Accept = Annotated[str, flag("WHAT", "What the sites run: installed (default), approved or any.")]
 Name = Annotated[str, typer.Argument(help="The site's name.")]
 
 
@@ -30,19 +30,18 @@ def init(
     port: Annotated[str | None, flag("N", "The port that the sites dial (8443).")] = None,
     control_port: Annotated[str | None, flag("N", "The SuperLink's, on loopback (8000).")] = None,
     listen: Annotated[str | None, flag("IP", "The address that the proxy binds to (all).")] = None,
-    accept: Accept = None,
+    classes: Annotated[str | None, flag("A,B", "The classes that all sites agree on.")] = None,
+    accept: Accept = "installed",
 ) -> None:
     """Write the certificates, a bundle for each site, and the start commands."""
     from fedcausal_app.deployment.provision import initialise
     from fedcausal_app.settings.schema import split_commas
 
     settings = {"host": host, "port": port, "control-port": control_port, "listen": listen}
-    initialise(user_path(out), split_commas(sites), accept=accept, **settings)
+    initialise(user_path(out), split_commas(sites), accept=accept, classes=classes, **settings)
     print((user_path(out) / "README.md").read_text().partition("\n\n")[2], end="")
-    if not accept:
-        print(
-            "\nWarning: without --accept, the sites run any code until their profiles say not to."
-        )
+    if not classes:
+        print("\nBefore a run, add the agreed classes to server/server.yaml, as `classes: A,B`.")
 
 
 @app.command()
@@ -52,7 +51,7 @@ def add(
     public_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The public half of the site's own key.")
     ] = None,
-    accept: Accept = None,
+    accept: Accept = "installed",
 ) -> None:
     """Register another site, and write its bundle. A running server takes it at once."""
     from fedcausal_app.deployment.provision import add_site
@@ -144,7 +143,7 @@ def doctor(
 
     failed = 0
     for topic, is_ok, text in examine(site, engine, data, backbone):
-        mark = "FAIL" if not is_ok else "warn" if text.startswith("Warning") else "ok"
+        mark = "ok" if is_ok else "FAIL"
         print(f"{mark:<5}{topic:<13}{printable(text)}", flush=True)
         if not is_ok:
             failed += 1

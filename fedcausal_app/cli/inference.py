@@ -47,10 +47,6 @@ def predict(
         check_not_input(out, [*images, *paths, *loaded.own_files()])
     for text in loaded.skipped:
         remark(f"Warning: {text}")
-    if loaded.adapt:
-        few = len(paths) < len(loaded.classes)
-        effect = "too few to change any label" if few else "each label depends on the others"
-        remark(f"Adapting to these {len(paths):,} images: {effect}.")
     predictions = _counted(loaded.stream_sources(paths), len(paths))
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
@@ -105,7 +101,7 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, to
             "label": as_text(prediction.label or ""),
             "confidence": _number(prediction.confidence),
             "error": prediction.error,
-            "adapted": "true",
+            "adapted": "true" if prediction.adapted else "false",
             "outlier_score": _number(prediction.outlier_score),
             "unfamiliar": {None: "", True: "true", False: "false"}[prediction.unfamiliar],
             "set": as_text("|".join(one.replace("|", r"\|") for one in prediction.set or ())),

@@ -30,7 +30,7 @@ Reading = Annotated[
     list[str] | None,
     flag(
         "KEY=VALUE",
-        "columns.*, images, layout, finding, uncertain, fit, window or precision.",
+        "How the images are read, such as labels.*, columns.*, layout, finding or window.",
         "--set",
     ),
 ]

@@ -7,7 +7,7 @@ import typer
 
 from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag
-from fedcausal_app.cli.model_flags import Backbone
+from fedcausal_app.cli.model_flags import Backbone, Reading
 from fedcausal_app.events import listening
 from fedcausal_app.names import printable
 
@@ -19,12 +19,18 @@ def report(
         str | None, flag("FOLDER", "Examine the model on this <class>/<image> folder.")
     ] = None,
     baseline: Annotated[str | None, flag("RUN", "Another run, to set beside this one.")] = None,
+    pictures: Annotated[
+        bool, typer.Option("--pictures", help="Show some of a simulation's images.")
+    ] = False,
     backbone: Backbone = None,
     trust_code: TrustCode = False,
+    pairs: Reading = None,
 ) -> None:
     """Write report.html again, with the figures that need a frozen encoder."""
     from fedcausal_app.experiment.progress import showing
 
     with showing(stderr=True) as show, listening(show):
-        path = api.write_report(folder, out, images, baseline, backbone, trust_code)
+        path = api.write_report(
+            folder, out, images, baseline, backbone, trust_code, pictures, set=pairs
+        )
     print(f"Wrote {printable(str(path))}")

@@ -4,6 +4,7 @@ import getpass
 import json
 import shlex
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -51,17 +52,26 @@ def pending(site: Site, as_json: Json = False) -> None:
     return None if proposals else print("No run awaits approval.")
 
 
-def _describe_proposal(proposal: "Proposal", site: Path) -> Iterator[str]:
-    from fedcausal_app.deployment.site.approvals import SHORT
+def _unusual(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults = _defaults()
+    return {key: value for key, value in settings.items() if value not in (defaults.get(key), "")}
+
+
+@cache
+def _defaults() -> dict[str, Any]:
     from fedcausal_app.settings import Settings
 
-    short, defaults = proposal.id[:SHORT], Settings.from_flat({}).to_flat()
+    return Settings.from_flat({}).to_flat()
+
+
+def _describe_proposal(proposal: "Proposal", site: Path) -> Iterator[str]:
+    from fedcausal_app.deployment.site.approvals import SHORT
+
+    short = proposal.id[:SHORT]
     yield f"Id {short}"
     yield f"Asked by the server {proposal.server} at {proposal.time}, as {proposal.app}."
     yield "Settings, where they are not the defaults:"
-    for key, value in proposal.settings.items():
-        if value not in (defaults.get(key), ""):
-            yield f"  {key}: {value}"
+    yield from (f"  {key}: {value}" for key, value in _unusual(proposal.settings).items())
     yield "What would leave this site:"
     yield from (f"  {line}" for line in proposal.leaving)
     yield "How the run differs from what is installed and allowed:"
@@ -76,7 +86,7 @@ def _describe_proposal(proposal: "Proposal", site: Path) -> Iterator[str]:
 def approve(site: Site, run: Id = None) -> None:
     """Let a run go on. This holds for every run with the very same code and settings."""
     if (accept := _profile(site).accept) != "approved":
-        raise InputError(f"This site accepts {accept or 'any'}. Set `accept: approved` first.")
+        raise InputError(f"This site accepts {accept}. Set `accept: approved` first.")
     _decide(site, run, "approved")
 
 
@@ -131,7 +141,13 @@ def _describe_entry(entry: dict[str, Any]) -> str:
         case "run":
             code = entry.get("code_sha256", "unread")[:SHORT]
             verdict = f"{entry['decision']}: {entry['reason']}"
-            return f"Run {entry['run']} (id {short}, code {code}) is {verdict}."
+            method = f"{entry['method']}, " if "method" in entry else ""
+            text = f"Run {entry['run']} ({method}id {short}, code {code}) is {verdict}."
+            asked, in_force = _unusual(entry.get("settings", {})), entry.get("in_force", {})
+            for title, settings in (("Asked", asked), ("In force", in_force)):
+                if settings:
+                    text += f" {title}: {' '.join(f'{k}={v}' for k, v in settings.items())}."
+            return text
         case "decision":
             return f"{entry['by']} {entry['decision']} {short}."
         case "reply":

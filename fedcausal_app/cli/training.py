@@ -51,13 +51,24 @@ def update(
     out: Annotated[str, flag("FOLDER", "The new run's folder.")],
     add: Annotated[list[str] | None, flag("SITE", "A site that joins; repeatable.")] = None,
     remove: Annotated[list[str] | None, flag("SITE", "A site that leaves; repeatable.")] = None,
+    reveal: Annotated[
+        bool,
+        typer.Option("--reveal", help="Let a secure run's sums show the one site that changes."),
+    ] = False,
     engine: flags.Engine = None,
     pairs: flags.Pairs = None,
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Let sites join a run's model, or take their data out of it."""
     api.update(
-        run, out=out, add=add, remove=remove, engine=engine, set=pairs, trust_code=trust_code
+        run,
+        out=out,
+        add=add,
+        remove=remove,
+        reveal=reveal,
+        engine=engine,
+        set=pairs,
+        trust_code=trust_code,
     )
 
 

@@ -11,33 +11,58 @@ from flwr.app import Error, RecordDict
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.encoder_folders import fault_in, find_folder
 from fedcausal_app.clients.encoding_time import EncodingForecast
-from fedcausal_app.clients.fingerprint import secret_in
 from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.progress import Progress
+from fedcausal_app.clients.received import folder_of_model
 from fedcausal_app.clients.runtime import SiteRuntime
+from fedcausal_app.clients.small_sums import without_small_classes, without_small_counts
+from fedcausal_app.datasets import SiteData
+from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.one_site import OneSite
-from fedcausal_app.errors import DeclinedError, InputError
+from fedcausal_app.datasets.seen import SEEN
+from fedcausal_app.errors import DeclinedError, InputError, RefusalError
 from fedcausal_app.events import Event, EventSink, listening
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.libraries.hub import at_revision
-from fedcausal_app.names import name_key
 from fedcausal_app.plan import Plan
-from fedcausal_app.privacy.policy import PrivacyPolicy
+from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.failures import discreet
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo, StatusReply
 from fedcausal_app.protocol.requests import REQUESTS, Delivery, RollCall
 from fedcausal_app.settings import Settings
+from fedcausal_app.storage import secret_in
+from fedcausal_app.windows import Scale
 
 _LOG = logging.getLogger("flwr")
 _SECONDS_BETWEEN_LINES = 15
-OnModel = Callable[[Path, SiteRuntime, str], None]
+OnModel = Callable[[Path, SiteRuntime], None]
 
 
 class _DeployedRuntime(SiteRuntime):
-    least_images = 5
+    least_images = LEAST_IMAGES
+
+    @property
+    def seen_folder(self) -> Path:
+        return folder_of_model(self._state, self.plan.run_id) / SEEN
+
+    def describe(self, site: str) -> SiteInfo:
+        """It also logs what it has to say of its data, which a privacy mode may then withhold."""
+        found = super().describe(site)
+        for path, why in found.skipped.items():
+            _LOG.warning("Skipped %s (%s)", path, why)
+        for text in found.warnings:
+            _LOG.warning("%s", text)
+        for text in found.notes:
+            _LOG.info("%s", text)
+        return found
+
+    def _usable(self, site: str, data: SiteData) -> SiteData:
+        if site in self.data.sources and not self.settings.is_private:
+            return without_small_classes(site, data, self.settings)
+        return data
 
     def _own_weights(self, classes: list[str]) -> Arrays:
         """A site downloads no backbone that trains. If it lacks the files, it is sent them."""
@@ -65,9 +90,10 @@ class DeployedSite:
                 runtime = self._runtime(profile, plan, isinstance(request, RollCall))
                 reply = respond(runtime, request)
                 if isinstance(request, Delivery) and self._on_model and runtime.received:
-                    self._on_model(runtime.received, runtime, request.site)
+                    self._on_model(runtime.received, runtime)
             if isinstance(reply, RollCallReply):
-                reply = reply.replace(sites=list(map(_without_file_names, reply.sites)))
+                window = runtime.settings.window if profile.window else ""
+                reply = reply.replace(sites=[_for_the_server(one, window) for one in reply.sites])
             return pack(reply)
         except Exception as error:
             self._held = None  # so that a mended folder or profile is read again
@@ -77,8 +103,7 @@ class DeployedSite:
         if is_fresh or not self._held or self._held[0] != (asked, profile):
             self._held = None  # frees the old run's memory first
             plan = localise(asked, profile)
-            trains = profile.role == "train"
-            data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings)
+            data = _open_data(plan, profile)
             runtime = _DeployedRuntime(plan, data, profile.state, secret_in(profile.state))
             if runtime.holds_features and runtime.device.type == "cpu":
                 forecast = EncodingForecast()
@@ -86,6 +111,34 @@ class DeployedSite:
                 forecast.announce()
             self._held = (asked, profile), runtime
         return self._held[1]
+
+
+def _open_data(plan: Plan, profile: SiteProfile) -> OneSite:
+    """The site's images. Raises an error unless each has an agreed class."""
+    site, trains = f"Site {profile.name!r}", profile.role == "train"
+    if not plan.settings.classes:
+        raise RefusalError(
+            f"{site} has no agreed classes, and sends no names of its own. Add the line "
+            "`classes: A,B` to the server's server.yaml, or give --set classes=A,B."
+        )
+    scales = tuple(Scale(*scale) for scale in plan.scales)
+    data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings, scales)
+    for agreed in filter(None, (profile.classes, plan.settings.classes)):
+        if fault := unknown_labels(site, data.labels, agreed):
+            raise fault
+    # A test's scores leave as they are, in any privacy mode.
+    sizes = {
+        name: len(data.load(name, plan.preprocessing).splits[name].without_copies())
+        for name in data.targets
+    }
+    data.targets = [
+        name
+        for name, size in sizes.items()
+        if size >= LEAST_IMAGES and not profile.requires_privacy
+    ]
+    if not (data.sources or data.targets):
+        raise DeclinedError(f"{site} sends no scores of under {LEAST_IMAGES} images.")
+    return data
 
 
 def _to_console(progress: Progress, settings: Settings) -> EventSink:
@@ -109,7 +162,8 @@ def _to_console(progress: Progress, settings: Settings) -> EventSink:
 def localise(plan: Plan, profile: SiteProfile) -> Plan:
     """The plan with the site's own hardware, and with no path that the server chose."""
     settings = profile.applied_to(plan.settings)
-    _check_privacy(settings, profile)
+    if reason := profile.privacy_refusal(settings):
+        raise DeclinedError(f"Site {profile.name!r} declines: {reason}.")
     backbone = _find_backbone(plan, profile)
     limits = [limit for limit in (profile.micro_batch, settings.micro_batch) if limit]
     own = {
@@ -125,19 +179,6 @@ def localise(plan: Plan, profile: SiteProfile) -> Plan:
     preprocessing = replace(plan.preprocessing, fit=settings.fitting)
     settings = settings.model_copy(update=own)
     return replace(plan, settings=settings, preprocessing=preprocessing, encoder=encoder)
-
-
-def _check_privacy(settings: Settings, profile: SiteProfile) -> None:
-    site, dp, most = f"Site {profile.name!r}", settings.dp, profile.max_epsilon
-    targets = set(map(name_key, settings.target))
-    is_held_out = profile.role == "train" and name_key(profile.name) in targets
-    if is_held_out and (profile.require or most):
-        raise DeclinedError(f"{site} requires privacy, which a target's scores do not have.")
-    if "secure-aggregation" in profile.require and not settings.secure_aggregation:
-        raise DeclinedError(f"{site} requires secure aggregation. Set secure-aggregation=true.")
-    if (not dp and ("dp" in profile.require or most)) or (dp and most and dp.epsilon > most):
-        limit = f" to {most:g} or less" if most else ""
-        raise DeclinedError(f"{site} requires differential privacy. Set 'dp.epsilon'{limit}.")
 
 
 def _find_backbone(plan: Plan, profile: SiteProfile) -> str:
@@ -163,16 +204,15 @@ def _find_backbone(plan: Plan, profile: SiteProfile) -> str:
     )
 
 
-def _without_file_names(site: SiteInfo) -> SiteInfo:
-    for path, why in site.skipped.items():
-        _LOG.warning("Skipped %s (%s)", path, why)
-    for text in site.warnings:
-        _LOG.warning("%s", text)
-    for text in site.notes:
-        _LOG.info("%s", text)
+def _for_the_server(site: SiteInfo, window: str) -> SiteInfo:
+    """What a site says of itself, less all that its own log alone may have."""
     summary = (
         f"Site {site.name!r} skipped {len(site.skipped)} file(s) and has {len(site.warnings)} "
         "warning(s) about its data. Its own log has them."
     )
     warnings = [summary] if site.skipped or site.warnings else []
-    return site.replace(skipped={}, warnings=warnings, notes=[])
+    scale = site.scale and list(Scale(*site.scale).rounded())
+    counts = without_small_counts(site.counts)
+    return site.replace(
+        skipped={}, warnings=warnings, notes=[], scale=scale, counts=counts, window=window
+    )

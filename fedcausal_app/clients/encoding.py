@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
 
 import numpy as np
@@ -53,11 +54,11 @@ class SiteEncoder:
 
     def encode(self, site: str, data: SiteData) -> SiteData:
         """The same splits, whose stores hold features as (image, view, feature)."""
-        images = self._wanted(data)
-        digests, count = _digests(images.store, images.rows), self._count_views(data)
-        features = np.empty((len(images), count, self._encoder.width), np.float32)
-        for view in range(count):
-            features[:, view] = self._fill(site, images, digests, view, self._views)
+        images, views = self._wanted(data), list(self._each_view(data))
+        features = np.zeros((len(images), len(views), self._encoder.width), np.float32)
+        for view, some, digests in views:
+            places = np.searchsorted(images.rows, some.rows)
+            features[places, view] = self._fill(site, some, digests, view, self._views)
         splits = {
             name: replace(split, store=features, rows=np.searchsorted(images.rows, split.rows))
             for name, split in data.splits.items()
@@ -67,23 +68,32 @@ class SiteEncoder:
 
     def missing(self, data: SiteData) -> set[tuple[int, bytes]]:
         """What `encode` would have to compute, as pairs of a view and an image's hash."""
-        images = self._wanted(data)
-        digests, batch = _digests(images.store, images.rows), self._batch_for(images)
         return {
             (view, digest)
-            for view in range(self._count_views(data))
-            for digest in self._cache(view, self._views, batch).lacking(digests)
+            for view, images, digests in self._each_view(data)
+            for digest in self._cache(view, self._views, self._batch_for(images)).lacking(digests)
         }
 
-    def _wanted(self, data: SiteData) -> Split:
+    def _wanted(self, data: SiteData, without: str | None = None) -> Split:
         (store,) = {id(split.store): split.store for split in data.splits.values()}.values()
-        parts = [split.rows for name, split in data.splits.items() if name != self._skipped]
+        parts = [
+            split.rows
+            for name, split in data.splits.items()
+            if name not in (self._skipped, without)
+        ]
         rows = np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
         return Split(store, rows, np.zeros_like(rows))
 
-    def _count_views(self, data: SiteData) -> int:
+    def _each_view(self, data: SiteData) -> Iterator[tuple[int, Split, list[bytes]]]:
+        """Each view's number, the images that need it, and their hashes."""
         # Validation images get the training views too, since another seed will train on them.
-        return 1 + max(self._views.predict, self._views.train if "train" in data.splits else 0)
+        trained = range(1 + (self._views.train if "train" in data.splits else 0))
+        predicted = range(-self._views.predict, 0)
+        for numbers, without in ((trained, None), (predicted, "train")):
+            if numbers:
+                images = self._wanted(data, without)
+                digests = _digests(images.store, images.rows)
+                yield from ((number, images, digests) for number in numbers)
 
     def features(self, site: str, images: Split, view: int, views: Views) -> Features:
         """The features of one view of each image. What the cache lacks is computed and kept."""
@@ -167,7 +177,7 @@ def with_views(split: Split, views: Views, device: torch.device) -> Split:
     parts = []
     for start in range(0, len(split), _SHARD):
         images = to_inputs(split.inputs(slice(start, start + _SHARD)), device)
-        numbers = range(1, views.predict + 1)
+        numbers = range(-views.predict, 0)
         made = [counterfactual_view(images, n, views.texture, views.mix) for n in numbers]
         parts.append(torch.stack([images, *made], dim=1).cpu().numpy())
     return replace(split, store=np.concatenate(parts), rows=np.arange(len(split)))

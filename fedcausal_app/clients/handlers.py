@@ -10,11 +10,13 @@ from fedcausal_app import hardware
 from fedcausal_app.arrays import join, sha256
 from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
-from fedcausal_app.clients.training import train
+from fedcausal_app.clients.training import SiteRound, train
+from fedcausal_app.datasets import Split
 from fedcausal_app.diagnostics.calibration import TEMPERATURES
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, spaced
+from fedcausal_app.diagnostics.label_errors import find_mixed_up
 from fedcausal_app.errors import RefusalError
-from fedcausal_app.evaluation.metrics import auc, score_split
+from fedcausal_app.evaluation.metrics import auc, score, score_split
 from fedcausal_app.methods import registry
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import to_arrays
@@ -64,7 +66,10 @@ def _protected_reply(runtime: SiteRuntime, request: requests.SiteRequest) -> rep
 
 def _roll_call(runtime: SiteRuntime, request: requests.RollCall) -> replies.RollCallReply:
     names = [*runtime.data.sources, *runtime.data.targets][request.partition :: request.partitions]
-    sites = [runtime.policy.describe(runtime.describe(name)) for name in names]
+    for name in names if request.is_new_run else ():  # before any image is encoded
+        runtime.check(name)
+    agreed = runtime.settings.classes
+    sites = [runtime.policy.describe(runtime.describe(name), agreed) for name in names]
     if runtime.encoder:
         runtime.encoder.release()
     return replies.RollCallReply(sites=sites, partitions=request.partitions)
@@ -140,8 +145,9 @@ def _validate(runtime: SiteRuntime, request: requests.ValidationRequest) -> repl
 
 def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestReply:
     local, calibration = runtime.begin(request), Calibration(familiar=request.broadcast)
-    tests, of_predictions, of_features = {}, {}, {}
-    for number, (name, split) in enumerate(local.splits.items()):
+    tests, of_predictions, of_features, mixed_up = {}, {}, {}, []
+    for number, (name, whole) in enumerate(local.splits.items()):
+        split = whole.without_copies()
         with seeded(local.seed("predict"), runtime.device):
             examined = runtime.examine(local, split, runtime.settings.adapt)
             if request.temperatures:
@@ -150,9 +156,26 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
                 of_features[str(number)] = examined.feature_sums(calibration)
         found = examined.log_probabilities
         tests[name] = score_split(found, split) | {"auc": auc(found, split.labels)}
+        if runtime.settings.adapt:
+            tests[name]["adaptation"] = examined.adaptation
+        if len(whole) - len(split) >= runtime.least_images:
+            tests[name] |= _with_copies(runtime, local, whole)
+        if name == request.site:  # not a benchmark's tests at each p, which are made to mislead
+            mixed_up += find_mixed_up(found, split.labels, runtime.least_images)
     return replies.TestReply(
-        tests=tests, prediction_sums=join(of_predictions), feature_sums=join(of_features)
+        tests=tests,
+        prediction_sums=join(of_predictions),
+        feature_sums=join(of_features),
+        mixed_up=mixed_up,
     )
+
+
+def _with_copies(runtime: SiteRuntime, local: SiteRound, whole: Split) -> replies.Scores:
+    """The scores as most papers give them: on all of a test's images."""
+    with seeded(local.seed("predict"), runtime.device):
+        found = runtime.examine(local, whole, runtime.settings.adapt).log_probabilities
+    accuracy = score(found, whole.labels)["accuracy"]
+    return {"accuracy_with_copies": accuracy, "auc_with_copies": auc(found, whole.labels)}
 
 
 def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies.AnalysisSums:
@@ -164,7 +187,8 @@ def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies
             return replies.AnalysisSums(sums=examined.to_judge(request.broadcast, request.group))
         runtime.examined[key] = examined
         sums = examined.prediction_sums(TEMPERATURES) | examined.feature_sums(Calibration())
-    return replies.AnalysisSums(sums=sums | join({"fit": examined.to_fit()}))
+    mixed_up = find_mixed_up(examined.log_probabilities, split.labels, runtime.least_images)
+    return replies.AnalysisSums(sums=sums | join({"fit": examined.to_fit()}), mixed_up=mixed_up)
 
 
 def _receive(runtime: SiteRuntime, request: requests.Delivery) -> replies.Receipt:

@@ -21,7 +21,7 @@ from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.metrics import score_split
+from fedcausal_app.evaluation.metrics import score_validation
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.seeding import seeded
@@ -182,7 +182,7 @@ class _OwnRuntime(SiteRuntime):
         found = local.model.log_probabilities((x for x, _ in pairs), self.views)
         labels = np.concatenate([y for _, y in pairs])
         split = Split(found, np.arange(len(labels)), labels)
-        return score_split(found, split, self.settings.select_by)
+        return score_validation(found, split, self.settings.select_by)
 
 
 def _as_pair(batch: Any) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models import RESNET, SIGLIP
+from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.layers import flatten
 from fedcausal_app.settings.schema import (
+    Classes,
     Columns,
     Device,
     FitChoice,
@@ -21,7 +23,7 @@ from fedcausal_app.settings.schema import (
     Precision,
     WindowChoice,
     split_commas,
-    with_columns,
+    with_listing,
 )
 from fedcausal_app.storage import user_path
 
@@ -40,6 +42,8 @@ Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(
 
 Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
 
+_LARGEST_DELTA = 1e-5  # with a larger one, ε would promise little
+
 Accept = Literal["installed", "approved", "any"]
 
 
@@ -48,6 +52,7 @@ class SiteProfile(Listing):
 
     name: Annotated[str, AfterValidator(check_site_name)]
     data: Path = Field(description="A <class>/<image> folder, or a label file.")
+    classes: Classes = Field((), description="The agreed class names. Unset: the run's.")
     fit: FitChoice | None = Field(None, description="Unset: the run's.")
     window: WindowChoice | None = Field(None, description="Unset: the run's.")
     role: Literal["train", "evaluate"] = Field("train", description="`evaluate` never trains.")
@@ -57,9 +62,7 @@ class SiteProfile(Listing):
     threads: int | None = Field(None, ge=1, le=1024, description="Unset: the run's, or all cores.")
     micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
     encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
-    accept: Accept | None = Field(
-        None, description="What may run here. Unset: any code, with a warning."
-    )
+    accept: Accept = Field("installed", description="What may run here.")
     downloads: Names = Field((SIGLIP, RESNET), description="Backbones that it may download.")
     require: Modes = Field((), description="Refuse a run without these privacy modes.")
     max_epsilon: float | None = Field(None, gt=0, description="Refuse a larger or no budget.")
@@ -74,7 +77,28 @@ class SiteProfile(Listing):
         A run has no say in the listing: it could name the column of patients as the label.
         """
         own = {"fit": self.fit or settings.fit, "window": self.window or settings.window}
-        return settings.model_copy(update=self.listing() | own)
+        classes = {"classes": settings.classes or self.classes}
+        return settings.model_copy(update=self.listing() | own | classes)
+
+    @property
+    def requires_privacy(self) -> bool:
+        """Whether it takes part only under a privacy mode."""
+        return bool(self.require or self.max_epsilon)
+
+    def privacy_refusal(self, settings: Settings) -> str | None:
+        """Why `require` or `max-epsilon` rules out a run with these settings, if either does."""
+        is_target = name_key(self.name) in map(name_key, settings.target)
+        if self.requires_privacy and (is_target or self.role == "evaluate"):
+            return "it requires privacy, which a target's scores do not have"
+        if "secure-aggregation" in self.require and not settings.secure_aggregation:
+            return "it requires secure aggregation, among two or more sources"
+        dp, most = settings.dp, self.max_epsilon
+        if ("dp" in self.require or most) and not (dp and dp.epsilon <= (most or dp.epsilon)):
+            limit = f" to {most:g} or less" if most else ""
+            return f"it requires differential privacy. Set 'dp.epsilon'{limit}"
+        if ("dp" in self.require or most) and dp and dp.delta > _LARGEST_DELTA:
+            return f"it requires differential privacy. Set 'dp.delta' to {_LARGEST_DELTA:g} or less"
+        return None
 
 
 def profile_path(given: str | os.PathLike[str]) -> Path:
@@ -93,11 +117,11 @@ def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
     try:
         if "accept" in written and "accept" not in values:
             raise InputError("'accept' is empty. Write installed, approved or any.")
-        if strays := values.keys() - keys.keys():
+        if strays := {key for key in values if not key.startswith("labels.")} - keys.keys():
             raise unknown("key", min(strays), keys)
         if missing := {"name", "data"} - values.keys():
             raise InputError(f"{min(missing)!r} is missing. Add a line `{min(missing)}: ...`.")
-        profile = SiteProfile.parse(with_columns(values))
+        profile = SiteProfile.parse(with_listing(values))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 

@@ -15,6 +15,11 @@ from fedcausal_app.storage import timestamp, write_json
 MODELS = "models"  # in a site's state
 
 
+def folder_of_model(state: Path, run_id: str) -> Path:
+    """The folder around a run's `model/` in a site's state."""
+    return state / MODELS / folder_name(run_id)
+
+
 def keep_model(delivery: Delivery, settings: Settings, run_id: str, state: Path) -> Path:
     """Check the model against its hashes, and write it. Returns the folder around its `model/`."""
     description, familiar = json.loads(delivery.description), delivery.broadcast
@@ -27,7 +32,7 @@ def keep_model(delivery: Delivery, settings: Settings, run_id: str, state: Path)
         "." not in key for key in description["options"]
     ):
         raise RefusalError("The model that arrived names other code than the run's.")
-    folder = state / MODELS / folder_name(run_id)
+    folder = folder_of_model(state, run_id)
     if familiar:
         write_arrays(folder / "model" / "familiar.safetensors", familiar)
     write_arrays(folder / "model" / "model.safetensors", delivery.weights)

@@ -35,8 +35,11 @@ def relay(
     """
     try:
         is_gated = node or os.environ.get(GATED)
-        if not is_gated and read_profile(profile).accept in ("installed", "approved"):
-            raise DeclinedError("Its profile's 'accept' needs `fedcausal deploy site` as its node.")
+        if not is_gated and read_profile(profile).accept != "any":
+            raise DeclinedError(
+                "Flower's own node runs any code. Start the site with `fedcausal deploy site`, or "
+                "write `accept: any` in its profile."
+            )
         with Connection(_reach_worker(profile, run, node or os.getppid()).detach()) as worker:
             send(worker, kind, content)
             return receive(worker)[1]

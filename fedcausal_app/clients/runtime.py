@@ -16,10 +16,12 @@ from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, SiteData, Split
+from fedcausal_app.datasets.domains import DomainData
 from fedcausal_app.datasets.pooled import PooledData
+from fedcausal_app.datasets.seen import SEEN, write_seen
 from fedcausal_app.diagnostics.examination import Examination
-from fedcausal_app.errors import RefusalError
-from fedcausal_app.evaluation.metrics import score_split
+from fedcausal_app.errors import DataError, RefusalError
+from fedcausal_app.evaluation.metrics import score_validation
 from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
@@ -27,6 +29,7 @@ from fedcausal_app.models.classifier import Classifier, to_tensors
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.names import folder_name
 from fedcausal_app.plan import Plan, backbone_over, frozen_names, make_plan
+from fedcausal_app.privacy.budget import check_outweighs_noise
 from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
 from fedcausal_app.protocol.requests import Delivery, SiteRequest, StatefulRequest
@@ -40,7 +43,7 @@ _LARGEST_KEPT_VIEW = 32
 class SiteRuntime:
     """Serves one run's sites for `handlers`. No result depends on what it has cached."""
 
-    least_images = 1  # of a class, for the report's sums
+    least_images = 1  # that a sum may describe, if the server sees this site's own
 
     def __init__(self, plan: Plan, data: FederatedData, state: Path, secret: bytes = b"") -> None:
         method = registry.create(plan.settings)
@@ -65,10 +68,26 @@ class SiteRuntime:
         self.received: Path | None = None  # the folder of the run's model, once it has come
         self._room = hardware.room_for_data(self.device)
         self._state, self._secret = state, secret
+        self._noted: set[str] = set()
         self._loaded: dict[str, SiteData] = {}
         self._resident: dict[str, torch.Tensor] = {}
         self._fingerprints: dict[str, str] = {}
         self._models: dict[tuple[str, ...], Classifier] = {}
+
+    def check(self, site: str) -> None:
+        """Raise `DataError` for a fault in the site's data that stops a new run."""
+        data = self.data.load(site, self.plan.preprocessing)
+        if data.faults:
+            raise data.faults[0]
+        dp = self.settings.dp
+        if dp and dp.unit == "image" and isinstance(self.data, DomainData):  # only a simulation's
+            check_outweighs_noise(dp, self.data.images_per_class)
+        if dp and data.scale and site in self.data.sources:
+            text = (
+                "The window of its deep images would be measured outside the privacy budget. "
+                "Set window=LOW,HIGH."
+            )
+            raise DataError(f"{site!r}: {text}", text)
 
     def describe(self, site: str) -> SiteInfo:
         """All that there is to tell of a site, before the privacy policy has its say."""
@@ -91,7 +110,9 @@ class SiteRuntime:
     def counts(self, site: str) -> dict[str, dict[str, int]]:
         """The site's images, by split and class."""
         data = self._load(site)
-        return {name: _count(split, data.classes) for name, split in data.splits.items()}
+        return {
+            name: _count(one.without_copies(), data.classes) for name, one in data.splits.items()
+        }
 
     def begin(self, request: SiteRequest) -> SiteRound:
         """The site's view of a round, with the request's weights in the model."""
@@ -102,6 +123,7 @@ class SiteRuntime:
                 f"The images of site {site!r}, or its state folder, have changed since the run "
                 "began. Restore them, or start a new run."
             )
+        self._keep_seen(site)
         model.set_weights(request.weights)
         model.zero_grad()
         model.eval()
@@ -126,6 +148,7 @@ class SiteRuntime:
             domain=data.domain or site,
             encoder=None if self.holds_features else self.encoder,
             text_precision="bf16" if is_text_halved else "fp32",
+            least_images=1 if self.policy.is_secure else self.least_images,
         )
 
     def model(self, classes: list[str]) -> Classifier:
@@ -147,7 +170,8 @@ class SiteRuntime:
         """The model's scores on the site's validation images."""
         with seeded(local.seed("predict"), self.device), local.autocast():
             found = local.model.log_probabilities(local.chunks("validation"), self.views)
-        return score_split(found, local.splits["validation"], self.settings.select_by)
+        split = local.splits["validation"]
+        return score_validation(found, split, self.settings.select_by, local.least_images)
 
     def examine(self, local: SiteRound, split: Split, adapt: bool = False) -> Examination:
         """Run the model over a split, for its scores and the report's sums."""
@@ -167,6 +191,7 @@ class SiteRuntime:
         local, answers = self.begin(request), {}
         adapt = self.settings.adapt and site in self.data.targets
         for name in [name for name in local.splits if site in self.data.targets or name != "train"]:
+            local.splits[name] = local.splits[name].without_copies()
             with hardware.using_threads(self.settings.threads), seeded(local.seed("predict")):
                 found = local.model.log_probabilities(local.chunks(name), self.views, adapt)
             answers[name] = Answers.of(local.splits[name], found)
@@ -207,10 +232,26 @@ class SiteRuntime:
                 )
         return self._resident.get(local.site)
 
+    @property
+    def seen_folder(self) -> Path:
+        """Where it notes the images that the run uses: beside the model's folder."""
+        return self._state.parent / SEEN
+
+    def _keep_seen(self, site: str) -> None:
+        # Not for a scout, which comes before the run has claimed its folder.
+        if site not in self._noted and self.settings.algorithm != registry.SCOUT:
+            write_seen(self.seen_folder, site, self._load(site).seen)
+            self._noted.add(site)
+
+    def _usable(self, site: str, data: SiteData) -> SiteData:
+        """The part of the site's images that may take part."""
+        return data
+
     def _load(self, site: str) -> SiteData:
         if site not in self._loaded:
             data = self.data.load(site, self.plan.preprocessing)
             self._fingerprints[site] = fingerprint(data, self._secret + self.plan.run_id.encode())
+            data = self._usable(site, data)
             if not self.policy.allows(ValidationReply) and "validation" in data.splits:
                 data = replace(data, splits={"train": _joined(list(data.splits.values()))})
             keeps_views = not self.encoder and self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW

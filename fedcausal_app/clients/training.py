@@ -45,6 +45,7 @@ class SiteRound:
     resident: Tensor | None = None  # the training inputs, where they stay on the device
     encoder: SiteEncoder | None = None  # the pretrained one, where `splits` hold pixels
     text_precision: str = "fp32"
+    least_images: int = 1  # that a sum may describe
     # The micro-batch at hand: its share of the batch, and whether it completes it.
     share: float = 1.0
     is_last: bool = True
@@ -101,7 +102,10 @@ class SiteRound:
         return torch.cat(parts).float(), labels
 
     def sample(self, most: int) -> Self:
-        splits = {name: balanced_sample(split, most) for name, split in self.splits.items()}
+        splits = {
+            name: balanced_sample(split, most, self.least_images)
+            for name, split in self.splits.items()
+        }
         return replace(self, splits=splits, resident=None)
 
     def with_views(self, views: Views) -> Self:

@@ -25,6 +25,8 @@ _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "client
 _NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by", "alone"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
 _NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
+_EARLIER_DEFAULTS: dict[str, Any] = {"compatibility": FIRST, "select-by": "accuracy"}
+_EARLIER_DEFAULTS |= {"secure-aggregation": False, "quorum": 0.5}
 _HARDWARE = ("device", "precision", "threads", "deterministic", "profile")
 
 
@@ -117,13 +119,14 @@ def identity(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     for owner in (method, method.server_rule):
         values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
-    # Release 0.1 left out what were then the defaults, and its runs must keep their names.
+    # Earlier releases left out what were then the defaults, and their runs must keep their names.
     values["compatibility"] = settings.compatibility
-    for key, old in (("compatibility", FIRST), ("select-by", "accuracy")):
+    for key, old in _EARLIER_DEFAULTS.items():
         if values.get(key) == old:
             del values[key]
     values[f"{IF_TUNED}."] = settings.options_of(IF_TUNED)
-    values["dp."] = method.settings.dp.model_dump(mode="json") if method.settings.dp else {}
+    if dp := method.settings.dp:
+        values["dp."] = dp.model_dump(mode="json") | {"classes": values.pop("classes", [])}
     values["target"] = sorted(map(name_key, settings.target))
     return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
 

@@ -1,10 +1,12 @@
 """Read labelled images and partition them among sites, independently of methods and Flower."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.datasets import colored, waterbirds
 from fedcausal_app.datasets.cards import read_card
+from fedcausal_app.datasets.classes import with_class_names
 from fedcausal_app.datasets.domains import DomainData
 from fedcausal_app.datasets.own_data import read_own
 from fedcausal_app.datasets.pooled import PooledData
@@ -59,7 +61,8 @@ def read_collection(settings: DataSettings) -> Collection:
                 return colored.as_collection(card, settings)
             case "waterbirds":
                 return waterbirds.as_collection(waterbirds.read_birds(card))
-        return read_card(card, settings)
+        found = read_card(card, settings)
+        return replace(found, records=with_class_names(found.records, settings))
     if names_python_object(settings.data):
         return read_own(
             export_dataset(import_dataset(settings.data), settings.compatibility), settings

@@ -17,12 +17,21 @@ def cell_weights(labels: Indices) -> NDArray[np.float64]:
     return np.asarray(1 / (np.bincount(labels)[labels] + _HALF_WEIGHT))
 
 
-def balanced_sample(split: Split, most: int) -> Split:
-    """At most `most` images, from each class in turn."""
+def balanced_sample(split: Split, most: int, least: int = 1) -> Split:
+    """About `most` images, from each class in turn.
+
+    It takes `least` of a class or all, and leaves `least` or none. So neither a sum over the sample
+    nor its difference from a sum over all describes fewer.
+    """
     if len(split) <= most:
         return split
     # A fixed shuffle of the rows, so that other seeds pick mostly the same, cached, images.
     order = np.lexsort((split.rows * 2654435761 % 2**32, split.labels))
     labels = split.labels[order]
     place_in_class = np.arange(len(labels)) - np.searchsorted(labels, labels)
-    return split.take(np.sort(order[np.argsort(place_in_class, kind="stable")[:most]]))
+    counts = np.bincount(labels)
+    first = labels[np.argsort(place_in_class, kind="stable")[:most]]
+    taken = np.bincount(first, minlength=len(counts))
+    taken[taken > 0] = taken[taken > 0].clip(least)
+    taken = np.where(counts - taken < least, counts, taken)
+    return split.take(np.sort(order[place_in_class < taken[labels]]))

@@ -1,6 +1,7 @@
 """Decode a list of images once, into a uint8 file that all runs and processes share."""
 
 import hashlib
+import hmac
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ import numpy as np
 import PIL
 from filelock import FileLock
 from numpy.typing import NDArray
+from PIL import Image
 
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.decoding.deep import Deep
@@ -33,12 +35,13 @@ from fedcausal_app.storage import (
     make_private,
     make_private_folder,
     read_json,
+    secret_in,
     write_json,
 )
 from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale
 
 # Raise this whenever a row would differ for the same file.
-_READER_VERSION = 5
+_READER_VERSION = 6
 _REMARKS = list(Remark)
 _ABSENT_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError)
 
@@ -52,6 +55,7 @@ class Decoded(NamedTuple):
     contents: list[str]  # the `content_hash` of the very bytes that each row was made from
     scale: Scale | None  # that its deep images share
     table: NDArray[np.void]  # all the fields of `_row_type`, of which `store` is one
+    entry: str  # the name of its file
 
     def remarks(self, rows: Indices) -> Iterator[list[Remark]]:
         """What there is to say about each of these rows."""
@@ -118,7 +122,12 @@ def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> s
 def _store_of(contents: list[str], preprocessing: Preprocessing, reader: Reader) -> Path:
     geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
     key = json_sha256([_READER_VERSION, PIL.__version__, geometry, asdict(reader), *contents])
-    return cache_folder() / "images" / f"{key}.npy"
+    return path_of_entry(key)
+
+
+def path_of_entry(name: str) -> Path:
+    """The file of a cache entry."""
+    return cache_folder() / "images" / f"{name}.npy"
 
 
 def _hash_pixels(shape: tuple[int, ...], raw: bytes) -> str:
@@ -135,7 +144,7 @@ def _open(store: Path, contents: list[str]) -> Decoded:
     mark_used(store)
     table = np.load(store, mmap_mode="r", allow_pickle=False)
     shared = Scale(*scale) if scale else None
-    return Decoded(table["pixels"], pictures, dict(unreadable), contents, shared, table)
+    return Decoded(table["pixels"], pictures, dict(unreadable), contents, shared, table, store.stem)
 
 
 class _ReadOnce:
@@ -222,11 +231,18 @@ def _fill(
     """Fill in one row, and return the hash of the picture."""
     image, remarks = reader.show(picture, scale)
     cells["pixels"], cells["size"] = to_pixels(image, preprocessing), image.size
-    cells["patient"] = picture.patient
+    if picture.patient:  # salted, or trying every id would undo the hash
+        salted = hmac.new(secret_in(cache_folder() / "images"), picture.patient.encode(), "sha256")
+        cells["patient"] = picture.patient[0] + salted.hexdigest()[:15]
     if is_file:  # a benchmark's arrays keep their published splits
         cells["look"] = look_of(image)
         remarks += [Remark.TWO_TONE] if image.getcolors(2) else []
     cells["remarks"] = [remark in remarks for remark in _REMARKS]
+    return hash_of_picture(picture, image, reader)
+
+
+def hash_of_picture(picture: Picture, image: Image.Image, reader: Reader) -> str:
+    """A hash of a picture's pixels at full size, given the `image` that the reader shows of it."""
     if isinstance(picture.image, Deep) and reader.release != FIRST:  # whatever the site's window
         return _hash_pixels(image.size, picture.image.values.astype(np.float32).tobytes())
     return _hash_pixels(image.size, image.tobytes())

@@ -6,21 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.datasets.cache import Decoded, decode_all
+from fedcausal_app.datasets.cache import decode_all
+from fedcausal_app.datasets.classes import IGNORE
+from fedcausal_app.datasets.groups import join_by_group, with_patients
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.near_duplicates import Looks
 from fedcausal_app.datasets.records import Record, describe
 from fedcausal_app.datasets.remarks import Remarks
 from fedcausal_app.datasets.snapshot import check_contents
 from fedcausal_app.datasets.types import Indices, Split
-from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key, spellings
+from fedcausal_app.errors import DataError
+from fedcausal_app.names import name_key, set_flag, spellings, with_example
 from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.windows import Scale, spell_window
-
-DICOM_GROUP = "\0"  # starts a group that is the hash of a patient id, which no message may show
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,12 @@ class DecodedDomain:
     pictures: NDArray[np.bytes_]  # a hash of each image's pixels, equal for duplicates
     sizes: NDArray[np.uint32]  # each image's width and height in its file
     looks: Looks  # like the pixels, at `images.rows`
+    entry: str  # the name of its file in the cache
     scale: Scale | None  # of its deep images
     skipped: dict[str, str]  # path: why it could not be read
     warnings: list[str]
     notes: list[str]
+    faults: list[DataError]  # that stop a new run
 
 
 def check_readable(
@@ -49,10 +50,12 @@ def check_readable(
         fix = "Repair them"
         if reason == "no such file":
             fix = "Paths start at the label file's folder: set images=FOLDER if they lie elsewhere"
-        raise InputError(
-            f"{len(skipped):,} of the {total:,} files of {name!r} cannot be used, such as {path} "
-            f"({reason}). `fedcausal inspect` lists them. {fix}, or raise 'max-unreadable' "
-            f"from {limit:g}."
+        text = (
+            f"{len(skipped):,} of the {total:,} files of {name!r} cannot be used. `fedcausal "
+            f"inspect` lists them. {fix}, or raise 'max-unreadable' from {limit:g}."
+        )
+        raise DataError(
+            with_example(text, f"{path} ({reason})"), "Too many of its files cannot be used."
         )
 
 
@@ -71,47 +74,52 @@ def decode_domain(
     if decoded.scale:
         window = spell_window(decoded.scale.window)
         notes.append(f"The deep images of {domain!r} are read with window={window}.")
-    readable = _with_patients([records[row] for row in rows.tolist()], decoded, rows, warnings)
+    patients = [one.decode() for one in decoded.table["patient"][rows].tolist()]
+    readable, about_patients = with_patients([records[row] for row in rows.tolist()], patients)
+    warnings += about_patients
     pictures = np.array(decoded.pictures, dtype=np.bytes_)[rows]
     classes = spellings(record.label for record in readable)
     number = {key: index for index, key in enumerate(classes)}
     labels = np.array([number[name_key(record.label)] for record in readable], np.int64)
-    units = [
-        derive_seed(0, name_key(record.group)) if record.group else int(picture[:15], 16)
-        for record, picture in zip(readable, pictures, strict=True)
-    ]
+    skipped = {describe(records[row], row): reason for row, reason in decoded.unreadable.items()}
+    lost = {
+        records[row].label: f"{describe(records[row], row)} ({reason})"
+        for row, reason in decoded.unreadable.items()
+        if name_key(records[row].label) not in classes
+    }
     return DecodedDomain(
         tuple(classes.values()),
-        Split(decoded.store, rows, labels, units=np.array(units, np.int64)),
+        Split(decoded.store, rows, labels, units=_units(readable, pictures)),
         readable,
         pictures,
         decoded.table["size"][rows],
         decoded.table["look"],
+        decoded.entry,
         decoded.scale,
-        {describe(records[row], row): reason for row, reason in decoded.unreadable.items()},
+        skipped,
         warnings,
         notes,
+        [lost_class(repr(domain), *pair) for pair in lost.items()],
     )
 
 
-def _with_patients(
-    records: list[Record], decoded: Decoded, rows: Indices, warnings: list[str]
-) -> list[Record]:
-    """The records, with a DICOM file's patient as its group where it has no other."""
-    patients = [one.decode() for one in decoded.table["patient"][rows].tolist()]
-    pairs = list(zip(records, patients, strict=True))
-    ungrouped = [(record, patient) for record, patient in pairs if patient and not record.group]
-    labels = {name_key(record.label) for record, _ in ungrouped}
-    if len({patient for _, patient in ungrouped}) == 1 and len(labels) > 1:
-        warnings.append(
-            f"All DICOM files of {records[0].domain!r} have one patient id, as after anonymising, "
-            "so they are split one by one. Give the patients in 'columns.group' or 'layout'."
-        )
-        return records
-    return [
-        record._replace(group=DICOM_GROUP + patient) if patient and not record.group else record
-        for record, patient in pairs
-    ]
+def lost_class(owner: str, label: str, example: str) -> DataError:
+    """The error for a class of which no file can be read."""
+    text = (
+        f"No file of the class {label!r} at {owner} can be read. Repair or remove them, or leave "
+        f"the class out with {set_flag(f'labels.{label}', IGNORE)}."
+    )
+    return DataError(with_example(text, example), "It has a class of which no file can be read.")
+
+
+def _units(records: Sequence[Record], pictures: NDArray[np.bytes_]) -> Indices:
+    """For each image, the least hash among its patient's pictures. That tells nothing of the id."""
+    hashes = np.array([int(picture[:15], 16) for picture in pictures], np.int64)
+    numbers = np.unique(hashes, return_inverse=True)[1]
+    units = join_by_group(numbers, [name_key(record.group) for record in records])
+    least = np.full(2 * len(units), hashes.max(initial=0))
+    np.minimum.at(least, units, hashes)
+    return least[units]
 
 
 def first_occurrences(values: NDArray[np.generic]) -> Indices:

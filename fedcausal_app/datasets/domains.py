@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, decode_domain
+from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.leaks import describe_near_copies, hold_apart
 from fedcausal_app.datasets.partitioner import Partitioner, check_enough
 from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.types import SiteData
-from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.datasets.types import Indices, Seen, SiteData
+from fedcausal_app.errors import DataError, InputError, unknown
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.seeds import derive_rng
@@ -79,6 +83,26 @@ class DomainData:
         self._decoded: dict[tuple[str, Preprocessing], DecodedDomain] = {}
         self._partitioner: Partitioner | None = None
 
+    @cached_property
+    def class_faults(self) -> list[DataError]:
+        """What is wrong with the classes, as far as that shows before any image is read."""
+        sources = {
+            name: [r for r in self._records[name] if not _is_test(r)] for name in self._sites_of
+        }
+        tested = {
+            name: self._records[name] for name in {*map(self._domain_of.get, self.targets)} if name
+        }
+        agreed = self._settings.classes
+        return list(class_faults(sources, dict(sorted(tested.items())), agreed)) if sources else []
+
+    @property
+    def images_per_class(self) -> float:
+        """The mean size of a class, over all sources."""
+        labels = [
+            r.label for name in self._sites_of for r in self._records[name] if not _is_test(r)
+        ]
+        return len(labels) / len(set(map(name_key, labels)))
+
     def _sample(self, domain: str, records: list[Record], without_test: bool) -> list[Record]:
         """A source's records, with those outside its test part cut to `images-per-domain`."""
         tests = [] if without_test else [record for record in records if _is_test(record)]
@@ -122,27 +146,43 @@ class DomainData:
             self._partitioner = Partitioner(sources, self._sites_of, self._settings)
         if positions := self._partitioner.sites.get(site):
             splits = {name: decoded.images.take(rows) for name, rows in positions.items()}
-            data = SiteData(decoded.classes, splits, domain=domain)
+            all_train = bool(self._settings.options_of("dp"))  # nothing is validated then
+            seen = [
+                self._seen(decoded, rows, all_train or name == "train")
+                for name, rows in positions.items()
+            ]
+            data = SiteData(decoded.classes, splits, domain=domain, seen=tuple(seen))
         else:
             data = self._load_test(site, decoded, self._partitioner)
         if site == self._sites_of.get(domain, [domain])[0]:  # each file is reported once
-            warnings, notes = decoded.warnings + data.warnings, decoded.notes
+            warnings, notes = decoded.warnings + data.warnings, decoded.notes + data.notes
             if domain in self._sites_of:
                 notes = [*notes, *describe_near_copies(decoded, self._partitioner.copies[domain])]
             data = replace(data, skipped=decoded.skipped, warnings=warnings, notes=notes)
         if site == (self.sources or self.targets)[0]:
-            whole, differ = self._collection, describe_differences(self._scales(preprocessing))
-            warnings = whole.warnings + ([differ] if differ else []) + data.warnings
+            whole = self._collection
+            warnings = whole.warnings + data.warnings
             skipped, notes = data.skipped | whole.skipped, whole.notes + data.notes
             data = replace(data, skipped=skipped, warnings=warnings, notes=notes)
-        return replace(data, scale=decoded.scale)
+        faults = [*self.class_faults, *decoded.faults]
+        if self._settings.window == "auto" and (
+            differ := describe_differences(self._scales(preprocessing))
+        ):
+            faults.append(DataError(differ))
+        return replace(data, scale=decoded.scale, faults=tuple(faults))
+
+    def _seen(self, decoded: DecodedDomain, positions: Indices, is_trained: bool) -> Seen:
+        has_near_copies = self._settings.near_duplicates and self._settings.compatibility != FIRST
+        entry, rows = decoded.entry if has_near_copies else "", decoded.images.rows[positions]
+        return Seen(decoded.pictures[positions], is_trained, entry, rows)
 
     def _decode(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
         if (domain, preprocessing) not in self._decoded:
             reader = self._reader
-            if self._sites_of and domain not in self._sites_of:  # as the model will read them
-                known = distinct_scales(self._scales(preprocessing).values())
-                reader = replace(reader, known=known)
+            if domain not in self._sites_of:  # as the model will read them
+                known = reader.known or distinct_scales(self._scales(preprocessing).values())
+                measures = self._settings.window == "each"
+                reader = replace(reader, known=known, measures=measures)
             decoded = decode_domain(domain, self._records[domain], preprocessing, reader)
             check_readable(domain, len(decoded.records), decoded.skipped, self._settings)
             self._decoded[domain, preprocessing] = decoded
@@ -160,8 +200,14 @@ class DomainData:
             used[self._domain_of[source]] += np.concatenate(list(splits.values())).tolist()
         tested = partitioner.tests.get(domain, np.arange(len(decoded.records)))
         domains = {**partitioner.domains, domain: decoded}
-        images, warnings = hold_apart(site, domains, used, (domain, tested), self._settings)
-        return SiteData(decoded.classes, {site: images}, {}, domain, warnings)
+        patients = Groups((r for one in domains.values() for r in one.records), self._settings)
+        images, leaked, warnings = hold_apart(
+            site, domains, used, (domain, tested), patients, self._settings
+        )
+        seen = (self._seen(decoded, leaked, True),) if len(leaked) else ()
+        return SiteData(
+            decoded.classes, {site: images}, {}, domain, warnings, patients.notes(), seen=seen
+        )
 
 
 def _is_test(record: Record) -> bool:

@@ -1,6 +1,6 @@
 """Read a folder of images, whose subfolders give each image's domain, class and split."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key
+from fedcausal_app.names import with_example
 from fedcausal_app.settings.layout import ANY
 
 _WRAPPERS = {"images", "imgs", "kfold"}
@@ -60,17 +60,13 @@ def arrange(
     guess = ["site", "class"][-depth:]
     _by_layout(root, leaves, guess, found)
     found.notes.append(f"The folders are read as {'/'.join(guess)}. 'layout' names other levels.")
-    if has_domains and (apart := _shares_no_class(placed)):
-        found.warnings.append(
-            f"{root / apart} shares no class with another domain. If its folders are not classes "
-            "but patients or batches, set layout=class/group or layout=class."
-        )
     deeper = [leaf for leaf in placed if len(leaf.levels) > depth and len(leaf.images) > 1]
     if 2 * sum(len(leaf.images) for leaf in deeper) > len(found.records):
-        found.warnings.append(
-            f"Most images lie in folders below their class, such as {deeper[0].images[0].parent}. "
-            f"If those are patients, set layout={'/'.join(guess)}/group to keep each together."
+        text = (
+            "Most images lie in folders below their class. If those are patients, set "
+            f"layout={'/'.join(guess)}/group to keep each together."
         )
+        found.warnings.append(with_example(text, str(deeper[0].images[0].parent)))
     return found
 
 
@@ -93,15 +89,6 @@ def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], found: Collect
     return found
 
 
-def _shares_no_class(leaves: Sequence[_Leaf]) -> str | None:
-    """A domain, if any, none of whose classes another domain has."""
-    pairs = {(leaf.levels[0], name_key(leaf.levels[1])) for leaf in leaves}
-    homes = Counter(name for _, name in pairs)
-    domains = {domain for domain, _ in pairs}
-    apart = domains - {domain for domain, name in pairs if homes[name] > 1}
-    return min(apart) if apart and len(domains) > 1 else None
-
-
 def _find_leaves(root: Path, files: list[Path], found: Collection, is_literal: bool) -> list[_Leaf]:
     """The folders that hold images. If `is_literal`, splits and wrappers count as levels too."""
     images: defaultdict[_Folder, list[Path]] = defaultdict(list)
@@ -110,9 +97,8 @@ def _find_leaves(root: Path, files: list[Path], found: Collection, is_literal: b
     children = _children(images)
     if masks := [path for path in images if _is_annotation(path, children)]:
         found.ignored |= {str(one): "a mask" for path in masks for one in images[path]}
-        found.warnings.append(
-            f"Folders beside `images`, such as {root.joinpath(*masks[0])}, are ignored."
-        )
+        text = "Folders beside `images` are ignored."
+        found.warnings.append(with_example(text, str(root.joinpath(*masks[0]))))
         children = _children(images.keys() - set(masks))
     if is_literal:
         return [_Leaf(path, "", images[path]) for path in sorted(images.keys() - set(masks))]

@@ -19,7 +19,7 @@ from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.windows import Scale, Window
+from fedcausal_app.windows import Scale, Window, nearest_scale, spell_window
 
 MOST_BYTES = 2**31  # of a file
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}
@@ -58,6 +58,8 @@ class Reader:
     window: Window | None = None  # the user's
     known: tuple[Scale, ...] = ()  # the training sites' scales, for images of a new site
     pinned: Scale | None = None  # that of a calibrated model's site, which no other may replace
+    measures: bool = True  # the images' own shared scale. If not, each is read by itself
+    refuses_other_scales: bool = True  # an image that the known scales would ruin
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
@@ -75,9 +77,9 @@ class Reader:
     ) -> Picture:
         """Decode an image. `read` gives the bytes of each file that it is made from."""
         if isinstance(source, Image.Image):
-            return from_pillow(source, self.release == FIRST)
+            return self._checked(from_pillow(source, self.release == FIRST), Path("image"))
         if isinstance(source, Path):
-            return self._load_file(source, read)
+            return self._checked(self._load_file(source, read), source)
         if isinstance(source, Collage):
             picture, mask, background = (self.open(path, read) for path in source)
             background = ImageOps.fit(background, picture.size, Image.Resampling.LANCZOS)
@@ -90,10 +92,30 @@ class Reader:
 
     def limits(self, picture: Picture) -> Window | None:
         """The picture's darkest and brightest value, if it needs a scale shared with others."""
+        return self._unwindowed_limits(picture) if self.measures else None
+
+    def _unwindowed_limits(self, picture: Picture) -> Window | None:
         deep = picture.image
         if not isinstance(deep, Deep) or deep.viewed is not None:
             return None
         return None if self.window or self.release == FIRST else deep.limits
+
+    def _known_scale(self, picture: Picture) -> Scale | None:
+        """The model's scale for a picture that is read by itself, if the model has one."""
+        scales = [self.pinned] if self.pinned else self.known
+        limits = None if self.measures else self._unwindowed_limits(picture)
+        return nearest_scale(limits, scales) if limits and scales else None
+
+    def _checked(self, picture: Picture, path: Path) -> Picture:
+        scale, limits = self._known_scale(picture), self._unwindowed_limits(picture)
+        if scale and limits and self.refuses_other_scales and scale.ruins(limits):
+            raise UnreadableImageError(
+                path,
+                f"its values, {spell_window(limits)}, are of another scale than the model's, "
+                f"{spell_window(scale.window)}: set window=LOW,HIGH, or calibrate the model to "
+                "this scanner, or in a run set window=each",
+            )
+        return picture
 
     def show(self, picture: Picture, scale: Scale | None) -> tuple[Image.Image, list[Remark]]:
         """The picture in RGB, and all that there is to remark on it."""
@@ -104,6 +126,7 @@ class Reader:
             elif deep.viewed is not None:
                 deep, window = replace(deep, values=deep.viewed), (0, 1)
             else:
+                scale = scale or self._known_scale(picture)
                 window = scale.window if scale else deep.window_by_depth(self.release == FIRST)
             shown = from_pillow(deep.shown(window), self.release == FIRST)
             is_flat = deep.is_flattened_by(window) or _is_blank(deep, image)

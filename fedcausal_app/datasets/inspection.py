@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.datasets.confounding import find_confounding
-from fedcausal_app.datasets.decoded import DICOM_GROUP, decode_domain
+from fedcausal_app.datasets.decoded import decode_domain
 from fedcausal_app.datasets.duplicates import number_copies
 from fedcausal_app.datasets.fitting import to_pixels
+from fedcausal_app.datasets.groups import DICOM_GROUP, Groups
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.records import Collection, Record, describe
 from fedcausal_app.datasets.types import Pixels
@@ -38,13 +40,14 @@ class Inspection:
     """A collection with all its images read."""
 
     def __init__(self, collection: Collection, settings: DataSettings) -> None:
-        self._collection, self._reader = collection, Reader.of(settings)
+        self._collection, self._reader, self._settings = collection, Reader.of(settings), settings
         smallest = Preprocessing(1, interpolation="nearest", fit=settings.fitting)
         self._domains = {
             name: decode_domain(name, records, smallest, self._reader)
             for name, records in collection.by_domain().items()
         }
         self._classes = spellings(name for one in self._domains.values() for name in one.classes)
+        self._groups = Groups((r for one in self._domains.values() for r in one.records), settings)
         self._images = [
             image
             for name, copies in number_copies(self._domains, settings).items()
@@ -73,14 +76,16 @@ class Inspection:
         warnings = whole.warnings + [text for one in domains for text in one.warnings]
         if empty := [name for name, one in self._domains.items() if not one.records]:
             warnings.append(f"No file of {some_of(map(repr, empty))} can be read as an image.")
-        warnings += filter(None, [describe_differences(scales)])
+        faults = [*class_faults(whole.by_domain(), {}, self._settings.classes)]
+        warnings += map(str, faults + [fault for one in domains for fault in one.faults])
+        if self._settings.window == "auto":
+            warnings += filter(None, [describe_differences(scales)])
         if shared := self._shared_groups():
             first = shared[0]
             who = repr(first["group"]) if first["group"] else "that of " + first["files"][0]
             warnings.append(
                 f"{len(shared):,} patient(s) or group(s) are at several sites or splits, such as "
-                f"{who} at {' and '.join(first['at'])}, which flatters a test. If each site "
-                "numbers its own patients, put the site's name in front of the number."
+                f"{who} at {' and '.join(first['at'])}. A test leaves out those that a source has."
             )
         return {
             "format": FORMAT,
@@ -102,7 +107,9 @@ class Inspection:
             "duplicates": self._duplicates(),
             "shared_groups": shared,
             "warnings": warnings,
-            "notes": whole.notes + [text for one in domains for text in one.notes],
+            "notes": whole.notes
+            + self._groups.notes()
+            + [text for one in domains for text in one.notes],
         }
 
     def samples(
@@ -152,7 +159,7 @@ class Inspection:
         homes: defaultdict[str, dict[str, _Image]] = defaultdict(dict)
         for image in self._images:
             if image.record.group:
-                homes[name_key(image.record.group)].setdefault(image.split, image)
+                homes[self._groups.key(image.record)].setdefault(image.split, image)
         shared = []
         for found in (found for found in homes.values() if len(found) > 1):
             group = next(iter(found.values())).record.group

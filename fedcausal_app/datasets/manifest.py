@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.labels.cells import is_blank
 from fedcausal_app.datasets.labels.columns import Roles, read_roles
 from fedcausal_app.datasets.labels.findings import UNCERTAIN, read_labels
 from fedcausal_app.datasets.labels.locating import Locator
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key
+from fedcausal_app.names import name_key, with_example
 from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import cache_folder
 
@@ -54,9 +55,10 @@ def read_manifest(path: Path, settings: DataSettings) -> Collection:
     # By path, so that sorting the sheet changes no result.
     records = [seen[image][1] for image in sorted(seen)]
     _check(records, path)
-    part_of_group = {name_key(one.group): one.part for one in records if one.part and one.group}
+    group_of = Groups(records, settings).key
+    part_of_group = {group_of(one): one.part for one in records if one.part and one.group}
     for record in records:
-        part = record.part or part_of_group.get(name_key(record.group), "")
+        part = record.part or part_of_group.get(group_of(record), "")
         collection.records.append(record._replace(domain=record.domain or "images", part=part))
     return collection
 
@@ -87,10 +89,8 @@ def _patients_in(texts: list[str], notes: list[str]) -> list[str]:
     patients = [found[1] if (found := _PATIENT_FOLDER.search(text)) else "" for text in texts]
     if len(set(patients) - {""}) < 2:
         return [""] * len(texts)
-    notes.append(
-        f"The paths' folders give the groups, such as {max(patients)!r}. "
-        "columns.group=none turns that off."
-    )
+    text = "The paths' folders give the groups. columns.group=none turns that off."
+    notes.append(with_example(text, repr(max(patients))))
     return patients
 
 

@@ -8,7 +8,7 @@ from fedcausal_app.datasets.labels.columns import NotUnderstoodError
 from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key
+from fedcausal_app.names import name_key, with_example
 from fedcausal_app.settings.schema import DataSettings
 
 METADATA_NAMES = {"metadata.csv", "metadata.jsonl", "_classes.csv"}
@@ -30,7 +30,8 @@ def read_metadata(
         except NotUnderstoodError as error:
             if settings.columns.label or settings.columns.path:
                 raise
-            warnings.append(f"The folders' names are taken as the labels, since {error}")
+            text = f"The folders' names are taken as the labels, since {table.name} gives none."
+            warnings.append(with_example(text, str(error)))
             return None
         folders = table.parent.relative_to(root).parts
         part = next(filter(part_of, folders), "")
@@ -47,10 +48,11 @@ def read_metadata(
     listed = {str(record.image) for record in whole.records} | {*whole.skipped, *whole.ignored}
     if unlisted := [str(image) for image in images if str(image) not in listed]:
         whole.ignored |= dict.fromkeys(unlisted, f"not in {tables[0].name}")
-        whole.warnings.append(
-            f"{len(unlisted):,} image(s) are not in {tables[0].name}, and are left out, such as "
-            f"{unlisted[0]}. To take the folders' names as the labels, set 'layout'."
+        text = (
+            f"{len(unlisted):,} image(s) are not in {tables[0].name}, and are left out. To take "
+            "the folders' names as the labels, set 'layout'."
         )
+        whole.warnings.append(with_example(text, unlisted[0]))
     whole.records = _with_places(whole, root, images)
     return whole
 

@@ -12,6 +12,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.windows import Scale
 
 # The settings that divide a shared folder among simulated sites.
 SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "classes_per_client")
@@ -38,15 +39,18 @@ class OneSite:
         trains: bool,
         domain: str | None,
         settings: DataSettings,
-        reader: Reader | None = None,
+        scales: tuple[Scale, ...] = (),
     ) -> None:
+        """`scales` are those of the run's sources, on which a target reads its deep images."""
         is_target = not trains or name_key(name) in map(name_key, settings.target)
         own = {key: DataSettings.model_fields[key].default for key in SIMULATION_ONLY}
         settings = settings.model_copy(update=own | {"target": (name,) if is_target else ()})
-        self._data = DomainData(
-            read_site(name, path, settings), settings, is_whole=False, reader=reader
-        )
+        collection = read_site(name, path, settings)
+        self.labels = {record.label for record in collection.records}
+        reader = replace(Reader.of(settings), known=scales if is_target else ())
+        self._data = DomainData(collection, settings, is_whole=False, reader=reader)
         self.sources, self.targets = self._data.sources, self._data.targets
+        self.tested = self.targets[0] if self.targets else name  # what scores a model best here
         self._domain = domain
 
     def load(self, site: str, preprocessing: Preprocessing) -> SiteData:

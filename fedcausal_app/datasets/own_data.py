@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.classes import with_class_names
 from fedcausal_app.datasets.folders import arrange
 from fedcausal_app.datasets.labels.findings import describe_combined, pick_finding
-from fedcausal_app.datasets.labels.spelling import describe_near_spellings
 from fedcausal_app.datasets.labels.tables import TABLE_SUFFIXES
 from fedcausal_app.datasets.manifest import list_files, read_manifest
 from fedcausal_app.datasets.masks import find_masks
@@ -14,7 +14,7 @@ from fedcausal_app.datasets.metadata import METADATA_NAMES, read_metadata
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.walk import EMPTY, NO_IMAGE, find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import some_of
+from fedcausal_app.names import some_of, with_example
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.storage import user_path
@@ -29,8 +29,8 @@ def read_own(path: Path, settings: DataSettings, has_domains: bool | None = None
         collection.warnings += _unused(settings, ["layout"], "a folder")
     if settings.finding:
         pick_finding(collection, settings.finding)
+    collection.records = with_class_names(collection.records, settings)
     collection.warnings += describe_combined(collection)
-    collection.warnings += describe_near_spellings(collection.records)
     return collection
 
 
@@ -73,7 +73,8 @@ def _pictures_in(
     if masks := {} if keeps_masks else find_masks(images):
         rest.ignored |= dict.fromkeys(map(str, masks), "a mask")
         mask, image = next(iter(masks.items()))
-        rest.notes.append(f"{len(masks):,} mask(s) are left out, such as {mask} of {image.name}.")
+        text = f"{len(masks):,} mask(s) are left out."
+        rest.notes.append(with_example(text, f"{mask} of {image.name}"))
     return [image for image in images if image not in masks]
 
 
@@ -82,7 +83,10 @@ def _vanished(root: Path, ignored: dict[str, str]) -> Iterator[str]:
     empty = {Path(name) for name, why in ignored.items() if why == EMPTY}
     tops = [one for one in empty if one.parent not in empty and root in one.parents[:2]]
     if tops:
-        yield f"No image lies in {some_of(map(str, tops))}. `fedcausal inspect` lists what does."
+        text = (
+            f"{len(tops):,} folder(s) hold no image. `fedcausal inspect` lists what they do hold."
+        )
+        yield with_example(text, some_of(map(str, tops)))
 
 
 def _unused(settings: DataSettings, keys: list[str], kind: str) -> list[str]:

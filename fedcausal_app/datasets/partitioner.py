@@ -38,7 +38,7 @@ class Partitioner:
         self.domains, self._settings = domains, settings
         self._rng = partial(derive_rng, settings.seed)
         self.copies = number_copies(domains, settings)
-        self._units = number_units(domains, self.copies)
+        self._units = number_units(domains, self.copies, settings)
         self._side = np.full(1 + max((u.max() for u in self._units.values()), default=0), _FREE)
         self._parts = {
             domain: np.array([part_of(record.part) or "" for record in decoded.records])

@@ -40,11 +40,13 @@ class PooledData:
             for one in members
         ]
         has_minority = all(part.minority is not None for part in parts)
+        units = [part.units for part in parts if part.units is not None]
         whole = Split(
             _Chained(parts),
             np.arange(sum(map(len, parts))),
             np.concatenate([part.labels for part in parts]),
             minority=np.concatenate([part.minority for part in parts]) if has_minority else None,
+            units=np.concatenate(units) if len(units) == len(parts) else None,
         )
         train, validation = np.split(whole.rows, [sum(map(len, parts[: len(members)]))])
         return SiteData(
@@ -54,6 +56,9 @@ class PooledData:
             POOLED,
             [warning for one in members for warning in one.warnings],
             [note for one in members for note in one.notes],
+            next((one.scale for one in members if one.scale), None),
+            tuple(seen for one in members for seen in one.seen),
+            tuple(fault for one in members for fault in one.faults),
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fedcausal_app.datasets.decoding.picture import Remark
+from fedcausal_app.names import with_example
 from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
 
 _WARNINGS = {
@@ -41,21 +42,17 @@ class Remarks:
         for remark, text in _WARNINGS.items():
             is_usual = remark == Remark.TWO_TONE and self.counts[remark] > 0.8 * self.images
             if self.counts[remark] and not is_usual:
-                yield f"{self._some(remark, whose)} {text}."
+                yield self._say(remark, whose, f"{text}.")
         if self.counts[Remark.LONG] and not preprocessing.geometry(is_long=True)[0]:
-            yield (
-                f"{self._some(Remark.LONG, whose)} {_LONG}, and the crop cuts off their ends. "
-                "fit=squeeze or fit=pad keeps the whole picture."
-            )
+            fix = "fit=squeeze or fit=pad keeps the whole picture."
+            yield self._say(Remark.LONG, whose, f"{_LONG}, and the crop cuts off their ends. {fix}")
 
     def notes(self, whose: str, preprocessing: Preprocessing) -> Iterator[str]:
         """What was done so that nothing is lost."""
         if self.counts[Remark.LONG] and preprocessing.fit == "auto" and not preprocessing.squeeze:
-            yield (
-                f"{self._some(Remark.LONG, whose)} {_LONG}, so they are squeezed, not cropped. "
-                "'fit' changes that."
-            )
+            text = f"{_LONG}, so they are squeezed, not cropped. 'fit' changes that."
+            yield self._say(Remark.LONG, whose, text)
 
-    def _some(self, remark: Remark, whose: str) -> str:
-        count, example = self.counts[remark], self.examples[remark]
-        return f"{count:,} of the {self.images:,} images {whose}, such as {example},"
+    def _say(self, remark: Remark, whose: str, text: str) -> str:
+        some = f"{self.counts[remark]:,} of the {self.images:,} images {whose}"
+        return with_example(f"{some} {text}", self.examples[remark])

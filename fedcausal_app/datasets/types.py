@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.errors import DataError
 from fedcausal_app.names import name_key
 from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.windows import Scale
@@ -34,7 +35,7 @@ class Split:
     minority: NDArray[np.bool_] | None = None
     # The rows of a test that no source has, if a source has some of the others.
     novel: NDArray[np.bool_] | None = None
-    # For each row, a hash of its group (such as a patient), or else of its pixels.
+    # For each row, a number that the images of one patient, and equal pictures, share.
     units: Indices | None = None
 
     def __len__(self) -> int:
@@ -60,12 +61,25 @@ class Split:
             None if self.units is None else self.units[positions],
         )
 
+    def without_copies(self) -> "Split":
+        """The images of a test that no source has."""
+        return self if self.novel is None else self.take(np.flatnonzero(self.novel))
+
     def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
         """Renumber the labels from the class list `own` to `shared`, dropping classes it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
         renumbered = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)
         labels = renumbered[self.labels]
         return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
+
+
+class Seen(NamedTuple):
+    """Images that a run has used, so that they can be told from new ones later."""
+
+    pictures: NDArray[np.bytes_]  # a hash of each one's pixels
+    is_trained: bool  # or they are copies or patients that did. If not, they only validated
+    entry: str  # of the cache, in which near copies are looked up. Empty if they are not
+    rows: Indices  # in that entry
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class SiteData:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how its data was read
     scale: Scale | None = None  # of its deep images
+    seen: tuple[Seen, ...] = ()
+    faults: tuple[DataError, ...] = ()  # that stop a new run. One that has begun goes on
 
 
 class FederatedData(Protocol):

@@ -19,11 +19,12 @@ class Connection:
     certificate: Path | None
     is_insecure: bool = False
     federation: str = ""
+    classes: tuple[str, ...] = ()  # those in a deployment's `server.yaml`
 
     @classmethod
     def to(cls, server: ServerFolder) -> "Connection":
         """Return the connection to a deployment's SuperLink, from the server's own machine."""
-        return cls(server.control_address, server.path / "ca.crt")
+        return cls(server.control_address, server.path / "ca.crt", classes=server.config.classes)
 
 
 def find_connection(engine: str) -> Connection:

@@ -20,6 +20,7 @@ from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
 from fedcausal_app.clients.encoder_folders import fault_in
 from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
 from fedcausal_app.datasets import read_collection
+from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.datasets.one_site import read_site
 from fedcausal_app.datasets.records import Collection
@@ -28,7 +29,6 @@ from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.deployment.services import NO_ACCEPT
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
 from fedcausal_app.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.models.frozen import describe_encoder
@@ -80,9 +80,8 @@ def examine(
 
 
 def _site_checks(profile: SiteProfile) -> Iterator[Check]:
-    settings = profile.applied_to(Settings.from_flat({}))
-    yield "data", lambda: _summary(read_site(profile.name, profile.data, settings), settings)
-    yield "accept", lambda: profile.accept or f"Warning: {NO_ACCEPT}"
+    yield "data", partial(_site_data, profile)
+    yield "accept", lambda: profile.accept
     yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
     for folder in profile.encoders:
         yield "weights", partial(_local_weights, folder)
@@ -127,6 +126,15 @@ def _room(folder: Path, fix: str) -> str:
             f"{folder} cannot be written, or has under {_LEAST_FREE_GB} GB free. {fix}"
         )
     return f"{folder}, {free:.0f} GB free"
+
+
+def _site_data(profile: SiteProfile) -> str:
+    settings = profile.applied_to(Settings.from_flat({}))
+    collection = read_site(profile.name, profile.data, settings)
+    labels = (record.label for record in collection.records)
+    if profile.classes and (fault := unknown_labels(str(profile.data), labels, profile.classes)):
+        raise InputError(f"{fault} In the profile, that is `labels: {{WORD: CLASS}}`.")
+    return _summary(collection, settings)
 
 
 def _data_summary(settings: Settings) -> str:

@@ -26,7 +26,9 @@ _PROFILE = """\
 format: {format}
 name: {name}
 data: images  # a <class>/<image> folder, or a label file
-{accept}  # installed, approved (see `fedcausal site pending`) or any
+{classes}  # as the federation has agreed on them
+# labels: {{B: benign, M: malignant}}  # this site's own words for them
+accept: {accept}  # installed, approved (see `fedcausal site pending`) or any
 role: train  # or evaluate, which never trains
 device: auto
 # threads: 4
@@ -41,9 +43,10 @@ _README = """\
 
 1. Keep `ca/` offline: it is needed only by `fedcausal deploy renew`.
 2. On {host}, with nginx installed and port {port} open, run `server/start.sh`.
-3. Give each site its own folder of `sites/`, and no other. There, set `data` in `site.yaml`, run
+3. Give each site its own folder of `sites/`, and no other. There, set `data` in `site.yaml`, and
+   `labels` if the site has its own words for the classes. Run
    `fedcausal doctor --site .`, and then `./start.sh`.
-4. On the server, run `fedcausal run --engine THIS_FOLDER --out runs/first`.
+4. On the server, as the same user, run `fedcausal run --engine THIS_FOLDER --out runs/first`.
 
 Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `fedcausal`.
 """
@@ -54,7 +57,7 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
 
     `settings` are the keys of `ServerConfig`, and `accept` for the sites' profiles.
     """
-    accept = _accept_line(settings.pop("accept", None))
+    accept = _checked_accept(settings.pop("accept", "installed"))
     given = {key: value for key, value in settings.items() if value is not None}
     config = ServerConfig.parse(given)
     if "listen" not in given:
@@ -104,13 +107,13 @@ def renew(folder: Path) -> None:
     _write(server.path / "server.crt", keys.pem(certificate))
 
 
-def add_site(folder: Path, name: str, public_key: Path | None, accept: str | None = None) -> Path:
+def add_site(folder: Path, name: str, public_key: Path | None, accept: str = "installed") -> Path:
     """Register a site, and return the folder to give it.
 
     With `public_key` the site keeps its own private key, and the folder holds no secret.
     """
     server = ServerFolder.find(folder)
-    line = _accept_line(accept)
+    _checked_accept(accept)
     _check_new(name, list(server.public_keys))
     bundle = server.path.parent / "sites" / name
     if os.path.lexists(bundle):
@@ -119,7 +122,7 @@ def add_site(folder: Path, name: str, public_key: Path | None, accept: str | Non
     for path in server.path.glob("*/*.pub*"):
         if path.read_bytes() == given:
             raise InputError(f"That key is already known, as {path}. Make a new one.")
-    _write_site(server, bundle, name, given, line)
+    _write_site(server, bundle, name, given, accept)
     return bundle
 
 
@@ -160,10 +163,10 @@ def _listen_for(host: str) -> str:
     return "::" if address.version == 6 else "0.0.0.0"
 
 
-def _accept_line(accept: str | None) -> str:
-    if accept and accept not in (valid := get_args(Accept)):
+def _checked_accept(accept: str) -> str:
+    if accept not in (valid := get_args(Accept)):
         raise unknown("value of --accept", accept, valid)
-    return f"accept: {accept}" if accept else "# accept: installed"
+    return accept
 
 
 def _check_new(name: str, others: Sequence[str]) -> None:
@@ -176,7 +179,7 @@ def _check_new(name: str, others: Sequence[str]) -> None:
 
 
 def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
-    content = {"format": FORMAT, **server.config.model_dump(by_alias=True)}
+    content = {"format": FORMAT, **server.config.model_dump(mode="json", by_alias=True)}
     _write(server.path / "server.yaml", yaml.safe_dump(content, sort_keys=False))
     _write(server.path / "ca.crt", authority)
     _write(server.path / "start.sh", _start_script("server"), 0o700)
@@ -213,7 +216,9 @@ def _write_site(
     public = public or _write_new_key(bundle / "site.key")
     address = join_address(server.config.host, server.config.port)
     values = {"format": FORMAT, "name": json.dumps(name), "server": json.dumps(address)}
-    _write(bundle / "site.yaml", _PROFILE.format(**values, accept=accept))
+    names = json.dumps(server.config.classes, ensure_ascii=False)
+    classes = f"classes: {names}" if server.config.classes else "# classes: [A, B]"
+    _write(bundle / "site.yaml", _PROFILE.format(**values, classes=classes, accept=accept))
     _write(bundle / "ca.crt", (server.path / "ca.crt").read_bytes())
     _write(bundle / "start.sh", _start_script("site"), 0o700)
     _write(server.path / "sites" / f"{name}.pub", public)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.files import read_yaml
-from fedcausal_app.settings.schema import Options
+from fedcausal_app.settings.schema import Classes, Options
 from fedcausal_app.storage import user_path
 
 
@@ -33,12 +33,13 @@ def join_address(host: str, port: int) -> str:
 
 
 class ServerConfig(Options):
-    """The content of `server.yaml`: the server's addresses and ports."""
+    """The content of `server.yaml`: the server's addresses and ports, and the classes."""
 
     host: Annotated[str, AfterValidator(_host)]  # as the sites dial it
     port: int = Field(8443, ge=1, le=65535)
     listen: Annotated[str, AfterValidator(_address)] = "0.0.0.0"  # the proxy's address
     control_port: int = Field(8000, ge=1, le=65535)  # the SuperLink's, on loopback
+    classes: Classes = ()  # that the sites have agreed on
 
     @model_validator(mode="after")
     def _distinct_ports(self) -> Self:

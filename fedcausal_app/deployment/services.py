@@ -29,10 +29,6 @@ from fedcausal_app.names import printable
 from fedcausal_app.storage import locked
 
 _START_SECONDS = 300
-NO_ACCEPT = (
-    "This profile has no 'accept', so the site runs any code that the server sends. Add the line "
-    "`accept: installed`."
-)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -71,9 +67,9 @@ def serve_site(given: str | Path) -> None:
     path = profile_path(given)
     profile = read_profile(path)
     _check_site(profile, path)
-    warnings = [f"{folder} {fault}." for folder in profile.encoders if (fault := fault_in(folder))]
-    for text in warnings + ([] if profile.accept else [NO_ACCEPT]):
-        print(f"Warning: {printable(text)}", flush=True)
+    for folder in profile.encoders:
+        if fault := fault_in(folder):
+            print(printable(f"Warning: {folder} {fault}."), flush=True)
     os.umask(0o077)
     profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
     busy = f"Site {profile.name!r} is running already. Stop that one first."

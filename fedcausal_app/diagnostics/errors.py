@@ -17,7 +17,9 @@ MOST_CLASSES = 100  # above it, the confusion matrix and the ROC histograms are 
 _Z_ONE_SIDED = 1.644854  # the normal distribution's 95% quantile
 
 
-def site_sums(logs: Floats, labels: Indices, least: int) -> Arrays:
+def site_sums(
+    logs: Floats, labels: Indices, least: int, predicted: Indices | None = None
+) -> Arrays:
     """A site's counts, from its log-probabilities.
 
     For each class, `counts` has its images, `hits` those predicted rightly, and `claimed` how often
@@ -25,7 +27,7 @@ def site_sums(logs: Floats, labels: Indices, least: int) -> Arrays:
     all errors, so that the server knows how much is left out.
     """
     classes = logs.shape[1]
-    predicted = logs.argmax(axis=1)
+    predicted = logs.argmax(axis=1) if predicted is None else predicted
     scored = np.array([len(labels), np.sum(predicted != labels)])
     shown = in_large_class(labels, least)
     labels, predicted = labels[shown], predicted[shown]

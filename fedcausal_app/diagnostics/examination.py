@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedcausal_app.arrays import Arrays, select
 from fedcausal_app.datasets import Split
+from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes, shortcut
 from fedcausal_app.diagnostics.sums import in_large_class
 from fedcausal_app.models.calibration import Calibration
@@ -50,7 +51,7 @@ class Examination:
         stride = math.ceil(len(split) / _MOST_FEATURES)
         found = model.infer(split.chunks(self._batch), views, adapt, stride)
         assert found.features is not None
-        self.log_probabilities = found.log_probabilities
+        self.log_probabilities, self.adaptation = found.log_probabilities, found.adaptation
         self._classes = found.log_probabilities.shape[1]
         with torch.no_grad():
             parts = {"features": found.features, **model.parts(found.features)}
@@ -58,10 +59,15 @@ class Examination:
         self.labels = split.labels[::stride]
         self._has_class_sums = self._classes * parts["features"].shape[1] <= _MOST_CLASS_VALUES
 
-    def prediction_sums(self, temperatures: NDArray[Any]) -> Arrays:
-        """The sums that need only the predictions: of errors, and of calibration."""
+    def prediction_sums(
+        self, temperatures: NDArray[Any], predicted: Indices | None = None
+    ) -> Arrays:
+        """The sums that need only the predictions: of errors, and of calibration.
+
+        Unless it is `predicted` otherwise, an image gets its likeliest class.
+        """
         logs, labels = self.log_probabilities, self._split.labels
-        sums = errors.site_sums(logs, labels, self._least)
+        sums = errors.site_sums(logs, labels, self._least, predicted)
         return sums | calibration.site_sums(logs, labels, temperatures, self._least)
 
     def feature_sums(self, calibration: Calibration) -> Arrays:

@@ -74,6 +74,7 @@ def update_run(
     changes: dict[str, Any],
     report: EventSink,
     trust_code: bool = False,
+    reveal: bool = False,
 ) -> None:
     """Do the run in `folder` again with other sites. It may lie on a deployment's server."""
     if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
@@ -82,12 +83,14 @@ def update_run(
 
         update = {"run": str(folder), "add": add, "remove": remove, "changes": changes}
         with _as_run_error():
-            update_remotely(connection, update | {"trust_code": trust_code}, report)
+            update_remotely(
+                connection, update | {"trust_code": trust_code, "reveal": reveal}, report
+            )
         return
     from fedcausal_app.experiment.updating import updated_settings
 
     with listening(report):
-        settings = updated_settings(folder, add, remove, changes, trust_code)
+        settings = updated_settings(folder, add, remove, changes, trust_code, reveal)
     launch(settings, report)
 
 
@@ -103,9 +106,12 @@ def _write_missing_report(settings: Settings) -> None:
 
 def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets import open_data
+    from fedcausal_app.datasets.domains import DomainData
 
     with listening(report):  # opening a dataset card may download its data
-        sources = len(open_data(settings).sources)
+        data = open_data(settings)
+        if not resume and isinstance(data, DomainData) and data.class_faults:
+            raise data.class_faults[0]  # the roll call would too, but only after Ray has started
         from fedcausal_app.clients.encoding_time import announce_encoding  # imports torch
         from fedcausal_app.methods import registry
 
@@ -122,7 +128,7 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     else:
         from fedcausal_app.engines.simulation import run_simulation
 
-        run_simulation(settings, sources, report, resume)
+        run_simulation(settings, len(data.sources), report, resume)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def run_remotely(
     """Submit a run and wait for its end. Unless `settings` name sites, it uses all registered."""
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
-        settings = settings if resume else _with_sites(settings, control)
+        settings = settings if resume else _with_members(settings, connection, control)
         own = {"settings": settings.to_flat(), "resume": resume}
         order = json.dumps(own | {"registered": _names(control)})
         _submit(control, connection, settings.algorithm, {"order": order}, report)
@@ -40,13 +40,21 @@ def count_remotely(connection: Connection, settings: Settings, report: EventSink
         report(event)
 
     with controlling(connection) as control:
-        order = json.dumps({"settings": _with_sites(settings, control).to_flat(), "census": True})
+        order = json.dumps(
+            {"settings": _with_members(settings, connection, control).to_flat(), "census": True}
+        )
         _submit(control, connection, settings.algorithm, {"order": order}, keep)
     return dict(events[-1]["found"])
 
 
 def _names(control: Control) -> list[str]:
     return [node.name for node in control.nodes()]
+
+
+def _with_members(settings: Settings, connection: Connection, control: Control) -> Settings:
+    """The settings with the federation's sites and classes, where they name none."""
+    classes = settings.classes or connection.classes
+    return _with_sites(settings, control).model_copy(update={"classes": classes})
 
 
 def _with_sites(settings: Settings, control: Control) -> Settings:

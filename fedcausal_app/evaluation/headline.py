@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
+from fedcausal_app.evaluation.metrics import EFFECTIVE
 from fedcausal_app.names import name_key
 
 TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
@@ -17,7 +18,7 @@ def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
     """The key of the score to lead with, given some sets' counts of images by class."""
     for counts in class_counts:
         present = [count for count in counts if count]
-        if present and max(present) >= _UNEVEN * min(present):
+        if not present or max(present) >= _UNEVEN * min(present):  # hidden ones may be uneven
             return "balanced_accuracy"
     return "accuracy"
 
@@ -49,11 +50,15 @@ def counts_in_test(result: Result, test: str) -> list[int]:
 
 
 def with_interval(scores: Mapping[str, Any], metric: str, class_counts: list[int]) -> Estimate:
-    """A score with Wilson's interval. For balanced accuracy, rare classes widen the interval."""
+    """A score with Wilson's interval, at its effective sample size.
+
+    Where the scores do not give that, it comes from the classes' counts.
+    """
     images = scores["count"]
     present = [count for count in class_counts if count]
     if metric == "balanced_accuracy" and present:
         images = len(present) ** 2 / sum(1 / count for count in present)
+    images = scores.get(EFFECTIVE[metric], images)
     return Estimate(scores[metric], *wilson_interval(scores[metric], images))
 
 

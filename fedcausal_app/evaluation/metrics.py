@@ -10,6 +10,10 @@ from fedcausal_app.datasets.types import Indices, Split
 
 Metrics = dict[str, Any]
 LogProbabilities = NDArray[np.float32]
+RECALL = "recall of "  # and a class's number
+# By score, the key of its effective sample size.
+EFFECTIVE = {"accuracy": "effective_count", "balanced_accuracy": "balanced_effective_count"}
+COUNTS = ("count", *EFFECTIVE.values())
 _VALUES_AT_ONCE = 2**20
 
 
@@ -69,9 +73,36 @@ def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
     return odds
 
 
+def effective_counts(labels: Indices, units: Indices | None) -> Metrics:
+    """Kish's effective sample size of each accuracy, in which a patient's images count as one."""
+    numbers = np.arange(len(labels)) if units is None else np.unique(units, return_inverse=True)[1]
+    weights = np.ones(len(labels)), 1 / np.bincount(labels)[labels]
+    by_unit = (np.bincount(numbers, one) for one in weights)
+    sizes = (round(float(one.sum() ** 2 / (one @ one)), 3) for one in by_unit)
+    return dict(zip(EFFECTIVE.values(), sizes, strict=True))
+
+
+def score_validation(
+    log_probabilities: LogProbabilities, split: Split, by: str, least: int = 1
+) -> Metrics:
+    """`score_split`, and each class's recall, from which the server gets the balanced accuracy.
+
+    If a class has under `least` images, the site's mean recall stands in for each class's own.
+    """
+    metrics, classes = score_split(log_probabilities, split, by), log_probabilities.shape[1]
+    counts = np.bincount(split.labels, minlength=classes)
+    hits = np.bincount(split.labels, log_probabilities.argmax(axis=1) == split.labels, classes)
+    recalls = hits / counts.clip(1)
+    if counts[counts > 0].min() < least:
+        recalls[:] = metrics["balanced_accuracy"]
+    return metrics | {
+        f"{RECALL}{n}": float(recalls[n]) if counts[n] else None for n in range(classes)
+    }
+
+
 def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "") -> Metrics:
     """`score`, plus the accuracies on a benchmark's subsets, and the AUC if `by` is "auc"."""
-    metrics = score(log_probabilities, split.labels)
+    metrics = score(log_probabilities, split.labels) | effective_counts(split.labels, split.units)
     if by == "auc" and (area := auc(log_probabilities, split.labels)) is not None:
         metrics["auc"] = area
     correct = log_probabilities.argmax(axis=1) == split.labels

@@ -14,6 +14,7 @@ from fedcausal_app.evaluation import headline
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import selection_score
+from fedcausal_app.names import without_example
 from fedcausal_app.run_folder import read_config, read_result, read_rounds, validation_by_site
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
 from fedcausal_app.storage import read_json
@@ -138,7 +139,9 @@ class StoredRun:
         if set(names) <= zero_shot.keys():
             return "zero-shot", fmean(zero_shot[name][metric] for name in names)
         tested = [headline.counts_in_test(self.result, name) for name in names]
-        shares = [max(n) / sum(n) if metric == "accuracy" else 1 / len(n) for n in tested]
+        shares = [
+            max(n) / sum(n) if metric == "accuracy" and all(n) else 1 / len(n) for n in tested
+        ]
         return "the commonest class", fmean(shares)
 
 
@@ -146,7 +149,8 @@ def read_failure(folder: Path) -> str | None:
     """Why the run in `folder` failed, in one line. `None` if it has not failed."""
     if not (path := folder / "error.txt").exists():
         return None
-    return path.read_text(encoding="utf-8", errors="replace").partition("\n")[0] or "unknown"
+    line = path.read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+    return without_example(line) or "unknown"
 
 
 def mean_estimate(runs: Sequence[StoredRun], metric: str) -> Estimate | None:

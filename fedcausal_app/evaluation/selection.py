@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcausal_app.datasets.types import Indices
-from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.metrics import COUNTS, RECALL, Metrics
 
 # For each value of `select-by`, its score in words.
 SCORE_NAMES = {
@@ -20,13 +20,25 @@ SCORE_NAMES = {
 
 
 def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
-    """The unweighted mean of the sites' scores. `count` is their total."""
+    """The unweighted mean of the sites' scores, and the total of their counts.
+
+    Given their recalls, the balanced accuracy averages each class over the sites first. A site that
+    lacks a class then cannot lift it.
+    """
     by_name: dict[str, list[float]] = {}
     for metrics in scores:
         for name, value in metrics.items():
             if value is not None:  # a site with one class has no AUC
                 by_name.setdefault(name, []).append(value)
-    return {name: (sum if name == "count" else fmean)(values) for name, values in by_name.items()}
+    means = {name: (sum if name in COUNTS else fmean)(values) for name, values in by_name.items()}
+    if recalls := [value for name, value in means.items() if name.startswith(RECALL)]:
+        means["balanced_accuracy"] = round(fmean(recalls), 12)
+    return without_recalls(means)
+
+
+def without_recalls(scores: Metrics) -> Metrics:
+    """The scores as they are logged."""
+    return {name: value for name, value in scores.items() if not name.startswith(RECALL)}
 
 
 def selection_score(metrics: Metrics, by: str) -> float:

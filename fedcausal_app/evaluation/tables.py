@@ -19,7 +19,7 @@ FORECAST_BASIS = "the sources' mean, each under a closed form fitted without it"
 _METRICS = {
     "accuracy": "Accuracy",
     "zero_shot": "Zero-shot",
-    "novel_accuracy": "Without copies",
+    "accuracy_with_copies": "With copies",
     "worst_accuracy": "Worst",
     "balanced_accuracy": "Balanced",
     "macro_f1": "Macro-F1",

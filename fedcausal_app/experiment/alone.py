@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.metrics import COUNTS, Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.events import Event, EventSink
 from fedcausal_app.experiment.resuming import finished_result
@@ -67,4 +67,5 @@ def train_each_alone(
 
 def _mean_test(scores: list[Metrics]) -> Metrics:
     """Every model was tested on the same images, so their count is not summed."""
-    return {"auc": None} | mean_over_sites(scores) | {"count": scores[0]["count"]}
+    counts = {key: scores[0][key] for key in COUNTS if key in scores[0]}
+    return {"auc": None} | mean_over_sites(scores) | counts

@@ -4,19 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.datasets import Split, open_data
-from fedcausal_app.datasets.one_site import OneSite
+from fedcausal_app.datasets.cache import decode_all
 from fedcausal_app.diagnostics.analysis import summarise
 from fedcausal_app.diagnostics.examination import Examination, spaced
 from fedcausal_app.diagnostics.images import MOST_EXAMINED
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.metrics import score
+from fedcausal_app.evaluation.metrics import effective_counts, score
 from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.inference.model import Model
-from fedcausal_app.settings import Settings
 
 
 def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
@@ -33,25 +33,25 @@ def simulated_images(run: StoredRun, model: Model) -> tuple[str, Split]:
     is_changed = known and known.fingerprint != fingerprint(loaded, str(origin.run_id).encode())
     if is_changed or name not in loaded.splits:
         raise InputError(f"The images of {site!r} have changed since the run.")
-    split = spaced(loaded.splits[name].relabel(loaded.classes, model.classes), MOST_EXAMINED)
+    split = loaded.splits[name].without_copies().relabel(loaded.classes, model.classes)
+    split = spaced(split, MOST_EXAMINED)
     return (f"test {name}" if run.tests else f"validation at {site}"), split
 
 
 def own_images(folder: Path, model: Model) -> Split:
-    """The images in a `<class>/<image>` folder whose class the model knows."""
-    data = OneSite("here", folder.absolute(), False, None, Settings.from_flat({}), model.reader)
-    loaded = data.load("here", model.preprocessing)
-    if not len(split := loaded.splits["here"].relabel(loaded.classes, model.classes)):
-        raise InputError(
-            f"{folder} has no image of a class that the model knows. Give a folder with one "
-            f"folder for each class: {', '.join(model.classes[:10])}."
-        )
-    return split
+    """The labelled images that `evaluate` would score."""
+    files = model.identify(model.list_labelled(folder)).to_score()
+    decoded = decode_all(list(files.paths), model.preprocessing, folder.name, model.reader)
+    return Split(decoded.store, np.arange(len(files)), files.labels, units=files.units)
 
 
 def analyse(model: Model, split: Split) -> dict[str, Any]:
     """Analyse `split` as a run analyses a test. Its metrics are under the key `scores`."""
     temperatures = np.array([1, model.calibration.temperature])
     examined = Examination(model.network, model.views, split, model.adapt)
-    sums = examined.prediction_sums(temperatures) | examined.feature_sums(model.calibration)
-    return summarise(sums) | {"scores": score(examined.log_probabilities, split.labels)}
+    logs, labels = examined.log_probabilities, split.labels
+    predicted = model.decision.labels(model.calibration.soften(torch.from_numpy(logs))).numpy()
+    sums = examined.prediction_sums(temperatures, predicted)
+    sums |= examined.feature_sums(model.calibration)
+    scores = score(logs, labels, predicted) | effective_counts(labels, split.units)
+    return summarise(sums) | {"scores": scores, "adapted": examined.adaptation > 0}

@@ -16,15 +16,13 @@ from fedcausal_app.methods.closed_form import folds_of
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
-from fedcausal_app.names import name_key, some_of
+from fedcausal_app.models.adaptation import describe_adaptation
+from fedcausal_app.names import name_key, some_of, with_example
 from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.run_folder import describe_departure
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.windows import describe_differences
-
-_FEW_SITES = 100
 
 
 def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
@@ -33,6 +31,10 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     yield _introduction(settings, federation)
     for site in federation.sites.values():
         yield from site.notes
+    domains = {name: federation.sites[name].domain for name in federation.sources}
+    wants_folds = getattr(method.options, "leave_out", False) and len({*domains.values()}) > 1
+    if settings.secure_aggregation and wants_folds and len(folds_of(domains, True)) < 2:
+        yield "There is no forecast: a sum without one source would expose that source."
     trains_all = not (settings.frozen or settings.is_tuned)
     is_heavy = is_published(settings.backbone) and trains_all and settings.rounds
     if _is_on_cpu(federation) and is_heavy and not settings.preset:
@@ -53,11 +55,12 @@ def _introduction(settings: Settings, federation: Federation) -> str:
     images = ""
     if federation.policy.allows(ClassCounts):
         images = f"{sum(federation.examples.values()):,} training images, "
+    secure = ", under secure aggregation" if settings.secure_aggregation else ""
     return (
         f"{settings.method} on {data}: {len(federation.sources)} sites, "
         f"{images}{len(federation.classes)} classes, "
         f"{describe_backbone(settings.backbone, settings.trained_part)} "
-        f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}"
+        f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}{secure}"
     )
 
 
@@ -76,7 +79,9 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
             yield describe_departure(name, "is not connected", settings.out)
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
-        given += [key for key in ("images", "layout", "finding") if getattr(settings, key)]
+        given += [
+            key for key in ("images", "labels", "layout", "finding") if getattr(settings, key)
+        ]
         given += [f"columns.{role}" for role, name in settings.columns if name]
         if ignored := given if settings.data == AT_SITES else ["data", *given]:
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."
@@ -84,36 +89,20 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield f"This machine has a GPU, but Flower gave the sites none. Add {GPU_FLAG}"
     elif _is_on_cpu(federation) and settings.device == "auto" and (fault := gpu_fault()):
         yield f"The sites trained on the CPU. {fault}"
-    if settings.dp and settings.dp.unit == "site" and len(federation.sources) < _FEW_SITES:
-        yield "Noise that hides a whole site drowns the updates of so few. See 'dp.unit'."
     if settings.secure_aggregation and len(federation.sources) == 2:
         yield "With two sites, each can work out the other's update from the shared weights."
-    domains = {name: sites[name].domain for name in federation.sources}
-    wants_folds = getattr(method.options, "leave_out", False) and len({*domains.values()}) > 1
-    if settings.secure_aggregation and wants_folds and len(folds_of(domains, True)) < 2:
-        yield (
-            "No source can be left out, since its secure sum would expose one site. That takes two "
-            "groups of domains with two sites each. Validation images choose, with no forecast."
-        )
-    if settings.secure_aggregation and settings.fraction_train < 1 and not settings.dp:
-        yield "Sums over changing sets of sites hide less. Only weighting=equal hides sizes."
     is_trained = settings.pretrained and is_published(settings.backbone)
     if not is_trained and (settings.frozen or settings.is_tuned or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
     for name, count in zip(federation.classes, federation.class_counts, strict=True):
         if not count and settings.alone:
             yield f"{settings.alone} has no training image of the class {name!r}."
-        elif not count:
-            yield f"Class {name!r} has no training image: its few all validate. Add more."
     yield from _confounding(settings, federation)
-    if settings.adapt and federation.targets:
-        yield "The targets adapt to their own unlabelled images: they are no longer unseen."
     for site in sites.values():
         yield from site.warnings
-    if federation.is_deployed and (differ := describe_differences(federation.scales)):
-        yield differ
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
-        yield (f"Skipped {len(skipped)} file(s), such as {skipped[0]}. result.json names them all.")
+        text = f"Skipped {len(skipped)} file(s). `fedcausal inspect` names them all."
+        yield with_example(text, skipped[0])
     for name in federation.targets:
         if unseen := federation.unknown_classes(name):
             yield f"Test {name!r} leaves out classes that no source has: {', '.join(unseen)}."
@@ -131,14 +120,24 @@ def _confounding(settings: Settings, federation: Federation) -> Iterator[str]:
         yield f"{describe_confounding(found)} balance=cells {remedy}."
 
 
-def warnings_of_seen_targets(federation: Federation, inherited: list[str]) -> Iterator[str]:
-    """`inherited` are the sites whose data is in `start-from`."""
-    for name in federation.targets:
-        if name_key(name) in map(name_key, inherited):
+def warnings_of_labels(federation: Federation, mixed_up: Mapping[str, list[int]]) -> Iterator[str]:
+    """The sites at which the kept model scores far under chance on some classes."""
+    for site, numbers in mixed_up.items():
+        if names := [name for n, name in enumerate(federation.classes) if n in numbers]:
+            swap = " ".join(f"labels.{a}={b}" for a, b in zip(names, names[::-1], strict=True))
+            fix = f"To swap them back, set at that site: {swap}" if len(names) == 2 else ""
             yield (
-                f"The model in 'start-from' was trained on {name!r}, so that test is not of an "
-                "unseen site, and flatters the model."
-            )
+                f"At {site!r} the model scores far under chance on {some_of(map(repr, names))}. "
+                "That site's labels are probably swapped, or a shortcut that the model has learnt "
+                f"is reversed there. {fix}"
+            ).strip()
+
+
+def warnings_of_adapting(tests: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """What `adapt` did at the targets."""
+    for name, scores in tests.items():
+        if "adaptation" in scores:
+            yield f"Test {name!r}: {describe_adaptation(scores['adaptation'])}"
 
 
 def warnings_of_model(

@@ -1,7 +1,7 @@
 """Put together the report of a run, a comparison, or a model on a site's own images."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedcausal_app.events import tell
 from fedcausal_app.experiment import examining
 from fedcausal_app.hardware import using_threads
 from fedcausal_app.inference.model import Model
+from fedcausal_app.names import without_example
 from fedcausal_app.report import findings, training_curves
 from fedcausal_app.report.comparing import comparison_page
 from fedcausal_app.report.headline import describe_interval, facts_of
@@ -41,10 +42,13 @@ def report_on(
     baseline: Path | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
+    pictures: bool = False,
+    reading: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write the report of the run or comparison in `folder`, and return the page's path.
 
-    With `images`, it is the report of the folder's model on those images.
+    With `images`, it is the report of the folder's model on those images, which the settings in
+    `reading` list. With `pictures`, a run's report shows some of its images.
     """
     # A site's page shows its images, so it stays out of the run's folder, which may be shared.
     path = _checked(out or (Path("site-report.html") if images else folder / "report.html"))
@@ -52,14 +56,15 @@ def report_on(
         raise InputError("--baseline goes with one run's report. Leave it out.")
     try:
         if images:
-            model = Model(folder, backbone=backbone, trust_code=trust_code)
+            model = Model(folder, backbone=backbone, trust_code=trust_code, **reading or {})
             split = examining.own_images(images, model)
-            page = _site_page(model, images.resolve().name, split, examining.analyse(model, split))
+            found = examining.analyse(model, split)
+            page = _site_page(model, images.resolve().name, split, found, pictures=True)
         elif (folder / "comparison.json").exists():
             page = comparison_page(folder)
         else:
             other = StoredRun.read(baseline) if baseline else None
-            page = _run_page(StoredRun.read(folder), other, backbone, trust_code)
+            page = _run_page(StoredRun.read(folder), other, backbone, trust_code, pictures)
     except (AttributeError, KeyError, StopIteration, TypeError) as error:
         raise damaged(folder, error) from error
     write_page(page, path)
@@ -71,12 +76,12 @@ def report_at_site(folder: Path, data: SiteData, settings: Settings) -> None:
     with using_threads(settings.threads):
         model = Model(folder, settings.device, adapt=False)
         name = "validation" if "validation" in data.splits else next(iter(data.splits))
-        split = data.splits[name].relabel(data.classes, model.classes)
+        split = data.splits[name].without_copies().relabel(data.classes, model.classes)
         found = examining.analyse(model, split)
         # Under differential privacy a source's validation images train too.
         kind = "test" if name != "validation" else "training" if settings.dp else name
         write_json(folder / "scores.json", {"images": kind, "scores": found["scores"]})
-        page = _site_page(model, f"this site's {kind} images", split, found)
+        page = _site_page(model, f"this site's {kind} images", split, found, settings.report_images)
     write_page(page, folder / "report.html")
 
 
@@ -102,33 +107,37 @@ def _run_page(
     baseline: StoredRun | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
+    pictures: bool = False,
     may_load_encoder: bool = True,
 ) -> Page:
     settings, result = run.settings, run.result
     warnings = result["warnings"] if result else [run.error, *warnings_of_faults(run.records)]
     facts = facts_of(run, baseline)
     groups = findings.groups_of(run.analysis)
-    images = Section("Images")
+    images, pictures = Section("Images"), pictures or settings.report_images
+    images.note = "fedcausal report RUN --pictures adds some of the images."
     if "alone" in result:
         images.note = "Each site's run lies in alone/, and fedcausal report gives it its own page."
     elif result and (settings.sites or settings.data == AT_SITES or settings.is_private):
         images.note = f"No image leaves a site. {_AT_A_SITE}"
     elif result and settings.frozen and not may_load_encoder:
-        images.note = "The command fedcausal report adds these figures, and the shortcut score."
-    elif result and (settings.frozen or settings.report_images):
+        images.note = "fedcausal report RUN adds the shortcut score, and --pictures some images."
+    elif result and (settings.frozen or pictures):
         try:
             check_code_of(settings, run.folder, trust_code)
             model = Model(run.folder, backbone=backbone, trust_code=trust_code)
             name, split = examining.simulated_images(run, model)
             if settings.frozen and name in groups:  # the run had only cached features
                 groups[name]["shortcut"] = examining.analyse(model, split)["shortcut"]
-            if settings.report_images:
-                pictures = make_pictures(model.network, model.views, split)
-                images = images_section(pictures, name, model.classes)
+            if pictures:
+                made = make_pictures(model.network, model.views, split)
+                images = images_section(made, name, model.classes)
         except UntrustedCodeError:
             raise
         except InputError as error:
-            images.note = f"The images or the encoder are not at hand. {error}"
+            images.note = (
+                f"The images or the encoder are not at hand. {without_example(str(error))}"
+            )
     sections = [
         training_curves.scores_section(run),
         training_curves.training_section(run),
@@ -156,15 +165,21 @@ def _summary(run: StoredRun) -> str:
     return f"{', '.join(filter(None, parts))}.{chosen}"
 
 
-def _site_page(model: Model, name: str, split: Split, found: dict[str, Any]) -> Page:
+def _site_page(
+    model: Model, name: str, split: Split, found: dict[str, Any], pictures: bool
+) -> Page:
     metric = leading_metric([found["counts"]])
-    label = f"{TITLES[metric]} here, adapted" if model.adapt else f"{TITLES[metric]} here"
+    label = f"{TITLES[metric]} here, adapted" if found["adapted"] else f"{TITLES[metric]} here"
     score = with_interval(found["scores"], metric, found["counts"])
     fact = Fact(label, percent(score.value), describe_interval(score))
     sections = [
         findings.errors_section({name: found}, model.classes),
         findings.causes_section({name: found}, {}),
-        images_section(make_pictures(model.network, model.views, split), name, model.classes),
     ]
-    summary = f"{len(split):,} images. If the model trained on any of them, it scores too high."
+    if pictures:
+        made = make_pictures(model.network, model.views, split)
+        sections.append(images_section(made, name, model.classes))
+    summary = f"{len(split):,} images."
+    if not model.seen_folder:
+        summary += " If the model trained on any of them, it scores too high."
     return Page(f"The model on {name}", summary, [fact], model.skipped, sections)

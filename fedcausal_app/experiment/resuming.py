@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import DamagedFileError, InputError
-from fedcausal_app.events import tell
 from fedcausal_app.names import folder_name
 from fedcausal_app.privacy.budget import LEDGER, Budget
-from fedcausal_app.run_folder import as_stored, describe_departure, read_config, result_if_whole
+from fedcausal_app.run_folder import as_stored, command_to_remove, read_config, result_if_whole
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, LOCAL_ENGINES
@@ -111,13 +110,16 @@ def check_resumable(settings: Settings) -> None:
             )
 
 
-def warn_of_revoked(settings: Settings, registered: Collection[str]) -> None:
-    """Say at once which sources the server no longer admits, before the run waits for them."""
+def check_not_revoked(settings: Settings, registered: Collection[str]) -> None:
+    """Refuse to go on from weights that hold the data of a source that has been revoked."""
     origin = Path(settings.out, "checkpoint", "run.json")
     sites = read_json(origin)["sites"] if origin.exists() and all(registered) else {}
     for name, site in sites.items():
         if site["role"] == "source" and name not in registered:
-            tell("warning", describe_departure(name, "has been revoked", settings.out))
+            raise InputError(
+                f"Site {name!r} has been revoked, and the run's weights hold its data. For a model "
+                f"without it: {command_to_remove(name, settings.out)}"
+            )
 
 
 def _spelling(value: object) -> object:

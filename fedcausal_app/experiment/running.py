@@ -15,9 +15,10 @@ from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.resuming import check_resumable, with_changes
-from fedcausal_app.experiment.starting import read_warm_start
+from fedcausal_app.experiment.starting import check_unseen, inherit_images, read_warm_start
 from fedcausal_app.experiment.training import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
+from fedcausal_app.names import without_example
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.server.history import History
@@ -60,6 +61,7 @@ def run_experiment(
         if settings.start_from and not (stored / "state.json").exists():
             strategy.warm_start = read_warm_start(Path(settings.start_from))
             origin = replace(origin, inherited=strategy.warm_start.trained_on)
+            check_unseen(settings.target, origin.inherited)
         try:
             strategy.connect(grid, origin)
         except RunError as error:
@@ -67,6 +69,8 @@ def run_experiment(
                 record_failure(folder.path, error)
                 write_report(settings)
             raise
+        if strategy.warm_start:
+            check_unseen(strategy.federation.targets, origin.inherited)
         if not resume:  # only now, so that bad input leaves no folder in the way of a second try
             held.enter_context(folder.locked())
             folder.check_free(["config.yaml"])
@@ -78,6 +82,8 @@ def run_experiment(
             if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
             folder.claim(resolved, history.records if history else ())
+            if strategy.warm_start:
+                inherit_images(Path(str(settings.start_from)), folder.path)
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
             origin = replace(strategy.federation.origin, decisions=strategy.decisions, **kept)
             checkpoint.save_origin(stored, resolved, origin)
@@ -116,7 +122,6 @@ def _result_of(
     for note in (*notices.notes_at_start(strategy.method, federation), *strategy.decisions.reasons):
         tell("note", note)
     warnings = list(notices.warnings_at_start(strategy.method, federation))
-    warnings += notices.warnings_of_seen_targets(federation, inherited)
     for warning in warnings:
         tell("warning", warning)
     report({"event": "status", "text": "Starting"})
@@ -147,21 +152,21 @@ def _result_of(
         "predict_views": settings.predict_views,
         "average_views": settings.average_views or 0,
         "decisions": strategy.decisions.reasons,
-        "adapted": settings.adapt,
+        "adapted": any(test.get("adaptation") for test in own["tests"].values()),
         "seed": settings.seed,
         "rounds": settings.rounds,
         **own,
-        "secure_aggregation": settings.secure_aggregation,
+        "secure_aggregation": bool(settings.secure_aggregation),
         "privacy": strategy.budget.summary() if strategy.budget else None,
         "classes": federation.classes,
         "sites": {
-            name: site.model_dump(exclude={"fingerprint"})
+            name: site.without_file_names().model_dump(exclude={"fingerprint"})
             for name, site in federation.sites.items()
             if name in {*federation.sources, *federation.targets}
         },
         "trained_on": trained_on,
         "declined": federation.declined,
-        "warnings": [*federation.declined.values(), *warnings, *later],
+        "warnings": [*federation.declined.values(), *map(without_example, warnings), *later],
         "versions": {
             "fedcausal": VERSION,
             **{name: version(name) for name in ("flwr", "torch")},

@@ -1,13 +1,16 @@
 """Read the run or model that `start-from` names. None of its code is imported."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.datasets.seen import SEEN, find_seen, inherit_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.events import tell
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.inference import model_files
+from fedcausal_app.names import name_key
 from fedcausal_app.run_folder import read_result, source_domains
 from fedcausal_app.server.warm_start import WarmStart
 
@@ -48,3 +51,21 @@ def trained_on(description: Path) -> list[str]:
     with suppress(InputError):
         return source_domains(read_result(description.parent.parent))
     return [UNRECORDED]
+
+
+def check_unseen(targets: Iterable[str], inherited: Iterable[str]) -> None:
+    """Refuse a target whose data is in the model that the run starts from."""
+    trained = set(map(name_key, inherited))
+    if seen := [name for name in targets if name_key(name) in trained]:
+        raise InputError(
+            f"The model in 'start-from' was trained on {seen[0]!r}, so that is no unseen site. "
+            "Hold out another, or unset 'start-from'."
+        )
+
+
+def inherit_images(start: Path, run: Path) -> None:
+    """Note in the run's folder which images the model that it starts from has seen."""
+    file = model_files.find_description(start)
+    pin = model_files.read_description(file)["weights_sha256"]
+    if earlier := find_seen(file.parent, pin):
+        inherit_seen(earlier, run / SEEN, pin)

@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from fedcausal_app.arrays import sha256
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.seen import SEEN, remember_seen
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
@@ -77,7 +78,10 @@ def train_and_test(
         model = strategy.method, federation.plan, federation.classes, kept.weights
         scales = distinct_scales(federation.scales.values())
         fitted = analysis.calibration, analysis.skipped
-        save_model(folder.path / "model", *model, *fitted, scales, trained_on, federation.precision)
+        depth = federation.window, scales
+        save_model(folder.path / "model", *model, *fitted, depth, trained_on, federation.precision)
+        if not federation.is_deployed:
+            remember_seen(folder.path / SEEN, sha256(kept.weights))
 
     if (folder.path / "result.json").exists():  # the old model serves until the new is tested
         tests = test()
@@ -92,7 +96,9 @@ def train_and_test(
         description = (folder.path / "model" / "model.json").read_text(encoding="utf-8")
         familiar = analysis.calibration.familiar
         undelivered = deliver(strategy.exchange, grid, description, kept.weights, familiar)
-    forecast = strategy.method.forecast(strategy.history.state)
+    mixed_up = strategy.exchange.mixed_up
+    is_misled = any(mixed_up.get(name) for name in federation.sources)
+    forecast = None if is_misled else strategy.method.forecast(strategy.history.state)
     by = "accuracy" if settings.compatibility == FIRST else settings.select_by
     is_start_kept = settings.start_from and settings.rounds and not (kept.number or settings.frozen)
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
@@ -109,6 +115,8 @@ def train_and_test(
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,
         "warnings": [
+            *notices.warnings_of_labels(federation, mixed_up),
+            *notices.warnings_of_adapting(tests),
             *notices.warnings_of_model(settings, federation, analysis.found),
             *([_NO_GAIN] if is_start_kept else []),
             *warnings_of_faults(strategy.history.records),

@@ -30,8 +30,12 @@ def updated_settings(
     remove: Sequence[str],
     changes: Mapping[str, Any],
     trust_code: bool = False,
+    reveal: bool = False,
 ) -> Settings:
-    """The settings that `run` was given, before it chose anything, for the new set of sites."""
+    """The settings that `run` was given, before it chose anything, for the new set of sites.
+
+    With `reveal`, a single site may join or leave a run under secure aggregation.
+    """
     if (stored := read_config(run)) is None:
         raise InputError(f"There is no run in {run}. Give the folder that `fedcausal run` wrote.")
     if fixed := sorted(changes.keys() & _FIXED):
@@ -43,7 +47,7 @@ def updated_settings(
     given = as_stored(origin.given or _before_its_choices(stored, sites))
     settings = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))
     check_code_of(settings, run, trust_code)
-    _warn_of_privacy(settings, changes)
+    _check_budget(settings, changes)
 
     is_deployed = settings.data == AT_SITES or settings.engine not in LOCAL_ENGINES
     roles = _roles(sites, is_deployed, settings)
@@ -70,6 +74,14 @@ def updated_settings(
         counts = dict(zip(sorted(sources, key=name_key), settings.clients_per_domain, strict=False))
         trained = sorted({*sources, *add} - {*leaving}, key=name_key)
         update["clients_per_domain"] = tuple(counts.get(name, 1) for name in trained)
+    if Settings.from_flat(stored).secure_aggregation and not (settings.dp or reveal):
+        before = {name for name, role in roles.items() if role == "source"}
+        held_out = set(map(name_key, update["target"]))
+        freed = {name for name in roles if name_key(name) in map(name_key, given.get("target", ()))}
+        after = {
+            name for name in {*before, *add, *freed} - {*leaving} if name_key(name) not in held_out
+        }
+        _check_hidden(before, after)
     # The old model must hold nothing of a site that leaves, or that is now held out.
     held = {*origin.inherited, *(name for name, role in roles.items() if role == "source")}
     shunned = {*map(name_key, [*leaving, *update["target"]])}
@@ -132,15 +144,19 @@ def _among(name: str, names: Iterable[str]) -> str:
     return spelt[name_key(name)]
 
 
-def _warn_of_privacy(settings: Settings, changes: Mapping[str, Any]) -> None:
+def _check_budget(settings: Settings, changes: Mapping[str, Any]) -> None:
     if settings.dp and "dp.epsilon" not in changes:
         raise InputError(
             f"The old run spent ε = {settings.dp.epsilon:g} of the sites' privacy, and a new one "
             "adds its own. To agree to that, give it as --set dp.epsilon=N."
         )
-    if settings.secure_aggregation:
-        tell(
-            "warning",
-            "The difference between the two runs' sums can show the server those of a site that "
-            "is in only one of them.",
+
+
+def _check_hidden(before: set[str], after: set[str]) -> None:
+    """Refuse two sets of sources whose secure sums differ by one site's."""
+    if len(changed := before ^ after) == 1:
+        raise InputError(
+            f"The two runs' secure sums would differ by those of {min(changed)!r} alone, and so "
+            "show the server its class counts and its sums of features. Change two sites at once, "
+            "or add --reveal if that site agrees."
         )

@@ -7,20 +7,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedcausal_app.arrays import Arrays, sha256, write_arrays
-from fedcausal_app.datasets.duplicates import join_by_group
+from fedcausal_app.datasets.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
-from fedcausal_app.inference.calibrating import assign_roles, familiar_at_site, fit_site
+from fedcausal_app.inference.calibrating import (
+    assign_roles,
+    check_count,
+    familiar_at_site,
+    fit_site,
+)
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
 from fedcausal_app.storage import atomic, make_private_folder
-from fedcausal_app.windows import Scale
+from fedcausal_app.windows import Scale, choose_scale, measure_scale
 
 _HEADING = "\n## At one site\n"
 
@@ -39,16 +42,16 @@ def check_out(out: Path, model: Path) -> None:
 
 def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     """Fit the model to labelled images, and write the result as a new model."""
-    positive, files = goals.positive_among(model.classes), model.list_labelled(data)
-    # Too few files are refused before any is encoded.
-    labels = np.array(list(files.labels.values()), np.int64)
-    assign_roles(
-        labels, join_by_group(np.arange(len(labels)), [*files.groups.values()]), goals, positive
-    )
+    positive, listed = goals.positive_among(model.classes), model.list_labelled(data)
+    check_count(len(listed.records))
+    # This calibration replaces an earlier one, and so does the site's scale of deep images.
+    model.network.refit, model.reader = None, replace(model.reader, pinned=None, measures=True)
+    files = model.identify(listed).to_calibrate(may_drop=model.settings.duplicates == "drop")
+    assign_roles(files.labels, files.units, goals, positive)  # refuses too few before encoding any
+    scale = choose_scale(measure_scale(files.limits), model.reader.known) if files.limits else None
+    model.reader = replace(model.reader, pinned=scale)
 
     description = model_files.read_description(model.folder / "model.json")
-    # This calibration replaces an earlier one.
-    model.network.refit, model.reader = None, replace(model.reader, pinned=None)
     images = model.examine_labelled(files)
     site = fit_site(images, model.classes, model_files.source_temperature(description), goals)
     familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
@@ -60,12 +63,14 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         _copy_weights_and_code(model.folder, folder)
         if familiar:
             write_arrays(folder / "familiar.safetensors", familiar)
-        description |= _as_it_read(model, images.scale, familiar)
+        description |= _as_it_read(model, scale, familiar)
         description |= model_files.write_site_fit(folder, site)
         model_files.write_description(folder, description)
         with atomic(folder / "README.md") as card:
             card.write_text(_card(model.folder / "README.md", site), encoding="utf-8")
         folder.rename(out)
+    if model.seen_folder:
+        remember_seen(model.seen_folder, description["weights_sha256"])
 
 
 def _copy_weights_and_code(old: Path, new: Path) -> None:

@@ -17,11 +17,13 @@ from fedcausal_app.inference.labelled import Labelled, one_of_each
 from fedcausal_app.inference.refitting import (
     LEAST_IN_A_CLASS,
     corrected,
+    fit_prevalence,
     fit_scores,
     fitted_classes,
 )
 from fedcausal_app.inference.site_fit import SiteFit, SiteSummary
 from fedcausal_app.models.calibration import sketch
+from fedcausal_app.models.refit import Refit
 from fedcausal_app.names import some_of
 
 LEAST_IMAGES = 10
@@ -39,14 +41,19 @@ class Roles:
     sets: Indices
 
 
+def check_count(images: int) -> None:
+    """Raise `InputError` for too few or too many labelled images."""
+    if not LEAST_IMAGES <= images <= MOST_IMAGES:
+        raise InputError(
+            f"Calibrating takes {LEAST_IMAGES} to {MOST_IMAGES:,} labelled images, and there are "
+            f"{images:,}. About 100 are a good start."
+        )
+
+
 def assign_roles(labels: Indices, units: Indices, goals: Goals, positive: int | None) -> Roles:
     """Hold out what the promises need, with one image of each unit. Raises if there are too few."""
     rng, none = np.random.default_rng(goals.seed), np.empty(0, np.int64)
-    if not LEAST_IMAGES <= len(labels) <= MOST_IMAGES:
-        raise InputError(
-            f"Calibrating takes {LEAST_IMAGES} to {MOST_IMAGES:,} labelled images of classes that "
-            f"the model knows, and there are {len(labels):,}. About 100 are a good start."
-        )
+    check_count(len(labels))
     kind = "image(s)" if len(set(units)) == len(units) else "patient(s) or distinct image(s)"
     sets = threshold = none
     if goals.coverage:
@@ -91,7 +98,15 @@ def fit_site(images: Labelled, classes: Sequence[str], temperature: float, goals
         tell("warning", f"There are too few images to fit {some_of(others)}. Label some more.")
     refit = fit_scores(fitting, temperature, rng)
 
-    of_truth = corrected(refit, images).numpy()[np.arange(len(images)), images.labels]
+    even = corrected(refit, images).numpy()
+    of_truth = even[np.arange(len(images)), images.labels]
+    # With one class among the labels, they are no sample of the site's shares.
+    offsets = (
+        fit_prevalence(even, images.labels)
+        if len(set(images.labels)) > 1
+        else np.zeros(len(classes))
+    )
+    refit = Refit(refit.arrays | {"bias": refit.arrays["bias"] + offsets})
     threshold = limit = None
     if goals.sensitivity:
         scores = of_truth[roles.threshold]
@@ -110,6 +125,7 @@ def fit_site(images: Labelled, classes: Sequence[str], temperature: float, goals
         coverage=goals.coverage,
         least_plausible=limit,
         sets_sized_on=len(roles.sets),
+        prevalence_offsets=offsets.tolist(),
     )
     references = images.features[one_of_each(images.units, rng)[:_MOST_REFERENCES]]
     return SiteFit(summary, refit, sketch(torch.from_numpy(references)).numpy())

@@ -8,8 +8,8 @@ import torch
 
 from fedcausal_app.evaluation.clinical import RATES, class_rates, proportion
 from fedcausal_app.evaluation.display import html_sentences, html_table
-from fedcausal_app.evaluation.headline import leading_metric
-from fedcausal_app.evaluation.metrics import auc, score
+from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
+from fedcausal_app.evaluation.metrics import auc, effective_counts, score
 from fedcausal_app.evaluation.tables import metrics_grid
 from fedcausal_app.inference.labelled import Labelled
 from fedcausal_app.models.calibration import Calibration
@@ -58,7 +58,7 @@ def evaluation_of(
     calibrated = calibration.soften(torch.from_numpy(logs))
     predicted = decision.labels(calibrated).numpy()
     found = Evaluation(
-        score(logs, labels, predicted),
+        score(logs, labels, predicted) | effective_counts(labels, units),
         auc=auc(logs, labels),
         class_counts=dict(
             zip(classes, np.bincount(labels, minlength=len(classes)).tolist(), strict=True)
@@ -67,9 +67,10 @@ def evaluation_of(
         patients=None,
         by_patient=None,
         sets=None,
-        skipped=images.skipped,
-        unknown_classes=images.unknown_classes,
+        adapted=images.is_adapted,
     )
+    for metric in TITLES:
+        found[f"{metric}_interval"] = list(with_interval(found, metric, [])[1:])
     if images.has_groups:
         # A patient with two findings is a case of each.
         cases, numbers = np.unique(np.stack([units, labels]), axis=1, return_inverse=True)

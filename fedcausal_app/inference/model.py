@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.datasets.duplicates import join_by_group
+from fedcausal_app.datasets.classes import IGNORE
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.own_data import list_images
+from fedcausal_app.datasets.records import Collection
+from fedcausal_app.datasets.seen import find_seen, read_seen
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.display import html_sentences
@@ -23,14 +25,11 @@ from fedcausal_app.events import Job, tell
 from fedcausal_app.hardware import choose_device, is_quick_in
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
-from fedcausal_app.inference.labelled import (
-    Labelled,
-    LabelledFiles,
-    list_labelled,
-    nothing_to_score,
-)
-from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, Source, each_image, read_each
+from fedcausal_app.inference.labelled import Labelled
+from fedcausal_app.inference.labelled_files import LabelledFiles, identify, list_labelled
+from fedcausal_app.inference.reading import Read, Source, each_image, read_each
 from fedcausal_app.models import is_published
+from fedcausal_app.models.adaptation import describe_adaptation
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
@@ -60,6 +59,7 @@ class Prediction:
     probabilities: NDArray[np.float32] | None = None  # calibrated; `confidence` is the label's
     set: tuple[str, ...] | None = None  # the plausible classes, after `calibrate` with a coverage
     features: NDArray[np.float32] | None = None  # only from `Model.examine`
+    adapted: bool = False  # whether `adapt` let the other images have a say
 
 
 class Model:
@@ -68,7 +68,7 @@ class Model:
     It needs no training data. If its encoder is frozen it needs that encoder's files, and
     `backbone` can say where they are on this machine. `adapt` overrides the run's setting.
     `trust_code` lets it import a method from the model's own folder. Other keywords say how images
-    are found and read: `columns`, `images`, `layout`, `finding`, `uncertain`, `fit` and `window`.
+    are found and read: `labels`, `columns`, `layout`, `finding`, `fit`, `window` and the like.
     `precision` replaces that in which the model was tested.
     """
 
@@ -91,7 +91,7 @@ class Model:
         self._backbone: str | None = backbone
         self._trusts: bool = trust_code
         self._given: dict[str, Any] = settings
-        self._settings = reading_settings(settings)
+        self.settings = reading_settings(settings)
         description_path = model_files.find_description(user_path(path))
         description = model_files.read_description(description_path)
         self.folder = folder = description_path.parent
@@ -114,6 +114,7 @@ class Model:
             self.calibration = model_files.read_calibration(folder, description)
             self.site = model_files.read_site_fit(folder, description)  # what `calibrate` added
             self.decision = self.site.summary.decision(self.classes) if self.site else Decision()
+            self.seen_folder = find_seen(folder, description["weights_sha256"])
             self.skipped = model_files.skipped_in(description)  # what its run could not fit
         except InputError:
             raise
@@ -123,10 +124,12 @@ class Model:
             self.network.refit = self.site.refit
             if self.adapt:
                 raise InputError("Adapting would undo this model's calibration. Leave out --adapt.")
-        if "fit" in self._settings.model_fields_set:
-            self.preprocessing = replace(self.preprocessing, fit=self._settings.fit)
-        if "window" in self._settings.model_fields_set:  # `auto` then measures the given images
-            self.reader = Reader(window=self._settings.fixed_window)
+        if "fit" in self.settings.model_fields_set:
+            self.preprocessing = replace(self.preprocessing, fit=self.settings.fit)
+        if self.settings.window == "each":  # the given images are one site's, with their own scale
+            self.reader = Reader(known=self.reader.known)
+        elif self.settings.fixed_window:
+            self.reader = Reader(window=self.settings.fixed_window)
         chosen = choose_device(device)
         self.network.to(chosen).eval()
         self.network.precision = self._precision_on(chosen, description.get("precision", "fp32"))
@@ -135,8 +138,8 @@ class Model:
         self.batch_size = inference_batch(self.preprocessing.size)
 
     def _precision_on(self, device: torch.device, tested: str) -> str:
-        if self._settings.precision != "auto":
-            return self._settings.precision
+        if self.settings.precision != "auto":
+            return self.settings.precision
         if is_quick_in(tested, device):
             return tested
         tell("note", f"The model was tested in {tested}, which this machine lacks. It uses fp32.")
@@ -169,7 +172,7 @@ class Model:
 
     def files_in(self, paths: Iterable[Path]) -> list[Path]:
         """The files that `predict` would label, of these files, folders and tables."""
-        files, notes = list_images(paths, self._settings, keeps_masks=self.reader.release == FIRST)
+        files, notes = list_images(paths, self.settings, keeps_masks=self.reader.release == FIRST)
         for text in notes:
             tell("note", text)
         return files
@@ -210,6 +213,8 @@ class Model:
         found = self.network.infer(batches, self.views, self.adapt, stride=1)
         if np.isnan(found.log_probabilities).any():
             raise RunError("The model gave scores that are not numbers. Restore its files.")
+        if self.adapt and seen:
+            tell("note", describe_adaptation(found.adaptation))
         labelled = self._labelled(found)
         return [
             (one, Prediction(one.path, error=one.error))
@@ -237,6 +242,7 @@ class Model:
                 probabilities=calibrated[index],
                 set=tuple(compress(self.classes, sets[index])) if sets else None,
                 features=features[index].numpy(),
+                adapted=found.adaptation > 0,
             )
 
     @property
@@ -251,42 +257,32 @@ class Model:
 
     def evaluate(self, folder: Any) -> Evaluation:
         """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target."""
-        images = self.examine_labelled(self.list_labelled(folder), with_features=False)
+        files = self.identify(self.list_labelled(folder)).to_score()
+        images = self.examine_labelled(files, with_features=False)
         found = evaluation_of(images, self.classes, self.calibration, self.decision)
-        found["adapted"] = self.adapt
+        ignored = [word for word, name in self.settings.labels.items() if name == IGNORE]
+        found.update(skipped=files.skipped, unknown_classes=ignored, left_out=files.left_out)
         return found
 
-    def list_labelled(self, folder: Any) -> LabelledFiles:
-        """The files that `evaluate` would score."""
-        return list_labelled(folder, self._settings, self.classes)
+    def list_labelled(self, folder: Any) -> Collection:
+        """The labelled files of a folder, a label file or a dataset. None is read yet."""
+        return list_labelled(folder, self.settings, self.classes)
+
+    def identify(self, listed: Collection) -> LabelledFiles:
+        """The readable ones, with their patients and with what the model's run did with each."""
+        seen = list(read_seen(self.seen_folder)) if self.seen_folder else []
+        return identify(listed, self.settings, self.classes, self.reader, seen)
 
     def examine_labelled(self, files: LabelledFiles, with_features: bool = True) -> Labelled:
-        """The model's outputs for labelled files, with their classes and patients."""
-        rows: list[tuple[Any, ...]] = []
-        skipped, scale = dict(files.skipped), None
-        job = Job("Predicting", len(files.labels))
-        for path, (image, found) in zip(
-            files.labels, self.examine(self.read(files.labels)), strict=True
-        ):
+        """The model's outputs for labelled files."""
+        logs, features, is_adapted = [], [], False
+        job = Job("Predicting", len(files))
+        for _, found in self.examine(self.read(files.paths)):
             job.advance(1)
-            scale = image.scale or scale
             if found.error:
-                skipped[str(path)] = found.error
-                continue
-            features = found.features if with_features else ()
-            group = files.groups[path] or image.patient
-            rows.append(
-                (found.log_probabilities, features, files.labels[path], group, image.digest)
-            )
-        if not rows:
-            raise nothing_to_score(files.path, self.classes)
-        logs, vectors, labels, groups, digests = map(np.array, zip(*rows, strict=True))
-        if len(set(groups)) == 1 < len(set(labels)) and groups[0] not in files.groups.values():
-            tell("warning", ONE_PATIENT_ID)
-            groups[:] = ""
-        units = join_by_group(np.unique(digests, return_inverse=True)[1], groups.tolist())
-        if unknown := files.unknown_classes:
-            tell("warning", f"left out classes that the model does not know: {', '.join(unknown)}.")
-        if skipped:
-            tell("warning", f"skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
-        return Labelled(logs, vectors, labels, units, any(groups), scale, skipped, unknown)
+                raise InputError(f"{found.path} changed while it was read ({found.error}).")
+            logs.append(found.log_probabilities)
+            features.append(found.features if with_features else ())
+            is_adapted = found.adapted
+        outputs = np.array(logs), np.array(features)
+        return Labelled(*outputs, files.labels, files.units, files.has_groups, is_adapted)

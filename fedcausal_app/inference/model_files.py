@@ -25,8 +25,9 @@ from fedcausal_app.names import spellings
 from fedcausal_app.plan import Plan, backbone_over
 from fedcausal_app.preprocessing import Fit, Preprocessing
 from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
-from fedcausal_app.windows import Scale
+from fedcausal_app.windows import Scale, Window
 
 # The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
 _CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]
@@ -85,7 +86,7 @@ def save_model(
     weights: Arrays,
     calibration: Calibration,
     skipped: Sequence[str],
-    scales: Sequence[Scale] = (),
+    depth: tuple[Window | None, Sequence[Scale]] = (None, ()),
     trained_on: Sequence[str] = (),
     precision: str = "fp32",
 ) -> None:
@@ -105,7 +106,7 @@ def save_model(
         "adapt": plan.settings.adapt,
         "classes": list(classes),
         "preprocessing": asdict(plan.preprocessing),
-        "depth": {"window": plan.settings.fixed_window, "scales": scales},
+        "depth": {"window": depth[0], "scales": depth[1]},
         "weights_sha256": sha256(weights),
         "temperature": calibration.temperature,
         "familiar_sha256": sha256(calibration.familiar) if calibration.familiar else None,
@@ -119,6 +120,14 @@ def save_model(
 def write_description(folder: Path, description: dict[str, Any]) -> None:
     """Write `model.json`, with its checksum."""
     write_json(folder / "model.json", description | {"check": _checksum(description)})
+
+
+def read_as_at_site(folder: Path, settings: DataSettings, scale: Scale | None) -> None:
+    """Make a site's copy of a model read images as that site did in the run."""
+    description = read_description(folder / "model.json")
+    description["depth"] |= {"window": settings.fixed_window, "pinned": scale}
+    description["preprocessing"]["fit"] = settings.fitting
+    write_description(folder, description)
 
 
 def read_description(path: Path) -> dict[str, Any]:
@@ -157,7 +166,7 @@ def reader_of(description: Mapping[str, Any]) -> Reader:
     window = (depth.window[0], depth.window[1]) if depth.window else None
     scales = tuple(Scale(*scale) for scale in depth.scales)
     pinned = Scale(*depth.pinned) if depth.pinned else None
-    return Reader(description.get("compatibility", FIRST), window, scales, pinned)
+    return Reader(description.get("compatibility", FIRST), window, scales, pinned, measures=False)
 
 
 def _checksum(description: Mapping[str, Any]) -> str:

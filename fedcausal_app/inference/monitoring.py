@@ -1,6 +1,8 @@
 """Whether unlabelled images have drifted from those that a model was trained or calibrated on."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.events import Job, tell
 from fedcausal_app.inference.model import Model
-from fedcausal_app.inference.reading import ONE_PATIENT_ID, each_image
+from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, each_image, read_each
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
 
 Features = NDArray[np.float32]
@@ -25,6 +27,8 @@ _PERMUTATIONS = 999
 # One source's images can be further out than those of all sources together.
 _USUAL_UNFAMILIAR_SHARE = _USUAL_COMMON_SHARE = 0.1
 _MOST_LISTED = 10
+_FROZEN = 5  # equal pictures. Fewer are more likely files that were copied
+STUCK_SHARE = 0.1  # from which blank and frozen frames are drift
 
 
 class Drift(dict[str, Any]):
@@ -40,7 +44,9 @@ class Drift(dict[str, Any]):
         ]
         if self["unfamiliar"] is not None:
             found.append(f"{self['unfamiliar']:.0%} of them are unfamiliar.")
-        if self["drift"]:
+        if self["stuck"] >= STUCK_SHARE:
+            found.append(f"{self['stuck']:.0%} are blank or frozen frames. Check the camera.")
+        elif self["drift"]:
             found.append("Check the model on some labelled ones, and calibrate it to them.")
         return found
 
@@ -56,6 +62,15 @@ class Drift(dict[str, Any]):
 def can_monitor(model: Model) -> bool:
     """Whether the model holds something to compare images with."""
     return bool(model.site or model.calibration.familiar)
+
+
+def stuck_share(images: Sequence[Read]) -> float:
+    """The share of the images that are blank, or one picture again and again.
+
+    The test of features counts equal pictures once, and so cannot see a camera that has stopped.
+    """
+    counts = Counter(image.digest for image in images)
+    return float(np.mean([one.is_blank or counts[one.digest] >= _FROZEN for one in images]))
 
 
 class Seen(NamedTuple):
@@ -83,13 +98,17 @@ def find_drift(model: Model, images: Any) -> Drift:
         )
     sources = list(each_image(images, model.files_in))
     sample: dict[str, Seen] = {}
-    distances, skipped, job = [], {}, Job("Monitoring", len(sources))
-    for number, (image, found) in enumerate(model.examine(model.read(sources))):
+    read, distances, skipped, job = [], [], {}, Job("Monitoring", len(sources))
+    reader = replace(model.reader, refuses_other_scales=False)  # another scale is drift
+    for number, (image, found) in enumerate(
+        model.examine(read_each(iter(sources), reader, model.preprocessing))
+    ):
         job.advance(1)
         name = str(image.path or f"image {number}")
         if found.features is None:
             skipped[name] = str(found.error)
             continue
+        read.append(image)
         distances.append((_how_far(model, found.features), name))
         sample[image.digest + image.patient] = Seen(image.patient, found.features.copy())
         if len(sample) > _MOST_TESTED:
@@ -100,7 +119,8 @@ def find_drift(model: Model, images: Any) -> Drift:
     if len(features) == 1 < len(sample):
         tell("warning", ONE_PATIENT_ID)
         features = np.array([one.features for one in sample.values()])
-    if len(features) < LEAST_IMAGES:
+    stuck = stuck_share(read) if len(read) >= LEAST_IMAGES else 0.0
+    if len(features) < LEAST_IMAGES and stuck < STUCK_SHARE:
         raise InputError(
             f"Monitoring needs {LEAST_IMAGES} different images or patients, and there are "
             f"{len(features)}. Give more: 50 are a good start."
@@ -108,7 +128,8 @@ def find_drift(model: Model, images: Any) -> Drift:
     furthest = sorted(distances, reverse=True)[:_MOST_LISTED]
     unfamiliar = float(np.mean([distance > 1 for distance, _ in distances]))
     return Drift(
-        measure_drift(model, features),
+        measure_drift(model, features, stuck),
+        stuck=stuck,
         images=len(distances),
         tested=len(features),
         unfamiliar=unfamiliar if model.calibration.familiar else None,
@@ -117,16 +138,20 @@ def find_drift(model: Model, images: Any) -> Drift:
     )
 
 
-def measure_drift(model: Model, features: Features) -> dict[str, Any]:
-    """Test the features of independent images. `distance` is 0 for no drift, and at most 1."""
-    rows = torch.from_numpy(features)
-    p_value: float | None
-    if model.site:
+def measure_drift(model: Model, features: Features, stuck: float = 0) -> dict[str, Any]:
+    """Test the features of independent images. `distance` is 0 for no drift, and at most 1.
+
+    `stuck` is what `stuck_share` gives for all images.
+    """
+    rows, reference = torch.from_numpy(features), "calibration" if model.site else "training"
+    drift, distance, p_value = False, 0.0, None
+    if len(rows) >= LEAST_IMAGES and model.site:
         distance, p_value = energy_test(model.site.references, sketch(rows).numpy())
-        drift, reference = p_value <= _LEVEL, "calibration"
-    else:
+        drift = p_value <= _LEVEL
+    elif len(rows) >= LEAST_IMAGES:
         drift, distance = _differ_from_sources(model.calibration, rows)
-        p_value, reference = None, "training"
+    if stuck >= STUCK_SHARE:
+        drift, distance = True, max(distance, stuck)
     return {"drift": drift, "distance": distance, "p_value": p_value, "reference": reference}
 
 

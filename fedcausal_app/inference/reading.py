@@ -1,4 +1,4 @@
-"""Read the images of one call to a model, on one scale, and say what was lost of them."""
+"""Read the images of one call to a model, and say what was lost of them."""
 
 import hashlib
 import os
@@ -43,19 +43,23 @@ class Read(NamedTuple):
     error: str | None = None
     patient: str = ""  # a hash of a DICOM file's patient id
     digest: str = ""  # of the pixels, by which copies are known
-    scale: Scale | None = None  # of the call's deep images, once one has come
+    is_blank: bool = False
 
 
 ONE_PATIENT_ID = (
     "All DICOM files have one patient id, as after anonymising, so each counts as a patient."
 )
+_BLANK = 4  # levels, between which all of a blank image's pixels lie
 _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
 
 
 def read_each(
     sources: Iterator[Source], reader: Reader, preprocessing: Preprocessing
 ) -> Iterator[Read]:
-    """Decode each source, and fit it to the model's size."""
+    """Decode each source, and fit it to the model's size.
+
+    Each is read by itself, unless the reader `measures` one scale for all deep images.
+    """
     scale, remarks = None, Remarks()
     while (source := next(sources, None)) is not None:
         path = source if isinstance(source, Path) else None
@@ -71,7 +75,14 @@ def read_each(
         remarks.add(str(path or f"image {remarks.images}"), found)
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
-        yield Read(path, pixels, None, picture.patient, digest, scale)
+        yield Read(
+            path,
+            pixels,
+            None,
+            picture.patient,
+            digest,
+            bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK),
+        )
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
 
@@ -101,17 +112,7 @@ def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
         with suppress(UnreadableImageError):
             limits += filter(None, [reader.limits(_load(reader, source))])
     scale = choose_scale(measure_scale(limits), reader.known)
-    window = f"window={spell_window(scale.window)}"
-    if scale in reader.known:
-        tell("note", f"Deep images are read with {window}, as in training.")
-    else:
-        known = " or ".join(map(spell_window, reader.windows))
-        why = f"do not fit the model's window ({known})" if known else "have no window in the model"
-        tell(
-            "warning",
-            f"The {len(limits):,} deep image(s) {why}, so they are read with their own, {window}. "
-            "Give a site's images together, or set 'window'.",
-        )
+    tell("note", f"These deep images are read with window={spell_window(scale.window)}.")
     return scale
 
 

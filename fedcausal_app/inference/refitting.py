@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp
 
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.inference.labelled import Labelled
@@ -42,6 +42,22 @@ def corrected(refit: Refit, images: Labelled) -> torch.Tensor:
     """The images' log-probabilities under a correction."""
     outputs = map(torch.from_numpy, (images.log_probabilities, images.features))
     return refit(*outputs).log_softmax(dim=1)
+
+
+def fit_prevalence(even: NDArray[np.float32], labels: Indices) -> Floats:
+    """Offsets for the log-probabilities, that make each class's mean probability its share.
+
+    Half an image more of each class keeps one possible that no label has.
+    """
+    counts = np.bincount(labels, minlength=even.shape[1]) + 0.5
+    shares = counts / counts.sum()
+
+    def loss_and_gradient(offsets: Floats) -> tuple[float, Floats]:
+        totals = logsumexp(even + offsets, axis=1, keepdims=True)
+        mean = np.exp(even + offsets - totals).mean(axis=0)
+        return float(totals.mean() - shares @ offsets), mean - shares
+
+    return np.asarray(minimize(loss_and_gradient, np.log(shares), jac=True, method="L-BFGS-B").x)
 
 
 def _left_out_loss(

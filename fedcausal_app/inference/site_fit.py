@@ -12,7 +12,10 @@ from fedcausal_app.models.refit import Decision, Refit
 
 
 class SiteSummary(BaseModel, frozen=True, extra="forbid"):
-    """`site` in a calibrated model's `model.json`. Both limits are log-probabilities."""
+    """`site` in a calibrated model's `model.json`.
+
+    Both limits are log-probabilities before `prevalence_offsets`, when all classes count the same.
+    """
 
     images: int
     fitted_on: int
@@ -25,11 +28,14 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
     coverage: FiniteFloat | None
     least_plausible: FiniteFloat | None
     sets_sized_on: int
+    prevalence_offsets: list[FiniteFloat] = []
 
     def decision(self, classes: Sequence[str]) -> Decision:
         """The rule that gives labels and sets."""
         positive = None if self.positive is None else classes.index(self.positive)
-        return Decision(positive, self.threshold or 0.0, self.least_plausible)
+        return Decision(
+            positive, self.threshold or 0.0, self.least_plausible, tuple(self.prevalence_offsets)
+        )
 
     def sentences(self) -> Iterator[str]:
         """What was fitted, and what is promised."""
@@ -38,10 +44,17 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
             what = "head, bias and temperature" if self.has_head else "bias and temperature"
             why = "" if self.has_head else " Cross-validation showed no gain from a new head."
             yield f"{self.fitted_on:,} of them refitted its {what}.{why}"
+        if any(self.prevalence_offsets):
+            yield (
+                "Its probabilities hold where the classes are as common as in those images. Its "
+                "label treats all classes evenly, so a rare one can be the label without being "
+                "the likeliest."
+            )
         if self.sensitivity and self.confidence and self.threshold is not None:
             yield (
-                f"It answers {self.positive} from a probability of {math.exp(self.threshold):.3g} "
-                f"up. With {100 * self.confidence:g}% confidence, that finds at least "
+                f"It answers {self.positive} if that would have a probability of "
+                f"{math.exp(self.threshold):.3g} or more among equally common classes. "
+                f"With {100 * self.confidence:g}% confidence, that finds at least "
                 f"{100 * self.sensitivity:g}% of this site's. {self.threshold_set_on:,} held-out "
                 "positives set the threshold."
             )

@@ -63,7 +63,7 @@ def answer(local: LocalRound, question: str, views: Views, settings: Settings) -
         return _moments(local, [[0]], settings)
     if question == "counterfactuals":
         each_view = [[number] for number in range(1, views.train + 1)]
-        return _moments(local, [views.predicted] if views.hides_image else each_view, settings)
+        return _moments(local, [views.stand_ins] if views.hides_image else each_view, settings)
     by = "accuracy" if settings.compatibility == FIRST else settings.select_by
     return _score_heads(local, question, views, by)  # the name of a split
 
@@ -76,26 +76,42 @@ def _weights(labels: Tensor, settings: Settings) -> Tensor:
 
 
 def _score_heads(local: LocalRound, split: str, views: Views, by: str) -> dict[str, Tensor]:
-    inputs, labels = head_inputs(local, split, views.predicted)
+    inputs, labels = head_inputs(local, split, views.stand_ins)
     is_known = local.broadcast["known"][labels]
     if not is_known.any():
         nothing = torch.zeros(len(local.broadcast["heads"]), len(_SCALES))
-        return {"accuracy": nothing[:, 0], "loss": nothing, "sites": torch.zeros(())}
+        shares = torch.zeros(len(local.classes))
+        by_class = {"accuracy": nothing[:, :1] * shares, "classes": shares}
+        return by_class | {"loss": nothing, "sites": torch.zeros(())}
     inputs, labels = inputs[is_known], labels[is_known]
     minority = local.minority(split)
     minority = None if minority is None else minority[is_known.cpu().numpy()]
     truth = labels.cpu().numpy()
     weights = image_weights(truth, minority, by)
     loss_weights = torch.from_numpy(weights).float().to(local.device)
+    # By class, so that a site that lacks a class cannot lift the balanced score.
+    counts = np.bincount(truth, minlength=len(local.classes))
+    has_class = counts > 0 if by in ("balanced", "auc") else np.ones(len(counts))
     scores, losses = [], []
     for head in local.broadcast["heads"]:
         logits = inputs @ head.T
         area = auc(logits.log_softmax(dim=1).cpu().numpy(), truth) if by == "auc" else None
         is_right = logits.argmax(dim=1).cpu().numpy() == truth
-        scores.append(float(weights[is_right].sum()) if area is None else area)
+        if (
+            area is None
+            and by in ("balanced", "auc")
+            and counts[counts > 0].min() >= local.least_images
+        ):
+            scores.append(np.bincount(truth, is_right, len(counts)) / counts.clip(1))
+        else:
+            scores.append(has_class * (weights[is_right].sum() if area is None else area))
         by_scale = [cross_entropy(scale * logits, labels, reduction="none") for scale in _SCALES]
         losses.append(torch.stack(by_scale) @ loss_weights)
-    return {"accuracy": torch.tensor(scores), "loss": torch.stack(losses), "sites": torch.ones(())}
+    found = {
+        "accuracy": torch.tensor(np.array(scores)).float(),
+        "classes": torch.tensor(has_class).float(),
+    }
+    return found | {"loss": torch.stack(losses), "sites": torch.ones(())}
 
 
 def head_inputs(local: LocalRound, split: str, views: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -163,8 +179,8 @@ class ClosedForm:
         self, state: ServerState, server: ServerRound, weights: Sequence[float], settings: Settings
     ) -> None:
         self._state, self._server, self._weights = state, server, weights
-        self._is_secure = settings.secure_aggregation
-        self._folds = folds_of(server.domains, settings.secure_aggregation)
+        self._is_secure = bool(settings.secure_aggregation)
+        self._folds = folds_of(server.domains, self._is_secure)
         counts = {"class-counts": np.array(server.class_counts, np.float32)}
         classes, width = len(server.classes), state.weights["head.weight"].shape[1] + 1
         if settings.balance == "cells" or settings.is_tuned or settings.algorithm == "scout":
@@ -181,6 +197,8 @@ class ClosedForm:
         held = np.array([sums["zy"][-1] for sums in next(iter(self._sums.values()))])
         self._known = (held > 0).sum(axis=0) - (held > 0) > 0
         self.leaves_out = bool(held[self._known].sum() >= held.sum() / 2)
+        # A forecast would be too high without a class that only one source can teach.
+        self.judges_all_classes = self.leaves_out and bool(self._known[held > 0].all())
         if not self.leaves_out:  # the validation splits then judge the fit to all sources
             self._folds = [list(server.domains)]
             self._known = np.ones_like(self._known[:1])
@@ -257,12 +275,14 @@ class ClosedForm:
             some = [torch.stack(one[start : start + at_once]).numpy() for one in heads]
             sent = [{"heads": one, "known": k} for one, k in zip(some, self._known, strict=True)]
             shapes = {
-                "accuracy": (len(some[0]),),
+                "accuracy": (len(some[0]), len(self._server.classes)),
+                "classes": (len(self._server.classes),),
                 "loss": (len(some[0]), len(_SCALES)),
                 "sites": (),
             }
             parts.append(total(chain(*self._ask_folds(self._split, sent, shapes))))
-        accuracy = np.concatenate([part["accuracy"] / part["sites"] for part in parts]).round(6)
+        sums, sites = np.concatenate([part["accuracy"] for part in parts]), parts[0]["classes"]
+        accuracy = (sums[:, sites > 1e-6] / sites[sites > 1e-6]).mean(axis=1).round(6)
         loss = np.concatenate([part["loss"] / part["sites"] for part in parts]).round(7)
         index = int(np.lexsort((loss.min(axis=1), np.subtract(handicaps, accuracy)))[0])
         scale = _SCALES[loss[index].argmin()]

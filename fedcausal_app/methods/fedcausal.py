@@ -52,7 +52,8 @@ class FedCausal(FedAvg):
     @classmethod
     def default_settings(cls, settings: Settings) -> dict[str, Any]:
         defaults = super().default_settings(settings)
-        if settings.frozen:  # a closer fit to the sources costs accuracy at a new site
+        has_start = settings.options.get("dp.unit") != "site"
+        if settings.frozen and has_start:  # a closer fit to the sources costs accuracy elsewhere
             defaults["lr"] = 1e-4
         if settings.predict_views:  # it then never predicts from the image itself
             defaults[f"{cls.name}.consistency"] = 0
@@ -168,7 +169,7 @@ class FedCausal(FedAvg):
                 start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
                 state = replace(state, weights=state.weights | start)
                 chosen = asdict(choice)
-                if solver.leaves_out:
+                if solver.judges_all_classes:
                     chosen["forecast"] = forecast
         weight = {"weight": np.asarray(weights[0], np.float32)}
         memory = {name: np.asarray(value) for name, value in chosen.items()}

@@ -20,14 +20,17 @@ def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
         settings = settings.model_copy(update={"options": options})
     method = method_type(settings)
     mode = "dp.epsilon" if settings.dp else "secure-aggregation"
+    way_out = (
+        "" if settings.dp else " To show the server each update, set secure-aggregation=false."
+    )
     if (rule := method.server_rule.name) != "mean":
         raise InputError(
-            f"{rule} needs each site's own update, which {mode!r} hides. Use the mean."
+            f"{rule} needs each site's own update, which {mode!r} hides. Use the mean.{way_out}"
         )
     if not _trait_covers(method_type, "sums_suffice", {"begin", "prepare", "aggregate"}):
         raise InputError(
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
-            "server only sums or averages, give its class `sums_suffice = True`."
+            f"server only sums or averages, give its class `sums_suffice = True`.{way_out}"
         )
     method.prepare_for_privacy()
     if not settings.dp:

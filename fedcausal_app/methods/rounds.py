@@ -28,6 +28,7 @@ class LocalRound(Protocol):
     model: Classifier  # holds the server's weights when the round starts
     broadcast: dict[str, Tensor]  # the server's `ServerState.broadcast`
     views: Views  # that `features` gives
+    least_images: int  # that a sum may describe. Above 1 where the server sees a real site's own
     private: dict[str, Tensor]  # empty on a first visit, saved after the last step, never sent
 
     @property
@@ -43,7 +44,7 @@ class LocalRound(Protocol):
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
         """The backbone's features of a whole split, and the labels.
 
-        View 0 is the images themselves, and the others are fixed counterfactuals of them.
+        View 0 is the images themselves, and 1, 2, ... are fixed counterfactuals of them.
         """
 
     def sample(self, most: int) -> "LocalRound":

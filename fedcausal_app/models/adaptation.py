@@ -19,11 +19,14 @@ _VARYING = (0.6, 0.8)  # the share of the scores' square that is not their mean
 _SHARED = (0.55, 0.65)  # the share of their variance that similar images have in common
 
 
-def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
-    """Centre the log-probabilities, and smooth them over similar images, as far as that is safe."""
+def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> tuple[Tensor, float]:
+    """Centre the log-probabilities, and smooth them over similar images, as far as that is safe.
+
+    It also returns how far that was, from 0 to 1.
+    """
     count, classes = log_probabilities.shape
     if count < _LEAST_IMAGES * classes:
-        return log_probabilities
+        return log_probabilities, 0.0
     scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
     mean = scores.mean(dim=0)
     centred = scores - mean
@@ -35,7 +38,18 @@ def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> Tensor:
     rarest = one_hot(scores.argmax(dim=1), classes).float().mean(dim=0).min() * classes
     varying = variance / (variance + mean.square().sum())
     trust = _ramp(rarest, _RAREST_CLASS) * _ramp(varying, _VARYING) * _ramp(shared, _SHARED)
-    return scores.lerp(smoothed, trust).log_softmax(dim=1)
+    return scores.lerp(smoothed, trust).log_softmax(dim=1), float(trust)
+
+
+def describe_adaptation(extent: float) -> str:
+    """What adapting did to some images, in a sentence."""
+    if not extent:
+        return (
+            f"Adapting changed nothing. It needs {_LEAST_IMAGES} images for each class, and signs "
+            "that every class is among them."
+        )
+    how = "in full" if extent > 0.995 else f"at {max(extent, 0.01):.0%} of its strength"
+    return f"The model adapted to these images, {how}, so each label depends on the others."
 
 
 def _ramp(value: Tensor, limits: tuple[float, float]) -> Tensor:

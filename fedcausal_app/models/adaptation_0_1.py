@@ -10,16 +10,16 @@ _STEPS = 10
 _VARYING_SHARES = (0.3, 0.5)  # over which the correction goes from none to whole
 
 
-def adapt_as_first_release(features: Tensor, log_probabilities: Tensor) -> Tensor:
+def adapt_as_first_release(features: Tensor, log_probabilities: Tensor) -> tuple[Tensor, float]:
     """Smooth log-probabilities over similar images, and remove the site's bias toward classes."""
     scores = log_probabilities - log_probabilities.mean(dim=1, keepdim=True)
     count, classes = scores.shape
     if count < classes:  # too few to tell a bias from chance
-        return log_probabilities
+        return log_probabilities, 0.0
     # With few images of a class, the nearest ones would belong to other classes.
     if neighbours := min(_NEIGHBOURS, count // (3 * classes)):
         scores = smooth(features, scores, neighbours)
-    return _remove_bias(scores).log_softmax(dim=1)
+    return _remove_bias(scores).log_softmax(dim=1), 1.0
 
 
 def _remove_bias(scores: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Inference(NamedTuple):
     log_probabilities: NDArray[np.float32]
     outlier_scores: NDArray[np.float32] | None
     features: Tensor | None = None
+    adaptation: float = 0.0  # how far adapting went, from 0 to 1
 
 
 class Classifier(nn.Module):
@@ -107,14 +108,15 @@ class Classifier(nn.Module):
             seen += len(batch)
         if not outputs:
             return Inference(np.empty((0, 0), np.float32), None)
-        predictions = torch.cat(outputs)
+        predictions, extent = torch.cat(outputs), 0.0
         if adapt:
             adapted = adapt_as_first_release if self.compatibility == FIRST else adapt_predictions
-            predictions = adapted(torch.cat(embeddings), predictions)
+            predictions, extent = adapted(torch.cat(embeddings), predictions)
         return Inference(
             predictions.cpu().numpy(),
             np.concatenate(outliers) if outliers else None,
             torch.cat(kept) if kept else None,
+            extent,
         )
 
 

@@ -36,20 +36,28 @@ class Decision:
     positive: int | None = None  # the class that is chosen from its `threshold` up, and only then
     threshold: float = 0.0
     least_plausible: float | None = None  # a class joins the set from this log-probability up
+    offsets: tuple[float, ...] = ()  # that the site's prevalence added, and that no decision counts
+
+    def evened(self, log_probabilities: Tensor) -> Tensor:
+        """The log-probabilities as they would be among equally common classes."""
+        if not self.offsets:
+            return log_probabilities
+        return (log_probabilities - log_probabilities.new_tensor(self.offsets)).log_softmax(dim=1)
 
     def labels(self, log_probabilities: Tensor) -> Tensor:
         """Each image's class, as its number."""
+        even = self.evened(log_probabilities)
         if self.positive is None:
-            return log_probabilities.argmax(dim=1)
-        others = log_probabilities.masked_fill(_is(self.positive, log_probabilities), -torch.inf)
-        is_positive = log_probabilities[:, self.positive] >= self.threshold
+            return even.argmax(dim=1)
+        others = even.masked_fill(_is(self.positive, even), -torch.inf)
+        is_positive = even[:, self.positive] >= self.threshold
         return others.argmax(dim=1).masked_fill(is_positive, self.positive)
 
     def sets(self, log_probabilities: Tensor) -> Tensor:
         """Whether each class is plausible, as (image, class). An image's label always is."""
         assert self.least_plausible is not None
         is_label = _is(self.labels(log_probabilities)[:, None], log_probabilities)
-        return is_label | (log_probabilities >= self.least_plausible)
+        return is_label | (self.evened(log_probabilities) >= self.least_plausible)
 
 
 def _is(number: int | Tensor, scores: Tensor) -> Tensor:

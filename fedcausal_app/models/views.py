@@ -1,4 +1,9 @@
-"""Counterfactual views that depend on the image alone, so that they can be cached and repeated."""
+"""Counterfactual views that depend on the image alone, so that they can be cached and repeated.
+
+View 0 is the image. Views 1, 2, ... are for training, and change each image in a way of its own.
+Views -1, -2, ... are for prediction, and change all images alike, so that nearly equal images get
+nearly equal answers. In an array of an image's views, each lies at its number as an index.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,27 +43,55 @@ class Views:
         return bool(self.predict) and not self.with_image
 
     @property
-    def predicted(self) -> range:
-        """The numbers of the views that a prediction averages. View 0 is the image itself."""
+    def predicted(self) -> list[int]:
+        """The numbers of the views that a prediction averages."""
+        return [-number for number in self.stand_ins]
+
+    @property
+    def stand_ins(self) -> range:
+        """As many training views, for fitting a head to what a prediction will see."""
         return range(int(self.hides_image), self.predict + 1)
 
 
 def counterfactual_view(
     images: Tensor, number: int, texture: float, mix: Mix | None = None
 ) -> Tensor:
-    """View `number`, from 1 up, of each image.
+    """View `number` of each image. Neither the batch, the seed nor the device has a say.
 
-    An image's pixels pick its interventions from a fixed bank. Neither the batch, the seed nor the
-    device has a say. Stored models rely on this: changing the bank changes their predictions.
+    Stored models rely on the views below 0: changing them changes their predictions.
     """
-    levels = (images * 255).round().to(torch.int32).flatten(1)
-    checksum = (levels * _pixel_weights(levels.shape[1], images.device)).sum(dim=1)
-    rows = (checksum + number * (1 + checksum % (_INTERVENTIONS - 1))) % _INTERVENTIONS
+    if number > 0:
+        rows = _rows_by_checksum(images, number)
+    elif mix:
+        return _fixed_interventions(images, -number, mix)
+    else:
+        rows = torch.full(images.shape[:1], -number, device=images.device)
     if mix:
         return intervene(images, dict(mix.strengths), _draws(images.device)[rows], mix.always)
     generator, bank = _bank(texture, images.device)
     with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
         return generator.intervene(images, Intervention(*(draws[rows] for draws in bank)))
+
+
+def _rows_by_checksum(images: Tensor, number: int) -> Tensor:
+    """Each image's place in the bank of random draws."""
+    levels = (images * 255).round().to(torch.int32).flatten(1)
+    checksum = (levels * _pixel_weights(levels.shape[1], images.device)).sum(dim=1)
+    return (checksum + number * (1 + checksum % (_INTERVENTIONS - 1))) % _INTERVENTIONS
+
+
+def _fixed_interventions(images: Tensor, count: int, mix: Mix) -> Tensor:
+    """The `count`th view for prediction.
+
+    What all images get does not average out over them. So the views come in pairs with opposite
+    draws, one of each pair is mirrored, and the rare families, which only spoil, are left out.
+    """
+    pair, is_second = divmod(count - 1, 2)
+    draws = _draws(images.device)[pair] * (-1 if is_second else 1)
+    strengths = {name: one for name, one in mix.strengths if FAMILIES[name].chance > 0.5}
+    if "mirror" in dict(mix.strengths) and not is_second:
+        strengths["mirror"] = 1.0
+    return intervene(images, strengths, draws.expand(images.shape[0], -1, -1), always=True)
 
 
 @lru_cache(maxsize=4)

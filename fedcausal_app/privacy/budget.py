@@ -16,6 +16,8 @@ from fedcausal_app.storage import damaged, read_json, write_json
 
 LEDGER = "privacy.json"
 _CRUMB = 1e-9  # what rounding leaves of a budget
+# Sites, or images of a class, for each unit of noise. docs/privacy.md has the scores around it.
+_LEAST_SIGNAL = 10
 
 
 def whole_multiplier(dp: Privacy) -> float:
@@ -31,6 +33,19 @@ def epsilon_of(multipliers: Iterable[float], delta: float) -> float:
 
     precision = sum(multiplier**-2 for multiplier in multipliers)
     return float(get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
+
+
+def check_outweighs_noise(dp: Privacy, count: float) -> None:
+    """Refuse a run whose noise would drown this many sites, or images of a class."""
+    needed = math.ceil(_LEAST_SIGNAL * whole_multiplier(dp))
+    if count < needed:
+        is_site = dp.unit == "site"
+        fix = "Protect each image, with frozen=true and dp.unit=image" if is_site else "Add images"
+        raise InputError(
+            f"With dp.epsilon={dp.epsilon:g} the model would only guess. The noise takes "
+            f"{needed:,} {'sites' if is_site else 'images of each class'} or more to outweigh, and "
+            f"the run has {count:,.0f}. {fix}, or raise 'dp.epsilon'. No budget was spent."
+        )
 
 
 class Budget:

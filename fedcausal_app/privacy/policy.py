@@ -1,5 +1,6 @@
 """What may leave a site in each privacy mode. Sites enforce `TABLE`, and the server reads it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Self, TypeVar
@@ -9,6 +10,8 @@ from fedcausal_app.protocol.replies import Reply, SiteInfo
 from fedcausal_app.settings.schema import Privacy, PrivacySettings
 
 R = TypeVar("R", bound=Reply)
+
+LEAST_IMAGES = 5  # that a sum may describe, in a deployment
 
 
 class Rule(Enum):
@@ -35,14 +38,15 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
         "skipped": (OPEN, WITHHELD),
         "warnings": (OPEN, WITHHELD),
         "notes": (WITHHELD, WITHHELD),
-        "scale": (WITHHELD, WITHHELD),
+        "scale": (OPEN, WITHHELD),  # a deployed site rounds it
+        "window": _ALWAYS_OPEN,
     },
     # A site's own network may have learnt from its images.
     replies.InitialWeights: {"weights": (WITHHELD, WITHHELD), "frozen": _ALWAYS_OPEN},
     replies.FrozenWeightsReply: {"is_held": _ALWAYS_OPEN},
     replies.ClassCounts: {"sums": (SUMMED, WITHHELD)},
     replies.Answer: {"sums": (SUMMED, NOISED)},
-    replies.AnalysisSums: {"sums": (SUMMED, WITHHELD)},
+    replies.AnalysisSums: {"sums": (SUMMED, WITHHELD), "mixed_up": (OPEN, WITHHELD)},
     replies.ValidationReply: {"validation": (SUMMED, WITHHELD)},
     replies.TrainReply: {
         "weights": (SUMMED, NOISED),
@@ -57,6 +61,7 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
     replies.TestReply: {
         "tests": _ALWAYS_OPEN,
         "prediction_sums": _ALWAYS_OPEN,
+        "mixed_up": _ALWAYS_OPEN,
         "feature_sums": (WITHHELD, WITHHELD),
     },
     replies.Receipt: {"weights_sha256": _ALWAYS_OPEN},
@@ -81,7 +86,7 @@ class PrivacyPolicy:
     @classmethod
     def of(cls, settings: PrivacySettings) -> Self:
         """The policy that a run's settings ask for."""
-        return cls(settings.secure_aggregation, settings.dp)
+        return cls(bool(settings.secure_aggregation), settings.dp)
 
     def rules(self, reply: type[Reply], field: str) -> set[Rule]:
         """What happens to a field. Only SUMMED and NOISED can hold together."""
@@ -106,10 +111,10 @@ class PrivacyPolicy:
         hidden = self.fields(type(reply), WITHHELD)
         return type(reply)(**{name: value for name, value in reply if name not in hidden})
 
-    def describe(self, site: SiteInfo) -> SiteInfo:
-        """`withhold`, but a target keeps its counts, and a source still names its classes."""
+    def describe(self, site: SiteInfo, agreed: Sequence[str] = ()) -> SiteInfo:
+        """`withhold`, but a target keeps its counts, and a source names the `agreed` classes."""
         counts = site.counts
         if site.role == "source" and not self.reveals(SiteInfo, "counts"):
-            names = (self.dp and self.dp.classes) or sorted(site.classes)
+            names = agreed or sorted(site.classes)
             counts = {"train": dict.fromkeys(names, 0)}
         return self.withhold(site).replace(counts=counts)

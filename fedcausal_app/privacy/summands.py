@@ -10,7 +10,6 @@ from fedcausal_app.protocol.replies import Reply
 
 _UPDATE = ("weights", "extras")  # these fields get a weighted mean, and all others a plain one
 # Sites differ in which scores they have. Each is sent with a 1 if it is there, and else as zeros.
-_SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "loss", "count")
 _SCORES_OF_SOME = ("worst_accuracy", "minority_accuracy", "auc")
 
 
@@ -29,8 +28,9 @@ def summands(
             for name, array in join({field: value}).items():
                 fine[name] = share * (array.astype(np.float64) - base.get(name, 0))
         elif field == "validation" and value:
-            for name in _SCORES + _SCORES_OF_SOME:
-                wide[f"{field}/{name}"] = np.array([value.get(name, 0), name in value], np.float64)
+            for name in dict.fromkeys([*_SCORES_OF_SOME, *value]):
+                score = value.get(name)
+                wide[f"{field}/{name}"] = np.array([score or 0, score is not None], np.float64)
         elif isinstance(value, Mapping):
             wide |= {f"{field}/{name}": np.asarray(one) for name, one in value.items()}
         elif value is not None:

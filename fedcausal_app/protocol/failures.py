@@ -7,7 +7,14 @@ import traceback
 
 from flwr.app import Error
 
-from fedcausal_app.errors import DeclinedError, InputError, RefusalError, RunError, one_line
+from fedcausal_app.errors import (
+    DataError,
+    DeclinedError,
+    InputError,
+    RefusalError,
+    RunError,
+    one_line,
+)
 from fedcausal_app.protocol.packing import VersionError
 
 # Flower's own codes are below 100. Version 1 had 100 to 102, by which its sites are known.
@@ -43,6 +50,8 @@ def discreet(error: Exception) -> Error:
     logging.getLogger("flwr").error("%s", packed.reason)
     if isinstance(error, RefusalError):
         return packed
+    if isinstance(error, DataError):
+        return Error(packed.code, f"{error.summary} Its log has the details.")
     if isinstance(error, InputError):
         text = "Its data or profile has a fault: see its log, or run `fedcausal doctor` there."
         return Error(packed.code, text)

@@ -1,9 +1,10 @@
 """What a site sends to the server. `privacy.policy` says which fields may leave it, and how."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat
 
+from fedcausal_app.names import without_example
 from fedcausal_app.protocol.payload import ArrayGroup, Payload
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -38,6 +39,7 @@ class SiteInfo(Reply):
     warnings: list[str] = Field(default=[])
     notes: list[str] = Field(default=[])  # how its data was read
     scale: Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)] | None = None
+    window: str = Field(default="", max_length=60)  # that its profile sets in place of the run's
     device: str
     precision: str
     threads: int
@@ -47,6 +49,15 @@ class SiteInfo(Reply):
     def classes(self) -> set[str]:
         """The names of the classes that the site has."""
         return {name for counts in self.counts.values() for name in counts}
+
+    def without_file_names(self) -> Self:
+        """What may be stored, or leave a deployed site."""
+        reasons = map(without_example, self.skipped.values())
+        return self.replace(
+            skipped={f"file {number}": why for number, why in enumerate(reasons, 1)},
+            warnings=list(map(without_example, self.warnings)),
+            notes=list(map(without_example, self.notes)),
+        )
 
 
 class RollCallReply(Reply):
@@ -84,7 +95,9 @@ class Answer(Sums):
 
 
 class AnalysisSums(Sums):
-    """A source's sums for calibration and the report."""
+    """A source's sums for calibration and the report, and the classes that it seems to mix up."""
+
+    mixed_up: list[Count] = Field(default=[])
 
 
 class ValidationReply(Reply):
@@ -110,6 +123,7 @@ class TestReply(Reply):
     tests: dict[str, Scores] = Field(min_length=1)
     prediction_sums: ArrayGroup = Field(default={})
     feature_sums: ArrayGroup = Field(default={})
+    mixed_up: list[Count] = Field(default=[])  # classes, as in `AnalysisSums`
 
 
 class Receipt(Reply):

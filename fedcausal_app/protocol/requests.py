@@ -22,6 +22,7 @@ class RollCall(Request):
 
     kind, reply_type = "query.roll_call", replies.RollCallReply
 
+    is_new_run: bool = False  # if so, a fault in a site's data stops it
     partition: int = 0
     partitions: int | None = None
 

@@ -12,7 +12,11 @@ from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section, Table
 
 _METRICS = TITLES | {"macro_f1": "Macro-F1"}
-_COLUMNS = _METRICS | {"auc": "AUC", "worst_accuracy": "Worst", "novel_accuracy": "Without copies"}
+_COLUMNS = _METRICS | {
+    "auc": "AUC",
+    "worst_accuracy": "Worst",
+    "accuracy_with_copies": "With copies",
+}
 _MOST_LINES, _MOST_BARS, _MOST_CELLS = 10, 25, 100
 P_HOW = (
     "p is how often the shortcut agrees with the label. A model that ignores it has a flat line."

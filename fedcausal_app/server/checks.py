@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.arrays import Arrays
+from fedcausal_app.evaluation.metrics import COUNTS, RECALL
 
 Layout = frozenset[tuple[str, str, tuple[int, ...]]]
 NOT_FINITE = "is not finite"
@@ -52,18 +53,19 @@ def fault_in_metrics(metrics: Mapping[str, Any]) -> str | None:
 
 
 def fault_in_scores(scores: Mapping[str, Any] | None, is_test: bool = False) -> str | None:
-    """A score that is missing or impossible. All but the loss and the count are fractions."""
+    """A score that is missing or impossible. All but the loss and the counts are fractions."""
     if scores is None:
         return "its scores are missing"
-    if is_test:  # a test of one class has no AUC
-        scores = {key: value for key, value in scores.items() if (key, value) != ("auc", None)}
+    # A test of one class has no AUC, and a source no recall of a class that it lacks.
+    optional = "auc" if is_test else RECALL
+    scores = {k: v for k, v in scores.items() if not (v is None and k.startswith(optional))}
     if fault := fault_in_metrics(scores):
         return fault
     for name in _SCORES:
         if name not in scores:
             return f"the score {name!r} is missing"
     for name, value in scores.items():
-        if value < 0 or (value > 1 and name not in ("loss", "count")):
+        if value < 0 or (value > 1 and name not in ("loss", *COUNTS)):
             return f"the score {name!r} is out of range"
     return None
 

@@ -38,6 +38,7 @@ class Exchange:
         self.federation, self._settings = federation, federation.plan.settings
         timeout = self._settings.round_timeout or timeout
         self._timeout = timeout or (DEPLOYED_TIMEOUT if federation.is_deployed else None)
+        self.mixed_up: dict[str, list[int]] = {}  # site: classes whose labels look swapped there
         self._frozen = set(frozen)
         self._holds: dict[str, str] = {}  # site: the hash of the frozen weights that it has
         self._transport, self._away = Transport(), set[str]()

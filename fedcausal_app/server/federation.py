@@ -9,17 +9,18 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.classes import IGNORE, unknown_labels
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.methods.decisions import Decisions
 from fedcausal_app.names import name_key, some_of, spellings
 from fedcausal_app.plan import Plan
-from fedcausal_app.privacy.policy import PrivacyPolicy
+from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.replies import SiteInfo
 from fedcausal_app.server.node_registry import NodeRegistry
 from fedcausal_app.server.transport import Reminder
 from fedcausal_app.settings.layers import NO_POOLING
-from fedcausal_app.settings.schema import REFERENCE_METHODS
-from fedcausal_app.windows import Scale
+from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
+from fedcausal_app.windows import Scale, Window, describe_differences
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,23 @@ class Federation:
             self.examples, self.class_counts = dict.fromkeys(self.sources, 1), [1] * len(named)
         self._check_classes()
         self._check_quorum()
+        self._is_new = not known
+        if self._is_new:
+            self._check_start()
 
     def adopt_pooled(self, class_counts: list[int]) -> None:
         """Take the counts of a secure sum. Each source is then thought to have their mean."""
         self.class_counts, mean = class_counts, round(sum(class_counts) / len(self.sources))
         self.examples = dict.fromkeys(self.sources, max(mean, 1))
+        if self._is_new:
+            self._check_class_counts()
 
     @property
     def origin(self) -> Origin:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
-        return Origin(self.plan.run_id, self.sites, pin, self.class_counts, declined=self.declined)
+        sites = {name: site.without_file_names() for name, site in self.sites.items()}
+        return Origin(self.plan.run_id, sites, pin, self.class_counts, declined=self.declined)
 
     @property
     def contributors(self) -> set[str]:
@@ -101,6 +108,12 @@ class Federation:
         """The scale of each source that has deep images, unless privacy withholds it."""
         scales = {name: self.sites[name].scale for name in self.sources}
         return {name: Scale(*one) for name, one in scales.items() if one and one[0] < one[1]}
+
+    @property
+    def window(self) -> Window | None:
+        """The run's window, or else the one that all sources' profiles set."""
+        given = {self.sites[name].window or self.plan.settings.window for name in self.sources}
+        return Settings.parse({"window": given.pop()}).fixed_window if len(given) == 1 else None
 
     def unknown_classes(self, site: str) -> list[str]:
         """A site's classes that no source has."""
@@ -150,11 +163,45 @@ class Federation:
         settings = self.plan.settings
         is_whole = not settings.alone and settings.method not in REFERENCE_METHODS
         # Release 0.1 took too large a quorum for all sites, and its runs go on so.
-        if is_whole and settings.quorum > len(self.sources) and settings.compatibility != FIRST:
+        quorum = settings.quorum or 0
+        if is_whole and quorum > len(self.sources) and settings.compatibility != FIRST:
             raise InputError(
-                f"'quorum' is {settings.quorum:g}, but only {len(self.sources)} site(s) train. "
+                f"'quorum' is {quorum:g}, but only {len(self.sources)} site(s) train. "
                 "Lower it; quorum=1 asks for all of them."
             )
+
+    def _check_start(self) -> None:
+        """Refuse what would give a wrong model or a wrong test. A run that has begun goes on."""
+        settings = self.plan.settings
+        for name in self.targets:
+            if fault := unknown_labels(repr(name), self.sites[name].classes, self.classes):
+                raise self._untrained(self.unknown_classes(name)) if self.is_deployed else fault
+        if absent := spellings(settings.classes).keys() - spellings(self.classes).keys():
+            raise self._untrained(map(spellings(settings.classes).__getitem__, absent))
+        if self.policy.reveals(SiteInfo, "counts"):
+            self._check_class_counts()
+        scales = self.scales
+        for name in self.sources:
+            if window := Settings.parse({"window": self.sites[name].window or "auto"}).fixed_window:
+                scales[name] = Scale(*window, window[0])
+        if settings.window == "auto" and (differences := describe_differences(scales)):
+            raise InputError(differences)
+
+    def _check_class_counts(self) -> None:
+        least = LEAST_IMAGES if self.is_deployed else 1
+        counts = zip(self.classes, self.class_counts, strict=True)
+        if (rare := [name for name, n in counts if n < least]) and not self.plan.settings.alone:
+            raise self._untrained(rare)
+
+    def _untrained(self, names: Iterable[str]) -> InputError:
+        rare, needed = sorted(names), "no training image"
+        if self.is_deployed:
+            where = "all sources together" if self.policy.is_secure else "each source"
+            needed = f"under {LEAST_IMAGES} training images at {where}"
+        return InputError(
+            f"There are classes with {needed}: {some_of(map(repr, rare))}. Add images, or leave "
+            f"each out of 'classes', and where it has images set labels.{rare[0]}={IGNORE}."
+        )
 
     def _check_classes(self) -> None:
         if idle := [name for name, count in self.examples.items() if not count]:

@@ -5,7 +5,12 @@ from typing import Any
 
 from fedcausal_app.arrays import Arrays
 from fedcausal_app.evaluation.metrics import Metrics
-from fedcausal_app.evaluation.selection import is_better, mean_over_sites, selection_score
+from fedcausal_app.evaluation.selection import (
+    is_better,
+    mean_over_sites,
+    selection_score,
+    without_recalls,
+)
 from fedcausal_app.methods.rounds import ServerState
 
 Record = dict[str, Any]  # a line of rounds.jsonl
@@ -67,7 +72,7 @@ class History:
             record["validation"]["count"] = round(record["validation"]["count"])
         if not is_pooled:
             for site, metrics in scores.items():
-                record["sites"].setdefault(site, {})["validation"] = metrics
+                record["sites"].setdefault(site, {})["validation"] = without_recalls(metrics)
         if scores and self._beats_kept(scores, by, start_margin):
             self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
         self.records.append(record)
@@ -84,8 +89,9 @@ class History:
         logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
         both = [site for site in scores if "validation" in logs.get(site, ())]
         new, best = mean_over_sites(scores.values()), self.kept.validation
-        if both:
-            new = mean_over_sites(scores[site] for site in both)
+        before = {site for site, log in logs.items() if "validation" in log}
+        if both and before != scores.keys():
+            new = mean_over_sites(without_recalls(scores[site]) for site in both)
             best = mean_over_sites(logs[site]["validation"] for site in both)
         if start_margin and self.kept.number == 0:
             return selection_score(new, by) + start_margin > selection_score(best, by)

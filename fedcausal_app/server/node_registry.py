@@ -34,7 +34,7 @@ class NodeRegistry:
     def __init__(self, plan: Plan, declined: Mapping[str, str]) -> None:
         self.declined = dict(declined)  # site: why, as a sentence
         self._undecided: dict[str, str] = {}  # the same, for those that await approval
-        self._plan = plan
+        self._plan, self._is_new_run = plan, False
         self.sites: dict[str, SiteInfo] = {}
         self.nodes: dict[str, int] = {}
         self._asked: set[int] = set()
@@ -50,6 +50,7 @@ class NodeRegistry:
 
         A run that has begun has `known` sites, and goes on without those that stay away.
         """
+        self._is_new_run = not known
         wanted = set(known or self._plan.settings.sites)
         patience, reminder = self._plan.settings.connect_timeout, Reminder(5)
         deadline = time.monotonic() + patience
@@ -79,6 +80,7 @@ class NodeRegistry:
         """The known sites that can be reached now, also through a node that is new."""
         if not self.is_deployed:
             return set(self.nodes)
+        self._is_new_run = False
         timeout = self._plan.settings.round_timeout or DEPLOYED_TIMEOUT
         for fault in self._ask_newcomers(grid, known, timeout):
             tell("warning", str(fault))
@@ -116,7 +118,7 @@ class NodeRegistry:
             and name not in self.declined
             and not (name and wanted and name not in wanted)
         ]
-        request = RollCall(plan=self._plan.to_json())
+        request = RollCall(plan=self._plan.to_json(), is_new_run=self._is_new_run)
         labels = {node: online[node] or f"node {node}" for node in new}
         messages = [Message(pack(request), n, request.kind, group_id=labels[n]) for n in new]
         faults: list[Exception] = []

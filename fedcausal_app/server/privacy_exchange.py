@@ -8,6 +8,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.events import tell
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import Shapes
 from fedcausal_app.names import some_of
@@ -19,6 +20,12 @@ from fedcausal_app.server.exchange import Exchange
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.replies import Replies
 from fedcausal_app.server.secure_sum import SecureSum
+
+_MOST_ATTEMPTS = 3  # at a sum whose sites lose their connection and return
+_NEEDS_ALL = (
+    "A secure sum needs every source, since one without a site would show that site as a "
+    "difference. If the sites accept that, set 'quorum' to go on without some."
+)
 
 
 class PrivacyExchange(Exchange):
@@ -35,6 +42,8 @@ class PrivacyExchange(Exchange):
         super().__init__(federation, frozen, timeout)
         self._policy, self._method, self._budget = federation.policy, method, budget
         self._threshold, self._noise = 0, 0.0  # of the requests that are under way
+        # Two sums with and without a site would show it, unless noise hides it or `quorum` allows.
+        self._needs_all = self._policy.is_secure and not (budget or self._settings.quorum)
         sampled = round(self._settings.fraction_train * len(federation.sources))
         if self._policy.is_secure and sampled < 2:
             raise InputError(
@@ -44,14 +53,25 @@ class PrivacyExchange(Exchange):
 
     def quorum_of(self, asked: int) -> int:
         least = max(asked // 2 + 1, 2) if self._policy.is_secure else 1
-        return max(super().quorum_of(asked), least)
+        return max(asked if self._needs_all else super().quorum_of(asked), least)
 
     def send(self, grid: Grid, messages: Iterable[Message]) -> Iterable[Message]:
         send = super().send
         if not self._applies(SUMMED):
             return send(grid, messages)
-        secure = SecureSum(list(messages), self._weights, self._threshold, lambda m: send(grid, m))
-        return secure.run()
+        requests = list(messages)
+        for _ in range(_MOST_ATTEMPTS):
+            secure = SecureSum(requests, self._weights, self._threshold, lambda m: send(grid, m))
+            replies = secure.run()
+            if not (self._needs_all and self.federation.is_deployed and secure.awaits):
+                break
+            tell("note", f"The secure sum has lost {some_of(secure.awaits)}, and begins again.")
+            self.federation.wait_for_sites(grid, self._asked, len(self._asked))
+            if any(self.federation.node_of(site) is None for site in self._asked):
+                break
+        if self._needs_all and not secure.has_result:
+            tell("note", _NEEDS_ALL)
+        return replies
 
     def read(self, messages: Iterable[Message], shapes: Shapes | None = None) -> Replies[Any]:
         found, dp = super().read(messages, shapes), self._policy.dp

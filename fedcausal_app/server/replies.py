@@ -10,6 +10,7 @@ from fedcausal_app.server import checks
 
 R = TypeVar("R", bound=Reply, covariant=True)
 _MOST_NAMED = 4
+TOO_FEW = "too few were left for a secure sum"
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Replies(Generic[R]):
         if len(sites) - len(lost) >= needed:
             return
         why = self.absent | self.rejected
+        lost.sort(key=lambda site: TOO_FEW in why[site])  # the causes before their effects
         named = " ".join(f"Site {site!r}: {why[site].rstrip('.')}." for site in lost[:_MOST_NAMED])
         if any(checks.NOT_FINITE in why[site] for site in lost):
             named += " Training diverged. Lower 'lr', or set precision=fp32."

@@ -59,6 +59,8 @@ class RoundLoop(Strategy):
     def begin(self, grid: Grid, state: ServerState) -> None:
         """Start a new history with the method's `begin` hook, which may ask the sites."""
         self._started, present = time.monotonic(), list(self.federation.sources)
+        if self.warm_start and not self.warm_start.has_head:
+            state = self.warm_start.over(state, ())
         self.history = History(state)
         while True:
             try:
@@ -67,7 +69,7 @@ class RoundLoop(Strategy):
                 break
             except _SiteLostError as lost:
                 present = [site for site in present if site not in lost.args]
-        if warm := self.warm_start:
+        if (warm := self.warm_start) and warm.has_head:
             self.history.state = warm.over(self.history.state, self.method.learnt_broadcast)
         if warm or self.method.starts_ready:
             self._close(0, {})

@@ -22,6 +22,7 @@ def score_at_targets(
     if not is_deployed:
         found.require(len(targets), targets, "The test")
     scores, sums = {}, {}
+    exchange.mixed_up |= {site: reply.mixed_up for site, reply in found.good.items()}
     for site, reply in found.good.items():
         for number, name in enumerate(reply.tests):
             if name == site or not is_deployed:  # a real site speaks only for itself
@@ -44,4 +45,6 @@ def analyse_at_sources(
     found: Replies[replies.AnalysisSums] = exchange.gather(
         grid, asked, ServerState(weights, fitted)
     )
+    if not fitted:
+        exchange.mixed_up |= {site: reply.mixed_up for site, reply in found.good.items()}
     return {site: reply.sums for site, reply in found.good.items()}

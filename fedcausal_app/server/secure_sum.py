@@ -8,6 +8,7 @@ import numpy as np
 from flwr.app import Error, Message, RecordDict
 
 from fedcausal_app._flower import secagg_server
+from fedcausal_app._flower.grids import NODE_LOST
 from fedcausal_app._flower.secagg_crypto import SCHEME
 from fedcausal_app._flower.secagg_site import Vectors
 from fedcausal_app.arrays import Arrays
@@ -19,6 +20,7 @@ from fedcausal_app.protocol.packing import FlatArrays, pack, unpack, unpack_fiel
 from fedcausal_app.protocol.replies import MaskedReply
 from fedcausal_app.protocol.requests import REQUESTS, SecureStage
 from fedcausal_app.server import checks
+from fedcausal_app.server.replies import TOO_FEW
 
 Send = Callable[[Sequence[Message]], Iterable[Message]]
 
@@ -40,13 +42,13 @@ class SecureSum:
         self._weights, self._threshold, self._send = weights, threshold, send
         self._width = bytes_of_a_digit(len(requests))
         self._errors: dict[int, Error | None] = {}  # of those that dropped out; None for silence
-        self._has_unmasked = False
+        self._has_unmasked = self.has_result = False
         self._summed: dict[int, MaskedReply] = {}
 
     def run(self) -> list[Message]:
         """Ordinary replies to the requests, in which every summed field holds the mean."""
         means: dict[int, RecordDict] = {}
-        why = f"too few were left for a secure sum, which needs {self._threshold}"
+        why = f"{TOO_FEW}, which needs {self._threshold}"
         try:
             while len(seats := self._requests.keys() - self._errors.keys()) >= self._threshold:
                 with suppress(_EarlyDropOutError):
@@ -60,11 +62,19 @@ class SecureSum:
                         break
         except (IndexError, KeyError, TypeError, ValueError) as error:
             why = f"some site spoilt the secure sum ({one_line(error)[:99]})"
+        self.has_result = bool(means)
         return [
             Message(outcome, reply_to=request)
             for seat, request in self._requests.items()
             if (outcome := means.get(seat) or self._errors.get(seat, Error(SITE_FAILED, why)))
         ]
+
+    @property
+    def awaits(self) -> list[str]:
+        """The sites whose connection was lost, if the sum failed for no other reason."""
+        codes = {error.code if error else None for error in self._errors.values()}
+        is_lost = codes == {NODE_LOST} and not self.has_result
+        return [self._requests[seat].metadata.group_id for seat in self._errors] if is_lost else []
 
     def _run_stage(self, stage: str, sent: dict[int, bytes]) -> dict[int, tuple[bytes, Vectors]]:
         self._has_unmasked |= stage == secagg_server.UNMASK

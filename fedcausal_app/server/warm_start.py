@@ -22,6 +22,7 @@ class WarmStart:
     encoder_sha256: str | None
     settings: dict[str, Any]  # those that shape its network, as users write them
     trained_on: list[str]
+    has_head: bool = True  # if not, the method fits one to this model's backbone
 
     def fitted_to(self, initial: Arrays, classes: Sequence[str], plan: Plan) -> "WarmStart":
         """With just the weights that the run's model has, and the head's rows in its order.
@@ -44,10 +45,15 @@ class WarmStart:
             )
         if lost:
             tell("note", f"The run has no place for {some_of(lost, 3)} of 'start-from'.")
+        if new := self.new_among(classes):  # beside trained rows, an empty one would never win
+            tell("note", f"'start-from' does not know {some_of(new)}, so the head begins afresh.")
+            weights = {name: one for name, one in weights.items() if not name.startswith("head.")}
+        return replace(self, weights=weights, has_head=not new)
+
+    def new_among(self, classes: Sequence[str]) -> list[str]:
+        """Those of the classes that the model does not know."""
         known = set(map(name_key, self.classes))
-        if new := [name for name in classes if name_key(name) not in known]:
-            tell("note", f"The model in 'start-from' does not know {some_of(new)}.")
-        return replace(self, weights=weights)
+        return [name for name in classes if name_key(name) not in known]
 
     def _by_class(self, name: str, array: Any, initial: Any, classes: Sequence[str]) -> Any:
         is_by_class = name.startswith("head.") and array.shape[:1] == (len(self.classes),)

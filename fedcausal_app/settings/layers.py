@@ -62,8 +62,16 @@ def gather(flags: Mapping[str, Any]) -> Layer:
 def reading_settings(flags: Mapping[str, Any]) -> Settings:
     """The settings for a saved model, which only say how images are found, read and encoded."""
     given = gather(flags)
-    valid = [*Columns.describe("columns."), *Listing.describe(), "fit", "window", "precision"]
-    if strays := given.keys() - set(valid):
+    valid = [*Columns.describe("columns."), *Listing.describe()]
+    valid += [
+        "fit",
+        "window",
+        "precision",
+        "max-unreadable",
+        "duplicates",
+        "shared-patient-numbers",
+    ]
+    if strays := {key for key in given if not key.startswith("labels.")} - set(valid):
         raise unknown("setting for a model's images", min(strays), valid)
     return Settings.from_flat(given)
 

@@ -20,6 +20,7 @@ from pydantic import (
 
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.names import spellings
 from fedcausal_app.preprocessing import Fit
 from fedcausal_app.settings import families
 from fedcausal_app.settings.layout import checked_layout
@@ -99,8 +100,8 @@ def _known_device(name: str) -> str:
     return name
 
 
-def _folder_list(value: object) -> tuple[str, ...]:
-    """Only a text is split at commas, so that a folder in a list may have one in its name."""
+def _split_text(value: object) -> tuple[str, ...]:
+    """Only a text is split at commas, so that an item of a list may hold one."""
     return tuple(map(str, value)) if is_list(value) else split_commas(value)
 
 
@@ -109,13 +110,23 @@ def _joined(value: object) -> object:
 
 
 def _checked_window(text: str) -> str:
-    if text == "auto":
+    if text in ("auto", "each"):
         return text
     with suppress(ValueError):
         low, high = map(float, text.split(","))
         if -1e30 < low < high < 1e30:
             return f"{low:.10g},{high:.10g}"
-    raise ValueError("it must be 'auto', or LOW,HIGH with LOW below HIGH, as in -160,240")
+    raise ValueError("it must be 'auto', 'each', or LOW,HIGH with LOW below HIGH, as in -160,240")
+
+
+def _checked_classes(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(spelt := spellings(names)) == 1:
+        raise ValueError("it needs two or more names, as in benign,malignant")
+    return tuple(spelt.values())
+
+
+def _auto_as_unset(value: object) -> object:
+    return None if value == "auto" else value
 
 
 def _one_place_for_the_class(template: str) -> str:
@@ -125,6 +136,7 @@ def _one_place_for_the_class(template: str) -> str:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
+Classes = Annotated[tuple[str, ...], BeforeValidator(_split_text), AfterValidator(_checked_classes)]
 Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(split_commas)]
 Chances = Annotated[
     tuple[Annotated[float, Field(ge=0, le=1)], ...],
@@ -164,7 +176,6 @@ class Privacy(Options):
     clip: float = Field(
         1.0, gt=0, description="Greatest length of a site's update, or of an image's gradient."
     )
-    classes: Names = Field((), description="The class names. Unset: sites reveal theirs.")
 
 
 class Columns(Options):
@@ -183,7 +194,11 @@ class Listing(Options):
     """How files are matched with labels. At a deployed site, only its profile decides this."""
 
     columns: Columns = Field(Columns.parse({}), exclude=True)
-    images: Annotated[tuple[str, ...], BeforeValidator(_folder_list)] = Field(
+    labels: dict[str, Annotated[str, Field(pattern=r"\S")]] = Field(
+        {},
+        description="`labels.WORD=CLASS` maps a site's own word. `ignore` leaves its images out.",
+    )
+    images: Annotated[tuple[str, ...], BeforeValidator(_split_text)] = Field(
         (), description="Folders in which a label file's images lie. Unset: its own."
     )
     layout: Annotated[str, AfterValidator(checked_layout)] | None = Field(
@@ -201,12 +216,17 @@ class Listing(Options):
         return {name: getattr(self, name) for name in Listing.model_fields}
 
 
-def with_columns(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat values, with the keys `columns.*` checked and gathered under `columns`."""
+def with_listing(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat values, with the keys `columns.*` and `labels.*` gathered under those two names."""
+    if "labels" in values:
+        raise InputError("'labels' needs a word and its class. Write labels.B=benign, for example.")
     if "columns" in values:
         raise InputError("'columns' needs a role. Write columns.label=NAME, for example.")
-    rest = {key: value for key, value in values.items() if not key.startswith("columns.")}
-    return rest | {"columns": Columns.parse(_below("columns", values), "columns.")}
+    rest = {
+        key: value for key, value in values.items() if not key.startswith(("columns.", "labels."))
+    }
+    columns = Columns.parse(_below("columns", values), "columns.")
+    return rest | {"columns": columns, "labels": _below("labels", values)}
 
 
 class CommonSettings(Options):
@@ -246,6 +266,9 @@ class DataSettings(Listing, CommonSettings):
         "colored-digits",
         description="A folder, a label file, a card's name or `package.module:dataset`.",
     )
+    classes: Classes = Field(
+        (), description="The agreed class names. Unset: the federation's, or the data's own."
+    )
     target: Names = Field((), description="Domains that only test the kept model.")
     domains: Names = Field((), description="Use only these domains. Unset: all.")
     clients: int | None = Field(
@@ -270,16 +293,21 @@ class DataSettings(Listing, CommonSettings):
         0.0, ge=0, lt=1, description="Share of each source domain that is tested like a target."
     )
     duplicates: Literal["keep", "drop"] = Field(
-        "keep", description="`drop` removes repeats from sources, and sources' images from tests."
+        "keep", description="`drop` keeps one of each picture at a source. No test counts copies."
     )
     near_duplicates: bool = Field(
         True, description="Count re-saved, resized, mirrored and turned pictures as copies."
+    )
+    shared_patient_numbers: bool = Field(
+        False,
+        description="Numbers that most sites' patients share, such as `P007`, mean one patient.",
     )
     fit: FitChoice = Field(
         "auto", description="How a picture becomes square. `auto` squeezes long ones whole."
     )
     window: WindowChoice = Field(
-        "auto", description="LOW,HIGH: black and white of deep images. `auto`: each site's own."
+        "auto",
+        description="LOW,HIGH of deep images. `auto`: the sources'. `each`: each site's own.",
     )
     max_unreadable: float = Field(
         0.2, ge=0, le=1, description="Stop if more than this share of a domain cannot be read."
@@ -295,7 +323,7 @@ class DataSettings(Listing, CommonSettings):
 
     @property
     def fixed_window(self) -> tuple[float, float] | None:
-        """The two numbers of `window`, unless it is `auto`."""
+        """The two numbers of `window`, if it has them."""
         low, _, high = self.window.partition(",")
         return (float(low), float(high)) if high else None
 
@@ -434,8 +462,10 @@ class EngineSettings(Options):
     )
     cluster: str | None = Field(None, description="Address of a Ray cluster to simulate on.")
     sites: Names = Field((), description="Deployed sites that take part. Unset: all registered.")
-    quorum: float = Field(
-        0.5, gt=0, description="Sites that a round needs: a share up to 1, or a number from 2 up."
+    quorum: float | None = Field(
+        None,
+        gt=0,
+        description="A share or number of sites that a round needs. Unset: half; all if secure.",
     )
     round_timeout: float | None = Field(
         None, gt=0, description="Seconds to wait for a reply. Unset: an hour if deployed, else all."
@@ -446,7 +476,8 @@ class EngineSettings(Options):
 
     def quorum_of(self, asked: int) -> int:
         """How many of the sites that were asked must answer."""
-        wanted = int(self.quorum) if self.quorum > 1 else math.ceil(self.quorum * asked - 1e-9)
+        quorum = self.quorum or 0.5
+        wanted = int(quorum) if quorum > 1 else math.ceil(quorum * asked - 1e-9)
         return min(max(wanted, 1), asked)
 
 
@@ -469,7 +500,10 @@ class HardwareSettings(Options):
 class PrivacySettings(CommonSettings):
     """The privacy modes."""
 
-    secure_aggregation: bool = Field(False, description="The server sees only sums over sites.")
+    secure_aggregation: Annotated[bool | None, BeforeValidator(_auto_as_unset)] = Field(
+        None,
+        description="The server sees only sums. `auto`: on in a deployment of two or more sources.",
+    )
 
     @property
     def dp(self) -> Privacy | None:
@@ -486,7 +520,7 @@ class PrivacySettings(CommonSettings):
     @property
     def is_private(self) -> bool:
         """Whether secure aggregation or differential privacy is on."""
-        return self.secure_aggregation or self.dp is not None
+        return bool(self.secure_aggregation or self.dp)
 
 
 class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettings, DataSettings):
@@ -496,7 +530,7 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     """
 
     report: bool = Field(True, description="Write `report.html` when the run ends.")
-    report_images: bool = Field(True, description="Let a simulation's report show some images.")
+    report_images: bool = Field(False, description="Let the report show some of the images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
@@ -522,7 +556,7 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
             raise ValueError(f"'preserve' rules out {ruled_out[0]}. Take it out of 'interventions'")
         if self.predict_views and self.average_views:
             raise ValueError("Set either 'predict-views' or 'average-views', not both")
-        if self.quorum > 1 and self.quorum % 1:
+        if self.quorum and self.quorum > 1 and self.quorum % 1:
             raise ValueError("'quorum' must be a share up to 1, or a whole number of sites")
         if self.continuation and not self.start_from:
             raise ValueError("'continuation' needs 'start-from'. Name a run, or unset it")
@@ -539,10 +573,11 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
 
     def to_flat(self) -> dict[str, Any]:
         """The settings as users write them."""
-        flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions"})
+        flat = self.model_dump(mode="json", by_alias=True, exclude={"descriptions", "labels"})
         texts = {f"descriptions.{name}": text for name, text in self.descriptions.items()}
         columns = {f"columns.{role}": name for role, name in self.columns if name}
-        return flat | columns | texts | self.options
+        labels = {f"labels.{word}": name for word, name in self.labels.items()}
+        return flat | columns | labels | texts | self.options
 
     def decided(self, changes: Mapping[str, Any]) -> Self:
         """The settings with what a run chose for itself, and with `if-tuned.*` if that is LoRA."""
@@ -555,7 +590,9 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """Validate settings as users write them. Unlike `resolve`, it applies no presets."""
-        values = with_columns(values)
+        if "dp.classes" in values:
+            raise InputError("'dp.classes' is now 'classes'. Give it under that name.")
+        values = with_listing(values)
         common = {key: value for key, value in values.items() if "." not in key}
         descriptions = _below("descriptions", values)
         dotted = [key for key in values if "." in key and not key.startswith("descriptions.")]

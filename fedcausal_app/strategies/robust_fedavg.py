@@ -71,10 +71,8 @@ class RobustFedAvg(FedAvg):
         good, asked = self._sift(server_round, replies, True), self._sent or len(replies)
         if not asked:
             return None, None
-        if self._settings.quorum > asked:
-            warn_once(
-                f"quorum={self._settings.quorum:g} is more than the {asked} nodes that train."
-            )
+        if (quorum := self._settings.quorum or 0) > asked:
+            warn_once(f"quorum={quorum:g} is more than the {asked} nodes that train.")
         if len(good) < self._settings.quorum_of(asked):
             self._failed_rounds += 1
             text = f"Round {server_round} has {len(good)} good replies of {asked}"

@@ -1,6 +1,7 @@
 """The Flower strategy that runs any of our methods."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from logging import getLogger
 from typing import Any
@@ -16,6 +17,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.decisions import (
+    COLD,
     Decisions,
     continue_from,
     decide,
@@ -26,8 +28,9 @@ from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.methods.scouting import Scout
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.plan import frozen_names, make_plan
-from fedcausal_app.privacy.budget import Budget
+from fedcausal_app.names import some_of, spellings
+from fedcausal_app.plan import Plan, frozen_names, make_plan
+from fedcausal_app.privacy.budget import Budget, check_outweighs_noise
 from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.protocol.replies import ClassCounts, InitialWeights, SiteInfo
 from fedcausal_app.protocol.requests import CountRequest, InitialWeightsRequest, SiteRequest
@@ -40,7 +43,40 @@ from fedcausal_app.server.round_loop import EvaluateFn, RoundLoop
 from fedcausal_app.server.scoring import score_at_targets
 from fedcausal_app.server.strategy_adapter import StrategyAdapter
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.schema import IF_TUNED
+from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, OWN, REFERENCE_METHODS
+from fedcausal_app.windows import Scale, distinct_scales
+
+
+class _LoneSourceError(InputError):
+    """Secure aggregation is on, and only one site trains."""
+
+    def __init__(self, declined: dict[str, str]) -> None:
+        super().__init__(
+            "Secure aggregation hides a site among others, so two or more must train in each "
+            "round. Add sites, or unset 'secure-aggregation'."
+        )
+        self.declined = declined
+
+
+class _NewClassError(Exception):
+    """A run that was to go on from a model has classes that the model lacks."""
+
+
+def _call_roll(grid: Grid, plan: Plan, origin: Origin) -> Federation:
+    """The run's sites. Deployed targets are told the sources' scale of deep images."""
+
+    def with_scales(sites: Mapping[str, SiteInfo]) -> Plan:
+        scales = [Scale(*s.scale) for s in sites.values() if s.scale and s.role == "source"]
+        is_told = plan.settings.window == "auto"
+        return replace(plan, scales=distinct_scales(scales) if is_told else ())
+
+    federation = Federation(grid, with_scales(origin.sites or {}), origin)
+    told = with_scales(federation.sites)
+    if federation.is_deployed and federation.targets and told != federation.plan:
+        federation = Federation(grid, told, replace(origin, declined=federation.declined))
+    if plan.settings.secure_aggregation and len(federation.sources) < 2:
+        raise _LoneSourceError(federation.declined)
+    return federation
 
 
 class SiteStrategy(RoundLoop):
@@ -68,20 +104,64 @@ class SiteStrategy(RoundLoop):
         """
         origin = origin or Origin()
         self.method.check_backbone()
-        self.asked = self.asked or self.settings.to_flat()
         if self.settings.start_from and not (self.warm_start or origin.sites):
             raise InputError("A strategy reads no 'start-from'. Give `start` the initial arrays.")
-        origin = self._decide(grid, origin)
+        has_profiles = self.settings.backbone != OWN and self.settings.data == AT_SITES
+        is_deployed = has_profiles or is_remote(grid)
+        if is_deployed and origin.sites and not self.settings.classes:  # as it began with
+            names = spellings(name for site in origin.sites.values() for name in site.classes)
+            self._adopt(self.settings.model_copy(update={"classes": tuple(names.values())}))
+        self.asked = self.asked or self.settings.to_flat()
+        settings = self.settings
+        is_alone = settings.alone or settings.method in REFERENCE_METHODS
+        is_auto = is_deployed and settings.secure_aggregation is None and not is_alone
+        # What only the roll call shows can change the settings. It is then called again.
+        while True:
+            self._adopt(
+                settings.model_copy(update={"secure_aggregation": True}) if is_auto else settings
+            )
+            try:
+                return self._connect(grid, origin)
+            except _LoneSourceError as lone:
+                if not is_auto:
+                    raise
+                tell(
+                    "note",
+                    "One site trains, so there is no sum for secure aggregation to hide it in.",
+                )
+                is_auto, origin = False, replace(origin, declined=lone.declined)
+            except _NewClassError as new:
+                tell("note", f"The old model does not know {new}, so training begins afresh.")
+                settings, self.warm_start = settings.model_copy(update=COLD), None
+                self.asked = settings.to_flat()
+
+    def _connect(self, grid: Grid, origin: Origin) -> ArrayRecord:
+        self.decisions = Decisions()
+        origin, scouted = self._decide(grid, origin)
         settings = self.settings
         run_id = origin.run_id or uuid.uuid4().hex
         plan, backbone = make_plan(run_id, settings, is_remote(grid))
         if plan.encoder and origin.encoder_sha256 not in (None, plan.encoder.weights_sha256):
             raise InputError(f"The weights of {plan.encoder.name} have changed. Restore them.")
         plan = replace(plan, asked=self.asked if is_remote(grid) else {})
-        self.federation = Federation(grid, plan, origin)
+        self.federation = _call_roll(grid, plan, origin)
+        if settings.secure_aggregation and scouted not in ([], self.federation.sources):
+            raise InputError(
+                "A source has left since the run's first sums, and the next would show its part "
+                "as their difference. Ask it to take part again."
+            )
+        if (
+            settings.continuation
+            and self.warm_start
+            and not settings.frozen
+            and (new := self.warm_start.new_among(self.federation.classes))
+        ):
+            raise _NewClassError(some_of(new))
         described(settings, self.federation.classes)  # refuses a description of no class
         policy = self.federation.policy
         self.budget = Budget(policy.dp) if policy.dp else None
+        if policy.dp and policy.dp.unit == "site" and not origin.sites:
+            check_outweighs_noise(policy.dp, settings.fraction_train * len(self.federation.sources))
         self._frozen: list[str] = []
         self.exchange = self._new_exchange(None)
         if not policy.reveals(SiteInfo, "counts") and policy.allows(ClassCounts):
@@ -128,7 +208,8 @@ class SiteStrategy(RoundLoop):
         if not (weights := from_record(initial_arrays) or self.history.state.weights):
             raise InputError(
                 "A privacy mode takes no weights from a site. Give `start` the initial arrays: "
-                "ArrayRecord(site.classifier(strategy).state_dict()), after `connect`."
+                "ArrayRecord(site.classifier(strategy).state_dict()), after `connect`. In a "
+                "deployment, secure aggregation is on unless you give secure_aggregation=False."
             )
         self.begin(grid, ServerState(weights))
         return self.run_rounds(grid, evaluate_fn)
@@ -142,12 +223,12 @@ class SiteStrategy(RoundLoop):
         """Log the settings."""
         getLogger("flwr").info("\t└──> Settings: %s", self.settings.to_flat())
 
-    def _decide(self, grid: Grid, origin: Origin) -> Origin:
+    def _decide(self, grid: Grid, origin: Origin) -> tuple[Origin, list[str]]:
         """Fill in the settings that are left to the sources, and note the sites that decline.
 
-        A resumed run keeps its choices.
+        A resumed run keeps its choices. It also returns the sources that were asked, if any were.
         """
-        keys = open_settings(self.method)
+        keys, asked = open_settings(self.method), []
         if origin.sites:
             self.decisions = origin.decisions
         elif self.warm_start and self.settings.continuation:
@@ -159,6 +240,7 @@ class SiteStrategy(RoundLoop):
             scouting.begin(grid, ServerState(from_record(scouting.connect(grid))))
             assert isinstance(scouting.method, Scout)
             origin = replace(origin, declined=scouting.federation.declined)
+            asked = scouting.federation.sources
             examples = list(scouting.federation.examples.values())
             self.decisions = decide(self.settings, keys, scouting.method.findings, examples)
         if keys or (self.decisions.settings and not origin.sites):
@@ -170,16 +252,25 @@ class SiteStrategy(RoundLoop):
                 "Only a pretrained backbone, without differential privacy, can choose the "
                 "interventions. Name them, as in interventions=stain,zoom:0.5."
             )
-        return origin
+        return origin, asked
 
     def _adopt(self, settings: Settings) -> None:
         if not registry.load(settings.algorithm).trains:
             settings = settings.model_copy(update={"rounds": 0})
         self.method = registry.create(settings)
         self.settings = self.method.settings
+        if settings.secure_aggregation and settings.fraction_train < 1 and not settings.dp:
+            raise InputError(
+                "Under secure aggregation, sums over changing sets of sites would show single "
+                "sites as their differences. Unset 'fraction-train', or set "
+                "secure-aggregation=false."
+            )
         if self._aggregator:
             if settings.is_private:
-                raise InputError("The privacy modes hide the updates that 'aggregator' needs.")
+                raise InputError(
+                    "The privacy modes hide the updates that 'aggregator' needs. Give "
+                    "secure_aggregation=False, and no 'dp'."
+                )
             self.method.server_rule = StrategyAdapter(self.method, self._aggregator)
 
     def _new_exchange(self, timeout: float | None) -> Exchange:

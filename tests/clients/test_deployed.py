@@ -6,51 +6,34 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from messages import (
     TEST,
     arrays_in,
     fields_in,
     rewrite,
 )
-from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of, run_on_grid
+from support import (
+    FOLDER_RUN,
+    QUICK,
+    SITES,
+    Profiled,
+    call_main,
+    final_hash,
+    rounds_of,
+    run_on_grid,
+)
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.deployed import DeployedSite
-from fedcausal_app.clients.routing import route
 from fedcausal_app.deployment.packing import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
-from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.events import listening
-from fedcausal_app.experiment.resuming import finished_result, stored_settings, warn_of_revoked
+from fedcausal_app.experiment.resuming import check_not_revoked, finished_result, stored_settings
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.experiment.updating import updated_settings
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.settings.schema import AT_SITES
 from fedcausal_app.strategies import site_strategy
-
-SITES = ("blue", "grey", "yellow")
-
-
-class Profiled(InlineGrid):
-    def __init__(self, root, **own):
-        self.sites, self.replies, self.offline = [], [], set()
-        for name in SITES:
-            profile = {"name": name, "data": str(root / name), "state": f"state-{name}"}
-            Path(f"{name}.yaml").write_text(yaml.safe_dump(profile | own.get(name, {})))
-            self.sites.append(DeployedSite(f"{name}.yaml"))
-        super().__init__(len(SITES), route(self.respond))
-
-    def respond(self, message, context):
-        site = self.sites[context.node_config["partition-id"]]
-        self.replies.append(site.respond(message.metadata.message_type, message.content))
-        return self.replies[-1]
-
-    def get_node_ids(self):
-        return [
-            node for name, node in zip(SITES, range(2, 5), strict=True) if name not in self.offline
-        ]
 
 
 def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
@@ -69,19 +52,17 @@ def test_a_site_trains_on_its_gpu(domains):
     assert run.result["validation"]["accuracy"] > 0.8
 
 
-def test_resuming_without_a_source_says_that_its_data_stays_and_an_update_forgets_it(domains):
+def test_a_run_does_not_resume_with_a_revoked_sites_data_and_an_update_forgets_it(domains):
     grid = Profiled(domains)
-    run_on_grid(grid, **FOLDER_RUN | {"target": None}, data=AT_SITES, out="out", connect_timeout=1)
+    plain = FOLDER_RUN | {"target": None, "secure_aggregation": False}
+    run_on_grid(grid, **plain, data=AT_SITES, out="out", connect_timeout=1)
     settings, events = stored_settings(Path("out").absolute(), {"rounds": 3}), []
     grid.offline.add("yellow")
-    with listening(events.append):
-        warn_of_revoked(settings, ["blue", "grey"])
+    with pytest.raises(InputError, match=r"'yellow' has been revoked.* --remove yellow"):
+        check_not_revoked(settings, ["blue", "grey"])
     run_experiment(settings, grid, events.append, True)
     said = [one["text"] for one in events if "--remove yellow" in one.get("text", "")]
-    assert [text.partition(".")[0] for text in said] == [
-        "Site 'yellow' has been revoked",
-        "Site 'yellow' is not connected",
-    ]
+    assert [text.partition(".")[0] for text in said] == ["Site 'yellow' is not connected"]
 
     changes = {"out": str(Path("new").absolute())}
     updated = updated_settings(Path("out"), [], ["yellow"], changes)
@@ -101,7 +82,7 @@ def test_only_a_sites_profile_says_how_its_files_are_labelled(domains):
     own = {"data": "grey.csv", "images": str(domains / "grey"), "window": "0,9", "fit": "pad"}
     grid = Profiled(domains, grey=own | {"columns": {"path": "scan", "label": "kind"}})
     prying = {"columns": {"label": "name"}, "layout": "group/class"}
-    run, _ = run_on_grid(grid, **FOLDER_RUN, data="at-sites", **prying)
+    run, _ = run_on_grid(grid, **FOLDER_RUN, data="at-sites", secure_aggregation=False, **prying)
     assert final_hash(run) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
     assert "ignore: layout, columns.label" in run.result["warnings"][0]
     assert "kind" not in str(run.result["sites"])
@@ -206,7 +187,7 @@ def test_a_run_goes_on_without_a_site_that_declines(domains):
     grid, settings = Profiled(domains, grey={"require": "dp"}), FOLDER_RUN | {"out": "out"}
     result = run_on_grid(grid, **settings)[0].result
     assert (list(result["sites"]), list(result["declined"])) == (["blue", "yellow"], ["grey"])
-    assert "Site 'grey' requires differential privacy" in result["warnings"][0]
+    assert "Site 'grey' declines: it requires differential privacy" in result["warnings"][0]
     assert not Path("state-grey/models").exists()
     longer = run_on_grid(Profiled(domains), True, **settings | {"rounds": 3})[0].result
     assert (longer["sites"].keys(), longer["declined"]) == (
@@ -265,12 +246,14 @@ def test_a_target_that_was_absent_is_tested_on_resume(domains):
     ("terms", "refused", "taken", "message"),
     [
         ({"require": "secure-aggregation"}, {}, {"secure_aggregation": True}, "secure aggregation"),
-        ({"require": ["dp"]}, {}, {"dp": {"epsilon": 9}}, "differential privacy"),
-        ({"max-epsilon": 2}, {"dp": {"epsilon": 3}}, {"dp": {"epsilon": 2}}, "diff.* to 2 or less"),
+        ({"require": ["dp"]}, {}, {"dp": {"epsilon": 40}}, "differential privacy"),
+        ({"max-epsilon": 40}, {"dp": {"epsilon": 41}}, {"dp": {"epsilon": 40}}, "diff.* to 40 or"),
     ],
 )
 def test_a_profile_can_require_privacy(domains, terms, refused, taken, message):
-    with pytest.raises(InputError, match=f"needs 2 site.* Site 'grey' requires {message}"):
+    with pytest.raises(
+        InputError, match=f"needs 2 site.* Site 'grey' declines: it requires {message}"
+    ):
         run_on_grid(Profiled(domains, grey=terms), **FOLDER_RUN | refused, quorum=1)
     run, _ = run_on_grid(Profiled(domains, blue=terms), **FOLDER_RUN | taken | {"rounds": 1})
     assert "which a target's scores do not have" in run.result["warnings"][0]

@@ -13,7 +13,7 @@ from fedcausal_app.engines import pool
 from fedcausal_app.experiment import checkpoint
 
 COMMON = FOLDER_RUN | {"method": "fedavg", "out": "out", "rounds": 3}
-PRIVATE = {"dp": {"epsilon": 8}, "frozen": True}
+PRIVATE = {"dp": {"epsilon": 40}, "frozen": True}
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_an_unwritable_cache_costs_neither_the_run_nor_its_ledger(compare, monke
     assert compare(**PRIVATE).failed == 0
     privacy = json.loads((run / "result.json").read_text())["privacy"]
     assert privacy["noise_multipliers"][: len(paid)] == [first for first, _ in paid]
-    assert privacy["epsilon"] == pytest.approx(8, abs=1e-6)
+    assert privacy["epsilon"] == pytest.approx(40, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["state.json", "privacy.json"])

@@ -30,11 +30,11 @@ def unpack(release):
     runpy.run_path(str(HERE / "stored_images.py"))["write_images"](here)
 
 
-def assert_predicts_as_stored(model, images):
+def assert_predicts_as_stored(model, images, **reading):
     labels, flags, probabilities = zip(
         *json.loads(Path(model, "predictions.json").read_text()), strict=True
     )
-    found = fedcausal_app.load(model).predict(images)
+    found = fedcausal_app.load(model, **reading).predict(images)
     np.testing.assert_allclose([one.probabilities for one in found], probabilities, atol=1e-4)
     assert [(one.label, one.unfamiliar) for one in found] == list(zip(labels, flags, strict=True))
 
@@ -43,7 +43,10 @@ def assert_predicts_as_stored(model, images):
 def test_a_run_predicts_and_resumes_as_it_would_have(release, name):
     unpack(release)
     run = Path("runs", name)
-    assert_predicts_as_stored(run, "odd/blue" if "odd" in name else "digits/blue")
+    if "odd" in name and release == "0.2":  # which measured one window for the images of a call
+        assert_predicts_as_stored(run, "odd/blue", window="each")
+    else:
+        assert_predicts_as_stored(run, "odd/blue" if "odd" in name else "digits/blue")
     assert fedcausal_app.write_report(run).exists()
 
     fedcausal_app.resume(run, rounds=2, progress=False)
@@ -101,3 +104,12 @@ def test_a_federation_starts_and_its_run_goes_on_from_the_sites_state(release):
         deployed.close()
     assert (result["rounds"], result["undelivered"]) == (2, [])
     assert len(list(folder.glob("sites/*/state/*/*/round-000002.safetensors"))) == 2
+
+
+def test_a_model_that_averages_views_opens_whole_and_gives_nearly_its_old_answers():
+    unpack("0.2")
+    labels = [row[0] for row in json.loads(Path("runs/views/predictions.json").read_text())]
+    model = fedcausal_app.load("runs/views")
+    assert model.views.predict == 2
+    assert np.mean(np.array([one.label for one in model.predict("digits/blue")]) == labels) > 0.85
+    assert fedcausal_app.resume("runs/views", rounds=2, progress=False).result["rounds"] == 2

@@ -85,25 +85,30 @@ def test_a_stray_image_neither_sets_the_scale_nor_goes_unnoticed():
     write_site("a", "planes.tif")
     save_image("set/a/dim/stray.png", noise(0)[..., 0].astype(np.uint16) + 5000)
     assert brightness("a")["bright"] == pytest.approx((252, 252), abs=2)
-    assert "stray.png, are flattened" in inspect("set")["warnings"][0]
+    warning = inspect("set")["warnings"][0]
+    assert "are flattened" in warning
+    assert "stray.png" in warning
 
 
 def test_a_model_keeps_its_scale_for_few_images_and_finds_that_of_another_scanner(
     capsys, monkeypatch
 ):
     write_site("a"), write_site("blue", "12 bits.tif"), write_site("dark", levels=[("dim", 3000)])
-    run = fedcausal_app.run(**RUN | {"target": "blue,dark"})
+    with pytest.raises(InputError, match=r"another scale than the model's.* set window=each"):
+        fedcausal_app.run(**RUN | {"target": "blue,dark"})
+    run = fedcausal_app.run(**RUN | {"target": "blue,dark"}, window="each")
     assert [test["accuracy"] for test in run.result["tests"].values()] == [1, 1]
     model = fedcausal_app.load(run)
     for site in ("blue", "dark"):
         expected = run.result["tests"][site]["loss"]
-        assert model.evaluate(f"set/{site}")["loss"] == pytest.approx(expected, rel=1e-4)
+        found = fedcausal_app.evaluate(run, f"set/{site}", window="each")
+        assert found["loss"] == pytest.approx(expected, rel=1e-4)
     files = sorted(Path("set/a").glob("*/*"))
     alone = [model.predict(Image.open(path))[0].confidence for path in files]
     assert alone == pytest.approx([one.confidence for one in model.predict(files)])
     assert (
-        "do not fit the model's window"
-        in call_main(capsys, monkeypatch, "predict", run.folder, "set/blue")[2]
+        "calibrate the model to this scanner"
+        in call_main(capsys, monkeypatch, "predict", run.folder, "set/blue")[1]
     )
     assert "different windows" in " ".join(inspect("set")["warnings"])
     darkened = fedcausal_app.load(run, window="11000,60000").predict("set/a/bright")

@@ -45,18 +45,18 @@ def test_inspect(leaky, capsys, monkeypatch):
     assert "yellow lacks one." in output
 
 
-def test_a_run_warns_of_a_leak_and_can_drop_it(leaky):
-    kept = fedcausal_app.run(**FOLDER_RUN, data=leaky).result
-    assert "7 of the 67 images of 'blue' also stand in a source" in kept["warnings"][1]
-    assert "copy-00.bmp is a copy of" in kept["warnings"][1]
+def test_a_test_leaves_out_copies_of_the_sources_images(leaky, capsys):
+    kept = fedcausal_app.run(**FOLDER_RUN | {"progress": True}, data=leaky).result
+    assert "7 of the 67 images of 'blue' also appear in a source" in kept["warnings"][1]
+    assert "copy-00.bmp is a copy of" in capsys.readouterr().out
     (leaky / "yellow/zero/mislabelled.png").unlink()
     kept, dropped = (
         fedcausal_app.run(**FOLDER_RUN, data=leaky, duplicates=rule) for rule in ("keep", "drop")
     )
     assert final_hash(kept) == final_hash(dropped)  # a target never decides what trains
     tests = [run.result["tests"]["blue"] for run in (kept, dropped)]
-    assert [test["count"] for test in tests] == [67, 60]
-    assert tests[0]["novel_accuracy"] == tests[1]["accuracy"]
+    assert [test["count"] for test in tests] == [60, 60]
+    assert tests[0]["novel_accuracy"] == tests[0]["accuracy"] == tests[1]["accuracy"]
 
 
 def test_dropping_removes_a_sources_repeats(leaky):

@@ -47,16 +47,18 @@ def test_unreadable_files_are_named_and_change_nothing(domains, copy):
     shutil.copy(copy / "grey/two/00.png", copy / "yellow/stray.png")
     dirty = fedcausal_app.run(**FOLDER_RUN, data=copy)
     assert final_hash(dirty) == final_hash(fedcausal_app.run(**FOLDER_RUN, data=domains))
-    skipped = dirty.result["sites"]["grey"]["skipped"]
-    assert {Path(path).stem for path in skipped} == {"00-cut", "00-empty", "gone", "stray"}
+    assert len(dirty.result["sites"]["grey"]["skipped"]) == 4
+    skipped = fedcausal_app.inspect(copy)["skipped"]
+    assert {Path(one["path"]).stem for one in skipped} == {"00-cut", "00-empty", "gone", "stray"}
     assert "Skipped 4 file" in dirty.result["warnings"][0]
 
 
-def test_a_class_that_only_the_target_has_is_left_out_with_a_warning(copy):
+def test_a_class_that_only_the_target_has_stops_the_run_unless_it_is_ignored(copy):
     shutil.copytree(copy / "blue/one", copy / "blue/seven")
-    result = fedcausal_app.run(**FOLDER_RUN, data=copy).result
+    with pytest.raises(InputError, match=r"'blue' has labels .* --set labels\.seven=CLASS"):
+        fedcausal_app.run(**FOLDER_RUN, data=copy)
+    result = fedcausal_app.run(**FOLDER_RUN, data=copy, labels={"seven": "ignore"}).result
     assert (result["classes"], result["tests"]["blue"]["count"]) == (CLASSES, 60)
-    assert "seven" in result["warnings"][0]
 
 
 def test_without_a_target_no_test_is_claimed(domains):
@@ -134,7 +136,7 @@ def test_a_class_that_has_only_a_test_folder_does_not_train_on_it(domains):
 
 def test_patients_taken_for_classes_get_a_warning(domains):
     data = rearranged(domains, lambda d, c, n: f"{c}/patient-{c}-{d}")
-    assert "shares no class" in fedcausal_app.inspect(data)["warnings"][0]
+    assert "have no class in common" in fedcausal_app.inspect(data)["warnings"][0]
 
 
 def test_a_site_whose_images_have_no_class_stops_the_run(domains):
@@ -166,13 +168,13 @@ def test_names_that_mean_different_things_stay_apart(pair):
 
 
 def test_too_many_unreadable_files_stop_the_run(copy):
-    for path in copy.glob("grey/one/*"):
+    for path in (*copy.glob("grey/one/0*"), *copy.glob("grey/two/0*")):
         path.rename(path.with_suffix(".cr2")).write_text("from a camera")
     with pytest.raises(InputError, match=r"20 of the 60 files of 'grey'.*convert it"):
         fedcausal_app.run(**FOLDER_RUN, data=copy)
     assert (
         "Skipped 20"
-        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][1]
+        in fedcausal_app.run(**FOLDER_RUN, data=copy, max_unreadable=0.5).result["warnings"][0]
     )
 
 

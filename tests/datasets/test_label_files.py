@@ -14,6 +14,7 @@ from support import FOLDER_RUN, call_main, noise, save_image
 import fedcausal_app
 from fedcausal_app import InputError, inspect
 from fedcausal_app.datasets import read_collection
+from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.resolution import given_settings
 
 
@@ -93,7 +94,7 @@ def test_columns_that_could_have_a_role_are_named(two, capsys, monkeypatch):
     found = inspect("list.csv")
     assert found["columns"] == {"path": "path", "label": "label", "site": "hospital"}
     assert list(found["ignored"]) == ["site", "lesion_id", "part", "age"]
-    advice = re.findall(r"--set (\S+)", " ".join(found["warnings"]))
+    advice = re.findall(r"--set (columns\S+)", " ".join(found["warnings"]))
     assert advice == ["columns.site=site", "columns.group=lesion_id", "columns.split=part"]
     assert listed("list.csv", set=advice)["part 2/b.png"] == ("y", "leg", "test", "2")
     flags = [word for pair in [*advice[1:], "columns.site=none"] for word in ("--set", pair)]
@@ -165,8 +166,9 @@ def test_one_finding_of_several_columns():
 )
 def test_near_spellings(common, rare, is_near):
     rows = "".join(f"{n}.png,{label}\n" for n, label in enumerate([common] * 5 + [rare]))
-    warnings = read_collection(given_settings({"data": write("path,label\n" + rows)})).warnings
-    assert [repr(rare) in text for text in warnings] == [True] * is_near
+    found = read_collection(given_settings({"data": write("path,label\n" + rows)}))
+    faults = class_faults(found.by_domain(), {}, ())
+    assert [f"{rare!r} and {common!r}" in str(one) for one in faults] == [True] * is_near
 
 
 def test_a_class_called_na_is_explained():

@@ -54,7 +54,9 @@ def test_masks_do_not_train_but_pictures_of_masks_do():
         *masks
     }
     save_image("set/x/b_tumour.png", np.eye(32, dtype=np.uint8) * 255)
-    assert "b_tumour.png, have only one or two colours" in inspect("set")["warnings"][0]
+    warning = inspect("set")["warnings"][0]
+    assert "have only one or two colours" in warning
+    assert "b_tumour.png" in warning
 
 
 def test_every_file_and_folder_is_accounted_for(capsys, monkeypatch):
@@ -67,6 +69,6 @@ def test_every_file_and_folder_is_accounted_for(capsys, monkeypatch):
     files = {str(path) for path in Path("set").absolute().rglob("*") if path.is_file()}
     assert len(files - named) == sum(found["splits"].values()) == 2
     output = call_main(capsys, monkeypatch, "inspect", "set")[1]
-    assert f"No image lies in {Path('set/b').absolute()}." in output
+    assert f"what they do hold. For example: {Path('set/b').absolute()}" in output
     assert "No file of 'c' can be read" in output
     assert "labels.csv holds the labels, give that file" in output

@@ -43,8 +43,8 @@ def test_each_copy_is_named_with_its_original(copied):
 
 
 def test_copies_in_a_test_are_a_leak(copied):
-    warning = fedcausal_app.run(**FOLDER_RUN, data="set").result["warnings"][0]
-    assert warning.startswith("20 of the 20 images of 'blue' also stand in a source")
+    with pytest.raises(fedcausal_app.InputError, match="No image is left to test 'blue' on"):
+        fedcausal_app.run(**FOLDER_RUN, data="set")
 
 
 def test_copies_stay_on_one_side_of_a_split(copied):

@@ -43,6 +43,7 @@ def test_splits_are_seeded_disjoint_and_complete_and_no_unit_straddles_one(
         for index, number in enumerate(numbers)
     ]
     settings = {"clients_per_domain": clients, "test_share": test_share, "seed": seed, **skew}
+    settings["shared_patient_numbers"] = True
     try:
         found = partitioned(records, **settings)
     except InputError as error:

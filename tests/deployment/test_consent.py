@@ -228,4 +228,4 @@ def test_a_packed_encoder_is_whole_and_a_doubtful_folder_is_named(
     Path("site.yaml").write_text("name: north\ndata: images\nencoders: packed\n")
     output = call_main(capsys, monkeypatch, "doctor", "--site", ".")[1]
     assert "has 2 weight files" in output
-    assert "warn accept       Warning: This profile has no 'accept'" in output
+    assert "ok   accept       installed" in output

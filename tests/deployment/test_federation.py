@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from deployed import Deployment, wait_for
-from support import BIN, FOLDER_RUN, call_main, example, final_hash
+from support import BIN, CLASSES, FOLDER_RUN, call_main, example, final_hash
 
 import fedcausal_app
 from fedcausal_app.deployment import provision
@@ -28,7 +28,7 @@ ACCEPT = {"blue": "any", "grey": "approved", "yellow": "installed"}
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory, domains):
     root = tmp_path_factory.mktemp("deployment")
-    deployed = Deployment(root / "it's a federation", sorted(SITES))
+    deployed = Deployment(root / "it's a federation", sorted(SITES), CLASSES)
     try:
         deployed.start("server")
         for name in SITES:
@@ -84,8 +84,10 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
     assert Path(model["path"], "own_method.py").is_file()
     assert "Sent the weights that it trained" in deployment.log("grey")
     entries = json.loads(succeed("site", "log", grey, "--json"))
-    decisions = [one["decision"] for one in entries if "decision" in one]
-    assert decisions == ["awaiting approval", "approved", "accepted"]
+    decisions = dict.fromkeys(one["decision"] for one in entries if "decision" in one)
+    assert list(decisions) == ["awaiting approval", "approved", "accepted"]
+    decided = [one for one in entries if "settings" in one][-1]
+    assert (decided["method"], decided["settings"]["lr"]) == ("own_method:Smooth", 0.01)
     (trained,) = (one for one in entries if one.get("kind") == "train")
     assert trained["arrays"]["weights/head.bias"] == ["float32", [3]]
     assert "Verified" in succeed("site", "log", yellow)
@@ -124,11 +126,10 @@ def test_a_changed_package_with_other_components_runs_only_under_any(deployment)
 
 
 def test_the_installed_package_counts_under_masks(deployment, succeed):
-    flags = "--engine", deployment.folder, "--set", "secure-aggregation=true", "--json"
-    classes = ("one", "two", "zero")
+    flags = "--engine", deployment.folder, "--json"
     assert json.loads(succeed("inspect", *flags))["domains"] == {
-        "blue": dict.fromkeys(classes, 20),
-        "all sources": dict.fromkeys(classes, 32),
+        "blue": dict.fromkeys(CLASSES, 20),
+        "all sources": dict.fromkeys(CLASSES, 32),
     }
     assert "Sent its class counts, under masks" in deployment.log("yellow")
     assert not (deployment.folder / "sites/yellow/state/flwr").exists()

@@ -31,7 +31,7 @@ def test_the_kept_model_is_the_best_round_on_source_validation():
 def test_config_holds_every_setting_and_repeats_the_run(trained):
     config = yaml.safe_load((trained.folder / "config.yaml").read_text())
     own = [key for key in describe_options() if key.startswith("feduni.")]
-    assert set(config) == {"format", *Settings.describe(), *own} - {"out", "descriptions"}
+    assert set(config) == {"format", *Settings.describe(), *own} - {"out", "descriptions", "labels"}
     assert (config["device"], config["precision"], config["clients"]) == ("cpu", "fp32", 2)
     again = fedcausal_app.run(config=trained.folder / "config.yaml", progress=False)
     assert final_hash(again) == final_hash(trained)

@@ -110,7 +110,7 @@ def files_of(folder):
     ("settings", "lost", "message"),
     [
         ({}, "checkpoint", "without its checkpoint"),
-        ({"dp": {"epsilon": 8}}, "checkpoint", "privacy budget that it spent"),
+        ({"dp": {"epsilon": 40}}, "checkpoint", "privacy budget that it spent"),
         ({"method": "local"}, "alone", "without the run of 'client-0'"),
     ],
 )
@@ -126,13 +126,13 @@ def test_a_run_that_lost_its_checkpoint_does_not_start_anew(settings, lost, mess
 
 
 def test_a_private_run_without_its_sites_state_says_so_and_goes_on_with_it():
-    run = quick_run(dp={"epsilon": 8})
+    run = quick_run(dp={"epsilon": 40})
     (run.folder / "result.json").unlink()
     shutil.move(run.folder / "sites", "elsewhere")
     with pytest.raises(InputError, match=r"without its sites' private state, .*sites/secret"):
         resume(run)
     shutil.move("elsewhere", run.folder / "sites")
-    assert resume(run).result["privacy"]["epsilon"] == pytest.approx(8)
+    assert resume(run).result["privacy"]["epsilon"] == pytest.approx(40)
 
 
 def test_a_result_describes_the_model_beside_it_at_every_moment_of_an_extension(run, monkeypatch):

@@ -50,7 +50,7 @@ def given(trained, method, place):
         "predict given {images}",
         "predict given/model/model.json {images}",
         "evaluate given {images}",
-        "report given",
+        "report given --pictures",
         "report given/model --images {images}",
         "resume given --rounds 9",
         "run --config given/config.yaml --rounds 1",
@@ -93,7 +93,7 @@ def test_a_runs_dataset_is_code_too(trained):
     config = Path("given/config.yaml")
     config.write_text(config.read_text().replace(trained.result["data"], "given.helper:data"))
     with pytest.raises(InputError, match=r"dataset .* --trust-code"):
-        fedcausal_app.write_report("given")
+        fedcausal_app.write_report("given", pictures=True)
     assert not marker.exists()
 
 

@@ -53,8 +53,8 @@ def test_an_update_keeps_an_extension_and_an_unrelated_start(domains):
 
 
 def test_a_target_that_the_start_has_seen_is_not_passed_off_as_unseen(trained, domains):
-    run = fedcausal_app.run(**FOLDER_RUN | {"target": "grey"}, data=domains, start_from=trained)
-    assert "was trained on 'grey'" in " ".join(run.result["warnings"])
+    with pytest.raises(InputError, match="was trained on 'grey'"):
+        fedcausal_app.run(**FOLDER_RUN | {"target": "grey"}, data=domains, start_from=trained)
     swapped = update(trained, add="blue", target="grey")
     assert swapped.result["trained_on"] == ["blue", "yellow"]
 

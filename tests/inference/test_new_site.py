@@ -131,7 +131,7 @@ def test_monitor_names_the_odd_image_and_counts_copies_once(calibrated, new_site
     found = fedcausal_app.monitor(calibrated, [new_site / "fresh", "odd.png", "broken.png"])
     assert (found["most_drifted"][0]["path"], list(found["skipped"])) == ("odd.png", ["broken.png"])
     with pytest.raises(InputError, match="needs 10 different images or patients, and there are 1"):
-        fedcausal_app.monitor(calibrated, ["odd.png"] * 50)
+        fedcausal_app.monitor(calibrated, ["odd.png"] * 4)
 
 
 def write_scans(domains, folder, patient_of, shift=0):

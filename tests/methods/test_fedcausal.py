@@ -126,9 +126,9 @@ def link_classes(root, domains, wanted):
 def test_where_domains_share_no_class_the_validation_splits_choose(on_clip, domains):
     wanted = {"grey": {"one": "one", "two": "two"}, "yellow": {"zero": "zero"}}
     data = link_classes("apart", domains, wanted)
-    result = on_clip(method="fedcausal", data=data, target=None, rounds=0).result
+    result = on_clip(method="fedcausal", data=data, target=None, rounds=0, classes=CLASSES).result
     assert result["choices"]["accuracy"] == pytest.approx(
-        result["validation"]["accuracy"], abs=1e-5
+        result["validation"]["balanced_accuracy"], abs=1e-5
     )
     assert result["choices"]["accuracy"] > 0.9
 
@@ -154,12 +154,12 @@ def test_many_candidates_go_in_several_messages_with_the_same_result(on_clip, mo
     assert on_clip(method="fedcausal", rounds=0).result["choices"] == whole.result["choices"]
 
 
-def test_a_class_whose_only_image_validates_gets_a_warning(on_clip, domains):
+def test_a_class_whose_only_image_validates_stops_the_run(on_clip, domains):
     for name in CLASSES:
         Path("tiny/grey", name).mkdir(parents=True)
         Path("tiny/grey", name, "0.png").symlink_to(domains / "grey" / name / "00.png")
-    warnings = on_clip(method="fedcausal", data="tiny", target=None).result["warnings"]
-    assert warnings[0].startswith("Class 'two' has no training image")
+    with pytest.raises(InputError, match="classes with no training image: 'two'"):
+        on_clip(method="fedcausal", data="tiny", target=None)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -49,7 +49,7 @@ def test_an_empty_subclass_gets_the_same_settings(name, derive):
             assert settings_of(method=CHILD, data=data, **flags) == expected
 
 
-@pytest.mark.parametrize("dp", [{}, {"epsilon": 8}], ids=["plain", "dp"])
+@pytest.mark.parametrize("dp", [{}, {"epsilon": 40}], ids=["plain", "dp"])
 @pytest.mark.parametrize(("name", "frozen"), CASES)
 def test_an_empty_subclass_gives_the_same_weights_or_refusal(
     name, frozen, dp, derive, domains, clip, monkeypatch

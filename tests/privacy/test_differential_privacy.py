@@ -44,11 +44,11 @@ def per_image(domains, clip):
 @pytest.mark.parametrize(("unit", "releases"), [("site", 3), ("image", 5)])
 def test_epsilon_agrees_with_an_independent_computation(unit, releases, per_image):
     settings = RUN if unit == "site" else per_image
-    privacy = fedcausal_app.run(**settings | {"rounds": 3}, dp={"epsilon": 4}).result["privacy"]
+    privacy = fedcausal_app.run(**settings | {"rounds": 3}, dp={"epsilon": 20}).result["privacy"]
     assert (privacy["unit"], privacy["delta"]) == (unit, 1e-6)
     assert len(privacy["noise_multipliers"]) == releases
-    assert 4 - 1e-6 < privacy["epsilon"] <= 4 < privacy["epsilon_at_server"]
-    assert epsilon_by_hand(privacy["noise_multipliers"], 1e-6) == pytest.approx(4)
+    assert 20 - 1e-6 < privacy["epsilon"] <= 20 < privacy["epsilon_at_server"]
+    assert epsilon_by_hand(privacy["noise_multipliers"], 1e-6) == pytest.approx(20)
 
 
 @pytest.mark.parametrize(("is_secure", "lost"), [(False, 0), (False, 2), (True, 1)])
@@ -59,7 +59,7 @@ def test_the_noise_has_the_variance_that_it_claims(is_secure, lost):
 
     grid, settings = TappedGrid(alter=alter), RUN | {"rounds": 1, "lr": 1e-12}
     run, _ = run_on_grid(
-        grid, **settings, dp={"epsilon": 1, "clip": 0.5}, secure_aggregation=is_secure
+        grid, **settings, dp={"epsilon": 20, "clip": 0.5}, secure_aggregation=is_secure
     )
     name = "backbone.network.1.weight"
     change = (weights_of(run)[name] - weights_of(quick_run(**settings))[name]).ravel()
@@ -70,7 +70,7 @@ def test_the_noise_has_the_variance_that_it_claims(is_secure, lost):
 
 
 def test_the_noise_does_not_come_from_the_seed():
-    assert len({final_hash(quick_run(**RUN, dp={"epsilon": 1})) for _ in range(2)}) == 2
+    assert len({final_hash(quick_run(**RUN, dp={"epsilon": 20})) for _ in range(2)}) == 2
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_site_sends_a_bounded_change_and_nothing_else(method, noiseless, domai
     settings = (
         FOLDER_RUN | settings | {"method": method, "rounds": 1, "local_steps": 2, "frozen": False}
     )
-    run, _ = run_on_grid(grid, **settings, data=domains, dp={"epsilon": 1, "clip": 0.25})
+    run, _ = run_on_grid(grid, **settings, data=domains, dp={"epsilon": 40, "clip": 0.25})
     asked = next(m for m in grid.traffic if m.metadata.message_type == TRAIN)
     before, reply = arrays_in(asked.content), sent_by(grid, "grey")[-1]
     changes = {name: array - before.get(name, 0) for name, array in arrays_in(reply).items()}
@@ -127,7 +127,8 @@ def test_one_more_image_moves_each_release_by_at_most_one(method, noiseless, per
 @pytest.mark.parametrize("method", ["fedcausal", "fed3r", "fedavg"])
 def test_with_little_noise_each_images_protection_still_learns(method, per_image, domains):
     run = fedcausal_app.run(**per_image, method=method, frozen=True, dp={"epsilon": 5000})
-    assert fedcausal_app.load(run).evaluate(domains / "grey")["accuracy"] > 0.75
+    found = fedcausal_app.load(run).predict(domains / "grey")
+    assert np.mean([one.label == one.path.parent.name for one in found]) > 0.75
 
 
 def stopped_in(number, monkeypatch, rounds=3):
@@ -141,7 +142,7 @@ def stopped_in(number, monkeypatch, rounds=3):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "save_checkpoint", failing)
         with pytest.raises(KeyboardInterrupt):
-            quick_run(**RUN | {"rounds": rounds}, dp={"epsilon": 2}, out="out")
+            quick_run(**RUN | {"rounds": rounds}, dp={"epsilon": 20}, out="out")
 
 
 def test_a_repeated_round_is_counted_again_and_a_spent_run_cannot_grow(monkeypatch):
@@ -149,10 +150,10 @@ def test_a_repeated_round_is_counted_again_and_a_spent_run_cannot_grow(monkeypat
     privacy = fedcausal_app.resume("out", progress=False).result["privacy"]
     first, lost, again, last = privacy["noise_multipliers"]
     assert [lost, again, last] == pytest.approx([first, first * 2**0.5, first * 2**0.5])
-    assert epsilon_by_hand(privacy["noise_multipliers"], 1e-6) == pytest.approx(2)
+    assert epsilon_by_hand(privacy["noise_multipliers"], 1e-6) == pytest.approx(20)
     with pytest.raises(InputError, match="spent its privacy budget"):
         fedcausal_app.resume("out", rounds=4)
-    with pytest.raises(InputError, match=r"'dp\.epsilon' was 2"):
+    with pytest.raises(InputError, match=r"'dp\.epsilon' was 20"):
         fedcausal_app.resume("out", dp={"epsilon": 9})
 
 
@@ -176,8 +177,8 @@ def test_deleting_the_ledger_resets_nothing(monkeypatch):
 
 
 def test_given_class_names_are_all_that_a_site_reports(per_image):
-    result = fedcausal_app.run(**per_image, dp={"epsilon": 1, "classes": "one,two,six"}).result
-    assert result["classes"] == ["one", "six", "two"]
+    result = fedcausal_app.run(**per_image, dp={"epsilon": 8}, classes="one,two,six,zero").result
+    assert result["classes"] == ["one", "six", "two", "zero"]
 
 
 @pytest.mark.parametrize(
@@ -204,5 +205,17 @@ def test_no_source_image_is_tested_outside_the_budget(per_image):
 
 def test_a_comparison_sweeps_the_budget():
     settings = {key: value for key, value in RUN.items() if key != "method"}
-    compared = fedcausal_app.compare(**settings, methods="fedavg", sweep={"dp.epsilon": [1, 8]})
+    compared = fedcausal_app.compare(**settings, methods="fedavg", sweep={"dp.epsilon": [20, 40]})
     assert (compared.failed, len(list(compared.folder.glob("runs/*")))) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("unit", "epsilon", "message"),
+    [("site", 8, "takes 7 sites .* has 4"), ("image", 0.5, "takes 81 images of each .* has 40")],
+)
+def test_a_run_that_would_only_guess_is_refused_before_it_spends(unit, epsilon, message, per_image):
+    grid, settings = TappedGrid(), RUN if unit == "site" else per_image
+    with pytest.raises(InputError, match=f"would only guess. The noise {message}"):
+        run_on_grid(grid, **settings, dp={"epsilon": epsilon}, out="out")
+    assert {m.metadata.message_type for m in grid.traffic} == {"query.roll_call"}
+    assert not Path("out/checkpoint").exists()

@@ -30,6 +30,7 @@ from fedcausal_app.protocol.packing import pack
 
 RUN = QUICK | {"clients": 3, "method": "fedavg", "rounds": 1, "test_p": 0}
 SECURE = {"secure_aggregation": True}
+TOLERANT = SECURE | {"quorum": 0.5}  # goes on without a site
 
 
 def assert_alike(secure, plain, tolerance=1e-6):
@@ -43,7 +44,7 @@ def assert_alike(secure, plain, tolerance=1e-6):
     "settings",
     [
         {"method": "feduni", "clip_norm": 0.5},
-        {"method": "scaffold", "clients": 4, "fraction_train": 0.5, "rounds": 2},
+        {"method": "scaffold", "clients": 4, "rounds": 2},
         {"method": "fediir"},
         {"method": "fedcausal", "fedcausal": {"leave_out": False}, "rounds": 0},
         *({"method": name, "clip": True} for name in ("caufed-clip", "faa-clip", "fed3r")),
@@ -85,18 +86,27 @@ def uneven(monkeypatch):
 
 @pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])
 def test_it_survives_a_drop_out_at_any_stage_whatever_the_sizes(stage, uneven):
-    secure, _ = run_on_grid(dropping(["client-0"], stage), **RUN | SECURE, weighting="examples")
+    secure, _ = run_on_grid(dropping(["client-0"], stage), **RUN | TOLERANT, weighting="examples")
     lost = [] if stage == "unmask" else ["client-0"]  # by then its update is in the sum
     assert list(rounds_of(secure)[0]["absent"]) == lost
     assert_alike(secure, run_on_grid(dropping(lost, None), **RUN, weighting="examples")[0], 1e-7)
 
 
+@pytest.mark.parametrize("stage", ["setup", "collect_masked_vectors"])
+def test_by_default_no_sum_is_unmasked_without_every_source(stage):
+    grid = dropping(["client-1"], stage)
+    with pytest.raises(RunError, match=r"Round 1 needs 3 of 3 sites, and has 0\. Site 'client-1'"):
+        run_on_grid(grid, **RUN | SECURE)
+    asked = [m for m in grid.traffic if not is_reply(m) and m.metadata.message_type == TRAIN]
+    assert "unmask" not in map(stage_of, asked)
+
+
 def test_two_drop_out_of_five_but_not_three():
     settings, lost = RUN | {"clients": 5}, ["client-1", "client-3"]
-    secure, _ = run_on_grid(dropping(lost, "collect_masked_vectors"), **settings | SECURE)
+    secure, _ = run_on_grid(dropping(lost, "collect_masked_vectors"), **settings | TOLERANT)
     assert_alike(secure, run_on_grid(dropping(lost, None), **settings)[0])
     with pytest.raises(RunError, match="too few were left for a secure sum, which needs 3"):
-        run_on_grid(dropping([*lost, "client-4"], "collect_masked_vectors"), **settings | SECURE)
+        run_on_grid(dropping([*lost, "client-4"], "collect_masked_vectors"), **settings | TOLERANT)
 
 
 def test_among_many_sites_each_has_few_neighbours_and_a_gap_in_the_ring_exposes_no_one(monkeypatch):
@@ -104,7 +114,7 @@ def test_among_many_sites_each_has_few_neighbours_and_a_gap_in_the_ring_exposes_
     settings = RUN | {"clients": 14, "local_steps": 1, "backbone": "mlp", "image_size": 4}
     gap = sorted(f"client-{number}" for number in range(14))[:5]
     grid = dropping(gap, "collect_masked_vectors")
-    secure, _ = run_on_grid(grid, **settings | SECURE)
+    secure, _ = run_on_grid(grid, **settings | TOLERANT)
     assert_alike(secure, run_on_grid(dropping(gap, None), **settings)[0])
     asked = [m for m in grid.traffic if not is_reply(m) and m.metadata.message_type == TRAIN]
     stages = [unpack_stage(request_in(message).secure.record) for message in asked]
@@ -116,7 +126,7 @@ def test_peers_with_other_masks_are_refused(monkeypatch):
     grid = spoiling("setup", lambda replies: rewrite(replies[0].content, scheme="mersenne"))
     assert (
         "its masks are not"
-        in rounds_of(run_on_grid(grid, **RUN | SECURE)[0])[0]["absent"]["client-0"]
+        in rounds_of(run_on_grid(grid, **RUN | TOLERANT)[0])[0]["absent"]["client-0"]
     )
     monkeypatch.setattr("fedcausal_app.server.secure_sum.SCHEME", "mersenne")
     with pytest.raises(InputError, match="The server's masks are not"):
@@ -131,7 +141,6 @@ def test_sources_are_left_out_only_where_no_sum_is_one_sites(domains):
     assert_alike(secure, plain, 1e-4)
     few = fedcausal_app.run(**settings | SECURE, clients=3).result
     assert few["forecast"] is None
-    assert "would expose one site" in " ".join(few["warnings"])
 
 
 def test_the_server_receives_no_sites_update_counts_or_scores():
@@ -154,7 +163,7 @@ def test_the_server_receives_no_sites_update_counts_or_scores():
             assert {n for site in sources for n in site["counts"]["train"].values()} == {0}
         elif kind != TEST:
             assert fields.keys() == {"stage", "scheme", "layouts", "dtypes", "public"}
-            assert json.loads(fields["public"]).keys() <= {"has_private_state"}
+            assert json.loads(fields["public"]).keys() <= {"has_private_state", "mixed_up"}
         digits = arrays_in(reply.content).get("masked/1")
         if digits is not None and digits.size:
             masked, update = masked + 1, updates[reply.metadata.group_id]
@@ -202,7 +211,8 @@ def test_what_does_not_fit_is_an_error_and_never_clipped():
         ({"method": "fedomg"}, "fedomg needs each site's own update"),
         ({"method": "fedsdr"}, "fedsdr needs each site's own update"),
         ({"method": "user_methods:Tally"}, "sums_suffice = True"),
-        ({"fraction_train": 0.3}, "two or more must train"),
+        ({"fraction_train": 0.3}, "would show single sites as their differences"),
+        ({"clients": 1}, "two or more must train"),
     ],
 )
 def test_what_needs_one_sites_update_is_refused(settings, message):
@@ -248,7 +258,7 @@ def test_bad_shares_never_reach_the_model():
     def garble(replies):
         alter_stage(replies[0], flip_a_bit)
 
-    run, _ = run_on_grid(spoiling("share_keys", misaddress), **RUN | SECURE)
+    run, _ = run_on_grid(spoiling("share_keys", misaddress), **RUN | TOLERANT)
     assert_alike(run, run_on_grid(dropping(["client-0"], None), **RUN)[0])
     with pytest.raises(RunError, match="some site spoilt the secure sum"):
         run_on_grid(spoiling("unmask", garble), **RUN | SECURE)

@@ -36,7 +36,7 @@ def test_a_resnet_with_one_trainable_block_sends_that_block(domains):
     assert final_hash(run) == final_hash(whole)
 
 
-@pytest.mark.parametrize("mode", [{"secure_aggregation": True}, {"dp": {"epsilon": 1}}])
+@pytest.mark.parametrize("mode", [{"secure_aggregation": True}, {"dp": {"epsilon": 40}}])
 def test_so_it_does_in_the_privacy_modes(mode, domains):
     grid, settings = TappedGrid(), RESNET | {"method": "user_methods:OneBlock", "rounds": 1}
     run, _ = run_on_grid(grid, **settings | mode, data=domains)

@@ -64,7 +64,9 @@ def test_it_opens_offline_at_any_width_and_names_stay_text(domains):
         folder.rename(folder.with_name(CLASS))
     (odd / "grey").rename(odd / SITE)
     (odd / SITE / "one" / FILE).write_text("not an image")
-    run = fedcausal_app.run(**FOLDER_RUN | {"backbone": "cnn", "report": True}, data=odd)
+    run = fedcausal_app.run(
+        **FOLDER_RUN | {"backbone": "cnn", "report": True}, data=odd, report_images=True
+    )
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
@@ -81,7 +83,7 @@ def test_it_opens_offline_at_any_width_and_names_stay_text(domains):
             assert page.evaluate("document.documentElement.scrollWidth") == width
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.locator("script, b, img:not([src^='data:'])").count() == 0
-        assert FILE in page.inner_text(".warnings")
+        assert "Skipped 1 file" in page.inner_text(".warnings")
         assert page.inner_text("dd.value") == f"{run.result['tests']['blue']['accuracy']:.1%}"
         titles = page.locator("figure h3").all_inner_texts()
         assert all(page.locator("figcaption p").all_inner_texts())
@@ -109,7 +111,12 @@ def test_a_frozen_encoders_figures_wait_for_the_command(on_clip, capsys, monkeyp
     assert ("What s, z and c reveal" in figures, "Shortcut score" in figures) == (True, False)
     assert "Baseline: zero-shot" in facts(run)
     other = on_clip(method="fed3r")
-    assert call_main(capsys, monkeypatch, "report", run.folder, "--baseline", other.folder)[0] == 0
+    assert (
+        call_main(
+            capsys, monkeypatch, "report", run.folder, "--baseline", other.folder, "--pictures"
+        )[0]
+        == 0
+    )
     assert {"Shortcut score", "Counterfactuals, test blue"} <= numbers(run)["figures"].keys()
     assert facts(run)["Baseline: fed3r"] == f"{other.result['tests']['blue']['accuracy']:.1%}"
 
@@ -169,10 +176,14 @@ def test_it_counts_only_tested_images_and_keeps_what_is_not_its_own(domains, mon
     monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
     data = Path(shutil.copytree(domains, "data"))
     shutil.copytree(data / "grey", data / "blue" / "unknown")
-    run = fedcausal_app.run(**FOLDER_RUN | {"report": True}, data=data)
+    run = fedcausal_app.run(
+        **FOLDER_RUN | {"report": True}, data=data, labels={"unknown": "ignore"}
+    )
     assert facts(run)["Baseline: the commonest class"] == "33.3%"
     (data / "blue" / "one" / "00.png").unlink()
-    assert "have changed since the run" in fedcausal_app.write_report(run).read_text()
+    assert (
+        "have changed since the run" in fedcausal_app.write_report(run, pictures=True).read_text()
+    )
     (run.folder / "report.json").write_text("{}")
     with pytest.raises(InputError, match="is not a report of ours"):
         fedcausal_app.write_report(run)

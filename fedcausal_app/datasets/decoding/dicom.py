@@ -1,6 +1,5 @@
 """DICOM files, through pydicom. No tag's value leaves this module, not even in an error."""
 
-import hashlib
 import io
 import logging
 from contextlib import suppress
@@ -18,6 +17,7 @@ from pydicom.pixels.utils import pixel_array
 from fedcausal_app.datasets.decoding import dicom_jpeg
 from fedcausal_app.datasets.decoding.deep import Deep
 from fedcausal_app.datasets.decoding.picture import DecodingError, Picture, Remark, check_size
+from fedcausal_app.datasets.groups import hash_of_patient
 
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _NO_PATIENT = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "na", "unknown"}
@@ -57,8 +57,8 @@ def _decode(file: Dataset) -> Picture:
         _lift_frame_tags(file, middle)
         image = _grey(values, file)
     patient = str(file.get("PatientID") or "").strip()
-    hashed = "" if patient.lower() in _NO_PATIENT else hashlib.sha256(patient.encode()).hexdigest()
-    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), hashed[:16], is_new_format=True)
+    hashed = "" if patient.lower() in _NO_PATIENT else hash_of_patient(patient)
+    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), hashed, is_new_format=True)
 
 
 def _all(indices: NDArray[Any]) -> NDArray[Any]:

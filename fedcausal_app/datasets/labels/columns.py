@@ -1,7 +1,6 @@
 """Decide which column of a label file has which role, and say what was left out."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ from fedcausal_app.datasets.labels.names import ROLES, key_of
 from fedcausal_app.datasets.labels.tables import Table, mismatch, read_table
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.names import some_of
+from fedcausal_app.names import set_flag, some_of
 from fedcausal_app.settings.schema import DataSettings
 
 _MEANINGS = {"group": "a patient", "site": "a site", "split": "a split"}
@@ -203,11 +202,6 @@ def _merit_as_path(name: str, cells: set[str]) -> tuple[bool, int, bool]:
 
 def _is_file_name(cell: str) -> bool:
     return bool(re.search(r"\.(jpe?g|png|tiff?|bmp|dcm|webp|heic|gif)$", cell, re.IGNORECASE))
-
-
-def set_flag(key: str, value: str) -> str:
-    """The flag that gives a setting this value, as it is typed in a shell."""
-    return f"--set {shlex.quote(f'{key}={value}')}"
 
 
 def _quoted(names: list[str]) -> str:

@@ -14,6 +14,7 @@ from fedcausal_app.datasets.images import SUFFIXES
 from fedcausal_app.datasets.masks import is_mask_folder
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
+from fedcausal_app.names import with_example
 from fedcausal_app.storage import user_path
 
 _Parts = tuple[str, ...]
@@ -62,7 +63,8 @@ class Locator:
                 found[text] = files[0]
         if found:
             text, file = next(iter(found.items()))
-            self.notes.append(f"{len(found):,} file(s) were found by name: {text} is {file}.")
+            note = f"{len(found):,} file(s) were found by name."
+            self.notes.append(with_example(note, f"{text} is {file}"))
         return found
 
     def _is_missing(self, text: str, dropped: _Parts, starts: set[_Parts]) -> bool:

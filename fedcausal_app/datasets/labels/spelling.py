@@ -12,8 +12,8 @@ _SHORTEST_WORD, _LONGEST_LABEL, _MOST_PAIRS = 4, 100, 10
 _RARE = 0.25  # of the other spelling's images
 
 
-def describe_near_spellings(records: Iterable[Record]) -> list[str]:
-    """A warning, if labels differ only by a stray character, or by one letter of a word."""
+def near_spellings(records: Iterable[Record]) -> list[tuple[str, str]]:
+    """Pairs of labels that differ by a stray character or by one letter, the rarer one first."""
     cells = Counter((record.label, record.domain) for record in records)
     spelt = spellings(label for label, _ in cells)
     counts: Counter[str] = Counter()
@@ -33,9 +33,7 @@ def describe_near_spellings(records: Iterable[Record]) -> list[str]:
             alike[variant].append(label)
     pairs = {pair for labels in alike.values() for pair in combinations(labels[:20], 2)}
     found = islice((pair for pair in sorted(pairs) if is_suspect(*pair)), _MOST_PAIRS)
-    listed = "; ".join(f"{a!r} ({counts[a]:,}) and {b!r} ({counts[b]:,})" for a, b in found)
-    advice = "Each is a class of its own. If they mean the same, spell them alike."
-    return [f"Some labels are nearly the same: {listed}. {advice}"] if listed else []
+    return [(a, b) if counts[a] < counts[b] else (b, a) for a, b in found]
 
 
 def _bare(label: str) -> str:

@@ -1,7 +1,7 @@
 """Decides whether a message may be answered, before anything of its run is installed or run."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from flwr.app import Error, Message
 
@@ -29,6 +29,7 @@ class Verdict:
     reason: str
     proposal: Proposal | None = None
     needs_bundle: bool = False  # if not, the installed package answers
+    in_force: dict[str, Any] = field(default_factory=dict)  # settings that differ from those asked
 
     def refusal(self, site: str) -> Error | None:
         """The reply to send in place of an answer, unless the message is accepted."""
@@ -73,7 +74,7 @@ class Gate:
             awaits_approval=bool(differences) and profile.accept == "approved",
         )
         answer, reason = self._answer(proposal, terms, profile)
-        return Verdict(answer, reason, proposal, needs_bundle=bool(in_code))
+        return Verdict(answer, reason, proposal, bool(in_code), terms.in_force if terms else {})
 
     def _answer(
         self, proposal: Proposal, terms: Terms | None, profile: SiteProfile
@@ -82,9 +83,11 @@ class Gate:
         differences = some_of(proposal.differences, 3)[:600]
         if decision == "declined":
             return "declined", "its owner said no"
+        if terms and (refusal := profile.privacy_refusal(terms.settings)):
+            return "declined", refusal
         if not proposal.differences:
             return "accepted", "it is the installed package"
-        if profile.accept in ("any", None):
+        if profile.accept == "any":
             return "accepted", f"the profile accepts any code, and {differences}"
         if profile.accept == "installed":
             return (

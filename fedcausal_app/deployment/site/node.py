@@ -6,7 +6,9 @@ import ssl
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 from flwr.app import Error, Message
@@ -23,7 +25,7 @@ from fedcausal_app.deployment.site.replies import describe_reply, in_words
 from fedcausal_app.deployment.site.work import Work
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.names import printable
-from fedcausal_app.protocol.failures import AWAITS_APPROVAL, MACHINE_FAILED, discreet
+from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, MACHINE_FAILED, discreet
 from fedcausal_app.protocol.packing import pack
 from fedcausal_app.protocol.requests import StatusRequest
 
@@ -47,7 +49,7 @@ class Node:
         state = self._profile.state
         self._record, self._progress, self._work = Record(state), Progress(state), Work(path, state)
         self._gates: dict[int, Gate] = {}
-        self._verdicts: dict[int, tuple[str, str]] = {}  # each run's latest, which the record has
+        self._noted: dict[int, dict[str, Any]] = {}  # each run's latest entry in the record
         self._asked: queue.Queue[tuple[Message, Gate]] = queue.Queue()
         self._answered: queue.Queue[tuple[Message, Message]] = queue.Queue()
         self._busy_with: int | None = None  # a run
@@ -57,7 +59,7 @@ class Node:
         profile, last_fault = self._profile, ""
         key = keys.read_private_key(profile.key)
         ensure_identity()
-        self._record.append("start", accept=profile.accept or "any", server=profile.server)
+        self._record.append("start", accept=profile.accept, server=profile.server)
         threading.Thread(target=self._answer_all, daemon=True).start()
         try:
             while True:
@@ -118,23 +120,32 @@ class Node:
     def _answer(self, message: Message, gate: Gate) -> Message:
         profile = read_profile(self._path)  # anew, so that a stricter one counts at once
         verdict = gate.judge(message, profile)
-        self._note(verdict, gate.submission.run_id, profile)
+        self._note(verdict, run := gate.submission.run_id, profile)
         if refusal := verdict.refusal(profile.name):
             return Message(refusal, reply_to=message)
-        return self._work.answer(message, gate.submission, verdict.needs_bundle)
+        reply = self._work.answer(message, gate.submission, verdict.needs_bundle)
+        if reply.has_error() and reply.error.code == DECLINED:  # for what only the worker can see
+            reason = (reply.error.reason or "").rstrip(".")
+            self._note(replace(verdict, answer="declined", reason=reason), run, profile)
+        return reply
 
     def _note(self, verdict: Verdict, run: int, profile: SiteProfile) -> None:
         proposal = verdict.proposal
-        if (key := (proposal.id if proposal else "", verdict.answer)) == self._verdicts.get(run):
+        entry: dict[str, Any] = {"run": run, "decision": verdict.answer, "reason": verdict.reason}
+        if proposal:
+            entry |= {"proposal": proposal.id, "code_sha256": proposal.code_sha256}
+            entry |= {"method": proposal.settings.get("method", proposal.app)}
+            entry |= {"settings": proposal.settings, "in_force": verdict.in_force}
+        if entry == (before := self._noted.get(run, {})):
             return None
-        known = {"proposal": proposal.id, "code_sha256": proposal.code_sha256} if proposal else {}
-        self._record.append("run", run=run, **known, decision=verdict.answer, reason=verdict.reason)
-        self._verdicts[run] = key
+        self._record.append("run", **entry)
+        self._noted = dict(list(self._noted.items())[-3:]) | {run: entry}
+        if before | {"in_force": verdict.in_force} == entry:  # nothing new for the console
+            return None
         if not proposal:
             return say(f"Run {run} is declined: {verdict.reason}.")
         Approvals(profile.state).keep(proposal)
-        method = proposal.settings.get("method", proposal.app)
-        start = f"Run {run} ({method}, id {proposal.id[:SHORT]}) is {verdict.answer}"
+        start = f"Run {run} ({entry['method']}, id {proposal.id[:SHORT]}) is {verdict.answer}"
         if verdict.answer == "awaiting approval":
             folder = shlex.quote(str(self._path))
             return say(f"{start}. Read it with: fedcausal site pending {folder}")

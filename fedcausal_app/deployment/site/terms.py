@@ -60,6 +60,12 @@ class Terms:
         """What an approval is tied to, beside the code."""
         return _for_sites(self.asked) | {"weights-sha256": self.weights_sha256}
 
+    @property
+    def in_force(self) -> dict[str, Any]:
+        """This request's settings, where the run has filled in or changed those that it asked."""
+        asked = _for_sites(self.asked)
+        return {k: v for k, v in _for_sites(self.settings).items() if v != asked.get(k)}
+
     def differences(self, profile: SiteProfile) -> Iterator[str]:
         """Each setting that names code or weights which the site has not allowed."""
         for settings in (self.asked, self.settings):
@@ -89,6 +95,8 @@ class Terms:
     def is_as_asked(self) -> bool:
         """Whether the request's settings are the run's, but for what a run chooses itself."""
         asked, settings = self.asked, self.settings
+        if asked.secure_aggregation is None:  # auto
+            asked = asked.model_copy(update={"secure_aggregation": settings.secure_aggregation})
         if settings.method in _HELPERS:  # these are built in, but must be no less private
             kept = ("backbone", "pretrained", "secure_aggregation", "dp", "target")
             return all(getattr(asked, key) == getattr(settings, key) for key in kept)
@@ -100,8 +108,8 @@ class Terms:
 
     def leaving(self) -> list[str]:
         """What the installed code would send under these settings, in sentences."""
-        policy = PrivacyPolicy.of(self.asked)
-        lines = ["Your site's name, class names and hardware: as they are."]
+        policy = PrivacyPolicy.of(self.settings)
+        lines = ["Your site's name and hardware, and the agreed classes' names: as they are."]
         for what, field in _LEAVING.items():
             lines.append(
                 f"{what}: {', '.join(sorted(_HOW[rule] for rule in policy.rules(*field)))}."

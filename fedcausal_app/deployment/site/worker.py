@@ -40,13 +40,16 @@ def _watch(node: int, note: Path, address: str) -> None:
     _end(address)
 
 
-def _score_and_report(folder: Path, runtime: "SiteRuntime", site: str) -> None:
+def _score_and_report(folder: Path, runtime: "SiteRuntime") -> None:
     """Score a model that has arrived on the site's held-out images. Nothing of this leaves."""
+    from fedcausal_app.datasets.one_site import OneSite
     from fedcausal_app.experiment.reporting import report_at_site, report_quietly
+    from fedcausal_app.inference.model_files import read_as_at_site
 
-    tested = f"{site}/test" if f"{site}/test" in runtime.data.targets else site
-    data = runtime.data.load(tested, runtime.plan.preprocessing)
+    assert isinstance(runtime.data, OneSite)
+    data = runtime.data.load(runtime.data.tested, runtime.plan.preprocessing)
     runtime.release()
+    read_as_at_site(folder / "model", runtime.settings, data.scale)
     report_quietly(partial(report_at_site, data=data, settings=runtime.settings), folder)
     tell("note", f"The run's model is here: {folder / 'model'}")
 

@@ -9,10 +9,12 @@ from prometheus_client.process_collector import ProcessCollector
 from fedcausal_app.inference.model import Model, Prediction
 from fedcausal_app.inference.monitoring import (
     LEAST_IMAGES,
+    STUCK_SHARE,
     Seen,
     can_monitor,
     measure_drift,
     one_for_each_patient,
+    stuck_share,
 )
 from fedcausal_app.inference.reading import Read
 
@@ -46,7 +48,7 @@ class Metrics:
         )
         for name in model.classes:
             self._predictions.labels(name)
-        self._latest: deque[tuple[str, Seen]] = deque(maxlen=_WINDOW)
+        self._latest: deque[tuple[Read, Seen]] = deque(maxlen=_WINDOW)
 
     def observe(self, batch: Sequence[tuple[Read, Prediction]]) -> None:
         """Count a batch."""
@@ -55,16 +57,16 @@ class Metrics:
             assert prediction.features is not None
             self._predictions.labels(prediction.label).inc()
             self._unfamiliar.inc(bool(prediction.unfamiliar))
-            self._latest.append(
-                (image.digest + image.patient, Seen(image.patient, prediction.features.copy()))
-            )
+            self._latest.append((image, Seen(image.patient, prediction.features.copy())))
 
     def exposition(self) -> bytes:
         """All metrics in Prometheus's text format. Drift is tested now."""
-        latest = one_for_each_patient(dict(self._latest.copy()))
+        window = self._latest.copy()
+        latest = one_for_each_patient({one.digest + one.patient: seen for one, seen in window})
+        stuck = stuck_share([one for one, _ in window]) if len(window) >= LEAST_IMAGES else 0.0
         drift = distance = float("nan")
-        if len(latest) >= LEAST_IMAGES and can_monitor(self._model):
-            found = measure_drift(self._model, latest)
+        if (len(latest) >= LEAST_IMAGES or stuck >= STUCK_SHARE) and can_monitor(self._model):
+            found = measure_drift(self._model, latest, stuck)
             drift, distance = found["drift"], found["distance"]
         self._drift.set(drift)
         self._distance.set(distance)

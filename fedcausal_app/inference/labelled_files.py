@@ -1,0 +1,148 @@
+"""Which of a site's labelled files may judge or calibrate a model, and whose they are."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcausal_app.datasets.cache import hash_of_picture
+from fedcausal_app.datasets.classes import unknown_labels
+from fedcausal_app.datasets.decoded import check_readable, lost_class
+from fedcausal_app.datasets.groups import Groups, join_by_group, with_patients
+from fedcausal_app.datasets.images import Reader, UnreadableImageError
+from fedcausal_app.datasets.near_duplicates import LOOK, look_of
+from fedcausal_app.datasets.own_data import read_own
+from fedcausal_app.datasets.python import export_dataset
+from fedcausal_app.datasets.records import Collection, Record, part_of
+from fedcausal_app.datasets.seen import NEW, TRAINED, VALIDATED, how_seen
+from fedcausal_app.datasets.types import Indices, Seen
+from fedcausal_app.errors import InputError
+from fedcausal_app.events import Job, tell
+from fedcausal_app.names import name_key, set_flag
+from fedcausal_app.settings import Settings
+from fedcausal_app.settings.layers import with_absolute_paths
+from fedcausal_app.storage import user_path
+from fedcausal_app.windows import Window
+
+
+@dataclass(frozen=True)
+class LabelledFiles:
+    """The readable files of a folder or a label file, with a row for each."""
+
+    paths: NDArray[np.object_]
+    labels: Indices
+    units: Indices  # the images of a patient, and equal pictures, share a number
+    seen: Indices  # how the model's run used each: `NEW`, `VALIDATED` or `TRAINED`
+    has_groups: bool
+    limits: list[Window]  # of the deep images, if the reader measures them
+    skipped: dict[str, str]  # path: why
+    left_out: int = 0  # since the run used them
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def to_score(self) -> Self:
+        """Those that the run never used, as in its own tests. At a source, those that validated."""
+        how = self.seen.min()
+        if how == TRAINED:
+            raise InputError(
+                f"The model trained on all {len(self):,} of these images, or on their copies or "
+                "patients, so no score would be honest. Give other images."
+            )
+        kept = self._take(self.seen == how)
+        if kept.left_out:
+            tell(
+                "note", f"{kept.left_out:,} image(s) are left out, since the model's run used them."
+            )
+        if how == VALIDATED:
+            tell("warning", "These are a source's validation images. Expect less at a new site.")
+        return kept
+
+    def to_calibrate(self, may_drop: bool) -> Self:
+        """Those that did not train. Unless it `may_drop` the others, they are an error."""
+        if len(trained := self.paths[self.seen == TRAINED]) and not may_drop:
+            raise InputError(
+                f"The model trained on {len(trained):,} of these {len(self):,} images, or on their "
+                f"copies or patients, such as {trained[0]}. No promise would hold. Label other "
+                f"images, or leave these out with {set_flag('duplicates', 'drop')}."
+            )
+        return self._take(self.seen != TRAINED)
+
+    def _take(self, rows: NDArray[np.bool_]) -> Self:
+        own = {name: getattr(self, name)[rows] for name in ("paths", "labels", "units", "seen")}
+        return replace(self, **own, left_out=int(np.sum(~rows)))
+
+
+def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Collection:
+    """List a `<class>/<image>` folder, a label file or a dataset, less its training part."""
+    path = user_path(data) if isinstance(data, str | os.PathLike) else export_dataset(data)
+    if not path.exists():
+        raise InputError(f"There is no folder or file {path}. Check the path.")
+    settings = with_absolute_paths(settings.model_copy(update={"data": str(path)}))
+    found = read_own(path, settings, has_domains=False)
+    if fault := unknown_labels(str(path), (record.label for record in found.records), classes):
+        raise fault
+    others = [record for record in found.records if part_of(record.part) != "train"]
+    if 0 < (training := len(found.records) - len(others)) < len(found.records):
+        found.notes.append(f"The {training:,} image(s) of the training split are left out.")
+        found.records = others
+    for kind, texts in (("note", found.notes), ("warning", found.warnings)):
+        for text in texts:
+            tell(kind, text)
+    return found
+
+
+def identify(
+    listed: Collection,
+    settings: Settings,
+    classes: Sequence[str],
+    reader: Reader,
+    seen: Sequence[Seen],
+) -> LabelledFiles:
+    """Read each file, to know its patient and whether the model's run has `seen` it."""
+    records: list[Record] = []
+    limits: list[Window] = []
+    patients, pictures, skipped = [], [], dict(listed.skipped)
+    looks, job = np.zeros(len(listed.records), LOOK), Job("Reading", len(listed.records))
+    for record in listed.records:
+        job.advance(1)
+        try:
+            picture = reader.load(record.image)
+        except UnreadableImageError as error:
+            skipped[str(record.image)] = error.reason
+            continue
+        image = reader.show(picture, None)[0]
+        if seen:
+            looks[len(records)] = look_of(image)
+        records.append(record)
+        patients.append(picture.patient)
+        pictures.append(hash_of_picture(picture, image, reader))
+        limits += filter(None, [reader.limits(picture)])
+    _check_readable(listed.records, records, skipped, settings)
+
+    number = {name_key(name): index for index, name in enumerate(classes)}
+    labels = np.array([number[name_key(record.label)] for record in records], np.int64)
+    records, warnings = with_patients(records, patients)
+    for text in warnings:
+        tell("warning", text)
+    groups = list(map(Groups(records, settings).key, records))
+    hashes = np.array(pictures, "S32")
+    units = join_by_group(np.unique(hashes, return_inverse=True)[1], groups)
+    how = how_seen(seen, hashes, looks[: len(records)], units) if seen else np.full(len(units), NEW)
+    paths = np.array([cast(Path, record.image) for record in records], object)
+    return LabelledFiles(paths, labels, units, how, any(groups), limits, skipped)
+
+
+def _check_readable(
+    listed: list[Record], readable: list[Record], skipped: dict[str, str], settings: Settings
+) -> None:
+    check_readable("the labelled images", len(readable), skipped, settings)
+    known = {name_key(record.label) for record in readable}
+    if lost := next((record for record in listed if name_key(record.label) not in known), None):
+        raise lost_class("this site", lost.label, f"{lost.image} ({skipped[str(lost.image)]})")
+    if skipped:
+        tell("warning", f"skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
