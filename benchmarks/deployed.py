@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from fedcausal_app._flower.environment import flower_environment, free_port
 from fedcausal_app.deployment import provision
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
-from fedcausal_app.environment import flower_environment, free_port
 from fedcausal_app.errors import RunError
 
 FEDCAUSAL = [sys.executable, "-m", "fedcausal_app"]

@@ -11,8 +11,8 @@ from statistics import median
 
 from deployed import FEDCAUSAL, Separated, classes_in, wait_for
 
-from fedcausal_app.environment import flower_environment
-from fedcausal_app.run_folder import read_rounds
+from fedcausal_app._flower.environment import flower_environment
+from fedcausal_app.stored.run_folder import read_rounds
 
 SITES = ("art_painting", "cartoon", "photo")
 SETTINGS = "method=fedavg backbone=torchvision:resnet18 pretrained=false image-size=96 profile=cpu"

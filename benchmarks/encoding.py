@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoImageProcessor, AutoModel
 
 import fedcausal_app
-from fedcausal_app.hardware import DTYPES, autocast
+from fedcausal_app.common.hardware import DTYPES, autocast
 
 COUNT, CPU = 16, torch.device("cpu")
 

@@ -18,10 +18,10 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from fedcausal_app.common.events import Event, listening
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.events import Event, listening
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 _SIZE = 64  # at which 100,000 cached images take 1.2 GB
 

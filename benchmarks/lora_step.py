@@ -18,11 +18,11 @@ from torchvision.transforms import v2
 from transformers import AutoModel
 
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.common.hardware import autocast, choose_precision
 from fedcausal_app.datasets import Split
-from fedcausal_app.hardware import autocast, choose_precision
 from fedcausal_app.methods import registry
-from fedcausal_app.plan import backbone_over, make_plan
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.plan import backbone_over, make_plan
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.families import ASPECTS
 
 CLASSES, STEPS, CPU = list("abcd"), 2, torch.device("cpu")

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import psutil
 
+from fedcausal_app.common.events import Event
 from fedcausal_app.datasets.python import export_dataset
 from fedcausal_app.engines import launch
-from fedcausal_app.events import Event
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 COMMON = {"engine": "inline", "profile": "cpu", "report": False, "local-steps": 1, "batch-size": 8}
 RESNET = {"backbone": "torchvision:resnet18", "pretrained": False, "image-size": 16}

@@ -22,8 +22,8 @@ from sklearn.metrics import balanced_accuracy_score
 
 import fedcausal_app
 from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.common.events import listening
 from fedcausal_app.datasets import open_data
-from fedcausal_app.events import listening
 from fedcausal_app.inference.calibrating import fit_site
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.labelled import Labelled, one_of_each
@@ -31,8 +31,8 @@ from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.monitoring import measure_drift
 from fedcausal_app.inference.refitting import corrected
 from fedcausal_app.models.views import Views
-from fedcausal_app.plan import make_plan
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.plan import make_plan
+from fedcausal_app.planning.presets import resolve
 
 SPLITS, LABELLED, MONITORED = 100, 100, 50
 SENSITIVITIES = (0.95, 0.8)

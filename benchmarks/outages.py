@@ -21,9 +21,9 @@ from flwr.app import Message
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.running import run_experiment
-from fedcausal_app.resolution import resolve
-from fedcausal_app.run_folder import read_rounds
-from fedcausal_app.storage import read_json
+from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored.files import read_json
+from fedcausal_app.stored.run_folder import read_rounds
 
 PATIENCE = 1200
 COMMON = ["profile=cpu", "lr-schedule=constant", "secure-aggregation=false"]

@@ -11,8 +11,8 @@ from statistics import median
 import numpy as np
 
 import fedcausal_app
-from fedcausal_app.arrays import read_arrays
-from fedcausal_app.run_folder import read_rounds
+from fedcausal_app.stored.arrays import read_arrays
+from fedcausal_app.stored.run_folder import read_rounds
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import tempfile
 from statistics import median
 
 import fedcausal_app
-from fedcausal_app.run_folder import read_rounds
+from fedcausal_app.stored.run_folder import read_rounds
 
 PAIRS = "engine=inline profile=cpu method=fedavg backbone=mlp image-size=8 rounds=3 local-steps=1"
 PAIRS += " report=false test-p=0 threads=1 secure-aggregation=true"

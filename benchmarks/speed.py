@@ -20,12 +20,12 @@ import plain_loop
 import timm
 from deployed import FEDCAUSAL
 
+from fedcausal_app.common.events import Event
+from fedcausal_app.common.hardware import choose_device, using_threads
 from fedcausal_app.engines import launch
-from fedcausal_app.events import Event
-from fedcausal_app.hardware import choose_device, using_threads
-from fedcausal_app.resolution import resolve
-from fedcausal_app.run_folder import read_rounds
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored.run_folder import read_rounds
 
 COMMON = {"preset": "cpu", "method": "fedavg", "engine": "inline", "report": False, "rounds": 3}
 RESNET = {"backbone": "timm:resnet18", "pretrained": False, "domains": "art_painting,cartoon,photo"}

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedcausal_app.common.events import EventSink, emit, listening
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import EventSink, emit, listening
-from fedcausal_app.storage import check_not_input, free_path, user_path
+from fedcausal_app.stored.files import check_not_input, free_path, user_path
 
 if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
@@ -29,7 +29,7 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     `data` may also be a dataset of (image, label), or a dict of one for each site.
     Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
     """
-    from fedcausal_app.resolution import resolve
+    from fedcausal_app.planning.presets import resolve
 
     # First, so that a typo fails before the slow imports.
     resolved = resolve(_with_exported_data(settings), trust_code=trust_code)
@@ -118,7 +118,7 @@ def compare(
     from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
     from fedcausal_app.settings import new_run_folder
     from fedcausal_app.settings.layers import gather
-    from fedcausal_app.trust import check_config
+    from fedcausal_app.settings.trust import check_config
 
     common = gather(_with_exported_data(settings))
     if config := settings.get("config"):
@@ -157,7 +157,7 @@ def inspect(
         return _census(settings, html)
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import Inspection
-    from fedcausal_app.resolution import given_settings
+    from fedcausal_app.planning.presets import given_settings
 
     page = free_path(html, overwrite, "--html") if html else None
     flags = _with_exported_data(settings | {"data": data})
@@ -187,7 +187,7 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
 
     from fedcausal_app.engines.remote import count_remotely
     from fedcausal_app.experiment.census import CHEAPEST
-    from fedcausal_app.resolution import resolve
+    from fedcausal_app.planning.presets import resolve
 
     return count_remotely(connection, resolve(given | CHEAPEST), emit)
 

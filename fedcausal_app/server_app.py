@@ -10,14 +10,14 @@ from flwr.serverapp import Grid, ServerApp
 from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid, is_remote, retry_parts_sooner
 from fedcausal_app.clients.encoding_time import announce_encoding
+from fedcausal_app.common.events import listening
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import listening
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resuming import check_not_revoked, stored_settings
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.experiment.updating import updated_settings
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather
 

@@ -14,7 +14,6 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import fedcausal_app
-from fedcausal_app.arrays import read_arrays
 from fedcausal_app.cli import main
 from fedcausal_app.clients.deployed import DeployedSite
 from fedcausal_app.clients.routing import route
@@ -23,7 +22,8 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.models.views import Views
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored.arrays import read_arrays
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent

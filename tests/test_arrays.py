@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
-from fedcausal_app.arrays import read_arrays, sha256, weighted_mean, write_arrays
+from fedcausal_app.common.arrays import sha256, weighted_mean
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import TrainReply
-from fedcausal_app.storage import atomic
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
+from fedcausal_app.stored.files import atomic
 
 dtypes = st.sampled_from(["float32", "float64", "int64"])
 shapes = arrays_of.array_shapes(min_dims=0, min_side=0)

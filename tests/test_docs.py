@@ -13,7 +13,7 @@ from support import ROOT, call_main, example
 from fedcausal_app.cli import app
 from fedcausal_app.cli.catalogue import TOPICS
 from fedcausal_app.experiment import reporting
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import shipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -23,7 +23,7 @@ from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.methods import registry
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
 
 TINY = QUICK | {"clients": 3, "rounds": 1, "local_steps": 1, "image_size": 4, "test_p": 0}

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.files import read_yaml
-from fedcausal_app.storage import decode_text
+from fedcausal_app.stored.files import decode_text
+from fedcausal_app.stored.yaml_files import read_yaml
 
 TEXTS = [
     "",

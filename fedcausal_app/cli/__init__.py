@@ -19,8 +19,8 @@ from fedcausal_app.cli import (
     site,
     training,
 )
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError, RunError, describe_os_error
-from fedcausal_app.names import printable
 
 app = typer.Typer(
     help="Train one image classifier across sites, for a site that took no part.",

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from fedcausal_app import trimming
 from fedcausal_app.cli.flags import flag
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.stored import cache as cached
+from fedcausal_app.stored.files import cache_folder
 
 _CONTENT = {
     "images": "decoded images",
@@ -36,8 +36,8 @@ def cache(
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console
 
-    removed = sum(one.size for one in trimming.trim(_bytes(trim) if trim else None, older_than))
-    found = list(trimming.entries())
+    removed = sum(one.size for one in cached.trim(_bytes(trim) if trim else None, older_than))
+    found = list(cached.entries())
     by_kind = {kind: [one for one in found if one.kind == kind] for kind in _CONTENT}
     sizes = {kind: sum(one.size for one in entries) for kind, entries in by_kind.items()}
     if as_json:

@@ -19,7 +19,7 @@ def _methods() -> Rows:
 
 
 def _rules() -> Rows:
-    from fedcausal_app.methods.registry import RULES
+    from fedcausal_app.methods.rules import RULES
 
     return [[name, summary] for name, (_, summary) in RULES.items()]
 

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from fedcausal_app.cli.flags import flag
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import RunError
-from fedcausal_app.names import printable
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 app = typer.Typer(
     help="Set up and run a federation on real machines.",

@@ -15,9 +15,9 @@ from fedcausal_app import api
 from fedcausal_app.cli import model_flags as flags
 from fedcausal_app.cli.flags import TrustCode
 from fedcausal_app.cli.model_flags import remark, tell_event, with_progress
+from fedcausal_app.common.events import Job, listening
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.events import Job, listening
-from fedcausal_app.storage import FORMULA_STARTS, as_text, atomic, check_not_input, free_path
+from fedcausal_app.stored.files import FORMULA_STARTS, as_text, atomic, check_not_input, free_path
 
 if TYPE_CHECKING:
     from fedcausal_app.inference.model import Model, Prediction

@@ -8,9 +8,9 @@ import typer
 
 from fedcausal_app import api
 from fedcausal_app.cli.flags import Config, Pairs, flag
+from fedcausal_app.common.events import listening
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import listening
-from fedcausal_app.names import printable
 
 _MOST_COLUMNS = 8
 

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from fedcausal_app.cli.flags import flag
+from fedcausal_app.common.events import Event, listening
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import Event, listening
-from fedcausal_app.names import printable
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or a model's.")]
 Images = Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")]

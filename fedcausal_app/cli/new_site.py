@@ -10,10 +10,10 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli import model_flags as flags
 from fedcausal_app.cli.flags import TrustCode
+from fedcausal_app.common.events import listening
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import listening
-from fedcausal_app.names import printable
-from fedcausal_app.storage import decode_text, user_path
+from fedcausal_app.stored.files import decode_text, user_path
 
 
 def evaluate(

@@ -8,8 +8,8 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag
 from fedcausal_app.cli.model_flags import Backbone, Reading
-from fedcausal_app.events import listening
-from fedcausal_app.names import printable
+from fedcausal_app.common.events import listening
+from fedcausal_app.common.names import printable
 
 
 def report(

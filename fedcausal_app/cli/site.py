@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import printable
 
 if TYPE_CHECKING:
     from fedcausal_app.clients.profile import SiteProfile

@@ -7,7 +7,7 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli import flags
 from fedcausal_app.cli.flags import flag
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 
 def run(
@@ -86,7 +86,7 @@ def demo() -> None:
     from fedcausal_app.evaluation.tables import percent, scores_of, table
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.resolution import resolve
+    from fedcausal_app.planning.presets import resolve
     from fedcausal_app.settings import new_run_folder
 
     folder = new_run_folder("demo")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from flwr.app import Error, RecordDict
 
-from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.encoder_folders import fault_in, find_folder
 from fedcausal_app.clients.encoding_time import EncodingForecast
 from fedcausal_app.clients.handlers import respond
@@ -17,24 +16,25 @@ from fedcausal_app.clients.progress import Progress
 from fedcausal_app.clients.received import folder_of_model
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.small_sums import without_small_classes, without_small_counts
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.events import Event, EventSink, listening
+from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets import SiteData
 from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.one_site import OneSite
 from fedcausal_app.datasets.seen import SEEN
 from fedcausal_app.errors import DeclinedError, InputError, RefusalError
-from fedcausal_app.events import Event, EventSink, listening
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.libraries.hub import at_revision
-from fedcausal_app.plan import Plan
+from fedcausal_app.planning.plan import Plan
 from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.failures import discreet
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo, StatusReply
 from fedcausal_app.protocol.requests import REQUESTS, Delivery, RollCall
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import secret_in
-from fedcausal_app.windows import Scale
+from fedcausal_app.stored.files import secret_in
 
 _LOG = logging.getLogger("flwr")
 _SECONDS_BETWEEN_LINES = 15

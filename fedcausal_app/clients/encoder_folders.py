@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedcausal_app.storage import file_sha256_once, json_sha256, visible_files
+from fedcausal_app.stored.files import file_sha256_once, json_sha256, visible_files
 
 
 def find_folder(folders: Iterable[Path], weights_sha256: str) -> Path | None:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedcausal_app.common.events import Job
+from fedcausal_app.common.hardware import autocast
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.datasets.feature_cache import FeatureCache, Features
 from fedcausal_app.datasets.types import Indices, Pixels, Store
 from fedcausal_app.errors import RunError
-from fedcausal_app.events import Job
-from fedcausal_app.hardware import autocast
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import inference_batch, to_inputs
 from fedcausal_app.models.frozen import Encoder

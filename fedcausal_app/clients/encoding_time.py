@@ -8,12 +8,12 @@ from contextlib import suppress
 import joblib
 import torch
 
-from fedcausal_app import hardware
 from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.common import hardware
+from fedcausal_app.common.events import duration, tell
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import duration, tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.decisions import open_settings
 from fedcausal_app.methods.scouting import probed_at_each
@@ -21,7 +21,7 @@ from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.interventions import FAMILIES
 from fedcausal_app.models.quick import quicken
-from fedcausal_app.plan import Plan, make_plan
+from fedcausal_app.planning.plan import Plan, make_plan
 from fedcausal_app.settings import Settings
 
 Missing = set[tuple[int, bytes]]  # pairs of a view and an image's hash

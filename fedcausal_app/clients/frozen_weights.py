@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.common.arrays import Arrays, sha256
 from fedcausal_app.errors import InputError
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
 
 
 class FrozenWeights:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app import hardware
-from fedcausal_app.arrays import join, sha256
 from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound, train
+from fedcausal_app.common import hardware
+from fedcausal_app.common.arrays import join, sha256
+from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import Split
 from fedcausal_app.diagnostics.calibration import TEMPERATURES
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, spaced
@@ -21,7 +22,6 @@ from fedcausal_app.methods import registry
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.names import name_key
 from fedcausal_app.privacy.policy import NOISED, SUMMED
 from fedcausal_app.protocol import replies, requests
 

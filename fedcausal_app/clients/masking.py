@@ -5,15 +5,15 @@ from typing import Any
 
 from fedcausal_app._flower.secagg_crypto import SCHEME
 from fedcausal_app._flower.secagg_site import Vectors, answer_stage
-from fedcausal_app.arrays import clip_change
 from fedcausal_app.clients.runtime import SiteRuntime
+from fedcausal_app.common.arrays import clip_change
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.privacy.fixed_point import FINE, WIDE, to_bytes
 from fedcausal_app.privacy.policy import OPEN, SUMMED
 from fedcausal_app.privacy.summands import summands
 from fedcausal_app.protocol.replies import MaskedReply, Reply, TrainReply
 from fedcausal_app.protocol.requests import SiteRequest
-from fedcausal_app.storage import atomic
+from fedcausal_app.stored.files import atomic
 
 
 def answer_securely(

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from fedcausal_app.arrays import join
+from fedcausal_app.common.arrays import join
 from fedcausal_app.privacy.noise import bounded, noised, sensitivity
 from fedcausal_app.privacy.policy import NOISED, PrivacyPolicy
 from fedcausal_app.protocol.replies import Reply, TrainReply

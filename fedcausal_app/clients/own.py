@@ -13,26 +13,26 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
-from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.routing import route
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import score_validation
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.names import name_key
-from fedcausal_app.plan import Plan
-from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.planning.plan import Plan
 from fedcausal_app.protocol.packing import from_record, pack, unpack
 from fedcausal_app.protocol.replies import Scores
 from fedcausal_app.protocol.requests import REQUESTS, RollCall, SiteRequest
 from fedcausal_app.settings.schema import OWN
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.stored.files import cache_folder
 
 # Of (images, labels), or of dicts that hold them. Labels are positions in `classes`.
 Loader = Iterable[Any]

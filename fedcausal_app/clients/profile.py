@@ -7,11 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models import RESNET, SIGLIP
-from fedcausal_app.names import name_key
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.layers import flatten
 from fedcausal_app.settings.schema import (
     Classes,
@@ -25,7 +24,8 @@ from fedcausal_app.settings.schema import (
     split_commas,
     with_listing,
 )
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.yaml_files import read_yaml
 
 
 def check_site_name(name: str) -> str:

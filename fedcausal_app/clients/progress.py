@@ -7,10 +7,10 @@ from typing import Any
 
 import psutil
 
-from fedcausal_app.events import Event
+from fedcausal_app.common.events import Event
 from fedcausal_app.protocol import requests
 from fedcausal_app.protocol.replies import Activity, StatusReply
-from fedcausal_app.storage import atomic
+from fedcausal_app.stored.files import atomic
 
 _ACTIVITIES: dict[str, Activity] = {
     requests.RollCall.kind: "starting",

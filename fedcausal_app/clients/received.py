@@ -5,12 +5,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from fedcausal_app.arrays import sha256, write_arrays
+from fedcausal_app.common.arrays import sha256
+from fedcausal_app.common.names import folder_name
 from fedcausal_app.errors import RefusalError
-from fedcausal_app.names import folder_name
 from fedcausal_app.protocol.requests import Delivery
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import timestamp, write_json
+from fedcausal_app.stored.arrays import write_arrays
+from fedcausal_app.stored.files import timestamp, write_json
 
 MODELS = "models"  # in a site's state
 

@@ -20,7 +20,7 @@ from fedcausal_app._flower.serde import deserialize, serialize
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.errors import DeclinedError, InputError
 from fedcausal_app.protocol.failures import MACHINE_FAILED, discreet
-from fedcausal_app.storage import read_json, write_json
+from fedcausal_app.stored.files import read_json, write_json
 
 GATED = "FEDCAUSAL_GATED"  # set for a bundle's code that the site's own node has let in
 _WORKER = "fedcausal_app.deployment.site.worker"

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedcausal_app import hardware
-from fedcausal_app.arrays import Arrays
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
 from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.clients.frozen_weights import FrozenWeights
 from fedcausal_app.clients.received import keep_model
 from fedcausal_app.clients.state_store import StateStore
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.common import hardware
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.names import folder_name
+from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, SiteData, Split
 from fedcausal_app.datasets.domains import DomainData
@@ -25,15 +27,13 @@ from fedcausal_app.evaluation.metrics import score_validation
 from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
-from fedcausal_app.models.classifier import Classifier, to_tensors
+from fedcausal_app.models.classifier import Classifier, frozen_names, to_tensors
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.names import folder_name
-from fedcausal_app.plan import Plan, backbone_over, frozen_names, make_plan
+from fedcausal_app.planning.plan import Plan, backbone_over, make_plan
 from fedcausal_app.privacy.budget import check_outweighs_noise
 from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
 from fedcausal_app.protocol.requests import Delivery, SiteRequest, StatefulRequest
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings.schema import OWN
 
 # Pixels. Making a small image's views costs more than scoring them, and keeping them costs little.

@@ -11,11 +11,11 @@ from fedcausal_app.clients.handlers import respond
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.datasets import open_data
 from fedcausal_app.errors import InputError
-from fedcausal_app.plan import Plan
+from fedcausal_app.planning.plan import Plan
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.requests import REQUESTS, RollCall
 from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.storage import secret_in
+from fedcausal_app.stored.files import secret_in
 
 _NO_DATA = """A node has no data. Start it with --node-config "profile='/path/site.yaml'"."""
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from fedcausal_app.arrays import Arrays, read_arrays, write_arrays
-from fedcausal_app.names import folder_name
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.names import folder_name
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
 
 
 class StateStore:

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.common.hardware import autocast
+from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.datasets.balance import balanced_sample, cell_weights
 from fedcausal_app.datasets.types import Indices, Split
-from fedcausal_app.hardware import autocast
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.classifier import Classifier, to_device, to_inputs
 from fedcausal_app.models.frozen import chunk_size
 from fedcausal_app.models.views import Views
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import TrainingSettings
 

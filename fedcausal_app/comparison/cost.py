@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
+from fedcausal_app.common.hardware import autocast, choose_device, choose_precision, using_threads
 from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.errors import InputError
-from fedcausal_app.hardware import autocast, choose_device, choose_precision, using_threads
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import inference_batch

@@ -7,17 +7,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.comparison.recipe import Recipe
 from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.names import name_key
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten, merge
 from fedcausal_app.settings.schema import IF_TUNED, REFERENCE_METHODS, Privacy
-from fedcausal_app.storage import json_sha256
+from fedcausal_app.stored.files import json_sha256
 
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
 _NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates", "source-p"}

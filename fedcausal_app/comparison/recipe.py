@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Options
-from fedcausal_app.settings.files import read_shipped, read_yaml
+from fedcausal_app.settings.files import read_shipped
 from fedcausal_app.settings.layers import flatten, merge, parse_pairs
 from fedcausal_app.settings.schema import Names, is_list, split_commas
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.yaml_files import read_yaml
 
 
 def _rows(value: object) -> object:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.clients.encoding_time import announce_encoding
+from fedcausal_app.common.events import EventSink, listening
 from fedcausal_app.comparison.cost import Estimator
 from fedcausal_app.comparison.gains import add_intervals
 from fedcausal_app.comparison.plan import plan_table
@@ -24,10 +25,9 @@ from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.evaluation.tables import percent
-from fedcausal_app.events import EventSink, listening
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import locked, read_json
+from fedcausal_app.stored.files import locked, read_json
 
 _WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
 

@@ -15,9 +15,9 @@ from fedcausal_app.evaluation.runs import read_failure
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.methods import registry
-from fedcausal_app.run_folder import read_result, read_rounds, validation_by_site
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import damaged
+from fedcausal_app.stored.files import damaged
+from fedcausal_app.stored.run_folder import read_result, read_rounds, validation_by_site
 
 # The figures of a row, and their headings. ID is in distribution, and OOD out of it.
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced"}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.names import name_key, printable
 from fedcausal_app.comparison.summary import COSTS, METRICS, SPANS, Key, RowSummary, TableSummary
 from fedcausal_app.evaluation.headline import TITLES
 from fedcausal_app.evaluation.tables import ALL, as_markdown, markdown_table
-from fedcausal_app.names import name_key, printable
-from fedcausal_app.storage import as_text, atomic, write_json
+from fedcausal_app.stored.files import as_text, atomic, write_json
 
 Grid = list[list[str]]  # the first row is the header
 

@@ -16,6 +16,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedcausal_app.common.events import Job
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.decoding.deep import Deep
 from fedcausal_app.datasets.decoding.picture import Picture, Remark
@@ -25,9 +28,7 @@ from fedcausal_app.datasets.near_duplicates import LOOK, look_of
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Indices, Pixels
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import Job
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import (
+from fedcausal_app.stored.files import (
     atomic,
     cache_folder,
     file_sha256,
@@ -38,7 +39,6 @@ from fedcausal_app.storage import (
     secret_in,
     write_json,
 )
-from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale
 
 # Raise this whenever a row would differ for the same file.
 _READER_VERSION = 6

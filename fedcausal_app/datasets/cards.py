@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 
-from fedcausal_app.context import assigned
+from fedcausal_app.common.events import assigned
+from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets.corruptions import corrupted_tests
 from fedcausal_app.datasets.download import download, is_offline
 from fedcausal_app.datasets.layouts import Spec, find_layout, read_layout
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 _may_download = ContextVar("may_download", default=True)
 

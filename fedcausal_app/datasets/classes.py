@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from fedcausal_app.common.names import name_key, set_flag, some_of, spellings
 from fedcausal_app.datasets.labels.spelling import near_spellings
 from fedcausal_app.datasets.records import Record
 from fedcausal_app.errors import DataError, InputError, nearest
-from fedcausal_app.names import name_key, set_flag, some_of, spellings
 from fedcausal_app.settings.schema import DataSettings
 
 IGNORE = "ignore"  # in place of a class, in `labels.WORD`

@@ -11,6 +11,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.fitting import crop_and_resize_grey
@@ -20,8 +22,6 @@ from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_domain_settings
 from fedcausal_app.datasets.types import Indices, Pixels, SiteData, Split
 from fedcausal_app.errors import InputError
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings.schema import DataSettings
 
 RED, GREEN = 0, 1

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.names import some_of
+from fedcausal_app.common.names import some_of
 
 _CONFOUNDED = 0.25  # of the way from guessing to always being right
 _MOST_OF_A_CLASS = 0.5

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.datasets.records import Corrupted, Record, part_of
-from fedcausal_app.seeds import derive_rng
 
 Colours = NDArray[np.float64]  # (height, width, 3), from 0 to 1
 Random = np.random.Generator

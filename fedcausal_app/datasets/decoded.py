@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.common.names import name_key, set_flag, spellings, with_example
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale, spell_window
 from fedcausal_app.datasets.cache import decode_all
 from fedcausal_app.datasets.classes import IGNORE
 from fedcausal_app.datasets.groups import join_by_group, with_patients
@@ -16,10 +19,7 @@ from fedcausal_app.datasets.remarks import Remarks
 from fedcausal_app.datasets.snapshot import check_contents
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.errors import DataError
-from fedcausal_app.names import name_key, set_flag, spellings, with_example
-from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.windows import Scale, spell_window
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.seeds import derive_rng
+from fedcausal_app.common.windows import Scale, describe_differences, distinct_scales
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, decode_domain
@@ -17,11 +21,7 @@ from fedcausal_app.datasets.partitions import pick, spread
 from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.datasets.types import Indices, Seen, SiteData
 from fedcausal_app.errors import DataError, InputError, unknown
-from fedcausal_app.names import name_key
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.windows import Scale, describe_differences, distinct_scales
 
 
 class DomainData:

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fedcausal_app.events import Job
+from fedcausal_app.common.events import Job
 
 _TIMEOUT_SECONDS = 30
 _MEGABYTE = 2**20

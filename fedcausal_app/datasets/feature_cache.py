@@ -14,10 +14,11 @@ import safetensors
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import Arrays, read_arrays, sha256, write_arrays
+from fedcausal_app.common.arrays import Arrays, sha256
 from fedcausal_app.datasets.cache import mark_used, writing_cache
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import cache_folder, json_sha256
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
+from fedcausal_app.stored.files import cache_folder, json_sha256
 
 Features = NDArray[np.float32]
 

@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from fedcausal_app.common.preprocessing import LONGEST_CROPPED, Preprocessing
 from fedcausal_app.datasets.types import Pixels
-from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
 
 
 def is_long(size: tuple[int, int]) -> bool:

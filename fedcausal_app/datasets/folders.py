@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fedcausal_app.common.names import with_example
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import with_example
 from fedcausal_app.settings.layout import ANY
 
 _WRAPPERS = {"images", "imgs", "kfold"}

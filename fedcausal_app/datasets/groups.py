@@ -8,9 +8,9 @@ from itertools import combinations
 
 import numpy as np
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets.records import Record
 from fedcausal_app.datasets.types import Indices
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.schema import DataSettings
 
 DICOM_GROUP = "\0"  # starts a group that is the hash of a patient id, which no message may show

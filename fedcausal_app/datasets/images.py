@@ -8,6 +8,8 @@ from typing import Self
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale, Window, nearest_scale, spell_window
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.decoding.deep import Deep
@@ -17,9 +19,7 @@ from fedcausal_app.datasets.fitting import is_long, to_pixels
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.windows import Scale, Window, nearest_scale, spell_window
 
 MOST_BYTES = 2**31  # of a file
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}

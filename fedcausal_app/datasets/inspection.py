@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcausal_app.common.names import name_key, some_of, spellings
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import describe_differences
 from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.datasets.confounding import find_confounding
 from fedcausal_app.datasets.decoded import decode_domain
@@ -15,11 +18,8 @@ from fedcausal_app.datasets.groups import DICOM_GROUP, Groups
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.records import Collection, Record, describe
 from fedcausal_app.datasets.types import Pixels
-from fedcausal_app.names import name_key, some_of, spellings
-from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import FORMAT
-from fedcausal_app.windows import describe_differences
+from fedcausal_app.stored.files import FORMAT
 
 
 class _Image(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import formats
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.walk import find_images
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.schema import DataSettings
 
 Spec = Mapping[str, Any]  # a card, or one of its sets or layouts

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedcausal_app.common.names import with_example
 from fedcausal_app.datasets.decoded import DecodedDomain
 from fedcausal_app.datasets.duplicates import Domains, number_copies
 from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.records import describe
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import with_example
 from fedcausal_app.settings.schema import DataSettings
 
 

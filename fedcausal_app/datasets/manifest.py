@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from fedcausal_app.common.names import name_key, with_example
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.labels.cells import is_blank
@@ -11,9 +12,8 @@ from fedcausal_app.datasets.labels.findings import UNCERTAIN, read_labels
 from fedcausal_app.datasets.labels.locating import Locator
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key, with_example
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.stored.files import cache_folder
 
 _PATIENT_FOLDER = re.compile(r"(?:^|[/\\])((?:patient|subject)[_-]?\d+)[/\\]", re.IGNORECASE)
 

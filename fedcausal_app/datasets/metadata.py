@@ -3,12 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
+from fedcausal_app.common.names import name_key, with_example
 from fedcausal_app.datasets.folders import arrange
 from fedcausal_app.datasets.labels.columns import NotUnderstoodError
 from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key, with_example
 from fedcausal_app.settings.schema import DataSettings
 
 METADATA_NAMES = {"metadata.csv", "metadata.jsonl", "_classes.csv"}

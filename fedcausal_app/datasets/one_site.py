@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets.domains import DomainData
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.own_data import read_own
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.types import SiteData
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key
-from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.windows import Scale
 
 # The settings that divide a shared folder among simulated sites.
 SIMULATION_ONLY = ("domains", "clients", "clients_per_domain", "dirichlet", "classes_per_client")

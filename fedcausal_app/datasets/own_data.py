@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fedcausal_app.common.names import some_of, with_example
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import with_class_names
 from fedcausal_app.datasets.folders import arrange
@@ -14,10 +15,9 @@ from fedcausal_app.datasets.metadata import METADATA_NAMES, read_metadata
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.walk import EMPTY, NO_IMAGE, find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import some_of, with_example
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import DataSettings, Settings
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 
 def read_own(path: Path, settings: DataSettings, has_domains: bool | None = None) -> Collection:

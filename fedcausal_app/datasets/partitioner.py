@@ -10,13 +10,13 @@ from functools import partial
 
 import numpy as np
 
+from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.decoded import DecodedDomain, first_occurrences
 from fedcausal_app.datasets.duplicates import number_copies, number_units
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.errors import InputError
-from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings.schema import DataSettings
 
 _FREE, _TRAIN, _VALIDATION, _TEST = range(4)  # the side that a unit is on

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.common.names import spellings
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.types import FederatedData, Indices, SiteData, Split
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import spellings
-from fedcausal_app.preprocessing import Preprocessing
 
 POOLED = "pooled"
 

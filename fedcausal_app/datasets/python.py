@@ -21,7 +21,7 @@ from fedcausal_app.datasets.labels import names
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, import_named, one_line
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import atomic, cache_folder, user_path
+from fedcausal_app.stored.files import atomic, cache_folder, user_path
 
 _POSITIONS = ("image", "label", "site", "split", "group")  # in an item that is a tuple
 _LONGEST_CELL = 4096  # a longer one is a text or a vector, not a name

@@ -6,9 +6,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key, spellings
 
 MOST_CLASSES = 25_000
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from fedcausal_app.common.names import with_example
+from fedcausal_app.common.preprocessing import LONGEST_CROPPED, Preprocessing
 from fedcausal_app.datasets.decoding.picture import Remark
-from fedcausal_app.names import with_example
-from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
 
 _WARNINGS = {
     Remark.PAGES: "have further pages, and only the first is read. If the pages are channels, "

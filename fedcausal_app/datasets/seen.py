@@ -12,14 +12,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import join, read_arrays, select, write_arrays
+from fedcausal_app.common.arrays import join, select
+from fedcausal_app.common.names import folder_name
 from fedcausal_app.datasets.cache import path_of_entry
 from fedcausal_app.datasets.groups import components
 from fedcausal_app.datasets.near_duplicates import LookRows, Looks, find_near_copies
 from fedcausal_app.datasets.types import Indices, Seen
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import folder_name
-from fedcausal_app.storage import atomic, cache_folder, read_json, write_json
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
+from fedcausal_app.stored.files import atomic, cache_folder, read_json, write_json
 
 SEEN = "seen"  # the list's folder
 NEW, VALIDATED, TRAINED = range(3)

@@ -9,14 +9,14 @@ from typing import Self
 
 import numpy as np
 
-from fedcausal_app.context import assigned
+from fedcausal_app.common.events import assigned
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.datasets.cache import content_hash
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import name_key
-from fedcausal_app.seeds import derive_seed
-from fedcausal_app.storage import json_sha256
+from fedcausal_app.stored.files import json_sha256
 
 _CHANGED = (
     "The images changed while the comparison ran, so this run would not belong with the others. "

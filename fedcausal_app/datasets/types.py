@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale
 from fedcausal_app.errors import DataError
-from fedcausal_app.names import name_key
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.windows import Scale
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.datasets import partitions
 from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.decoded import (
@@ -29,8 +31,6 @@ from fedcausal_app.datasets.spurious import draw_source_p, name_of_test, refuse_
 from fedcausal_app.datasets.types import Indices, SiteData
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_rng
 from fedcausal_app.settings.schema import DataSettings
 
 CLASSES = ("landbird", "waterbird")

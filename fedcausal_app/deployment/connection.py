@@ -8,7 +8,7 @@ from pathlib import Path
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.schema import LOCAL_ENGINES
-from fedcausal_app.storage import decode_text, user_path
+from fedcausal_app.stored.files import decode_text, user_path
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 import httpx
 
 from fedcausal_app._flower.control import Control
+from fedcausal_app._flower.environment import proxy_bypass, using_environment
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.keys import days_left
-from fedcausal_app.environment import proxy_bypass, using_environment
 from fedcausal_app.errors import RunError, one_line
 
 

@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
 from fedcausal_app.clients.encoder_folders import fault_in
 from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
+from fedcausal_app.common.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.inspection import Inspection
@@ -30,13 +31,12 @@ from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
-from fedcausal_app.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import absolute_backbone
-from fedcausal_app.storage import cache_folder, user_path
+from fedcausal_app.stored.files import cache_folder, user_path
 
 Check = tuple[str, Callable[[], str]]
 _LEAST_FREE_GB = 1

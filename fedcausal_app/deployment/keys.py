@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import decode_text
+from fedcausal_app.stored.files import decode_text
 
 Key = ec.EllipticCurvePrivateKey
 _AUTHORITY_DAYS = 3650

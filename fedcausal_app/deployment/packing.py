@@ -10,7 +10,7 @@ from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.models import PACKED, is_published, names_of
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.storage import write_json
+from fedcausal_app.stored.files import write_json
 
 
 def pack_encoder(name: str, out: Path) -> str:

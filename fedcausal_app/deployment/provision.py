@@ -14,12 +14,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fedcausal_app.clients.profile import Accept, check_site_name
+from fedcausal_app.common.names import name_key
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.proxy import nginx_config
 from fedcausal_app.deployment.server_folder import ServerConfig, ServerFolder, join_address
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.names import name_key
-from fedcausal_app.storage import FORMAT, atomic
+from fedcausal_app.stored.files import FORMAT, atomic
 
 _PROFILE = """\
 # This site's own choices, which no run can override. Relative paths start at this folder.

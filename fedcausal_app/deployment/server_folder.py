@@ -9,9 +9,9 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.files import read_yaml
 from fedcausal_app.settings.schema import Classes, Options
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.yaml_files import read_yaml
 
 
 def _address(text: str) -> str:

@@ -14,8 +14,10 @@ from pathlib import Path
 import httpx
 
 from fedcausal_app._flower.control import Control
+from fedcausal_app._flower.environment import SUPERLINK, flower_environment, using_environment
 from fedcausal_app.clients.encoder_folders import fault_in
 from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
+from fedcausal_app.common.names import printable
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
@@ -23,10 +25,8 @@ from fedcausal_app.deployment.provision import write_configs
 from fedcausal_app.deployment.proxy import find_nginx
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.deployment.site.node import Node
-from fedcausal_app.environment import SUPERLINK, flower_environment, using_environment
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.names import printable
-from fedcausal_app.storage import locked
+from fedcausal_app.stored.files import locked
 
 _START_SECONDS = 300
 _SET_PARENT_DEATH_SIGNAL = 1

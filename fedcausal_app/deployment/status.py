@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from fedcausal_app._flower.control import Node
+from fedcausal_app.common.events import EVENT_MARK, Event, duration
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
-from fedcausal_app.events import EVENT_MARK, Event, duration
-from fedcausal_app.storage import FORMAT
+from fedcausal_app.stored.files import FORMAT
 
 
 def read_status(engine: str) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fedcausal_app.arrays import Arrays, join, select, total
+from fedcausal_app.common.arrays import Arrays, join, select, total
+from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
 from fedcausal_app.diagnostics.sums import share
 from fedcausal_app.errors import one_line
-from fedcausal_app.hardware import using_threads
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED, Calibration
 
 # ask(sources, fitted, labels) returns each source's sums. While `fitted` is empty they are those of

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, by_class
 

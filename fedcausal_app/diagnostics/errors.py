@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, histogram, in_large_class
 from fedcausal_app.evaluation.runs import Curve, StoredRun, Weakest

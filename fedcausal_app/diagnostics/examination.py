@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcausal_app.arrays import Arrays, select
+from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets import Split
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes, shortcut

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, histogram

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedcausal_app.arrays import Arrays, select
+from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, by_class
 

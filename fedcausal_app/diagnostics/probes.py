@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from fedcausal_app.arrays import Arrays, select
+from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.methods.closed_form import solve
 from fedcausal_app.methods.symmetric import fold, unfold

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 
 Floats = NDArray[Any]
 

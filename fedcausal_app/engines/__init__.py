@@ -7,12 +7,12 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+from fedcausal_app.common.events import EventSink, listening
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.errors import InputError, RunError, as_run_error
-from fedcausal_app.events import EventSink, listening
-from fedcausal_app.run_folder import RunFolder
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
+from fedcausal_app.stored.run_folder import RunFolder
 
 
 def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
@@ -23,7 +23,8 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
     if settings.engine == "ray":
         check_ray()
     if settings.engine in LOCAL_ENGINES:
-        request = nullcontext() if resume else RunFolder(settings).requested(settings)
+        folder = RunFolder(settings.out, settings.tensorboard)
+        request = nullcontext() if resume else folder.requested(settings.to_flat())
         with request, _as_run_error():
             _run_here(settings, report, resume)
         return

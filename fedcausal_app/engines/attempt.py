@@ -8,9 +8,9 @@ from fedcausal_app.engines.inline import run_inline
 from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.experiment.alone import model_folders
 from fedcausal_app.experiment.answers import read_answers
-from fedcausal_app.run_folder import has_begun, read_result, record_failure, result_if_whole
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import set_aside
+from fedcausal_app.stored.files import set_aside
+from fedcausal_app.stored.run_folder import has_begun, read_result, record_failure, result_if_whole
 
 
 def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:

@@ -10,18 +10,18 @@ from typing import Any
 
 import joblib
 
+from fedcausal_app._flower.environment import child_environment, scratch_folder, using_environment
 from fedcausal_app._flower.quiet_ray import quieten_ray
+from fedcausal_app.common.hardware import choose_device
 from fedcausal_app.datasets.snapshot import Snapshot
 from fedcausal_app.engines import check_ray
 from fedcausal_app.engines.attempt import attempt
 from fedcausal_app.engines.bundle import check_importable
 from fedcausal_app.engines.resources import divide, visible_gpus
-from fedcausal_app.environment import child_environment, scratch_folder, using_environment
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.hardware import choose_device
-from fedcausal_app.run_folder import record_failure
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
+from fedcausal_app.stored.run_folder import record_failure
 
 
 class Pool(ExitStack):

@@ -9,12 +9,12 @@ from typing import Any
 import httpx
 
 from fedcausal_app._flower.control import Control
+from fedcausal_app._flower.environment import scratch_folder
+from fedcausal_app.common.events import EVENT_MARK, Event, EventSink, pass_on
 from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.engines.bundle import write_app
-from fedcausal_app.environment import scratch_folder
 from fedcausal_app.errors import RunError, unknown
-from fedcausal_app.events import EVENT_MARK, Event, EventSink, pass_on
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 

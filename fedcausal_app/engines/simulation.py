@@ -9,13 +9,13 @@ from pathlib import Path
 
 import joblib
 
+from fedcausal_app._flower.environment import child_environment, scratch_folder
+from fedcausal_app.common.events import EVENTS_VARIABLE, EventSink, pass_on
+from fedcausal_app.common.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
-from fedcausal_app.environment import child_environment, scratch_folder
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.events import EVENTS_VARIABLE, EventSink, pass_on
-from fedcausal_app.hardware import choose_device
-from fedcausal_app.plan import make_plan
+from fedcausal_app.planning.plan import make_plan
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import HardwareSettings
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from fedcausal_app.environment import SUPERLINK, free_port
+from fedcausal_app._flower.environment import SUPERLINK, free_port
 
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from fedcausal_app.names import printable
+from fedcausal_app.common.names import printable
 
 
 def html_table(grid: Sequence[Sequence[str]], title: str = "") -> str:

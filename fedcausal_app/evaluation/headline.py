@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
 from fedcausal_app.evaluation.metrics import EFFECTIVE
-from fedcausal_app.names import name_key
 
 TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
 _UNEVEN = 1.5  # the largest class over the smallest

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fedcausal_app.common.names import without_example
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation import headline
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import selection_score
-from fedcausal_app.names import without_example
-from fedcausal_app.run_folder import read_config, read_result, read_rounds, validation_by_site
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
-from fedcausal_app.storage import read_json
+from fedcausal_app.stored.files import read_json
+from fedcausal_app.stored.run_folder import (
+    read_config,
+    read_result,
+    read_rounds,
+    validation_by_site,
+)
 
 Curve = tuple[Sequence[float], Sequence[float]]  # the x and the y of its points
 _MOST_POINTS = 400

@@ -8,9 +8,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from fedcausal_app.common.names import printable
 from fedcausal_app.evaluation.headline import Result, leading_metric_of
 from fedcausal_app.evaluation.selection import SCORE_NAMES
-from fedcausal_app.names import printable
 
 Rows = Sequence[tuple[str, Mapping[str, Any]]]  # each row's name and scores
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import Event, EventSink
+from fedcausal_app.common.names import folder_name
 from fedcausal_app.evaluation.metrics import COUNTS, Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
-from fedcausal_app.events import Event, EventSink
 from fedcausal_app.experiment.resuming import finished_result
-from fedcausal_app.names import folder_name
-from fedcausal_app.run_folder import has_begun, read_result
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import json_sha256
+from fedcausal_app.stored.files import json_sha256
+from fedcausal_app.stored.run_folder import has_begun, read_result
 
 RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it resumes
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
-from fedcausal_app.names import name_key, spellings
 from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import FORMAT
+from fedcausal_app.stored.files import FORMAT
 from fedcausal_app.strategies import SiteStrategy
 
 # The least that a roll call can ask of a site: no download, and next to no memory.

@@ -5,15 +5,16 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, TypeAdapter
 
-from fedcausal_app.arrays import Arrays, join, read_arrays, select, write_arrays
+from fedcausal_app.common.arrays import Arrays, join, select
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.rounds import ServerState
-from fedcausal_app.run_folder import read_rounds
 from fedcausal_app.server.checks import fault_in_layout
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.server.history import History, KeptRound
 from fedcausal_app.settings import Settings
-from fedcausal_app.storage import damaged, read_json, write_json
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
+from fedcausal_app.stored.files import damaged, read_json, write_json
+from fedcausal_app.stored.run_folder import read_rounds
 
 
 class _Scores(BaseModel, strict=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.evaluation.tables import describe_forecast, results_grid
-from fedcausal_app.run_folder import read_result
+from fedcausal_app.stored.run_folder import read_result
 
 
 @dataclass(frozen=True)

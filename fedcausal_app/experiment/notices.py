@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from fedcausal_app.common.hardware import GPU_FLAG, choose_device, gpu_fault
+from fedcausal_app.common.names import name_key, some_of, with_example
 from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
 from fedcausal_app.diagnostics.errors import is_guessing
 from fedcausal_app.evaluation.tables import describe_backbone
-from fedcausal_app.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.methods.closed_form import folds_of
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
 from fedcausal_app.models.adaptation import describe_adaptation
-from fedcausal_app.names import name_key, some_of, with_example
 from fedcausal_app.protocol.replies import ClassCounts
-from fedcausal_app.run_folder import describe_departure
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.stored.run_folder import describe_departure
 
 
 def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:

@@ -6,16 +6,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.confounding import describe_confounding
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import SIGLIP
-from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.planning.presets import given_settings, resolve
 from fedcausal_app.report.data_page import data_page
 from fedcausal_app.report.page import render_page
-from fedcausal_app.resolution import given_settings, resolve
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.storage import atomic
+from fedcausal_app.stored.files import atomic
 
 _MOST_PICTURES, _MOST_IN_A_CLASS = 2000, 8
 # Stated here, so that a look at the data needs no download.

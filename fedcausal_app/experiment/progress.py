@@ -10,10 +10,10 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
+from fedcausal_app.common.events import EVENTS_VARIABLE, Event, EventSink, append_event, print_event
+from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.evaluation.tables import describe_forecast, results_table, table
-from fedcausal_app.events import EVENTS_VARIABLE, Event, EventSink, append_event, print_event
-from fedcausal_app.names import printable
 
 _SECONDS_BETWEEN_LINES = 5
 

@@ -5,26 +5,26 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.hardware import using_threads
+from fedcausal_app.common.names import without_example
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.diagnostics.images import make_pictures
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
 from fedcausal_app.evaluation.runs import StoredRun
 from fedcausal_app.evaluation.tables import describe_backbone, describe_kept, percent
-from fedcausal_app.events import tell
 from fedcausal_app.experiment import examining
-from fedcausal_app.hardware import using_threads
 from fedcausal_app.inference.model import Model
-from fedcausal_app.names import without_example
 from fedcausal_app.report import findings, training_curves
 from fedcausal_app.report.comparing import comparison_page
 from fedcausal_app.report.headline import describe_interval, facts_of
 from fedcausal_app.report.image_figures import images_section
 from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
-from fedcausal_app.run_folder import warnings_of_faults
 from fedcausal_app.settings.schema import AT_SITES, Settings
-from fedcausal_app.storage import damaged, write_json
-from fedcausal_app.trust import UntrustedCodeError, check_code_of
+from fedcausal_app.settings.trust import UntrustedCodeError, check_code_of
+from fedcausal_app.stored.files import damaged, write_json
+from fedcausal_app.stored.run_folder import warnings_of_faults
 
 _AT_A_SITE = "A site can draw these for itself with: fedcausal report MODEL --images FOLDER"
 

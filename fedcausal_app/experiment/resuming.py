@@ -6,15 +6,20 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.names import folder_name
 from fedcausal_app.errors import DamagedFileError, InputError
-from fedcausal_app.names import folder_name
 from fedcausal_app.privacy.budget import LEDGER, Budget
-from fedcausal_app.run_folder import as_stored, command_to_remove, read_config, result_if_whole
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, LOCAL_ENGINES
-from fedcausal_app.storage import damaged, read_json
-from fedcausal_app.trust import check_code_of
+from fedcausal_app.settings.trust import check_code_of
+from fedcausal_app.stored.files import damaged, read_json
+from fedcausal_app.stored.run_folder import (
+    as_stored,
+    command_to_remove,
+    read_config,
+    result_if_whole,
+)
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
 CHANGEABLE: tuple[str, ...] = (

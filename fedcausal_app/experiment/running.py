@@ -8,9 +8,10 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedcausal_app.common.events import EventSink, listening, tell
+from fedcausal_app.common.names import without_example
 from fedcausal_app.compatibility import VERSION
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.events import EventSink, listening, tell
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
@@ -18,13 +19,12 @@ from fedcausal_app.experiment.resuming import check_resumable, with_changes
 from fedcausal_app.experiment.starting import check_unseen, inherit_images, read_warm_start
 from fedcausal_app.experiment.training import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
-from fedcausal_app.names import without_example
 from fedcausal_app.privacy.budget import LEDGER
-from fedcausal_app.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import IF_TUNED, OWN
-from fedcausal_app.storage import atomic, write_json
+from fedcausal_app.stored.files import atomic, write_json
+from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
 
 
@@ -44,7 +44,7 @@ def run_experiment(
     if settings.tensorboard:
         tensorboard.check_installed()
     strategy = SiteStrategy(settings)
-    folder = RunFolder(strategy.settings)
+    folder = RunFolder(settings.out, settings.tensorboard)
     stored = folder.path / "checkpoint"
     with listening(report), ExitStack() as held:
         if resume:
@@ -81,7 +81,7 @@ def run_experiment(
             resolved = _fully_resolved(strategy)
             if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
-            folder.claim(resolved, history.records if history else ())
+            folder.claim(resolved.to_flat(), history.records if history else ())
             if strategy.warm_start:
                 inherit_images(Path(str(settings.start_from)), folder.path)
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets.seen import SEEN, find_seen, inherit_seen
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.inference import model_files
-from fedcausal_app.names import name_key
-from fedcausal_app.run_folder import read_result, source_domains
 from fedcausal_app.server.warm_start import WarmStart
+from fedcausal_app.stored.run_folder import read_result, source_domains
 
 UNRECORDED = "an earlier model's sites"
 

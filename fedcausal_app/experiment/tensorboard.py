@@ -7,7 +7,7 @@ from pathlib import Path
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.server.history import Record
-from fedcausal_app.storage import make_private_folder
+from fedcausal_app.stored.files import make_private_folder
 
 
 def check_installed() -> None:

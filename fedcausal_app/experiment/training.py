@@ -10,24 +10,24 @@ from typing import Any
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
-from fedcausal_app.arrays import sha256
+from fedcausal_app.common.arrays import sha256
+from fedcausal_app.common.events import EventSink, tell
+from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.seen import SEEN, remember_seen
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
-from fedcausal_app.events import EventSink, tell
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.inference.model_files import save_model
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import AnalysisSums
-from fedcausal_app.run_folder import RunFolder, warnings_of_faults
 from fedcausal_app.server.delivery import deliver
 from fedcausal_app.server.history import History, KeptRound
 from fedcausal_app.server.scoring import analyse_at_sources, score_at_targets
-from fedcausal_app.storage import write_json
+from fedcausal_app.stored.files import write_json
+from fedcausal_app.stored.run_folder import RunFolder, warnings_of_faults
 from fedcausal_app.strategies import SiteStrategy
-from fedcausal_app.windows import distinct_scales
 
 _SECONDS_BETWEEN_REPORTS = 600
 _NO_GAIN = (

@@ -5,19 +5,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import name_key, some_of
 from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.events import tell
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.starting import UNRECORDED, trained_on
 from fedcausal_app.inference.model_files import find_description
 from fedcausal_app.methods.decisions import COLD
-from fedcausal_app.names import name_key, some_of
-from fedcausal_app.run_folder import as_stored, read_config, read_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
-from fedcausal_app.trust import check_code_of
+from fedcausal_app.settings.trust import check_code_of
+from fedcausal_app.stored.run_folder import as_stored, read_config, read_result
 
 # `update` sets some of these itself, and the run's other settings follow from the rest.
 _FIXED = {"domains", "sites", "start-from", "continuation", "compatibility", "preset"}

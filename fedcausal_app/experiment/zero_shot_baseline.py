@@ -4,7 +4,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedcausal_app.events import tell
+from fedcausal_app.common.events import tell
 from fedcausal_app.methods.decisions import COLD
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.strategies import SiteStrategy

@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.arrays import Arrays, sha256, write_arrays
+from fedcausal_app.common.arrays import Arrays, sha256
+from fedcausal_app.common.windows import Scale, choose_scale, measure_scale
 from fedcausal_app.datasets.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
@@ -22,8 +23,8 @@ from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
-from fedcausal_app.storage import atomic, make_private_folder
-from fedcausal_app.windows import Scale, choose_scale, measure_scale
+from fedcausal_app.stored.arrays import write_arrays
+from fedcausal_app.stored.files import atomic, make_private_folder
 
 _HEADING = "\n## At one site\n"
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import some_of
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.familiarity import fit_to_site
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
 from fedcausal_app.inference import guarantees
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.labelled import Labelled, one_of_each
@@ -24,7 +25,6 @@ from fedcausal_app.inference.refitting import (
 from fedcausal_app.inference.site_fit import SiteFit, SiteSummary
 from fedcausal_app.models.calibration import sketch
 from fedcausal_app.models.refit import Refit
-from fedcausal_app.names import some_of
 
 LEAST_IMAGES = 10
 MOST_IMAGES = 5000

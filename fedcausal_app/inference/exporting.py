@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.events import tell
 from fedcausal_app.inference.model import Model
 from fedcausal_app.models.resizing import FILTERS, crop_and_resize
-from fedcausal_app.storage import FORMAT, atomic, check_not_input
+from fedcausal_app.stored.files import FORMAT, atomic, check_not_input
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _TOLERANCE = 1e-3  # on noise, which is harder than real images

@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.errors import unknown
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.schema import Options
 
 

@@ -9,6 +9,9 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcausal_app.common.events import Job, tell
+from fedcausal_app.common.names import name_key, set_flag
+from fedcausal_app.common.windows import Window
 from fedcausal_app.datasets.cache import hash_of_picture
 from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.decoded import check_readable, lost_class
@@ -21,12 +24,9 @@ from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.datasets.seen import NEW, TRAINED, VALIDATED, how_seen
 from fedcausal_app.datasets.types import Indices, Seen
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import Job, tell
-from fedcausal_app.names import name_key, set_flag
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.storage import user_path
-from fedcausal_app.windows import Window
+from fedcausal_app.stored.files import user_path
 
 
 @dataclass(frozen=True)

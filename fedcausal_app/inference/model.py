@@ -12,6 +12,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedcausal_app.common.events import Job, tell
+from fedcausal_app.common.hardware import choose_device, is_quick_in
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import IGNORE
 from fedcausal_app.datasets.images import Reader
@@ -21,8 +24,6 @@ from fedcausal_app.datasets.seen import find_seen, read_seen
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.display import html_sentences
-from fedcausal_app.events import Job, tell
-from fedcausal_app.hardware import choose_device, is_quick_in
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
 from fedcausal_app.inference.labelled import Labelled
@@ -35,11 +36,10 @@ from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
 from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.run_folder import files_of_run
 from fedcausal_app.settings.layers import absolute_backbone, reading_settings
-from fedcausal_app.storage import damaged, user_path
-from fedcausal_app.trust import import_stored
+from fedcausal_app.settings.trust import import_stored
+from fedcausal_app.stored.files import damaged, user_path
+from fedcausal_app.stored.run_folder import files_of_run
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | bytes | Image.Image | NDArray[np.uint8]

@@ -7,7 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from fedcausal_app.arrays import Arrays, join, read_arrays, select, sha256, write_arrays
+from fedcausal_app.common.arrays import Arrays, join, select, sha256
+from fedcausal_app.common.names import spellings
+from fedcausal_app.common.preprocessing import Fit, Preprocessing
+from fedcausal_app.common.windows import Scale, Window
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.errors import InputError
@@ -21,13 +24,11 @@ from fedcausal_app.models.frozen import Encoder
 from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
-from fedcausal_app.names import spellings
-from fedcausal_app.plan import Plan, backbone_over
-from fedcausal_app.preprocessing import Fit, Preprocessing
+from fedcausal_app.planning.plan import Plan, backbone_over
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import damaged, json_sha256, read_json, write_json
-from fedcausal_app.windows import Scale, Window
+from fedcausal_app.stored.arrays import read_arrays, write_arrays
+from fedcausal_app.stored.files import damaged, json_sha256, read_json, write_json
 
 # The keys under the checksum. `method` and `backbone` are not, since code and encoders may move.
 _CHECKED = ["classes", "preprocessing", "options", "predict_views", "compatibility", "temperature"]

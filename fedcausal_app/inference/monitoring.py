@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from scipy.stats import binom
 
+from fedcausal_app.common.events import Job, tell
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.display import html_sentences, html_table
-from fedcausal_app.events import Job, tell
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, each_image, read_each
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale, spell_window
 from fedcausal_app.datasets.decoding.picture import Picture
 from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.datasets.images import Reader, UnreadableImageError
@@ -19,9 +22,6 @@ from fedcausal_app.datasets.python import export_dataset
 from fedcausal_app.datasets.remarks import Remarks
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.windows import Scale, Window, choose_scale, measure_scale, spell_window
 
 
 @dataclass(frozen=True)

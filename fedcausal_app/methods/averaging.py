@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fedcausal_app.arrays import join, select
+from fedcausal_app.common.arrays import join, select
 from fedcausal_app.methods.rounds import ServerState
 
 

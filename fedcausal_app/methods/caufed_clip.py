@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedcausal_app.arrays import total
+from fedcausal_app.common.arrays import total
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.methods.fedavg import FedAvg

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
-from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.balance import cell_weights
 from fedcausal_app.evaluation.metrics import auc

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedcausal_app.common.events import duration
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.evaluation.selection import SCORE_NAMES
-from fedcausal_app.events import duration
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.registry import SCOUT

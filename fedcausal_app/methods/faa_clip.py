@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
-from fedcausal_app.arrays import total
+from fedcausal_app.common.arrays import total
 from fedcausal_app.methods.fedclip import AdaptedClassifier, FedCLIP, pairing_loss
 from fedcausal_app.methods.local_state import restore, stash
 from fedcausal_app.methods.options import FAACLIPOptions

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from fedcausal_app.arrays import total
+from fedcausal_app.common.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import Fed3ROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.configurable import Configurable
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
+from fedcausal_app.common.events import tell
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
 from fedcausal_app.methods import averaging, closed_form, trial_round
 from fedcausal_app.methods.causal_classifier import CausalClassifier
 from fedcausal_app.methods.counterfactuals import SiteGenerator

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedcausal_app.arrays import total
+from fedcausal_app.common.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedIIROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState

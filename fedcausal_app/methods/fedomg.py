@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import Arrays, is_statistic, weighted_mean
+from fedcausal_app.common.arrays import Arrays, is_statistic, weighted_mean
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import MatchingOptions
 from fedcausal_app.methods.rules import Mean

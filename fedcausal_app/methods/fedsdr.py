@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, one_hot, pad
 
-from fedcausal_app.arrays import join, select
+from fedcausal_app.common.arrays import join, select
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedSDROptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.models.classifier import frozen_names
 from fedcausal_app.models.seeding import borrowed_stream
-from fedcausal_app.plan import frozen_names
 
 
 class FedSDR(FedAvg):

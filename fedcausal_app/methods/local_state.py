@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedcausal_app.arrays import join, select
+from fedcausal_app.common.arrays import join, select
 
 
 def stash(

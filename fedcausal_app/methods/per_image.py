@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.symmetric import fold, unfold

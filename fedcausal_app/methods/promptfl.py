@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.methods.options import PromptFLOptions
 from fedcausal_app.methods.prompts import prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.zero_shot import ZeroShot
 from fedcausal_app.models.text import Prompts
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.names import name_key
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import unknown
 from fedcausal_app.methods.rounds import LocalRound, ServerState
 from fedcausal_app.models import has_text
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.text import Prompts, load_prompts
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.layers import Layer, absolute_backbone
 from fedcausal_app.settings.schema import ModelSettings
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.common.arrays import Arrays, weighted_mean
 from fedcausal_app.methods.options import TrimmedMeanOptions
 from fedcausal_app.methods.rules import Mean
 

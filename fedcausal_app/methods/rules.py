@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fedcausal_app.arrays import Arrays, weighted_mean
+from fedcausal_app.common.arrays import Arrays, weighted_mean
 from fedcausal_app.errors import import_named, unknown
 from fedcausal_app.methods.configurable import Configurable
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedcausal_app.arrays import select
+from fedcausal_app.common.arrays import select
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.methods import closed_form
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedCausalOptions

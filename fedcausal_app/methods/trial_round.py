@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcausal_app.arrays import total
+from fedcausal_app.common.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
 

@@ -1,7 +1,7 @@
 """Networks, in plain PyTorch. This file imports none, so that listing them is quick."""
 
 from fedcausal_app.compatibility import LATEST, Release
-from fedcausal_app.storage import read_json, user_path
+from fedcausal_app.stored.files import read_json, user_path
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
 RESNET = "timm:resnet18.a1_in1k"

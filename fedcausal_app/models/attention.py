@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from fedcausal_app.hardware import has_amx
+from fedcausal_app.common.hardware import has_amx
 
 
 def quickest_attention(device: torch.device) -> AbstractContextManager[object]:

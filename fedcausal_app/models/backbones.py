@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.models import small
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.views import Mix, counterfactual_view
-from fedcausal_app.preprocessing import Preprocessing
 
 _SMALL_SIZE = 32
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 
 NOT_CALIBRATED = "The model's confidence is not calibrated"
 NO_UNFAMILIAR_FLAG = "The model cannot flag unfamiliar images"

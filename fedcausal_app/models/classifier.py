@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.hardware import autocast
 from fedcausal_app.compatibility import FIRST, LATEST, Release
-from fedcausal_app.hardware import autocast
 from fedcausal_app.models.adaptation import adapt_predictions
 from fedcausal_app.models.adaptation_0_1 import adapt_as_first_release
 from fedcausal_app.models.backbones import Backbone
@@ -152,3 +152,9 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
 def inference_batch(size: int) -> int:
     """How many images of `size` px to predict at once, for about the same memory at any size."""
     return min(max(2**20 // size**2, 1), 1024)
+
+
+def frozen_names(model: nn.Module) -> list[str]:
+    """The model's weights that take no gradient. They stay in it, but need not travel."""
+    parameters, weights = model.named_parameters(remove_duplicate=False), model.state_dict()
+    return [name for name, one in parameters if not one.requires_grad and name in weights]

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fedcausal_app.arrays import sha256
+from fedcausal_app.common.arrays import sha256
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import is_published
@@ -18,8 +19,7 @@ from fedcausal_app.models.libraries import find_network, software_behind
 from fedcausal_app.models.libraries.hub import at_revision, revision_of
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.views import Mix
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import cache_folder, json_sha256, read_json, write_json
+from fedcausal_app.stored.files import cache_folder, json_sha256, read_json, write_json
 
 
 @dataclass(frozen=True)

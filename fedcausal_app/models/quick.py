@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from fedcausal_app.hardware import has_native_bf16
+from fedcausal_app.common.hardware import has_native_bf16
 from fedcausal_app.models.attention import quickest_attention
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedcausal_app.preprocessing import LONGEST_CROPPED, Preprocessing
+from fedcausal_app.common.preprocessing import LONGEST_CROPPED, Preprocessing
 
 _ONE = 2.0**22
 

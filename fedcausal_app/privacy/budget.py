@@ -12,7 +12,7 @@ from typing import Any
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import Privacy
-from fedcausal_app.storage import damaged, read_json, write_json
+from fedcausal_app.stored.files import damaged, read_json, write_json
 
 LEDGER = "privacy.json"
 _CRUMB = 1e-9  # what rounding leaves of a budget

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import Arrays, length
+from fedcausal_app.common.arrays import Arrays, length
 from fedcausal_app.settings.schema import Privacy
 
 

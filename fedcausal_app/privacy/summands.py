@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.common.arrays import Arrays, join, select
 from fedcausal_app.protocol.replies import Reply
 
 _UPDATE = ("weights", "extras")  # these fields get a weighted mean, and all others a plain one

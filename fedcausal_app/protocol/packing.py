@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedcausal_app._flower.serde import concatenated
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.protocol import VERSION
 from fedcausal_app.protocol.payload import Payload

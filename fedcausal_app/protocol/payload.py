@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from fedcausal_app.arrays import Arrays, join, select
+from fedcausal_app.common.arrays import Arrays, join, select
 
 # The type of a field that holds named arrays. They travel as raw numbers, beside the JSON.
 ArrayGroup = Annotated[Arrays, SkipValidation, Field(exclude=True)]

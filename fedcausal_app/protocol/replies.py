@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat
 
-from fedcausal_app.names import without_example
+from fedcausal_app.common.names import without_example
 from fedcausal_app.protocol.payload import ArrayGroup, Payload
 
 Count = Annotated[int, Field(ge=0, le=10**9)]

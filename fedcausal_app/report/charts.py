@@ -14,9 +14,9 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedcausal_app.common.names import printable
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.runs import Curve
-from fedcausal_app.names import printable
 
 # Okabe and Ito's colours, which most colour-blind eyes tell apart. Shapes differ too.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

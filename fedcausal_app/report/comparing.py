@@ -13,7 +13,7 @@ from fedcausal_app.report.findings import SHORTCUT_HOW
 from fedcausal_app.report.headline import describe_interval, fact_to_compare, weakest_facts
 from fedcausal_app.report.page import Fact, Page, Section, Table
 from fedcausal_app.report.training_curves import P_HOW, against_p
-from fedcausal_app.storage import read_json
+from fedcausal_app.stored.files import read_json
 
 
 def comparison_page(folder: Path) -> Page:

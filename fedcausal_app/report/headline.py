@@ -1,5 +1,6 @@
 """The facts at the top of a report: how the model does at the unseen sites."""
 
+from fedcausal_app.common.names import some_of
 from fedcausal_app.diagnostics import errors, omissions
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import TITLES
@@ -7,7 +8,6 @@ from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.runs import StoredRun, mean_estimate, mean_validation, weakest_site
 from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.evaluation.tables import FORECAST_BASIS, describe_privacy, percent
-from fedcausal_app.names import some_of
 from fedcausal_app.report.page import Fact
 
 

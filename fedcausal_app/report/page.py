@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fedcausal_app.names import printable
+from fedcausal_app.common.names import printable
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.report.template import MARK, TEMPLATE
-from fedcausal_app.storage import atomic, write_json
+from fedcausal_app.stored.files import atomic, write_json
 
 
 class Fact(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from itertools import islice
 
+from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.evaluation.headline import TITLES, estimates_of
 from fedcausal_app.evaluation.runs import Curve, StoredRun
 from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.evaluation.tables import score_grid, scores_alone, scores_of
-from fedcausal_app.names import name_key, spellings
 from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section, Table
 

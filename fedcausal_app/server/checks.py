@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.evaluation.metrics import COUNTS, RECALL
 
 Layout = frozenset[tuple[str, str, tuple[int, ...]]]

@@ -2,7 +2,7 @@
 
 from flwr.serverapp import Grid
 
-from fedcausal_app.arrays import Arrays, sha256
+from fedcausal_app.common.arrays import Arrays, sha256
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import Receipt
 from fedcausal_app.protocol.requests import Delivery

@@ -7,9 +7,9 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedcausal_app._flower.grids import ABSENCES, NO_REPLY
-from fedcausal_app.arrays import Arrays, sha256
+from fedcausal_app.common.arrays import Arrays, sha256
+from fedcausal_app.common.events import tell
 from fedcausal_app.errors import one_line
-from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState, Shapes
 from fedcausal_app.protocol import replies, requests

@@ -8,19 +8,19 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedcausal_app.common.names import name_key, some_of, spellings
+from fedcausal_app.common.windows import Scale, Window, describe_differences
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import IGNORE, unknown_labels
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.methods.decisions import Decisions
-from fedcausal_app.names import name_key, some_of, spellings
-from fedcausal_app.plan import Plan
+from fedcausal_app.planning.plan import Plan
 from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.replies import SiteInfo
 from fedcausal_app.server.node_registry import NodeRegistry
 from fedcausal_app.server.transport import Reminder
 from fedcausal_app.settings.layers import NO_POOLING
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
-from fedcausal_app.windows import Scale, Window, describe_differences
 
 
 @dataclass(frozen=True)

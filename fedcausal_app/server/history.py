@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import (
     is_better,

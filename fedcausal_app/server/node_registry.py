@@ -8,10 +8,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedcausal_app._flower.grids import NO_HANDLER, is_remote, registered_names
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import some_of
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.events import tell
-from fedcausal_app.names import some_of
-from fedcausal_app.plan import Plan
+from fedcausal_app.planning.plan import Plan
 from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, unpack_error
 from fedcausal_app.protocol.packing import VersionError, pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo

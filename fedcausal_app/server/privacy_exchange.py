@@ -7,11 +7,11 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import some_of
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.events import tell
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import Shapes
-from fedcausal_app.names import some_of
 from fedcausal_app.privacy.budget import Budget
 from fedcausal_app.privacy.noise import noised, sensitivity
 from fedcausal_app.privacy.policy import NOISED, SUMMED, Rule

@@ -11,8 +11,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.arrays import Arrays, select
-from fedcausal_app.storage import cache_folder, make_private_folder
+from fedcausal_app.common.arrays import Arrays, select
+from fedcausal_app.stored.files import cache_folder, make_private_folder
 
 MOST_IN_MEMORY = 2**28  # bytes
 Place = tuple[int, np.dtype[Any], tuple[int, ...]]

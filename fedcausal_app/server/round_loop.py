@@ -10,11 +10,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedcausal_app.arrays import Arrays, clip_change
+from fedcausal_app.common.arrays import Arrays, clip_change
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.hardware import using_threads
+from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
-from fedcausal_app.events import tell
-from fedcausal_app.hardware import using_threads
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Shapes, Update
 from fedcausal_app.privacy.budget import Budget
@@ -26,7 +27,6 @@ from fedcausal_app.protocol.requests import (
     TrainRequest,
     ValidationRequest,
 )
-from fedcausal_app.seeds import derive_rng
 from fedcausal_app.server.exchange import Exchange, Requests
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.history import History

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flwr.serverapp import Grid
 
-from fedcausal_app.arrays import Arrays, select, sha256
+from fedcausal_app.common.arrays import Arrays, select, sha256
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol import replies, requests

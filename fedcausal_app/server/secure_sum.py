@@ -11,7 +11,7 @@ from fedcausal_app._flower import secagg_server
 from fedcausal_app._flower.grids import NODE_LOST
 from fedcausal_app._flower.secagg_crypto import SCHEME
 from fedcausal_app._flower.secagg_site import Vectors
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import one_line
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, bytes_of_a_digit, from_bytes
 from fedcausal_app.privacy.summands import mean_fields

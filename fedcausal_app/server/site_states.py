@@ -7,7 +7,7 @@ from contextlib import suppress
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedcausal_app.events import duration, emit
+from fedcausal_app.common.events import duration, emit
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import StatusReply
 from fedcausal_app.protocol.requests import StatusRequest

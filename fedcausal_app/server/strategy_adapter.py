@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedcausal_app.arrays import Arrays, is_statistic, weighted_mean
+from fedcausal_app.common.arrays import Arrays, is_statistic, weighted_mean
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update

@@ -7,8 +7,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedcausal_app._flower.grids import is_remote, poll_pause
-from fedcausal_app.events import tell
-from fedcausal_app.names import some_of
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import some_of
 from fedcausal_app.protocol.packing import size_in_bytes
 from fedcausal_app.server.site_states import SiteStates
 

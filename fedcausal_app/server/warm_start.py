@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedcausal_app.arrays import Arrays
+from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import name_key, some_of
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
 from fedcausal_app.methods.rounds import ServerState
-from fedcausal_app.names import name_key, some_of
-from fedcausal_app.plan import Plan
+from fedcausal_app.planning.plan import Plan
 
 
 @dataclass(frozen=True)

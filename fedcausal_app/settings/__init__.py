@@ -11,5 +11,5 @@ __all__ = ["Options", "Settings", "new_run_folder"]
 
 def __getattr__(name: str) -> Any:
     if name == "resolve":  # programs written for release 0.1 import it from here
-        return pkgutil.resolve_name("fedcausal_app.resolution:resolve")
+        return pkgutil.resolve_name("fedcausal_app.planning.presets:resolve")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

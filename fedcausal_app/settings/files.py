@@ -1,67 +1,15 @@
-"""Read YAML: users' settings files, and the presets, profiles and cards that ship with us."""
+"""The presets, profiles, cards and recipes that ship with the package."""
 
-import re
-from collections.abc import Hashable
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.storage import FORMAT, check_format, decode_text
+from fedcausal_app.errors import unknown
+from fedcausal_app.stored.yaml_files import read_yaml
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FOLDERS = {"preset": "strategies", "profile": "clients", "card": "datasets", "recipe": "recipes"}
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and leaves it to the schema to say what a scalar means.
-
-    YAML 1.1 would read a domain called `no` as false, `007` as 7 and `1e-4` as text.
-    """
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _plain_spaces(text: str) -> str:
-    """Turn indenting tabs and pasted no-break spaces into spaces, since YAML takes neither."""
-    return re.sub(r"(?m)^[ \t\xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0].expandtabs()), text)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Read a YAML mapping. Every scalar stays text, except that an empty value is `None`."""
-    try:
-        content = yaml.load(_plain_spaces(decode_text(path.read_bytes())), _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{path}{line}: {error.problem}. Write one `key: value` a line, indented with spaces."
-        ) from None
-    except (yaml.YAMLError, UnicodeError):
-        raise InputError(f"{path} is not a text file. Save it as YAML in UTF-8.") from None
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RecursionError):
-        raise InputError(f"{path} is not plain YAML. Write one `key: value` a line.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} holds no settings. Write one `key: value` a line.")
-    check_format(content.pop("format", FORMAT), path)
-    return content
 
 
 @cache

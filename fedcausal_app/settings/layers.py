@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.settings.files import read_yaml, shipped
+from fedcausal_app.settings.files import shipped
 from fedcausal_app.settings.schema import (
     AT_SITES,
     LOCAL_ENGINES,
@@ -18,7 +18,8 @@ from fedcausal_app.settings.schema import (
     Listing,
     Settings,
 )
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.yaml_files import read_yaml
 
 Layer = dict[str, Any]
 _DEEPEST_NESTING = 3

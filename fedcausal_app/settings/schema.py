@@ -18,10 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from fedcausal_app.common.names import spellings
+from fedcausal_app.common.preprocessing import Fit
 from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.names import spellings
-from fedcausal_app.preprocessing import Fit
 from fedcausal_app.settings import families
 from fedcausal_app.settings.layout import checked_layout
 

@@ -8,9 +8,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
-from fedcausal_app.arrays import Arrays, clip_change, sha256
+from fedcausal_app.common.arrays import Arrays, clip_change, sha256
+from fedcausal_app.common.events import warn_once
 from fedcausal_app.errors import InputError, RunError, one_line
-from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
 from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.server import checks

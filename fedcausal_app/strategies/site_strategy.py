@@ -11,10 +11,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedcausal_app._flower.grids import is_remote
-from fedcausal_app.arrays import Arrays, total
+from fedcausal_app.common.arrays import Arrays, total
+from fedcausal_app.common.events import tell
+from fedcausal_app.common.names import some_of, spellings
+from fedcausal_app.common.seeds import derive_seed
+from fedcausal_app.common.windows import Scale, distinct_scales
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
-from fedcausal_app.events import tell
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.decisions import (
     COLD,
@@ -27,15 +30,14 @@ from fedcausal_app.methods.decisions import (
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.methods.scouting import Scout
+from fedcausal_app.models.classifier import frozen_names
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.names import some_of, spellings
-from fedcausal_app.plan import Plan, frozen_names, make_plan
+from fedcausal_app.planning.plan import Plan, make_plan
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.privacy.budget import Budget, check_outweighs_noise
 from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.protocol.replies import ClassCounts, InitialWeights, SiteInfo
 from fedcausal_app.protocol.requests import CountRequest, InitialWeightsRequest, SiteRequest
-from fedcausal_app.resolution import resolve
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.server.exchange import Exchange
 from fedcausal_app.server.federation import Federation, Origin
 from fedcausal_app.server.history import History
@@ -44,7 +46,6 @@ from fedcausal_app.server.scoring import score_at_targets
 from fedcausal_app.server.strategy_adapter import StrategyAdapter
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, OWN, REFERENCE_METHODS
-from fedcausal_app.windows import Scale, distinct_scales
 
 
 class _LoneSourceError(InputError):

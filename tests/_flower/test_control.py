@@ -17,11 +17,16 @@ from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIG
 from flwr.supercore.primitives.asymmetric import sign_message
 
 from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE, Control
+from fedcausal_app._flower.environment import (
+    flower_environment,
+    free_port,
+    proxy_bypass,
+    using_environment,
+)
 from fedcausal_app.deployment import keys, provision
 from fedcausal_app.deployment.server_folder import ServerFolder
 from fedcausal_app.deployment.services import superlink_command
 from fedcausal_app.engines.bundle import app_manifest
-from fedcausal_app.environment import flower_environment, free_port, proxy_bypass, using_environment
 
 APP = """
 import time

@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 import pytest
 from ray._private.node import Node
 
+from fedcausal_app._flower.environment import using_environment
 from fedcausal_app._flower.quiet_ray import quieten_ray, quieten_ray_in_simulation
-from fedcausal_app.environment import using_environment
 
 ADDRESS_AND_REPORTS = """
 import flwr.simulation.app

@@ -14,8 +14,8 @@ from support import call_main, final_hash
 import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.clients.encoding import SiteEncoder
+from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.datasets import SiteData, Split
-from fedcausal_app.hardware import using_threads
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries.from_open_clip import OpenClipNetwork
 from fedcausal_app.models.views import Views

@@ -7,7 +7,8 @@ import pytest
 import torch
 from support import call_main, quick_run
 
-from fedcausal_app import InputError, hardware
+from fedcausal_app import InputError
+from fedcausal_app.common import hardware
 from fedcausal_app.methods.fedavg import FedAvg
 
 

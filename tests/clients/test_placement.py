@@ -9,9 +9,9 @@ import torch
 from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
-from fedcausal_app import hardware
 from fedcausal_app.clients import handlers, simulated
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.common import hardware
 from fedcausal_app.methods import registry
 from fedcausal_app.protocol.failures import pack_error
 

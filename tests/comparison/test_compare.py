@@ -12,12 +12,12 @@ from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.events import listening
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import overridden, parse_recipe, read_recipes
 from fedcausal_app.comparison.survey import Survey
 from fedcausal_app.evaluation.tables import ALL
-from fedcausal_app.events import listening
 from fedcausal_app.settings.files import shipped
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key not in ("method", "target")}

@@ -12,11 +12,11 @@ from support import FOLDER_RUN, final_hash, weights_of
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.experiment import checkpoint
-from fedcausal_app.preprocessing import Preprocessing
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.report.charts import Chart
-from fedcausal_app.resolution import resolve
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key != "method"}
 

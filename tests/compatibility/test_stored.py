@@ -11,8 +11,8 @@ from deployed import Deployment, wait_for
 from support import rounds_of
 
 import fedcausal_app
+from fedcausal_app._flower.environment import free_port
 from fedcausal_app.deployment import provision
-from fedcausal_app.environment import free_port
 
 HERE = Path(__file__).parent
 RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]

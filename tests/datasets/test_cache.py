@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 from support import BIN, call_main
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import cache
 from fedcausal_app.datasets.cache import decode_all
-from fedcausal_app.preprocessing import Preprocessing
 
 FILE, SIZE = Path("a.png"), Preprocessing(2)
 

@@ -14,10 +14,10 @@ from scipy.io import savemat
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data, read_collection
 from fedcausal_app.datasets.images import open_image
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import read_shipped, shipped
 
 LABELS = np.arange(20) % 10

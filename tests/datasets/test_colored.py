@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from fedcausal_app import InputError
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.fitting import crop_and_resize, crop_and_resize_grey
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 FOUR = Preprocessing(4)
 

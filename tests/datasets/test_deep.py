@@ -11,11 +11,11 @@ from support import FOLDER_RUN, call_main, noise, save_image
 
 import fedcausal_app
 from fedcausal_app import InputError, inspect
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.datasets.images import open_image
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 RUN = FOLDER_RUN | {"method": "fedavg", "rounds": 4, "local_steps": 10, "data": "set"}
 

@@ -12,10 +12,10 @@ from PIL import Image
 from support import FOLDER_RUN, save_image
 
 import fedcausal_app
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.images import Reader, UnreadableImageError, open_image
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
 

@@ -12,9 +12,9 @@ import pytest
 from support import CLASSES
 
 from fedcausal_app import InputError
+from fedcausal_app.common.events import listening
 from fedcausal_app.datasets.cards import obtain
 from fedcausal_app.datasets.folders import read_folder
-from fedcausal_app.events import listening
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from support import CLASSES, FOLDER_RUN, final_hash
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.names import name_key
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.records import Collection, Record
-from fedcausal_app.names import name_key
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 
 @pytest.fixture

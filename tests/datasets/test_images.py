@@ -11,10 +11,10 @@ from PIL import Image, ImageCms
 from torchvision import transforms
 
 from fedcausal_app import InputError
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import cache
 from fedcausal_app.datasets.images import UnreadableImageError, prepare, read_image
 from fedcausal_app.datasets.walk import find_images
-from fedcausal_app.preprocessing import Preprocessing
 
 GREY = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 EIGHT = Preprocessing(8)

@@ -13,9 +13,9 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.names import name_key
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from sklearn.datasets import load_digits, load_sample_image
 from support import FOLDER_RUN, noise, save_image
 
 import fedcausal_app
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 CHANGES = [
     lambda image: image,

@@ -17,6 +17,7 @@ from fedcausal_app._flower.grids import ensure_identity
 from fedcausal_app.clients.encoder_folders import find_folder
 from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.clients.progress import Progress
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.deployment.packing import pack_encoder
 from fedcausal_app.deployment.site.approvals import Approvals
 from fedcausal_app.deployment.site.gate import Gate
@@ -25,7 +26,6 @@ from fedcausal_app.engines.bundle import app_manifest
 from fedcausal_app.models import SIGLIP, has_text, names_of
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.preprocessing import Preprocessing
 from fedcausal_app.protocol.packing import pack
 from fedcausal_app.protocol.requests import RollCall
 from fedcausal_app.server.site_states import describe_status

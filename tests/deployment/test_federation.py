@@ -13,12 +13,12 @@ from deployed import Deployment, wait_for
 from support import BIN, CLASSES, FOLDER_RUN, call_main, example, final_hash
 
 import fedcausal_app
+from fedcausal_app._flower.environment import flower_environment, free_port
 from fedcausal_app.deployment import provision
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.doctor import examine
 from fedcausal_app.engines.bundle import app_manifest
-from fedcausal_app.environment import flower_environment, free_port
 
 pytestmark = pytest.mark.ray
 SITES = {"blue", "grey", "yellow"}

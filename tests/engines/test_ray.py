@@ -20,7 +20,7 @@ from deployed import wait_for
 from support import BIN, ROOT, command, example, final_hash, quick_run, with_python_path
 
 import fedcausal_app
-from fedcausal_app.hardware import GPU_FLAG
+from fedcausal_app.common.hardware import GPU_FLAG
 
 pytestmark = pytest.mark.ray
 SMALL = ["--clients", "3", "--set", "local-steps=3", "--set", "profile=cpu"]

@@ -7,9 +7,10 @@ from support import final_hash, quick_run, rounds_of
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.arrays import read_arrays, select, sha256
+from fedcausal_app.common.arrays import select, sha256
 from fedcausal_app.methods.registry import describe_options
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored.arrays import read_arrays
 
 
 def test_the_kept_model_is_the_best_round_on_source_validation():

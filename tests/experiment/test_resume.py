@@ -11,9 +11,9 @@ from support import FOLDER_RUN, call_main, final_hash, quick_run, rounds_of, wei
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app import run_folder as folder
-from fedcausal_app.arrays import sha256
+from fedcausal_app.common.arrays import sha256
 from fedcausal_app.report.charts import Chart
+from fedcausal_app.stored import run_folder as folder
 
 
 def resume(run, **changes):

@@ -12,9 +12,9 @@ from PIL import Image
 from support import CLASSES, ROOT, call_main
 
 import fedcausal_app
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.fitting import to_pixels
 from fedcausal_app.models.resizing import crop_and_resize
-from fedcausal_app.preprocessing import Preprocessing
 
 WITHOUT_US = """
 import json, sys

@@ -16,13 +16,14 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.nn.functional import cross_entropy, one_hot, softplus
 
 import fedcausal_app
-from fedcausal_app.arrays import read_arrays, select
+from fedcausal_app.common.arrays import select
 from fedcausal_app.datasets.images import read_image
 from fedcausal_app.methods import feddg_ga, fediir, fedln, fedomg, fedsdr, foogd, moon, registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import to_arrays, to_tensors
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored.arrays import read_arrays
 
 # AlexNet has dropout and the WideResNet batch norm, which a second pass must leave alone.
 TINY = {"clients": 3, "image_size": 8, "local_steps": 2, "batch_size": 8, "test_p": 0.5}

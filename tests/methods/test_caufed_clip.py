@@ -11,7 +11,7 @@ from torch.distributions import Normal, kl_divergence
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.arrays import read_arrays
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.caufed_clip import prompt_loss
@@ -19,9 +19,9 @@ from fedcausal_app.methods.prompts import SlowPrompt, prompts_for
 from fedcausal_app.models.causal import CausalModule, standardise
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.text import Prompts
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored.arrays import read_arrays
 
 
 def test_the_elbo_is_equation_7_averaged_over_dimensions():

@@ -8,12 +8,12 @@ from PIL import Image
 from support import CLASSES, final_hash, rounds_of, site_round, weights_of
 
 import fedcausal_app
-from fedcausal_app.arrays import read_arrays
 from fedcausal_app.methods import faa_clip, registry
 from fedcausal_app.methods.fedclip import pairing_loss
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored.arrays import read_arrays
 
 PHOTO = "a photo of a"
 

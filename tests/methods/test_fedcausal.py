@@ -14,7 +14,7 @@ from fedcausal_app import InputError
 from fedcausal_app.datasets import open_data
 from fedcausal_app.methods.fedcausal import disagreement
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 ON_DIGITS = {"method": "fedcausal", "clients": 3, "rounds": 20, "local_steps": 5}
 

@@ -5,8 +5,9 @@ import pytest
 import user_methods
 from support import quick_run, weights_of
 
-from fedcausal_app.arrays import read_arrays, select
+from fedcausal_app.common.arrays import select
 from fedcausal_app.methods import registry
+from fedcausal_app.stored.arrays import read_arrays
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("scaffold", ""), ("fedsdr", "shortcut/")])

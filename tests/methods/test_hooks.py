@@ -4,7 +4,8 @@ from support import final_hash, quick_run, rounds_of
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.arrays import read_arrays, select
+from fedcausal_app.common.arrays import select
+from fedcausal_app.stored.arrays import read_arrays
 
 
 def test_private_state_extras_questions_and_broadcasts_reach_their_ends():

@@ -5,13 +5,14 @@ import pytest
 import user_methods
 
 from fedcausal_app import InputError
-from fedcausal_app.arrays import sha256
+from fedcausal_app.common.arrays import sha256
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import OPTIONS, FedProxOptions
+from fedcausal_app.models import RESNET
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.privacy import noise
-from fedcausal_app.resolution import RESNET, resolve
 from fedcausal_app.strategies import SiteStrategy
 
 CHILD = "user_methods:Child"

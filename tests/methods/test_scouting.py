@@ -12,7 +12,7 @@ import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.methods.decisions import decide
 from fedcausal_app.methods.scouting import Findings, label_survives
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 
 
 def families_of(run):

@@ -11,13 +11,14 @@ from support import QUICK, TappedGrid, final_hash, rounds_of, run_on_grid, weigh
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.arrays import read_arrays, select
+from fedcausal_app.common.arrays import select
 from fedcausal_app.inference.exporting import export_onnx
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.tuning import TunedBackbone
-from fedcausal_app.resolution import resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored.arrays import read_arrays
 
 KINDS = ["lora", "last-blocks"]
 NAMED = {"interventions": "zoom:0.5,gamma", "average_views": 1}  # which spares the choosing

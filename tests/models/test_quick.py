@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedcausal_app.hardware import autocast
+from fedcausal_app.common.hardware import autocast
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.quick import quicken
 

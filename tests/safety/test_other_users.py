@@ -8,8 +8,8 @@ import sys
 import pytest
 from deployed import Deployment, wait_for
 
+from fedcausal_app._flower.environment import SUPERLINK, flower_environment, free_port
 from fedcausal_app._flower.superlink import is_own_connection
-from fedcausal_app.environment import SUPERLINK, flower_environment, free_port
 
 pytestmark = pytest.mark.ray
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

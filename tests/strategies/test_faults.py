@@ -16,13 +16,14 @@ from support import QUICK, TappedGrid, final_hash, quick_run, rounds_of, run_on_
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.arrays import clip_change, read_arrays
+from fedcausal_app.common.arrays import clip_change
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol import VERSION
 from fedcausal_app.protocol.failures import pack_error
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored.arrays import read_arrays
 
 RUN = QUICK | {"clients": 3, "method": "scaffold"}
 BIAS = "weights/head.bias"

@@ -8,7 +8,7 @@ from messages import (
 from scipy.special import softmax
 from support import TappedGrid, quick_run, rounds_of
 
-from fedcausal_app.arrays import sha256
+from fedcausal_app.common.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.server import reply_store, transport

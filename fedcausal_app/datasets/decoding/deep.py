@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from fedcausal_app.windows import Window
+from fedcausal_app.common.windows import Window
 
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 # Scanners often store 8 or 12 bits in 16. Read as 16, those would be black.

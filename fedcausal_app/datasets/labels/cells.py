@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from fedcausal_app.names import name_key
+from fedcausal_app.common.names import name_key
 
 _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}

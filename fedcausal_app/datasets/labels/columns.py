@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from fedcausal_app.common.names import set_flag, some_of
 from fedcausal_app.datasets.labels import names as known
 from fedcausal_app.datasets.labels.cells import is_flag, is_one, is_uncertain
 from fedcausal_app.datasets.labels.names import ROLES, key_of
 from fedcausal_app.datasets.labels.tables import Table, mismatch, read_table
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.names import set_flag, some_of
 from fedcausal_app.settings.schema import DataSettings
 
 _MEANINGS = {"group": "a patient", "site": "a site", "split": "a split"}

@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import NamedTuple
 
+from fedcausal_app.common.names import name_key, set_flag
 from fedcausal_app.datasets.labels import cells
 from fedcausal_app.datasets.labels.columns import Roles
 from fedcausal_app.datasets.labels.names import key_of, unmarked
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.names import name_key, set_flag
 from fedcausal_app.settings.schema import DataSettings
 
 UNCERTAIN = "its finding is uncertain"

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from unicodedata import normalize
 from urllib.parse import unquote
 
+from fedcausal_app.common.names import with_example
 from fedcausal_app.datasets.images import SUFFIXES
 from fedcausal_app.datasets.masks import is_mask_folder
 from fedcausal_app.datasets.walk import find_images
 from fedcausal_app.errors import InputError
-from fedcausal_app.names import with_example
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 _Parts = tuple[str, ...]
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from fedcausal_app.common.names import name_key
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.names import name_key
 from fedcausal_app.settings.schema import DataSettings
 
 ROLES = ("path", "label", "site", "split", "group")

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import combinations, islice
 
+from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.datasets.records import Record
-from fedcausal_app.names import name_key, spellings
 
 _SHORTEST_WORD, _LONGEST_LABEL, _MOST_PAIRS = 4, 100, 10
 _RARE = 0.25  # of the other spelling's images

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.errors import InputError, as_input_error
-from fedcausal_app.storage import decode_text
+from fedcausal_app.stored.files import decode_text
 
 _WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}

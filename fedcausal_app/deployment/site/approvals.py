@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedcausal_app.deployment.site.record import Record
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import damaged, read_json, write_json
+from fedcausal_app.stored.files import damaged, read_json, write_json
 
 Decision = Literal["approved", "declined"]
 SHORT = 12  # characters of an id, as people see and type it

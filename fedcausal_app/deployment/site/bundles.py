@@ -13,7 +13,7 @@ from typing import Any, Self
 from packaging.requirements import Requirement
 
 from fedcausal_app.errors import DeclinedError, one_line
-from fedcausal_app.storage import json_sha256
+from fedcausal_app.stored.files import json_sha256
 
 COMPONENTS = {
     "serverapp": "fedcausal_app.server_app:app",

@@ -7,15 +7,15 @@ from flwr.app import Error, Message
 
 from fedcausal_app._flower.fleet import Submission
 from fedcausal_app.clients.profile import SiteProfile
+from fedcausal_app.common.names import some_of
 from fedcausal_app.deployment.site.approvals import SHORT, Approvals, Proposal
 from fedcausal_app.deployment.site.bundles import Bundle
 from fedcausal_app.deployment.site.terms import Terms
 from fedcausal_app.errors import DeclinedError
-from fedcausal_app.names import some_of
 from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED
 from fedcausal_app.protocol.packing import VersionError, unpack_fields
 from fedcausal_app.protocol.requests import REQUESTS
-from fedcausal_app.storage import json_sha256, timestamp
+from fedcausal_app.stored.files import json_sha256, timestamp
 
 Answer = Literal["accepted", "awaiting approval", "declined"]
 _FOREIGN_CODE = "This run brings code, which can send anything that the site's user can read."

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcausal_app.clients.received import MODELS
 from fedcausal_app.errors import InputError
-from fedcausal_app.storage import read_json
+from fedcausal_app.stored.files import read_json
 
 
 def list_models(state: Path) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from fedcausal_app._flower.fleet import Fleet, connected
 from fedcausal_app._flower.grids import ensure_identity
 from fedcausal_app.clients.profile import SiteProfile, read_profile
 from fedcausal_app.clients.progress import Progress
+from fedcausal_app.common.names import printable
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.site.approvals import SHORT, Approvals
 from fedcausal_app.deployment.site.gate import Gate, Verdict
@@ -24,7 +25,6 @@ from fedcausal_app.deployment.site.record import Record
 from fedcausal_app.deployment.site.replies import describe_reply, in_words
 from fedcausal_app.deployment.site.work import Work
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.names import printable
 from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, MACHINE_FAILED, discreet
 from fedcausal_app.protocol.packing import pack
 from fedcausal_app.protocol.requests import StatusRequest

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from fedcausal_app.errors import DamagedFileError, RunError
-from fedcausal_app.storage import (
+from fedcausal_app.stored.files import (
     FORMAT,
     check_format,
     file_sha256,

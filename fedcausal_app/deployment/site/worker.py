@@ -16,9 +16,9 @@ import psutil
 from flwr.app import RecordDict
 
 from fedcausal_app.clients.relay import receive, send
+from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
-from fedcausal_app.storage import read_json
+from fedcausal_app.stored.files import read_json
 
 if TYPE_CHECKING:
     from fedcausal_app.clients.runtime import SiteRuntime

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from fedcausal_app.events import Event, listening
+from fedcausal_app.common.events import Event, listening
 from fedcausal_app.inference.model import Model, Prediction
 from fedcausal_app.inference.reading import Read, Source
 

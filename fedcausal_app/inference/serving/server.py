@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import uvicorn
 
+from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import tell
 from fedcausal_app.inference.serving.connection import TimedConnection
 from fedcausal_app.inference.serving.guard import is_loopback
 

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from torch import nn
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.models.libraries.hub import offline
 from fedcausal_app.models.libraries.text_tower import TextTower
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.storage import file_sha256_once, json_sha256, visible_files
+from fedcausal_app.stored.files import file_sha256_once, json_sha256, visible_files
 
 _SMALL_FILES = (".json", ".txt", ".model")
 

@@ -11,12 +11,12 @@ from typing import Any
 import open_clip
 from torch import Tensor, nn
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models.libraries.base import Network
 from fedcausal_app.models.libraries.hub import from_hub
 from fedcausal_app.models.libraries.text_tower import TextTower
-from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _PIXEL_KEYS = ("mean", "std", "interpolation", "resize_mode")

@@ -9,11 +9,11 @@ from timm.data.config import resolve_model_data_config
 from timm.models._hub import download_cached_file, load_model_config_from_path
 from torch import nn
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models.libraries.base import Network
 from fedcausal_app.models.libraries.hub import from_hub
-from fedcausal_app.preprocessing import Preprocessing
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torchvision import models
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import unknown
 from fedcausal_app.models.libraries.base import Network
-from fedcausal_app.preprocessing import Preprocessing
 
 
 class TorchvisionNetwork(Network):

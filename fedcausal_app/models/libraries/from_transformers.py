@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import image_processors
 from fedcausal_app.models.libraries.base import Network
 from fedcausal_app.models.libraries.hub import from_hub, offline
 from fedcausal_app.models.libraries.text_tower import TextTower
-from fedcausal_app.preprocessing import Preprocessing
 
 _FILES = (["model.safetensors", "pytorch_model.bin"], ["config.json"], ["preprocessor_config.json"])
 _TEXT_FAMILIES = ("clip", "siglip")  # by `model_type`; SigLIP 2 at a fixed size is a siglip

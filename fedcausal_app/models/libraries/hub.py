@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from fedcausal_app.context import assigned
+from fedcausal_app.common.events import assigned
 
 # The encoders that the package or its manual names, each at the commit that was measured.
 _TESTED = {

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.fitting import to_pixels
-from fedcausal_app.preprocessing import Preprocessing
 
 Process = Callable[[Image.Image], NDArray[np.float64]]  # gives (3, size, size)
 # The mean gap in brightness, from 0 to 1. Resizing libraries differ by about a fifth of this.

@@ -2,17 +2,11 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
-
-from fedcausal_app.storage import FORMAT, atomic, check_format, damaged
 
 Arrays = dict[str, NDArray[Any]]
 Value = TypeVar("Value")  # an array or a tensor
@@ -96,34 +90,3 @@ def select(arrays: Mapping[str, Value], group: str) -> dict[str, Value]:
         for name, array in arrays.items()
         if name.startswith(prefix)
     }
-
-
-def write_arrays(
-    path: Path, arrays: Arrays, sole_writer: bool = True, checked: bool = False
-) -> None:
-    """Write a safetensors file atomically. If `checked`, a checksum in it reveals damage."""
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {"format": str(FORMAT)} | ({"crc32": _checksum(contiguous)} if checked else {})
-    with atomic(path, sole_writer) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(contiguous, metadata))
-
-
-def read_arrays(path: Path) -> Arrays:
-    """Read what `write_arrays` wrote. Raises `DamagedFileError` if it is missing or damaged."""
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            check_format(metadata.get("format"), path)
-            arrays = {name: file.get_tensor(name) for name in names}
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise damaged(path, error) from error
-    if "crc32" in metadata and metadata["crc32"] != _checksum(arrays):
-        raise damaged(path, ValueError("its checksum is wrong"))
-    return arrays
-
-
-def _checksum(arrays: Arrays) -> str:
-    value = 0
-    for name in sorted(arrays):
-        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
-    return str(value)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.stored.files import cache_folder
 
 SUPERLINK = (sys.executable, "-P", "-m", "fedcausal_app._flower.superlink")
 # Ray's sockets lie 70 characters below the scratch folder, and their paths may have 103 at most.

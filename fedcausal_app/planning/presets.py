@@ -7,9 +7,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import warn_once
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
-from fedcausal_app.events import warn_once
 from fedcausal_app.methods import registry
 from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published, names_of
 from fedcausal_app.settings.files import read_shipped, shipped
@@ -33,7 +33,7 @@ from fedcausal_app.settings.schema import (
     Settings,
     TrainingSettings,
 )
-from fedcausal_app.trust import check_config
+from fedcausal_app.settings.trust import check_config
 
 CLIP = "open_clip:ViT-B-32/openai"
 

@@ -4,16 +4,14 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from torch import nn
-
+from fedcausal_app.common.preprocessing import Preprocessing
+from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.tuning import TunedBackbone
-from fedcausal_app.preprocessing import Preprocessing
-from fedcausal_app.seeds import derive_seed
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 
@@ -71,9 +69,3 @@ def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, B
 def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:
     """The model's backbone where the pretrained weights stay frozen. It holds none of them."""
     return TunedBackbone(encoder.load(), settings) if settings.is_tuned else CachedBackbone(encoder)
-
-
-def frozen_names(model: nn.Module) -> list[str]:
-    """The model's weights that take no gradient. They stay in it, but need not travel."""
-    parameters, weights = model.named_parameters(remove_duplicate=False), model.state_dict()
-    return [name for name, one in parameters if not one.requires_grad and name in weights]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
+from fedcausal_app.common.events import warn_once
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.events import warn_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GPU_FLAG = '--federation-config "client-resources-num-gpus=0.5"'

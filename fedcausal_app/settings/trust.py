@@ -10,11 +10,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError, import_named
-from fedcausal_app.events import tell
 from fedcausal_app.settings.layers import gather, names_python_object
 from fedcausal_app.settings.schema import DataSettings
-from fedcausal_app.storage import user_path
+from fedcausal_app.stored.files import user_path
 
 _MARKS = ("rounds.jsonl", "comparison.json")  # of a run's and of a comparison's folder
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedcausal_app.storage import cache_folder
+from fedcausal_app.stored.files import cache_folder
 
 # The cache's folders, and the files in each that a run can make again. Hashes name them, so that
 # a user's own files in such a folder are left alone.

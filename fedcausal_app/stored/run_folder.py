@@ -11,13 +11,10 @@ from typing import Any
 
 import yaml
 
+from fedcausal_app.common.events import tell
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import DamagedFileError, InputError, as_run_error
-from fedcausal_app.events import tell
-from fedcausal_app.settings import Settings
-from fedcausal_app.settings.files import read_yaml
-from fedcausal_app.settings.layers import flatten
-from fedcausal_app.storage import (
+from fedcausal_app.stored.files import (
     FORMAT,
     atomic,
     check_format,
@@ -27,6 +24,7 @@ from fedcausal_app.storage import (
     read_json,
     set_aside,
 )
+from fedcausal_app.stored.yaml_files import read_yaml
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone", "seen")
@@ -88,7 +86,9 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's flat settings, with what its release did in place of keys that it lacked."""
-    flat = {"compatibility": FIRST, "select-by": "accuracy"} | flatten(settings)
+    flat = {"compatibility": FIRST, "select-by": "accuracy"} | {
+        key: value for key, value in settings.items() if value not in (None, "", [])
+    }
     if "classes" not in settings:
         flat["shared-patient-numbers"] = True
         if flat.get("window", "auto") == "auto":
@@ -130,9 +130,9 @@ def validation_by_site(
     return {site: log["validation"] for site, log in logs.items() if "validation" in log}
 
 
-def _write_settings(path: Path, settings: Settings) -> None:
+def _write_settings(path: Path, settings: Mapping[str, Any]) -> None:
     # Without `out`, so that the file repeats the run in a new folder.
-    config = json.loads(json.dumps({"format": FORMAT, **settings.to_flat()}))  # plain values
+    config = json.loads(json.dumps({"format": FORMAT, **settings}))  # plain values
     del config["out"]
     with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
         mark = _REQUEST_MARK if path.name == REQUESTED else ""
@@ -148,13 +148,13 @@ def _lines(records: Sequence[dict[str, Any]]) -> str:
 
 
 class RunFolder:
-    """The folder `settings.out`, as the run that writes it uses it."""
+    """A run's folder, as the run that writes it uses it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.path = Path(settings.out)
+    def __init__(self, path: str, has_tensorboard: bool = False) -> None:
+        self.path = Path(path)
         self._records_written = 0
         # What the run would replace, beside its content.
-        self._extras = [REQUESTED, "error.txt", *(["tensorboard"] if settings.tensorboard else [])]
+        self._extras = [REQUESTED, "error.txt", *(["tensorboard"] if has_tensorboard else [])]
 
     def check_free(self, names: Sequence[str] = _CONTENT) -> None:
         """Refuse a place where a run would overwrite something, or could not be written."""
@@ -172,7 +172,7 @@ class RunFolder:
             raise InputError(f"{existing} is not a folder that can be written. Change 'out'.")
 
     @contextmanager
-    def requested(self, settings: Settings) -> Iterator[None]:
+    def requested(self, settings: Mapping[str, Any]) -> Iterator[None]:
         """Note the settings at once, so that a run that is killed while it starts can resume.
 
         Bad input leaves nothing behind.
@@ -193,7 +193,7 @@ class RunFolder:
         busy = f"Another run is writing {self.path}. Wait for it to end."
         return locked(self.path, busy, _LOCK_SECONDS if wait else 0)
 
-    def claim(self, settings: Settings, records: Sequence[dict[str, Any]] = ()) -> None:
+    def claim(self, settings: Mapping[str, Any], records: Sequence[dict[str, Any]] = ()) -> None:
         """Write `config.yaml` and the rounds so far. The caller holds the lock."""
         _write_settings(self.path / "config.yaml", settings)
         with atomic(self.path / "rounds.jsonl", sole_writer=True) as scratch:

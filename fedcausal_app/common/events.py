@@ -4,13 +4,12 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from fedcausal_app.context import assigned
 from fedcausal_app.errors import InputError, RunError
 
 Event = dict[str, Any]
@@ -100,3 +99,13 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{max(round(seconds), 1)} s"
     return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} hours"
+
+
+@contextmanager
+def assigned(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Set `variable` to `value` within the block, and restore it afterwards."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,1 @@
+"""From the settings that a user asked for to the plan that a run follows."""
