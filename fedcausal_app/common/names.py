@@ -37,6 +37,11 @@ def folder_name(name: str) -> str:
     return f"{readable}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 site" or "1,200 images". `plural` is for nouns that take more than an s."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def some_of(names: Iterable[str], most: int = 8) -> str:
     """The first `most` names in sorted order, for a message: "a, b and 3 more"."""
     listed = sorted(names)
