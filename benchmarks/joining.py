@@ -27,7 +27,7 @@ def timed(call: Callable[[], Run]) -> tuple[Run, str]:
 def main(data: str, target: str, *pairs: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         own = {"data": data, "target": target, "set": pairs, "engine": "inline", "report": False}
-        run = partial(fedcausal_app.run, progress=False, trust_code=False, **own)
+        run = partial(fedcausal_app.run, dry_run=False, progress=False, trust_code=False, **own)
         update = partial(fedcausal_app.update, progress=False)
         whole, figures = timed(partial(run, out=f"{scratch}/all"))
         print(f"| | Source validation | Target | Seconds |\n|---|---|---|---|\n| all | {figures} |")

@@ -21,7 +21,7 @@ from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.common.hardware import autocast, choose_precision
 from fedcausal_app.datasets import Split
 from fedcausal_app.methods import registry
-from fedcausal_app.planning.plan import backbone_over, make_plan
+from fedcausal_app.planning.plan import Plan, backbone_over, with_backbone
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.families import ASPECTS
 
@@ -34,7 +34,7 @@ given: dict[str, Any] = {
     "data": ".",
 }
 given |= {"interventions": ",".join(ASPECTS), "average_views": 0, "local_steps": STEPS}
-plan, _ = make_plan("", resolve(given | {"set": sys.argv[1:]}), False)
+plan, _ = with_backbone(Plan(resolve(given | {"set": sys.argv[1:]})))
 settings, size = plan.settings, plan.preprocessing.size
 torch.set_num_threads(settings.threads or torch.get_num_threads())
 precision, count = choose_precision(settings.precision, CPU, True), settings.batch_size

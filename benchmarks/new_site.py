@@ -31,7 +31,7 @@ from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.monitoring import measure_drift
 from fedcausal_app.inference.refitting import corrected
 from fedcausal_app.models.views import Views
-from fedcausal_app.planning.plan import make_plan
+from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.planning.presets import resolve
 
 SPLITS, LABELLED, MONITORED = 100, 100, 50
@@ -50,7 +50,7 @@ class HeldOut:
 @torch.no_grad()
 def held_out(run: Path) -> HeldOut:
     settings, model = resolve({"config": run / "config.yaml"}), fedcausal_app.load(run, "cpu")
-    plan, data = make_plan("", settings, False)[0], open_data(settings)
+    plan, data = with_backbone(Plan(settings))[0], open_data(settings)
     assert plan.encoder
     assert settings.frozen
     encoder = SiteEncoder(plan.encoder, Views(), torch.device("cpu"), settings.precision)

@@ -7,7 +7,7 @@ protocol: {kind: colored, kinds-per-class: 2}
 rules:
   - settings: {select-by: accuracy}  # as the papers do
   - settings: {clients: 10, backbone: mlp, augment: none, feduni.texture: 0, fedcausal.texture: 0}
-  - when: {compatibility: ["0.2"], method: [fedcausal], frozen: [true]}  # the shortcut is a colour
+  - when: {method: [fedcausal], frozen: [true]}  # the shortcut is a colour
     settings: {interventions: recolour}
   - when: {frozen: [false]}
     settings:

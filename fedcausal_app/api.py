@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.common.events import EventSink, emit, listening
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import check_not_input, free_path, user_path
 
@@ -21,7 +20,9 @@ if TYPE_CHECKING:
     from fedcausal_app.inference.monitoring import Drift
 
 
-def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> Run:
+def run(
+    *, dry_run: bool = False, progress: bool = True, trust_code: bool = False, **settings: Any
+) -> Run:
     """Train, select and test, as `fedcausal run` does.
 
     Each keyword is a setting, with `_` for `-`. A method's own go in a dict:
@@ -34,11 +35,11 @@ def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> 
     # First, so that a typo fails before the slow imports.
     resolved = resolve(_with_exported_data(settings), trust_code=trust_code)
 
-    from fedcausal_app.engines import launch
+    from fedcausal_app.engines import launch, show_plan
     from fedcausal_app.experiment.folder import Run
 
     with _progress(progress) as report:
-        launch(resolved, report)
+        (show_plan if dry_run else launch)(resolved, report)
     return Run(Path(resolved.out))
 
 
@@ -124,12 +125,12 @@ def compare(
     if config := settings.get("config"):
         check_config(config, settings | {"method": methods or recipe}, trust_code)
     # One run's config.yaml can then serve as the base of a comparison.
-    own = {key: common.pop(key, None) for key in ("method", "target", "seed", "out")}
-    values = {"methods": methods or own["method"], "targets": target or own["target"]}
-    values |= {"seeds": own["seed"] if seeds is None else seeds, "settings": common}
+    of_one_run = {key: common.pop(key, None) for key in ("method", "target", "seed", "out")}
+    values = {"methods": methods or of_one_run["method"], "targets": target or of_one_run["target"]}
+    values |= {"seeds": of_one_run["seed"] if seeds is None else seeds, "settings": common}
     given = parse_recipe(values | {"grid": grid, "sweep": sweep, "tune-on": tune_on})
     recipes = read_recipes(os.fspath(recipe)) if recipe else [Recipe()]
-    folder = Path(os.path.abspath(user_path(out or own["out"] or new_run_folder("compare"))))
+    folder = Path(os.path.abspath(user_path(out or of_one_run["out"] or new_run_folder("compare"))))
 
     from fedcausal_app.comparison.running import Comparer, Comparison
 
@@ -167,12 +168,12 @@ def inspect(
         named = filter(None, [given.data, settings.get("config")])
         check_not_input(page, [*named, *collection.files()], "--html")
     inspection = Inspection(collection, given)
-    found = inspection.summary()
+    summary = inspection.summary()
     if page:
         from fedcausal_app.experiment.previewing import write_preview
 
-        write_preview(inspection, found, flags, page)
-    return found
+        write_preview(inspection, summary, flags, page)
+    return summary
 
 
 def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
@@ -186,10 +187,10 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
     connection = find_connection(given["engine"])
 
     from fedcausal_app.engines.remote import count_remotely
-    from fedcausal_app.experiment.census import CHEAPEST
-    from fedcausal_app.planning.presets import resolve
+    from fedcausal_app.planning.presets import given_settings
 
-    return count_remotely(connection, resolve(given | CHEAPEST), emit)
+    no_model = {"method": "fedavg", "backbone": "auto", "tune": "auto"}
+    return count_remotely(connection, given_settings(given | no_model), emit)
 
 
 def status(engine: str | os.PathLike[str]) -> dict[str, Any]:
@@ -210,8 +211,7 @@ def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     from fedcausal_app.datasets.python import export_dataset
 
-    release: Release = FIRST if str(settings.get("compatibility")) == FIRST else LATEST
-    return settings | {"data": export_dataset(data, release)}
+    return settings | {"data": export_dataset(data)}
 
 
 def load(
@@ -337,5 +337,9 @@ def write_report(
     """Write the report of a run or a comparison, as `fedcausal report` does."""
     from fedcausal_app.experiment.reporting import report_on
 
-    page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
-    return report_on(user_path(folder), page, own, other, backbone, trust_code, pictures, settings)
+    page, site_images, other = (
+        user_path(path) if path else None for path in (out, images, baseline)
+    )
+    return report_on(
+        user_path(folder), page, site_images, other, backbone, trust_code, pictures, settings
+    )

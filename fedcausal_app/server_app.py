@@ -15,9 +15,9 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resuming import check_not_revoked, stored_settings
-from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.experiment.running import report_plan, run_experiment
 from fedcausal_app.experiment.updating import updated_settings
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.presets import resolve, with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather
 
@@ -44,9 +44,11 @@ def main(grid: Grid, context: Context) -> None:
             with listening(report):
                 settings = updated_settings(Path(update.pop("run")), **update)
         elif order:
-            settings = Settings.from_flat(order["settings"])
+            settings = with_defaults(order["settings"])
         else:
             settings = resolve(config, is_deployed=is_remote(grid))
+        if order.get("dry-run"):
+            return report_plan(settings, grid, report)
         _check_place(Path(settings.out))
         if not order and not is_remote(grid):  # `flwr run`, simulating on this machine
             with listening(report):

@@ -25,7 +25,7 @@ rules:
     settings: {backbone: cnn}
   - when: {frozen: [true]}
     settings: {rounds: 10}
-  - when: {compatibility: ["0.2"], method: [promptfl]}  # each step passes the text tower
+  - when: {method: [promptfl]}  # each step passes the text tower
     settings: {batch-size: 128}
   - when: {frozen: [true], backbone: ["timm:resnet*", "torchvision:resnet*"]}
     settings: {image-size: 160}

@@ -34,7 +34,7 @@ rules:
       lr-schedule: constant
       adam-beta2: 0.98
       weight-decay: 0.02
-  - when: {compatibility: ["0.2"], method: [fedcausal], frozen: [true]}
+  - when: {method: [fedcausal], frozen: [true]}
     settings: {tune: head}
   - when: {frozen: [false], text: [true]}  # its baselines, which train CLIP's image tower
     settings: *on-clip

@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     def rank(item):
         if item.get_closest_marker("ray") or item.get_closest_marker("hub"):
             return 0
-        return 1 if {"methods", "comparison", "report"} & {*item.path.parts} else 2
+        return 1 if {"methods", "planning", "comparison", "report"} & {*item.path.parts} else 2
 
     items.sort(key=rank)
 

@@ -7,6 +7,7 @@ import typer
 from fedcausal_app import api
 from fedcausal_app.cli import flags
 from fedcausal_app.cli.flags import flag
+from fedcausal_app.common.names import counted
 from fedcausal_app.errors import RunError
 
 
@@ -46,4 +47,4 @@ def compare(
     """Run methods over targets, seeds and settings, and write the tables."""
     comparison = api.compare(**flags.keywords(context))
     if comparison.failed:
-        raise RunError(f"{comparison.failed} run(s) failed. The same command tries them again.")
+        raise RunError(f"{counted(comparison.failed, 'run')} failed. The same command tries again.")

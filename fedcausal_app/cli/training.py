@@ -29,6 +29,9 @@ def run(
     config: flags.Config = None,
     pairs: flags.Pairs = None,
     out: Annotated[str | None, flag("FOLDER", "The run's folder (a new one in runs/).")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and its reasons, and train nothing.")
+    ] = False,
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Train, keep the best round on source validation data, and test it."""
@@ -97,7 +100,9 @@ def demo() -> None:
             launch(resolve({"method": method, "out": folder / method}), report)
         scores.append(dict(scores_of(Run(folder / method).result)))
 
-    rows = [[name, *(percent(one[name]["accuracy"]) for one in scores)] for name in scores[0]]
+    rows = [
+        [name, *(percent(by_test[name]["accuracy"]) for by_test in scores)] for name in scores[0]
+    ]
     console = plain_console()
     console.print(table(["Accuracy", *methods], rows))
     console.print(

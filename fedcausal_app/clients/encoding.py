@@ -1,17 +1,14 @@
 """Work on a site's images that is done once: a frozen encoder's features, and fixed views."""
 
 import hashlib
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from fedcausal_app.common.events import Job
 from fedcausal_app.common.hardware import autocast
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import SiteData, Split
 from fedcausal_app.datasets.feature_cache import FeatureCache, Features
 from fedcausal_app.datasets.types import Indices, Pixels, Store
@@ -99,46 +96,30 @@ class SiteEncoder:
         """The features of one view of each image. What the cache lacks is computed and kept."""
         return self._fill(site, images, _digests(images.store, images.rows), view, views)
 
-    def cost(self) -> tuple[float, float]:
-        """The floating-point operations for one image, and the seconds that it takes here."""
-        size = self._encoder.preprocessing.size
-        blank = np.zeros((1, 3, size, size), np.uint8)
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            # The counter does not know the quickened network's operations.
-            self._encoder.load().to(self._device)(to_inputs(blank, self._device))
-        times = []
-        batch = min(max(self._batch // 4, 1), 64)
-        for _ in range(2):  # the first pass is slower
-            started = time.perf_counter()
-            self._run(blank, 0, self._views, batch)
-            times.append((time.perf_counter() - started) / batch)
-        return counter.get_total_flops(), min(times)
-
     def _fill(
         self, site: str, images: Split, digests: list[bytes], view: int, views: Views
     ) -> Features:
         batch = self._batch_for(images)
         cache = self._cache(view, views, batch)
-        found = np.empty((len(images), self._encoder.width), np.float32)
-        if not cache.read(digests, found):  # without a lock, so the cache may be read-only
-            return found
+        features = np.empty((len(images), self._encoder.width), np.float32)
+        if not cache.read(digests, features):  # without a lock, so the cache may be read-only
+            return features
         with cache.locked(digests):
-            missing = cache.read(digests, found)  # another process may have added some
+            missing = cache.read(digests, features)  # another process may have added some
             job = Job(f"Encoding {site}, view {view}" if view else f"Encoding {site}", len(missing))
             size = _BATCHES_IN_A_SHARD * self._batch
             for start in range(0, len(missing), size):
                 shard = missing[start : start + size]
                 for offset in range(0, len(shard), batch):
                     some = np.array(shard[offset : offset + batch])
-                    found[some] = self._run(images.inputs(some), view, views, batch)
+                    features[some] = self._run(images.inputs(some), view, views, batch)
                     job.advance(len(some))
-                cache.write([digests[position] for position in shard], found[shard])
-        return found
+                cache.write([digests[position] for position in shard], features[shard])
+        return features
 
     def _batch_for(self, images: Split) -> int:
         """Too few images to fill a batch get a smaller one, so that less of it is padding."""
-        is_few = len(images) < self._batch and self._encoder.compatibility != FIRST
-        return max(self._batch // 8, 1) if is_few else self._batch
+        return max(self._batch // 8, 1) if len(images) < self._batch else self._batch
 
     def _cache(self, view: int, views: Views, batch: int) -> FeatureCache:
         counterfactual = view and [view, astuple(views.mix) if views.mix else views.texture]
@@ -154,8 +135,7 @@ class SiteEncoder:
     def _loaded(self) -> Backbone:
         if self._network is None:
             self._network = self._encoder.load().to(self._device)
-            if self._encoder.compatibility != FIRST:
-                quicken(self._network, self._device, self._precision)
+            quicken(self._network, self._device, self._precision)
         return self._network
 
     def _run(self, pixels: Pixels, view: int, views: Views, batch: int) -> Features:

@@ -11,17 +11,16 @@ import torch
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.common import hardware
 from fedcausal_app.common.events import duration, tell
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, open_data
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.methods.decisions import open_settings
-from fedcausal_app.methods.scouting import probed_at_each
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.interventions import FAMILIES
 from fedcausal_app.models.quick import quicken
-from fedcausal_app.planning.plan import Plan, make_plan
+from fedcausal_app.planning.plan import Plan, with_backbone
+from fedcausal_app.planning.planner import interventions_are_open
+from fedcausal_app.planning.survey import images_to_probe
 from fedcausal_app.settings import Settings
 
 Missing = set[tuple[int, bytes]]  # pairs of a view and an image's hash
@@ -30,7 +29,7 @@ _SAMPLE = 4  # images that are timed
 _LONG = 60  # seconds, from which quicker ways are worth a mention
 _SMALL_ENCODER = 30e6  # parameters
 # Settings that decide which images are encoded, and how.
-_DECISIVE = {"data", "domains", "target", "images_per_domain", "severity", "compatibility"}
+_DECISIVE = {"data", "domains", "target", "images_per_domain", "severity"}
 _DECISIVE |= {"backbone", "pretrained", "image_size", "precision"}
 
 
@@ -49,7 +48,7 @@ def announce_encoding(runs: Iterable[Settings]) -> None:
             )
             if key not in seen and hardware.choose_device(settings.device).type == "cpu":
                 seen.add(key)
-                forecast.add(make_plan("", settings, False)[0], open_data(settings))
+                forecast.add(with_backbone(Plan(settings))[0], open_data(settings))
     forecast.announce()
 
 
@@ -65,14 +64,14 @@ class EncodingForecast:
         """Count what one run would have to encode."""
         assert plan.encoder
         method, precision = registry.create(plan.settings), _precision(plan)
-        views, is_open = method.views, "interventions" in open_settings(method)
+        views, is_open = method.views, interventions_are_open(plan.settings)
         skips = not method.reads_training_images
         encoder = SiteEncoder(plan.encoder, views, torch.device("cpu"), precision, skips)
         key = repr((plan.encoder, precision))
         for site in [*data.sources, *data.targets]:
             missing = encoder.missing(data.load(site, plan.preprocessing))
             if is_open:
-                probed = probed_at_each(len(data.sources)) if site in data.sources else 0
+                probed = images_to_probe(len(data.sources)) if site in data.sources else 0
                 missing = _with_views_to_come(missing, views.train, probed)
             if missing:
                 self._missing[key] |= missing
@@ -96,7 +95,7 @@ class EncodingForecast:
 
     def _quicker_ways(self, network: Backbone) -> list[str]:
         ways = ["a GPU"]
-        if sum(one.numel() for one in network.parameters()) > _SMALL_ENCODER:
+        if sum(parameter.numel() for parameter in network.parameters()) > _SMALL_ENCODER:
             ways.append("the smaller --backbone hf:facebook/dinov2-small with --preset cpu")
         else:
             ways.append("a lower --image-size")
@@ -122,8 +121,7 @@ def _precision(plan: Plan) -> str:
 def _seconds_an_image(network: Backbone, plan: Plan) -> float:
     """With all the cores that the run will use, however it divides them among its sites."""
     settings, size = plan.settings, plan.preprocessing.size
-    if settings.compatibility != FIRST:
-        quicken(network, torch.device("cpu"), _precision(plan))
+    quicken(network, torch.device("cpu"), _precision(plan))
     is_one_process = settings.engine == "inline" and settings.threads
     with (
         hardware.using_threads(settings.threads if is_one_process else joblib.cpu_count()),

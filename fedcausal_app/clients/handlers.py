@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
+from fedcausal_app.clients.survey import answer_survey
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.common import hardware
 from fedcausal_app.common.arrays import join, sha256
@@ -44,6 +45,11 @@ def respond(runtime: SiteRuntime, request: requests.Request) -> replies.Reply:
 
 
 def _fits_role(runtime: SiteRuntime, request: requests.SiteRequest) -> bool:
+    if isinstance(request, requests.SurveyRequest | requests.CountRequest):
+        is_planned = runtime.plan.vets_interventions or isinstance(request, requests.CountRequest)
+        return is_planned and request.site in runtime.data.sources
+    if runtime.plan.is_draft:
+        return False
     if isinstance(request, requests.FrozenWeightsRequest | requests.Delivery):
         return True
     return isinstance(request, requests.TestRequest) != (request.site in runtime.data.sources)
@@ -87,13 +93,13 @@ def _frozen_weights(
 ) -> replies.FrozenWeightsReply:
     if request.weights:
         runtime.frozen_weights.keep(request.weights)
-    found = runtime.frozen_weights.find(request.frozen_sha256, request.classes)
-    return replies.FrozenWeightsReply(is_held=found is not None)
+    weights = runtime.frozen_weights.find(request.frozen_sha256, request.classes)
+    return replies.FrozenWeightsReply(is_held=weights is not None)
 
 
 def _count(runtime: SiteRuntime, request: requests.CountRequest) -> replies.ClassCounts:
-    own = {name_key(name): n for name, n in runtime.counts(request.site)["train"].items()}
-    counts = [own.get(name_key(name), 0) for name in request.classes]
+    by_key = {name_key(name): n for name, n in runtime.counts(request.site)["train"].items()}
+    counts = [by_key.get(name_key(name), 0) for name in request.classes]
     return replies.ClassCounts(sums={"counts": np.array(counts)})
 
 
@@ -154,14 +160,14 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
                 temperatures = np.array(request.temperatures)
                 of_predictions[str(number)] = examined.prediction_sums(temperatures)
                 of_features[str(number)] = examined.feature_sums(calibration)
-        found = examined.log_probabilities
-        tests[name] = score_split(found, split) | {"auc": auc(found, split.labels)}
+        outputs = examined.log_probabilities
+        tests[name] = score_split(outputs, split) | {"auc": auc(outputs, split.labels)}
         if runtime.settings.adapt:
             tests[name]["adaptation"] = examined.adaptation
         if len(whole) - len(split) >= runtime.least_images:
             tests[name] |= _with_copies(runtime, local, whole)
         if name == request.site:  # not a benchmark's tests at each p, which are made to mislead
-            mixed_up += find_mixed_up(found, split.labels, runtime.least_images)
+            mixed_up += find_mixed_up(outputs, split.labels, runtime.least_images)
     return replies.TestReply(
         tests=tests,
         prediction_sums=join(of_predictions),
@@ -173,9 +179,9 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
 def _with_copies(runtime: SiteRuntime, local: SiteRound, whole: Split) -> replies.Scores:
     """The scores as most papers give them: on all of a test's images."""
     with seeded(local.seed("predict"), runtime.device):
-        found = runtime.examine(local, whole, runtime.settings.adapt).log_probabilities
-    accuracy = score(found, whole.labels)["accuracy"]
-    return {"accuracy_with_copies": accuracy, "auc_with_copies": auc(found, whole.labels)}
+        outputs = runtime.examine(local, whole, runtime.settings.adapt).log_probabilities
+    accuracy = score(outputs, whole.labels)["accuracy"]
+    return {"accuracy_with_copies": accuracy, "auc_with_copies": auc(outputs, whole.labels)}
 
 
 def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies.AnalysisSums:
@@ -201,6 +207,7 @@ _HANDLERS: dict[type[requests.Request], Callable[[SiteRuntime, Any], replies.Rep
     requests.InitialWeightsRequest: _initial_weights,
     requests.FrozenWeightsRequest: _frozen_weights,
     requests.CountRequest: _count,
+    requests.SurveyRequest: answer_survey,
     requests.Question: _answer,
     requests.TrainRequest: _train,
     requests.ValidationRequest: _validate,

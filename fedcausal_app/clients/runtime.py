@@ -16,7 +16,6 @@ from fedcausal_app.common import hardware
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.names import folder_name
 from fedcausal_app.common.seeds import derive_seed
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, SiteData, Split
 from fedcausal_app.datasets.domains import DomainData
 from fedcausal_app.datasets.pooled import PooledData
@@ -29,7 +28,8 @@ from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, frozen_names, to_tensors
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.planning.plan import Plan, backbone_over, make_plan
+from fedcausal_app.models.views import Views
+from fedcausal_app.planning.plan import Plan, backbone_over, with_backbone
 from fedcausal_app.privacy.budget import check_outweighs_noise
 from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
@@ -46,9 +46,9 @@ class SiteRuntime:
     least_images = 1  # that a sum may describe, if the server sees this site's own
 
     def __init__(self, plan: Plan, data: FederatedData, state: Path, secret: bytes = b"") -> None:
-        method = registry.create(plan.settings)
-        self.plan, self.data = plan, data
-        self.settings, self.views = method.settings, method.views
+        self.plan, self.data, self.settings = plan, data, plan.settings
+        method = None if plan.is_draft else registry.create(plan.settings)
+        self.views = method.views if method else Views()
         self.policy = PrivacyPolicy.of(self.settings)
         self.device = hardware.choose_device(self.settings.device)
         self.precision = hardware.choose_precision(
@@ -56,12 +56,10 @@ class SiteRuntime:
         )
         self.encoder: SiteEncoder | None = None
         if plan.encoder:
-            skips = not method.reads_training_images
+            skips = bool(method and not method.reads_training_images)
             self.encoder = SiteEncoder(plan.encoder, self.views, self.device, self.precision, skips)
         # Whether features replace the images. If not, the encoder's are computed on demand.
-        self.holds_features = bool(
-            self.settings.frozen and plan.encoder and not method.needs_pixels
-        )
+        self.holds_features = bool(self.settings.frozen and plan.encoder and not plan.is_draft)
         self.frozen_weights = FrozenWeights(state / folder_name(plan.run_id), self._own_weights)
         self.frozen_names: list[str] = []  # as the model was built, whatever a method does later
         self.examined: dict[tuple[str, str], Examination] = {}  # between an analysis's two passes
@@ -111,18 +109,32 @@ class SiteRuntime:
         """The site's images, by split and class."""
         data = self._load(site)
         return {
-            name: _count(one.without_copies(), data.classes) for name, one in data.splits.items()
+            name: _count(split.without_copies(), data.classes)
+            for name, split in data.splits.items()
         }
 
-    def begin(self, request: SiteRequest) -> SiteRound:
-        """The site's view of a round, with the request's weights in the model."""
-        site, classes = request.site, request.classes
-        data, model = self._load(site), self.model(classes)
+    @property
+    def least_in_a_sum(self) -> int:
+        """The fewest of this site's images that one of its sums may describe."""
+        return 1 if self.policy.is_secure else self.least_images
+
+    def splits(self, request: SiteRequest) -> dict[str, Split]:
+        """The site's images, labelled by the request's classes."""
+        site, data = request.site, self._load(request.site)
         if request.fingerprint != self._fingerprints[site]:
             raise RefusalError(
                 f"The images of site {site!r}, or its state folder, have changed since the run "
                 "began. Restore them, or start a new run."
             )
+        return {
+            name: split.relabel(data.classes, request.classes)
+            for name, split in data.splits.items()
+        }
+
+    def begin(self, request: SiteRequest) -> SiteRound:
+        """The site's view of a round, with the request's weights in the model."""
+        site, classes = request.site, request.classes
+        splits, model = self.splits(request), self.model(classes)
         self._keep_seen(site)
         model.set_weights(request.weights)
         model.zero_grad()
@@ -132,7 +144,7 @@ class SiteRuntime:
             steps = settings.local_steps * len(self.data.members)
             settings = settings.model_copy(update={"local_steps": steps})
         # Not in fp16, where a prompt's gradient would need scaling.
-        is_text_halved = self.precision == "bf16" and settings.compatibility != FIRST
+        text_precision = "bf16" if self.precision == "bf16" else "fp32"
         return SiteRound(
             settings,
             site,
@@ -140,15 +152,15 @@ class SiteRuntime:
             classes,
             self.device,
             "fp32" if self.holds_features else self.precision,  # a head gains nothing from less
-            {name: split.relabel(data.classes, classes) for name, split in data.splits.items()},
+            splits,
             model,
             broadcast=self._to_device(request.broadcast),
             private={},
             views=self.views,
-            domain=data.domain or site,
+            domain=self._load(site).domain or site,
             encoder=None if self.holds_features else self.encoder,
-            text_precision="bf16" if is_text_halved else "fp32",
-            least_images=1 if self.policy.is_secure else self.least_images,
+            text_precision=text_precision,
+            least_images=self.least_in_a_sum,
         )
 
     def model(self, classes: list[str]) -> Classifier:
@@ -157,8 +169,7 @@ class SiteRuntime:
             with seeded(self.settings.seed):
                 model = registry.create(self.settings).build_model(self._backbone(), key)
             self.frozen_names = frozen_names(model)
-            model.compatibility = self.settings.compatibility
-            if self.settings.compatibility != FIRST and not self.holds_features:
+            if not self.holds_features:
                 model.precision = self.precision
             # Half-precision convolutions are made for this layout. In float32 it can be slower.
             if self.precision != "fp32" and self.settings.backbone != OWN:
@@ -169,9 +180,9 @@ class SiteRuntime:
     def validate(self, local: SiteRound) -> Scores:
         """The model's scores on the site's validation images."""
         with seeded(local.seed("predict"), self.device), local.autocast():
-            found = local.model.log_probabilities(local.chunks("validation"), self.views)
+            outputs = local.model.log_probabilities(local.chunks("validation"), self.views)
         split = local.splits["validation"]
-        return score_validation(found, split, self.settings.select_by, local.least_images)
+        return score_validation(outputs, split, self.settings.select_by, local.least_images)
 
     def examine(self, local: SiteRound, split: Split, adapt: bool = False) -> Examination:
         """Run the model over a split, for its scores and the report's sums."""
@@ -193,8 +204,8 @@ class SiteRuntime:
         for name in [name for name in local.splits if site in self.data.targets or name != "train"]:
             local.splits[name] = local.splits[name].without_copies()
             with hardware.using_threads(self.settings.threads), seeded(local.seed("predict")):
-                found = local.model.log_probabilities(local.chunks(name), self.views, adapt)
-            answers[name] = Answers.of(local.splits[name], found)
+                outputs = local.model.log_probabilities(local.chunks(name), self.views, adapt)
+            answers[name] = Answers.of(local.splits[name], outputs)
         return answers
 
     def keep_model(self, delivery: Delivery) -> None:
@@ -238,8 +249,7 @@ class SiteRuntime:
         return self._state.parent / SEEN
 
     def _keep_seen(self, site: str) -> None:
-        # Not for a scout, which comes before the run has claimed its folder.
-        if site not in self._noted and self.settings.algorithm != registry.SCOUT:
+        if site not in self._noted:
             write_seen(self.seen_folder, site, self._load(site).seen)
             self._noted.add(site)
 
@@ -267,12 +277,11 @@ class SiteRuntime:
         if self.plan.encoder:
             return backbone_over(self.plan.encoder, self.settings)
         # The server sends the weights, so a site downloads none.
-        size, release = self.plan.preprocessing.size, self.settings.compatibility
-        return build_backbone(self.settings.backbone, size, compatibility=release)
+        return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
 
     def _own_weights(self, classes: list[str]) -> Arrays:
         """The frozen weights, built here as the server builds them."""
-        _, backbone = make_plan("", self.settings, is_remote=False)
+        _, backbone = with_backbone(self.plan)
         assert backbone
         with seeded(derive_seed(self.settings.seed, "model")):
             model = registry.create(self.settings).build_model(backbone, classes)

@@ -92,8 +92,10 @@ class SiteRound:
     def features(self, split: str, view: int = 0) -> tuple[Tensor, Tensor]:
         backbone, views = self.model.backbone.eval(), self.views
         labels = to_device(self.splits[split].labels, self.device)
-        changes = (one for one in backbone.parameters() if one.requires_grad)
-        if self.encoder and not any(one.any() for one in changes):  # it is still as pretrained
+        changes = (parameter for parameter in backbone.parameters() if parameter.requires_grad)
+        if self.encoder and not any(
+            change.any() for change in changes
+        ):  # it is still as pretrained
             cached = self.encoder.features(self.site, self.splits[split], view, views)
             return to_device(cached, self.device), labels
         with self.autocast():
@@ -107,13 +109,6 @@ class SiteRound:
             for name, split in self.splits.items()
         }
         return replace(self, splits=splits, resident=None)
-
-    def with_views(self, views: Views) -> Self:
-        return replace(self, views=views)
-
-    def encoder_cost(self) -> tuple[float, float]:
-        assert self.encoder
-        return self.encoder.cost()
 
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         return self.splits[split].minority
@@ -170,7 +165,9 @@ class SiteRound:
     def _accumulate(self, optimizer: torch.optim.Optimizer) -> None:
         """Sum for each optimiser apart, since two of them may share a parameter."""
         sums = self._sums.setdefault(optimizer, {})
-        for parameter in (one for group in optimizer.param_groups for one in group["params"]):
+        for parameter in (
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ):
             if (gradient := parameter.grad) is not None:
                 if self.precision == "fp16":  # an overflow then costs only this micro-batch
                     gradient = gradient.nan_to_num(0, 0, 0)

@@ -67,7 +67,7 @@ def pass_on(event: Event, sink: EventSink) -> bool:
     if event["event"] == "failed":
         raise RunError(event["text"], event["details"])
     sink(event)
-    return bool(event["event"] in ("finished", "counted"))
+    return bool(event["event"] in ("finished", "counted", "planned"))
 
 
 class Job:

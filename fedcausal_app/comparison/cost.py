@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from fedcausal_app.common.hardware import autocast, choose_device, choose_precision, using_threads
-from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
@@ -20,8 +20,8 @@ _FORWARDS_IN_A_STEP = 3  # the backward pass costs about two
 class Estimator:
     """Estimates the seconds of a comparison's runs, for `--dry-run`."""
 
-    def __init__(self, survey: Survey, threads: int) -> None:
-        self._survey, self._threads = survey, threads
+    def __init__(self, listing: DataListing, threads: int) -> None:
+        self._listing, self._threads = listing, threads
         self._encoded: set[object] = set()
 
     def seconds(self, settings: Settings) -> float | None:
@@ -29,14 +29,14 @@ class Estimator:
 
         Encoding with a frozen backbone is charged to the first run that needs those features.
         """
-        if not (images := self._survey.images(settings)):
+        if not (images := self._listing.images(settings)):
             return None
         sources, tests = images
         method = registry.create(settings)
         rounds = settings.rounds if method.trains else 0
         trained = sources * (1 - settings.validation_share) * (settings.local_epochs or 1)
         if settings.local_steps:
-            trained = self._survey.sites(settings) * settings.local_steps * settings.batch_size
+            trained = self._listing.sites(settings) * settings.local_steps * settings.batch_size
         trained *= rounds * settings.fraction_train
         passes = registry.load(settings.algorithm).step_cost
         # The smallest network's step stands for a head's, and for the loop around any step.
@@ -53,7 +53,7 @@ class Estimator:
         try:
             forward = _forward_seconds(settings.backbone, settings.image_size, *hardware)
         except InputError as error:  # the configuration of a hub's model is not at hand
-            self._survey.missing[str(error)] = None
+            self._listing.missing[str(error)] = None
             return None
         return seconds + forwards * forward
 

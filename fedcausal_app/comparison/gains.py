@@ -37,17 +37,17 @@ def add_intervals(table: TableSummary) -> None:
 
 def _reference(method: str, row: RowSummary, rows: list[RowSummary]) -> RowSummary | None:
     """The row of `method` for the same targets. Of several, the one most like `row`."""
-    own = row.by_seed[0][0].settings.to_flat()
-    if own["method"] in (method, "local"):
+    flat = row.by_seed[0][0].settings.to_flat()
+    if flat["method"] in (method, "local"):
         return None
     holdouts = [run.holdout for run in row.by_seed[0]]
-    found = []
+    candidates = []
     for other in rows:
         theirs = other.by_seed[0][0].settings.to_flat()
         has_same_targets = [run.holdout for run in other.by_seed[0]] == holdouts
-        if theirs["method"] == method and theirs["data"] == own["data"] and has_same_targets:
-            found.append((sum(own.get(key) == value for key, value in theirs.items()), other))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+        if theirs["method"] == method and theirs["data"] == flat["data"] and has_same_targets:
+            candidates.append((sum(flat.get(key) == value for key, value in theirs.items()), other))
+    return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
 
 def _on_tests(row: RowSummary, read: Reader) -> BySeed:
@@ -89,8 +89,10 @@ def _paired(
         for run, by_itself in zip(runs, local_runs, strict=True):
             if site in by_itself.result["alone"]:
                 joint = read(Path(run.settings.out))
-                own = read(folder_of(Path(by_itself.settings.out), site))
-                pairs += [(joint[key], own[key]) for key in choose(by_itself, site) if key in joint]
+                single = read(folder_of(Path(by_itself.settings.out), site))
+                pairs += [
+                    (joint[key], single[key]) for key in choose(by_itself, site) if key in joint
+                ]
         together.append([first for first, _ in pairs])
         alone.append([second for _, second in pairs])
     return together, alone
@@ -103,6 +105,6 @@ def _unseen_images(run: Finished, site: str) -> list[Scored]:
 def _own_images(run: Finished, site: str) -> list[Scored]:
     """The test part of the site's domain, or else the site's validation images."""
     sites = run.result["sites"]
-    own = [name for name in run.result["tests"] if name in sites]
-    own = [name for name in own if sites[name]["domain"] == sites[site]["domain"]]
-    return [("test", name) for name in own] or [("validation", site)]
+    of_domain = [name for name in run.result["tests"] if name in sites]
+    of_domain = [name for name in of_domain if sites[name]["domain"] == sites[site]["domain"]]
+    return [("test", name) for name in of_domain] or [("validation", site)]

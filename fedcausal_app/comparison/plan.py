@@ -1,4 +1,4 @@
-"""Turn a recipe into runs. A run's folder is named by all that decides its result."""
+"""Turn a recipe into runs."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,27 +7,21 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.common.names import name_key
+from fedcausal_app.comparison.folders import RunFolders
 from fedcausal_app.comparison.recipe import Recipe
-from fedcausal_app.comparison.survey import Survey
-from fedcausal_app.compatibility import FIRST
+from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten, merge
-from fedcausal_app.settings.schema import IF_TUNED, REFERENCE_METHODS, Privacy
-from fedcausal_app.stored.files import json_sha256
+from fedcausal_app.settings.schema import REFERENCE_METHODS, Privacy
 
 # With these, the validation images or their meaning differ, so scores cannot be set side by side.
 _NOT_TUNABLE = {"data", "domains", "validation-share", "test-share", "duplicates", "source-p"}
 _NOT_TUNABLE |= {"images-per-domain", "dirichlet", "classes-per-client", "clients-per-domain"}
 _NOT_TUNABLE |= {"clients", "test-p", "severity", "adapt", "select-by", "alone"}
 _OWN_FLAGS = {"method": "--methods", "target": "--target", "seed": "--seeds", "out": "--out"}
-_NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
-_EARLIER_DEFAULTS: dict[str, Any] = {"compatibility": FIRST, "select-by": "accuracy"}
-_EARLIER_DEFAULTS |= {"secure-aggregation": False, "quorum": 0.5}
-_HARDWARE = ("device", "precision", "threads", "deterministic", "profile")
 
 
 @dataclass(frozen=True)
@@ -67,22 +61,24 @@ class Table:
                     yield from seeds
 
 
-def plan_table(recipe: Recipe, out: Path, survey: Survey) -> Table:
+def plan_table(recipe: Recipe, folders: RunFolders, listing: DataListing) -> Table:
     """Check the recipe, and resolve the settings and the folder of each of its runs."""
     _check(recipe)
     rows: dict[str, Row] = {}
     for row in recipe.methods:
-        own = flatten(row)
-        name = str(own.pop("name", own.get("method", "")))
-        if "method" not in own:
+        fixed = flatten(row)
+        name = str(fixed.pop("name", fixed.get("method", "")))
+        if "method" not in fixed:
             raise InputError(f"The row {name!r} names no method. Give it `method: NAME`.")
-        own_recipe = _without_other_methods_keys(recipe, own)
-        base = merge([own_recipe.settings, own])
-        for swept in _points(own_recipe.sweep, base, own):
+        own_recipe = _without_other_methods_keys(recipe, fixed)
+        base = merge([own_recipe.settings, fixed])
+        for swept in _points(own_recipe.sweep, base, fixed):
             label = ", ".join(filter(None, [name, _spell(swept)]))
             given = merge([base, swept])
-            holdouts = _holdouts(recipe, given, survey)
-            cells = [_cell(own_recipe, given, own, holdout, out, survey) for holdout in holdouts]
+            holdouts = _holdouts(recipe, given, listing)
+            cells = [
+                _cell(own_recipe, given, fixed, holdout, folders, listing) for holdout in holdouts
+            ]
             if rows.setdefault(label, Row(label, cells)).cells != cells:
                 raise InputError(f"Two rows are called {label!r}. Give each its own `name`.")
     planned = list(rows.values())
@@ -108,33 +104,6 @@ def _without_other_methods_keys(recipe: Recipe, row: Mapping[str, Any]) -> Recip
             for name, part in parts.items()
         }
     )
-
-
-def identity(settings: Settings) -> dict[str, Any]:
-    """The settings that can change a run's result, without those that have their defaults.
-
-    A later release's new settings therefore leave it as it is.
-    """
-    method = registry.create(settings)
-    values = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    for owner in (method, method.server_rule):
-        values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
-    # Earlier releases left out what were then the defaults, and their runs must keep their names.
-    values["compatibility"] = settings.compatibility
-    for key, old in _EARLIER_DEFAULTS.items():
-        if values.get(key) == old:
-            del values[key]
-    values[f"{IF_TUNED}."] = settings.options_of(IF_TUNED)
-    if dp := method.settings.dp:
-        values["dp."] = dp.model_dump(mode="json") | {"classes": values.pop("classes", [])}
-    values["target"] = sorted(map(name_key, settings.target))
-    return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
-
-
-def protocol(settings: Settings) -> str:
-    """A hash that is the same for runs that differ only in seed, hardware and release."""
-    ignored = ("seed", "compatibility", *_HARDWARE)
-    return json_sha256({k: v for k, v in identity(settings).items() if k not in ignored})
 
 
 def with_holdout(given: Mapping[str, Any], holdout: str) -> Settings:
@@ -175,11 +144,11 @@ def _points(
     return [dict(zip(keys, values, strict=True)) for values in combinations]
 
 
-def _holdouts(recipe: Recipe, given: Mapping[str, Any], survey: Survey) -> list[str]:
-    found: list[str] = []
+def _holdouts(recipe: Recipe, given: Mapping[str, Any], listing: DataListing) -> list[str]:
+    holdouts: list[str] = []
     for name in recipe.targets:
-        found += survey.domains(resolve(given)) if name == "each" else [name]
-    return list(dict.fromkeys(found)) or [""]
+        holdouts += listing.domains(resolve(given)) if name == "each" else [name]
+    return list(dict.fromkeys(holdouts)) or [""]
 
 
 def _cell(
@@ -187,23 +156,22 @@ def _cell(
     given: dict[str, Any],
     fixed: dict[str, Any],
     holdout: str,
-    out: Path,
-    survey: Survey,
+    folders: RunFolders,
+    listing: DataListing,
 ) -> Cell:
     def run(point: dict[str, str], seed: str) -> Settings:
         settings = with_holdout(merge([given, point, {"seed": seed}]), holdout)
         words = [settings.method, Path(settings.data).name, holdout, f"seed{settings.seed}"]
         name = re.sub(r"[^A-Za-z0-9_+-]+", "-", "-".join(filter(None, words)))[:100]
-        data = survey.snapshot(settings)
-        key = json_sha256([identity(settings), data.fingerprint if data else None])[:10]
-        return settings.model_copy(update={"out": str(out / "runs" / f"{name}-{key}")})
+        data = listing.snapshot(settings)
+        return folders.place(settings, name, data.fingerprint if data else None)
 
     candidates = {}
     for point in _points(recipe.grid, given, fixed):
         runs = [run(point, seed) for seed in recipe.seeds or ["0"]]
         if point and runs[0].dp:
             raise InputError("'dp.epsilon' withholds the scores that --grid needs. Use --sweep.")
-        candidates[_spell(point)] = list({one.out: one for one in runs}.values())
+        candidates[_spell(point)] = list({settings.out: settings for settings in runs}.values())
     return Cell(holdout, candidates)
 
 

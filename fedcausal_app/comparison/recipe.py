@@ -32,11 +32,11 @@ def _axes(value: object) -> object:
 
 def _values(values: object) -> tuple[str, ...]:
     """An axis's values. One that is a list itself stays one value, joined by commas."""
-    found: list[str] = []
+    texts: list[str] = []
     for value in values if is_list(values) else [values]:
         parts = split_commas(value)
-        found += [",".join(parts)] if is_list(value) else parts
-    return tuple(dict.fromkeys(found))
+        texts += [",".join(parts)] if is_list(value) else parts
+    return tuple(dict.fromkeys(texts))
 
 
 Axes = Annotated[
@@ -71,7 +71,7 @@ def read_recipes(name: str) -> list[Recipe]:
     content = read_yaml(user_path(name)) if is_file else read_shipped("recipe", name)
     content.pop("description", None)
     tables = content.pop("tables", None) or [{}]
-    if not (isinstance(tables, list) and all(isinstance(one, dict) for one in tables)):
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"In {name}, 'tables' must be a list. Start each table with `- title:`.")
     common = parse_recipe(content)
     return [overridden(common, parse_recipe(table)) for table in tables]
@@ -98,9 +98,9 @@ def overridden(recipe: Recipe, other: Recipe) -> Recipe:
         kept = {key: values for key, values in getattr(recipe, name).items() if key not in taken}
         update[name] = kept | getattr(other, name)
     if other.methods:  # naming one of the recipe's rows keeps that row's settings
-        own = {row.get("name"): row for row in recipe.methods}
+        by_name = {row.get("name"): row for row in recipe.methods}
         update["methods"] = []
         for row in other.methods:
             is_only_a_name = row == {"name": row.get("name"), "method": row.get("name")}
-            update["methods"].append(own.get(row["name"], row) if is_only_a_name else row)
+            update["methods"].append(by_name.get(row["name"], row) if is_only_a_name else row)
     return recipe.model_copy(update=update)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -11,17 +10,18 @@ from typing import Any
 
 from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.common.events import EventSink, listening
+from fedcausal_app.common.names import counted
 from fedcausal_app.comparison.cost import Estimator
+from fedcausal_app.comparison.folders import RunFolders
 from fedcausal_app.comparison.gains import add_intervals
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import Recipe, overridden
 from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
-from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.comparison.writing import Grid, grids, notes, write_tables
-from fedcausal_app.compatibility import FIRST, LATEST
 from fedcausal_app.engines.pool import Pool
-from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.evaluation.tables import percent
@@ -29,6 +29,7 @@ from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import locked, read_json
 
+_ADOPTED = "An earlier release did some of these runs, with its own code and defaults."
 _WRITTEN = ("table.md", "table.tex", "table.csv", "result.json")
 
 
@@ -51,7 +52,9 @@ class Comparison:
     def gains(self) -> list[dict[str, Any]]:
         """With a row `local`: what each site gains by each method, with its interval."""
         tables = read_json(self.folder / "comparison.json")["tables"]
-        return [{"table": one["title"], **gain} for one in tables for gain in one.get("gains", ())]
+        return [
+            {"table": table["title"], **gain} for table in tables for gain in table.get("gains", ())
+        ]
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -68,22 +71,21 @@ class Comparer:
         self, recipes: Sequence[Recipe], given: Recipe, out: Path, jobs: int | None, is_dry: bool
     ) -> None:
         self._out = out
-        self._survey = Survey(is_dry)
+        self._listing = DataListing(is_dry)
         self._outcomes = Outcomes()
-        found = [name for name in _WRITTEN if os.path.lexists(out / name)]
-        if found and not (out / "comparison.json").exists():
-            raise InputError(f"{out} holds a {found[0]} that is no comparison's. Change --out.")
-        self._compatibility = _compatibility_of(out)
-        first = Recipe(settings={"compatibility": self._compatibility})
+        taken = [name for name in _WRITTEN if os.path.lexists(out / name)]
+        if taken and not (out / "comparison.json").exists():
+            raise InputError(f"{out} holds a {taken[0]} that is no comparison's. Change --out.")
+        self._folders = RunFolders(out)
         self._tables = [
-            plan_table(overridden(overridden(first, one), given), out, self._survey)
-            for one in recipes
+            plan_table(overridden(recipe, given), self._folders, self._listing)
+            for recipe in recipes
         ]
         runs = list({run.out: run for table in self._tables for run in table.runs()}.values())
         for run in runs:
-            self._survey.sites(run)
+            self._listing.sites(run)
         if not is_dry:  # it may download an encoder's configuration
-            for run in {(one.algorithm, one.backbone, one.frozen): one for one in runs}.values():
+            for run in {(run.algorithm, run.backbone, run.frozen): run for run in runs}.values():
                 registry.create(run).check_backbone()
         papers = [*recipes, *shipped_recipes()]
         self._published = [[published_figures(row, papers) for row in t.rows] for t in self._tables]
@@ -92,7 +94,7 @@ class Comparer:
 
     def preview(self, report: EventSink) -> None:
         """Say what would run, what is missing and what it would cost."""
-        estimator = Estimator(self._survey, self._pool.resources.threads)
+        estimator = Estimator(self._listing, self._pool.resources.threads)
         lines = [["Run", "Expected time"]]
         costs = []
         for run in self._wanted(guess=True):
@@ -100,14 +102,14 @@ class Comparer:
                 costs.append(estimator.seconds(run))
             lines.append([Path(run.out).name, "done" if is_done else _duration(costs[-1])])
         report({"event": "table", "title": "", "lines": lines})
-        for text in self._survey.missing:
+        for text in self._listing.missing:
             report({"event": "warning", "text": text})
         workers = self._pool.resources.workers
         known = [cost for cost in costs if cost is not None]
         text = f"{len(costs)} of {len(lines) - 1} runs to do"
         if known:
             total = max(sum(known) / workers, *known)
-            text += f": roughly {_duration(total)} on {workers} worker(s)"
+            text += f": roughly {_duration(total)} on {counted(workers, 'worker')}"
         if unknown := len(costs) - len(known):
             text += f". The cost of {unknown} is not known until what they need is here"
         report({"event": "note", "text": f"{text}."})
@@ -143,10 +145,10 @@ class Comparer:
     def _run_wave(self, runs: list[Settings], report: EventSink) -> None:
         """Do these runs. After each, rewrite the tables and say how it ended."""
         started = time.monotonic()
-        report({"event": "note", "text": f"{len(runs)} run(s) to do"})
+        report({"event": "note", "text": f"{counted(len(runs), 'run')} to do"})
         with listening(report):
             announce_encoding(runs)
-        for done, run in enumerate(self._pool.each(runs, self._survey.snapshot), 1):
+        for done, run in enumerate(self._pool.each(runs, self._listing.snapshot), 1):
             self._write()
             result = self._outcomes.result(run)
             how = "done" if result else f"failed ({self._outcomes.failure(run)})"
@@ -171,20 +173,16 @@ class Comparer:
 
     def _write(self, is_final: bool = False) -> list[TableSummary]:
         tables = [summarise(table, self._outcomes) for table in self._tables]
+        adopted = {run["folder"] for run in self._folders.adopted.values()}
         for table, published in zip(tables, self._published, strict=True):
             for row, figures in zip(table.rows, published, strict=True):
                 row.published = figures
+            if adopted & {name for row in table.rows for name in row.runs}:
+                table.warnings.append(_ADOPTED)
             if is_final:
                 add_intervals(table)
-        write_tables(self._out, tables, self._compatibility)
+        write_tables(self._out, tables, self._folders.adopted)
         return tables
-
-
-def _compatibility_of(folder: Path) -> str:
-    """The release whose defaults the comparison began with. It keeps them, to find its runs."""
-    with suppress(DamagedFileError):  # also if absent; it is written again from the runs
-        return str(read_json(folder / "comparison.json").get("compatibility", FIRST))
-    return LATEST
 
 
 def _duration(seconds: float | None) -> str:

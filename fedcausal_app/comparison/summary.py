@@ -145,8 +145,10 @@ def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
     rows = [_summarise_row(table, row, outcomes) for row in table.rows]
     results = [run.result for row in rows for runs in row.by_seed for run in runs]
     caveats = filter(None, (registry.load(run.algorithm).caveat for run in table.runs()))
-    warnings = dict.fromkeys([*caveats, *(text for one in results for text in one["warnings"])])
-    for run in map(Path, dict.fromkeys(one.out for one in table.runs())):
+    warnings = dict.fromkeys(
+        [*caveats, *(text for result in results for text in result["warnings"])]
+    )
+    for run in map(Path, dict.fromkeys(run.out for run in table.runs())):
         for aside in sorted([*run.parent.glob(f"{run.name}.damaged-*"), *run.glob("*.damaged-*")]):
             place = aside.relative_to(run.parent.parent)
             warnings[f"{place} was damaged. It is set aside, and made again."] = None
@@ -182,8 +184,10 @@ def _summarise_row(table: Table, row: Row, outcomes: Outcomes) -> RowSummary:
         for key, value in _figures_of_seed(runs, [cell.holdout for cell in row.cells]):
             if value is not None:
                 values[key].append(value)
-    for key, found in values.items():
-        summary.figures[key] = Figure(fmean(found), stdev(found) if found[1:] else None, len(found))
+    for key, by_seed in values.items():
+        summary.figures[key] = Figure(
+            fmean(by_seed), stdev(by_seed) if by_seed[1:] else None, len(by_seed)
+        )
     return summary
 
 
@@ -207,8 +211,8 @@ def _figures_of_seed(
     if len(runs) < len(holdouts):  # a mean over some of the targets would mislead
         return
     for metric in METRICS:
-        found = [test[metric] for test in shown if test.get(metric) is not None]
-        yield (ALL, metric), fmean(found) if found else None
+        scores = [test[metric] for test in shown if test.get(metric) is not None]
+        yield (ALL, metric), fmean(scores) if scores else None
     for span, tests in spans.items():
         if tests:
             yield (ALL, f"{span}_average"), fmean(test["accuracy"] for test in tests)

@@ -12,42 +12,42 @@ from fedcausal_app.settings import Settings
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Listed:
     snapshot: Snapshot
     images: dict[str, tuple[int, int]]  # for each domain: to train on or validate, and to test
 
 
-class Survey:
+class DataListing:
     """Reads each dataset's listing once. A dry run notes what is `missing`, and downloads none."""
 
     def __init__(self, is_dry: bool) -> None:
         self.missing: dict[str, None] = {}  # what to do about each missing set, in order
         self._is_dry = is_dry
-        self._found: dict[object, _Found | None] = {}
+        self._found: dict[object, _Listed | None] = {}
         self._sites: dict[object, int] = {}
 
     def snapshot(self, settings: Settings) -> Snapshot | None:
         """The data as it was first read, which each run is checked against. `None` if missing."""
-        found = self._find(settings)
-        return found.snapshot if found else None
+        listing = self._find(settings)
+        return listing.snapshot if listing else None
 
     def domains(self, settings: Settings) -> list[str]:
         """The domains that `--target each` holds out in turn."""
-        found = self._find(settings)
-        if not (found and has_domains(settings)):
+        listing = self._find(settings)
+        if not (listing and has_domains(settings)):
             return []
-        names = [name for name, (trainable, _) in found.images.items() if trainable]
+        names = [name for name, (trainable, _) in listing.images.items() if trainable]
         if len(names) < 2:
             raise InputError(f"{settings.data} has one source domain. Leave out `--target each`.")
         return names
 
     def images(self, settings: Settings) -> tuple[int, int] | None:
         """About how many images the sources hold, and how many are tested."""
-        if not (found := self._find(settings)):
+        if not (listing := self._find(settings)):
             return None
         targets = set(map(name_key, settings.target))
         sources = tests = 0
-        for name, (trainable, tested) in found.images.items():
+        for name, (trainable, tested) in listing.images.items():
             if name_key(name) in targets:
                 tests += trainable
             else:
@@ -63,7 +63,7 @@ class Survey:
             self._sites[key] = len(open_data(settings).sources) if self._find(settings) else 0
         return self._sites[key]
 
-    def _find(self, settings: Settings) -> _Found | None:
+    def _find(self, settings: Settings) -> _Listed | None:
         key = settings.data, settings.domains, settings.severity, repr(settings.listing())
         if key not in self._found:
             try:
@@ -77,7 +77,7 @@ class Survey:
         return self._found[key]
 
 
-def _read(settings: Settings) -> _Found:
+def _read(settings: Settings) -> _Listed:
     wanted = set(map(name_key, settings.domains))
     collection = read_collection(settings)
     images = {}
@@ -85,4 +85,4 @@ def _read(settings: Settings) -> _Found:
         if not wanted or name_key(name) in wanted:
             tests = sum(part_of(record.part) == "test" for record in records)
             images[name] = len(records) - tests, tests
-    return _Found(Snapshot.of(collection, settings.domains), images)
+    return _Listed(Snapshot.of(collection, settings.domains), images)

@@ -24,10 +24,10 @@ _LEGEND = (
 )
 
 
-def write_tables(folder: Path, tables: Sequence[TableSummary], compatibility: str) -> None:
+def write_tables(folder: Path, tables: Sequence[TableSummary], adopted: Mapping[str, Any]) -> None:
     """Write `comparison.json`, `table.md`, `table.tex` and `table.csv` into `folder`."""
     # The JSON comes first, since it marks the other files as ours to replace.
-    content = {"compatibility": compatibility, "tables": [_as_json(table) for table in tables]}
+    content = {"adopted": adopted, "tables": [_as_json(table) for table in tables]}
     write_json(folder / "comparison.json", content)
     for name, write in (("table.md", _markdown), ("table.tex", _latex), ("table.csv", _csv)):
         with atomic(folder / name, durable=False) as scratch:
@@ -36,52 +36,54 @@ def write_tables(folder: Path, tables: Sequence[TableSummary], compatibility: st
 
 def grids(table: TableSummary) -> dict[str, Grid]:
     """The table's grids of text, by title: scores by test, a summary, intervals and gains."""
-    found = {}
+    by_name = {}
     metrics = [table.metric]
     if any(row.published for row in table.rows):  # papers give plain accuracies
         metrics.append("accuracy")
     for metric in metrics:
         if by_test := {(test, metric): test for test in table.tests}:
-            found[f"{TITLES[metric].lower()} by test"] = _grid(table, by_test)
+            by_name[f"{TITLES[metric].lower()} by test"] = _grid(table, by_test)
     overall = _grid(table, {(ALL, name): _HEADINGS[name] for name in [table.metric, *_HEADINGS]})
     if any(row.chosen for row in table.rows):
         for line, cell in zip(overall, ["Chosen", *map(_chosen, table.rows)], strict=True):
             line.append(cell)
-    found["summary"] = overall
+    by_name["summary"] = overall
     if table.intervals:
-        found["95% intervals"] = _intervals(table)
+        by_name["95% intervals"] = _intervals(table)
     if table.gains:
-        found["was federating worth it?"] = _gains(table)
-    return {f"{table.title}: {name}": grid for name, grid in found.items()}
+        by_name["was federating worth it?"] = _gains(table)
+    return {f"{table.title}: {name}": grid for name, grid in by_name.items()}
 
 
-def _estimate(found: Mapping[str, float], sign: str = "") -> str:
-    value, low, high = (f"{100 * found[key]:{sign}.1f}" for key in ("value", "low", "high"))
+def _estimate(interval: Mapping[str, float], sign: str = "") -> str:
+    value, low, high = (f"{100 * interval[key]:{sign}.1f}" for key in ("value", "low", "high"))
     return f"{value} ({low} to {high})"
 
 
 def _intervals(table: TableSummary) -> Grid:
     grid = [["Method", TITLES[table.metric], "Against pooled"]]
-    for one in table.intervals:
-        gap = one["against_pooled"]
-        grid.append([one["method"], _estimate(one), _estimate(gap, "+") if gap else "-"])
-    has_pooled = any(one["against_pooled"] for one in table.intervals)
+    for interval in table.intervals:
+        gap = interval["against_pooled"]
+        grid.append([interval["method"], _estimate(interval), _estimate(gap, "+") if gap else "-"])
+    has_pooled = any(interval["against_pooled"] for interval in table.intervals)
     return grid if has_pooled else [line[:-1] for line in grid]
 
 
 def _gains(table: TableSummary) -> Grid:
     headings = {"own": "Own images", "unseen": "Unseen sites"}
-    headings = {k: v for k, v in headings.items() if any(one["images"] == k for one in table.gains)}
+    headings = {
+        k: v for k, v in headings.items() if any(gain["images"] == k for gain in table.gains)
+    }
     grid = [["Method", "Site"]]
     for heading in headings.values():
         grid[0] += [f"{heading}: alone", "together", "gain"]
-    gains = {(one["method"], one["site"], one["images"]): one for one in table.gains}
+    gains = {(gain["method"], gain["site"], gain["images"]): gain for gain in table.gains}
     for method, site in dict.fromkeys(key[:2] for key in gains):
         grid.append([method, site])
         for images in headings:
-            if one := gains.get((method, site, images)):
-                scores = [f"{100 * one[key]:.1f}" for key in ("alone", "together")]
-                grid[-1] += [*scores, _estimate(one["gain"], "+")]
+            if gain := gains.get((method, site, images)):
+                scores = [f"{100 * gain[key]:.1f}" for key in ("alone", "together")]
+                grid[-1] += [*scores, _estimate(gain["gain"], "+")]
             else:
                 grid[-1] += ["-"] * 3
     return grid
@@ -99,7 +101,7 @@ def notes(table: TableSummary) -> Iterator[str]:
 
 def _published(row: RowSummary, key: Key) -> float | None:
     """A paper's figure. Copies of a dataset spell its domains in different ways."""
-    figures = {(name_key(test), metric): one for (test, metric), one in row.published.items()}
+    figures = {(name_key(test), metric): figure for (test, metric), figure in row.published.items()}
     return figures.get((name_key(key[0]), key[1]))
 
 

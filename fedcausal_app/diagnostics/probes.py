@@ -54,7 +54,7 @@ def fit(fits: dict[str, Arrays], total: Arrays, labels: dict[str, int], is_poole
             summed = np.stack([unfold(one[f"{name}/zz"])[-1].numpy() for one in fits.values()])
             targets["site"] = summed.T @ np.eye(count)[list(labels.values())]
         for kind, zy in targets.items():
-            (head,) = solve({"zz": total[f"{name}/zz"], "zy": zy}, [_PENALTY], torch.float64)
+            head = solve({"zz": total[f"{name}/zz"], "zy": zy}, _PENALTY)
             heads[f"{kind}/{name}"] = head.numpy()
     return heads
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from platform import python_version
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fedcausal_app.common.events import EventSink, listening
@@ -24,7 +25,7 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
         check_ray()
     if settings.engine in LOCAL_ENGINES:
         folder = RunFolder(settings.out, settings.tensorboard)
-        request = nullcontext() if resume else folder.requested(settings.to_flat())
+        request = nullcontext() if resume else folder.requested(settings.given())
         with request, _as_run_error():
             _run_here(settings, report, resume)
         return
@@ -33,6 +34,20 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
 
     with _as_run_error():
         run_remotely(connection, settings, report, resume)
+
+
+def show_plan(settings: Settings, report: EventSink) -> None:
+    """Survey the sites and report the plan. Nothing is trained, and no folder is written."""
+    if settings.engine not in LOCAL_ENGINES:
+        connection = find_connection(settings.engine)
+        from fedcausal_app.engines.remote import run_remotely
+
+        with _as_run_error():
+            return run_remotely(connection, settings, report, resume=False, is_dry=True)
+    from fedcausal_app.engines.inline import plan_inline
+
+    with _as_run_error(), TemporaryDirectory() as scratch:  # for the simulated sites' state
+        return plan_inline(settings.model_copy(update={"out": scratch}), report)
 
 
 def check_ray() -> None:

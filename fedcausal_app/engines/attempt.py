@@ -19,16 +19,16 @@ def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:
     The run fails if its data differs from `snapshot`, which the comparison took at its start.
     """
     folder = Path(run.out)
-    own = {"engine": "inline", "threads": run.threads or threads, "report": False}
+    changes = {"engine": "inline", "threads": run.threads or threads, "report": False}
     with holding_to(snapshot):
         try:
-            _finish(run.model_copy(update=own), folder)
+            _finish(run.model_copy(update=changes), folder)
         except Exception as error:
             record_failure(folder, error)
             return
         with suppress(InputError, OSError):  # the comparison tries again, and says what is wrong
-            for one in model_folders(folder, read_result(folder)):
-                read_answers(one)
+            for model_folder in model_folders(folder, read_result(folder)):
+                read_answers(model_folder)
 
 
 def _finish(run: Settings, folder: Path) -> None:

@@ -6,7 +6,7 @@ from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid
 from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.common.events import EventSink
-from fedcausal_app.experiment.running import run_experiment
+from fedcausal_app.experiment.running import report_plan, run_experiment
 from fedcausal_app.settings import Settings
 
 
@@ -23,3 +23,11 @@ def run_inline(settings: Settings, report: EventSink, resume: bool = False) -> N
         run_experiment(settings, InlineGrid(), report, resume)
     finally:
         runtime_for.cache_clear()  # frees the images and the GPU memory
+
+
+def plan_inline(settings: Settings, report: EventSink) -> None:
+    """Make and report a run's plan in this process."""
+    try:
+        report_plan(settings, InlineGrid(), report)
+    finally:
+        runtime_for.cache_clear()

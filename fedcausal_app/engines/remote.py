@@ -20,14 +20,18 @@ from fedcausal_app.settings import Settings
 
 
 def run_remotely(
-    connection: Connection, settings: Settings, report: EventSink, resume: bool
+    connection: Connection,
+    settings: Settings,
+    report: EventSink,
+    resume: bool,
+    is_dry: bool = False,
 ) -> None:
     """Submit a run and wait for its end. Unless `settings` name sites, it uses all registered."""
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
         settings = settings if resume else _with_members(settings, connection, control)
-        own = {"settings": settings.to_flat(), "resume": resume}
-        order = json.dumps(own | {"registered": _names(control)})
+        fields = {"settings": settings.given(), "resume": resume, "dry-run": is_dry}
+        order = json.dumps(fields | {"registered": _names(control)})
         _submit(control, connection, settings.algorithm, {"order": order}, report)
 
 
@@ -41,7 +45,7 @@ def count_remotely(connection: Connection, settings: Settings, report: EventSink
 
     with controlling(connection) as control:
         order = json.dumps(
-            {"settings": _with_members(settings, connection, control).to_flat(), "census": True}
+            {"settings": _with_members(settings, connection, control).given(), "census": True}
         )
         _submit(control, connection, settings.algorithm, {"order": order}, keep)
     return dict(events[-1]["found"])
@@ -76,8 +80,8 @@ def resume_remotely(
 ) -> None:
     """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
-        own = {"changes": changes, "trust-code": trust_code}
-        order = json.dumps(own | {"registered": _names(control)})
+        fields = {"changes": changes, "trust-code": trust_code}
+        order = json.dumps(fields | {"registered": _names(control)})
         _submit(control, connection, "fedavg", {"resume": str(folder), "order": order}, report)
 
 

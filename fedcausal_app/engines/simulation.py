@@ -15,7 +15,7 @@ from fedcausal_app.common.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.planning.plan import make_plan
+from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import HardwareSettings
 
@@ -29,10 +29,10 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
     device = None if settings.cluster else choose_device(settings.device)
-    make_plan("", settings, False)
+    with_backbone(Plan(settings))
     report({"event": "note", "text": "Starting Flower and Ray"})
 
-    nodes, given = min(sources, _MOST_NODES), settings.to_flat()
+    nodes, given = min(sources, _MOST_NODES), settings.given()
     gpus = visible_gpus(device) if device else []
     if device:
         resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
@@ -44,7 +44,7 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         federation = _cluster_config(nodes, settings)
 
     with scratch_folder() as scratch:
-        order = json.dumps({"settings": settings.to_flat(), "resume": resume, "given": given})
+        order = json.dumps({"settings": settings.given(), "resume": resume, "given": given})
         write_app(scratch / "app", settings.algorithm, {"order": order})
         environment = child_environment(scratch, gpus)
         if settings.cluster:

@@ -38,30 +38,35 @@ def train_each_alone(
     results = {}
     for site in sources:
         folder = folder_of(Path(settings.out), site)
-        own = {"method": settings.algorithm, "base_method": "auto", "alone": site, "report": False}
-        run = settings.model_copy(update=own | {"out": str(folder)})
+        changes = {
+            "method": settings.algorithm,
+            "base_method": "auto",
+            "alone": site,
+            "report": False,
+        }
+        run = settings.model_copy(update=changes | {"out": str(folder)})
         if not finished_result(run):
             report({"event": "note", "text": f"Training {site} alone"})
             run_one(run, progress_only, has_begun(folder))
         results[site] = read_result(folder)
 
-    found = list(results.values())
-    names = [name for name in found[0]["tests"] if all(name in one["tests"] for one in found)]
+    runs = list(results.values())
+    names = [name for name in runs[0]["tests"] if all(name in run["tests"] for run in runs)]
     kept = ("selected_round", "validation", "tests", "choices")
     return {
         "selected_round": None,
         **{
-            key: json_sha256([one[key] for one in found])
+            key: json_sha256([run[key] for run in runs])
             for key in ("selected_weights_sha256", "final_weights_sha256")
         },
-        "validation": mean_over_sites(one["validation"] for one in found),
-        "tests": {name: _mean_test([one["tests"][name] for one in found]) for name in names},
-        "absent_targets": sorted({name for one in found for name in one["absent_targets"]}),
-        "alone": {site: {key: one[key] for key in kept} for site, one in results.items()},
+        "validation": mean_over_sites(run["validation"] for run in runs),
+        "tests": {name: _mean_test([run["tests"][name] for run in runs]) for name in names},
+        "absent_targets": sorted({name for run in runs for name in run["absent_targets"]}),
+        "alone": {site: {key: run[key] for key in kept} for site, run in results.items()},
         "choices": {},
-        "skipped": list(dict.fromkeys(text for one in found for text in one["skipped"])),
-        "warnings": [text for one in found for text in one["warnings"]],
-        "seconds": round(sum(one["seconds"] for one in found), 1),
+        "skipped": list(dict.fromkeys(text for run in runs for text in run["skipped"])),
+        "warnings": [text for run in runs for text in run["warnings"]],
+        "seconds": round(sum(run["seconds"] for run in runs), 1),
     }
 
 

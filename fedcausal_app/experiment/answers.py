@@ -9,7 +9,8 @@ from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.resuming import stored_settings
-from fedcausal_app.planning.plan import make_plan
+from fedcausal_app.methods import registry
+from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
 from fedcausal_app.stored.run_folder import read_result
 
@@ -25,20 +26,22 @@ def read_answers(folder: Path) -> dict[Scored, Answers]:
         stored = select(read_arrays(path), prefix)
     if not stored:
         answers = _predict(folder, result["classes"])
-        stored = join({"/".join(key): one._asdict() for key, one in answers.items()})
+        stored = join({"/".join(key): scored._asdict() for key, scored in answers.items()})
         write_arrays(path, join({prefix: stored}), checked=True)
-    found = {}
+    by_split = {}
     for name in {key.rpartition("/")[0] for key in stored}:
         kind, _, owner = name.partition("/")
-        found[kind, owner] = Answers(*(stored[f"{name}/{field}"] for field in Answers._fields))
-    return found
+        by_split[kind, owner] = Answers(*(stored[f"{name}/{field}"] for field in Answers._fields))
+    return by_split
 
 
 def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
     settings = stored_settings(folder, {})
     settings = settings.model_copy(update={"method": settings.algorithm})  # unpools the sources
     origin = load_origin(folder / "checkpoint")
-    runtime = simulated_runtime(make_plan(origin.run_id or "", settings, False)[0])
+    runtime = simulated_runtime(
+        with_backbone(Plan(registry.create(settings).settings, origin.run_id or ""))[0]
+    )
     weights = read_arrays(folder / "model" / "model.safetensors")
 
     def predict(site: str) -> dict[str, Answers]:
@@ -47,7 +50,7 @@ def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
 
     answers: dict[Scored, Answers] = {}
     for site in runtime.data.targets:
-        answers |= {("test", name): one for name, one in predict(site).items()}
+        answers |= {("test", name): scored for name, scored in predict(site).items()}
     if not settings.is_private:
         for site in runtime.data.sources:
             if settings.alone in (None, site):

@@ -11,7 +11,7 @@ from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.server.checks import fault_in_layout
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.server.history import History, KeptRound
-from fedcausal_app.settings import Settings
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
 from fedcausal_app.stored.files import damaged, read_json, write_json
 from fedcausal_app.stored.run_folder import read_rounds
@@ -42,21 +42,23 @@ class _Record(BaseModel, strict=True):
 _RECORDS, _SCORES = TypeAdapter(list[_Record]), TypeAdapter(_Scores)
 
 
-def save_origin(folder: Path, settings: Settings, origin: Origin) -> None:
+def save_origin(folder: Path, origin: Origin) -> None:
     """Write `run.json`: what a resumed run must find unchanged."""
-    content = TypeAdapter(Origin).dump_python(origin)
-    write_json(folder / "run.json", content | {"settings": settings.to_flat()})
+    content = TypeAdapter(Origin).dump_python(origin, exclude={"caveat", "approved"})
+    write_json(folder / "run.json", {"format": migrations.ORIGIN_FORMAT, **content})
 
 
 def load_origin(folder: Path) -> Origin:
-    """What `save_origin` wrote. A run from before 0.1 has only its id, in `state.json`."""
+    """What `save_origin` wrote."""
     for path in (folder / "run.json", folder / "state.json"):
         if path.exists():
             try:
-                return TypeAdapter(Origin).validate_python(read_json(path))
+                return TypeAdapter(Origin).validate_python(
+                    migrations.origin(read_json(path, migrations.ORIGIN_FORMAT))
+                )
             except InputError:
                 raise
-            except ValueError as error:
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise damaged(path, ValueError("it is not a checkpoint's")) from error
     return Origin()
 
@@ -126,7 +128,11 @@ def load_checkpoint(folder: Path, initial: Arrays) -> History | None:
         _RECORDS.validate_python([*records, *([unscored] if unscored else [])])
         if kept and kept.validation is not None:
             _SCORES.validate_python(kept.validation)
-            next(one for one in records if one["round"] == kept.number and one["validation"])
+            next(
+                record
+                for record in records
+                if record["round"] == kept.number and record["validation"]
+            )
     except InputError:
         raise
     except (AttributeError, KeyError, OverflowError, StopIteration, TypeError, ValueError) as error:

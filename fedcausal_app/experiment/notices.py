@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.common.hardware import GPU_FLAG, choose_device, gpu_fault
-from fedcausal_app.common.names import name_key, some_of, with_example
+from fedcausal_app.common.names import counted, name_key, some_of, with_example
 from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
 from fedcausal_app.diagnostics.errors import is_guessing
 from fedcausal_app.evaluation.tables import describe_backbone
-from fedcausal_app.methods.closed_form import folds_of
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.models import is_published
@@ -29,12 +28,10 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     """What is about to run, on what, and with which prompts."""
     settings = method.settings
     yield _introduction(settings, federation)
+    yield _budget(settings)
+    yield from federation.plan.reasons
     for site in federation.sites.values():
         yield from site.notes
-    domains = {name: federation.sites[name].domain for name in federation.sources}
-    wants_folds = getattr(method.options, "leave_out", False) and len({*domains.values()}) > 1
-    if settings.secure_aggregation and wants_folds and len(folds_of(domains, True)) < 2:
-        yield "There is no forecast: a sum without one source would expose that source."
     trains_all = not (settings.frozen or settings.is_tuned)
     is_heavy = is_published(settings.backbone) and trains_all and settings.rounds
     if _is_on_cpu(federation) and is_heavy and not settings.preset:
@@ -57,10 +54,22 @@ def _introduction(settings: Settings, federation: Federation) -> str:
         images = f"{sum(federation.examples.values()):,} training images, "
     secure = ", under secure aggregation" if settings.secure_aggregation else ""
     return (
-        f"{settings.method} on {data}: {len(federation.sources)} sites, "
+        f"{settings.method} on {data}: {counted(len(federation.sources), 'site')}, "
         f"{images}{len(federation.classes)} classes, "
         f"{describe_backbone(settings.backbone, settings.trained_part)} "
         f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}{secure}"
+    )
+
+
+def _budget(settings: Settings) -> str:
+    if not settings.rounds:
+        return "No rounds of training."
+    work = counted(settings.local_epochs or 1, "epoch")
+    if settings.local_steps:
+        work = counted(settings.local_steps, "step")
+    return (
+        f"{counted(settings.rounds, 'round')} of {work} at each site, in batches of "
+        f"{settings.batch_size}, with {settings.optimizer} at lr={settings.lr:g}."
     )
 
 
@@ -101,7 +110,7 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     for site in sites.values():
         yield from site.warnings
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
-        text = f"Skipped {len(skipped)} file(s). `fedcausal inspect` names them all."
+        text = f"Skipped {counted(len(skipped), 'file')}. `fedcausal inspect` has the names."
         yield with_example(text, skipped[0])
     for name in federation.targets:
         if unseen := federation.unknown_classes(name):
@@ -113,11 +122,14 @@ def _confounding(settings: Settings, federation: Federation) -> Iterator[str]:
     for site in (federation.sites[name] for name in federation.sources):
         counts[site.domain].update({name_key(k): n for k, n in site.counts["train"].items()})
     spelt = {name_key(name): name for name in federation.classes}
-    named = {domain: {spelt[key]: n for key, n in own.items()} for domain, own in counts.items()}
-    if found := find_confounding(named):
+    named = {
+        domain: {spelt[key]: n for key, n in by_class.items()}
+        for domain, by_class in counts.items()
+    }
+    if confounding := find_confounding(named):
         is_weighted = settings.balance == "cells"
         remedy = "is on, and reduces that" if is_weighted else "would reduce that"
-        yield f"{describe_confounding(found)} balance=cells {remedy}."
+        yield f"{describe_confounding(confounding)} balance=cells {remedy}."
 
 
 def warnings_of_labels(federation: Federation, mixed_up: Mapping[str, list[int]]) -> Iterator[str]:

@@ -1,21 +1,30 @@
 """A run's events: shown on a terminal or in a log, or relayed to the process that waits for it."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from fedcausal_app.common.events import EVENTS_VARIABLE, Event, EventSink, append_event, print_event
+from fedcausal_app.common.events import (
+    EVENTS_VARIABLE,
+    Event,
+    EventSink,
+    append_event,
+    duration,
+    print_event,
+)
 from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.evaluation.tables import describe_forecast, results_table, table
 
-_SECONDS_BETWEEN_LINES = 5
+# Off a terminal. Each further line waits as long again as all before it.
+_SECONDS_TO_FIRST_LINE = 10.0
 
 
 class _Console(Console):
@@ -33,64 +42,81 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
+class _ProgressLine:
+    """The one line of progress: live on a terminal, and ever more rarely in a log."""
+
+    def __init__(self, console: Console) -> None:
+        columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal
+        )
+        self._task, self._console = self.bar.add_task("", total=None), console
+        self._started, self._due = time.monotonic(), _SECONDS_TO_FIRST_LINE
+        self._jobs: dict[str, tuple[int, int]] = {}  # that are under way together: done, total
+        self._jobs_started = 0.0
+
+    def show(self, text: str, done: int = 0, total: int | None = None) -> None:
+        self.bar.update(self._task, description=text, completed=done, total=total)
+        elapsed = time.monotonic() - self._started
+        if total and done < total and elapsed > self._due and not self._console.is_terminal:
+            self._console.print(text)
+            self._due = 2 * elapsed
+
+    def show_round(self, event: Event) -> None:
+        text = f"Round {event['round']}/{event['rounds']}: "
+        if event["score"] is not None:
+            text += "validation {score_name} {score:.1%}, ".format(**event)
+        self.show(f"{text}{duration(event['seconds_left'])} left", event["round"], event["rounds"])
+
+    def show_job(self, event: Event) -> None:
+        """Sites that work at once share the line."""
+        if not self._jobs:
+            self._jobs_started = time.monotonic()
+        self._jobs[event["text"]] = event["done"], event["total"]
+        done, total = map(sum, zip(*self._jobs.values(), strict=True))
+        left = (time.monotonic() - self._jobs_started) * (total - done) / max(done, 1)
+        text = f"{printable(event['text'])}: {done:,}/{total:,} {event['unit']}"
+        self.show(f"{text}, {duration(left)} left", done, total)
+        if done == total:
+            self._jobs.clear()
+
+
 @contextmanager
 def showing(results: bool = True, stderr: bool = False) -> Iterator[EventSink]:
-    """An `EventSink` that shows a live bar on a terminal, and a line now and then in a log."""
+    """An `EventSink` that prints a command's events, and its `results` if they are wanted."""
     console = plain_console(stderr)
-    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, last_line = bar.add_task("", total=None), time.monotonic()
-    jobs: dict[str, TaskID] = {}
-
-    def log(text: str, is_due: bool = False) -> None:
-        nonlocal last_line
-        is_due |= time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
-        if is_due and not console.is_terminal:
-            console.print(text)
-            last_line = time.monotonic()
-
-    def show_job(name: str, done: int, total: int, unit: str) -> None:
-        if name not in jobs:
-            jobs[name] = bar.add_task("", total=total)
-        text = f"{printable(name)}: {done:,}/{total:,} {unit}"
-        bar.update(jobs[name], description=text, completed=done)
-        log(text)
-        if done == total:
-            bar.remove_task(jobs.pop(name))
+    progress = _ProgressLine(console)
 
     def show(event: Event) -> None:
         match event["event"]:
             case "status":
-                bar.update(task, description=event["text"])
+                progress.show(event["text"])
+            case "round":
+                progress.show_round(event)
+            case "job":
+                progress.show_job(event)
             case "note":
                 console.print(printable(event["text"]))
             case "warning":
                 console.print(f"Warning: {printable(event['text'])}", style="yellow")
-            case "round":
-                text = _describe_round(event)
-                bar.update(task, description=text, completed=event["round"], total=event["rounds"])
-                log(text, event["round"] <= 2 and event["score"] is not None)
             case "table":
                 header, *rows = event["lines"]
                 console.print(table(list(map(printable, header)), rows, event["title"]))
-            case "job":
-                show_job(event["text"], event["done"], event["total"], event["unit"])
             case "finished" if results:
-                console.print(results_table(event["result"]))
-                if forecast := describe_forecast(event["result"]):
-                    console.print(forecast)
-                console.print(f"Saved in {printable(event['folder'])}")
+                _print_result(console, event["result"], event["folder"])
 
-    with bar:
+    with progress.bar:
         yield show
 
 
-def _describe_round(event: Event) -> str:
-    score = (
-        "" if event["score"] is None else "validation {score_name} {score:.1%}, ".format(**event)
-    )
-    left = timedelta(seconds=round(event["seconds_left"]))
-    return f"Round {event['round']}/{event['rounds']}: {score}{left} left"
+def _print_result(console: Console, result: Any, folder: str) -> None:
+    console.print(results_table(result))
+    if forecast := describe_forecast(result):
+        console.print(forecast)
+    console.print(f"Saved in {printable(folder)}")
+    if "alone" not in result:
+        run = printable(shlex.quote(folder))
+        console.print(f"Next: fedcausal predict {run} IMAGES --out labels.csv")
 
 
 @contextmanager

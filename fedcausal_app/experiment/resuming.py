@@ -2,20 +2,23 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.names import folder_name
 from fedcausal_app.errors import DamagedFileError, InputError
+from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.privacy.budget import LEDGER, Budget
+from fedcausal_app.server.federation import Origin
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, LOCAL_ENGINES
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.settings.trust import check_code_of
 from fedcausal_app.stored.files import damaged, read_json
 from fedcausal_app.stored.run_folder import (
-    as_stored,
     command_to_remove,
     read_config,
     result_if_whole,
@@ -44,15 +47,19 @@ def stored_settings(folder: Path, changes: Mapping[str, Any], trust_code: bool =
     )
     check_code_of(settings, folder, trust_code)
 
-    origin, state = folder / "checkpoint" / "run.json", folder / "checkpoint" / "state.json"
+    if not (folder / "config.yaml").exists():  # it was stopped before it had a plan
+        return with_defaults(settings.given())
+    state, began = (
+        folder / "checkpoint" / "state.json",
+        load_origin(folder / "checkpoint").settings or stored,
+    )
     try:
-        began = as_stored(read_json(origin)["settings"]) if origin.exists() else stored
         states = [*folder.glob("checkpoint/state.json"), *folder.glob("alone/*/*/state.json")]
         done = max((int(read_json(path)["round"]) for path in states), default=0)
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(origin.parent, error) from error
+        raise damaged(state.parent, error) from error
     old, new = Settings.from_flat(began).to_flat(), settings.to_flat()
     for key in sorted(
         (old.keys() | new.keys()) - {*CHANGEABLE, *CHANGEABLE_OUTPUT, *CHANGEABLE_HARDWARE}
@@ -72,13 +79,16 @@ def stored_settings(folder: Path, changes: Mapping[str, Any], trust_code: bool =
     return settings
 
 
-def with_changes(given: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """The settings that a run was `given`, with what this resume changes of them."""
-    origin = Path(settings.out, "checkpoint", "run.json")
-    before, now = read_json(origin)["settings"] if origin.exists() else {}, settings.to_flat()
-    keys = [key for key in (*CHANGEABLE, *CHANGEABLE_HARDWARE) if key in before]
-    changed = {key: now[key] for key in keys if _spelling(before[key]) != _spelling(now[key])}
-    return {key: changed.get(key.removeprefix(f"{IF_TUNED}."), one) for key, one in given.items()}
+def as_planned(asked: Settings, origin: Origin) -> tuple[Settings, Origin]:
+    """The stored plan's settings and origin, with what `asked` may change of them."""
+    given, planned = asked.given(), origin.settings
+    changes = {
+        key: given[key]
+        for key in (*CHANGEABLE, *CHANGEABLE_OUTPUT, *CHANGEABLE_HARDWARE)
+        if key in given and _spelling(given[key]) != _spelling(planned.get(key))
+    }
+    settings = Settings.from_flat(planned | changes)
+    return settings, replace(origin, given=origin.given and origin.given | changes)
 
 
 def finished_result(settings: Settings) -> dict[str, Any] | None:
@@ -117,10 +127,9 @@ def check_resumable(settings: Settings) -> None:
 
 def check_not_revoked(settings: Settings, registered: Collection[str]) -> None:
     """Refuse to go on from weights that hold the data of a source that has been revoked."""
-    origin = Path(settings.out, "checkpoint", "run.json")
-    sites = read_json(origin)["sites"] if origin.exists() and all(registered) else {}
-    for name, site in sites.items():
-        if site["role"] == "source" and name not in registered:
+    sites = load_origin(Path(settings.out, "checkpoint")).sites if all(registered) else None
+    for name, site in (sites or {}).items():
+        if site.role == "source" and name not in registered:
             raise InputError(
                 f"Site {name!r} has been revoked, and the run's weights hold its data. For a model "
                 f"without it: {command_to_remove(name, settings.out)}"

@@ -15,14 +15,18 @@ from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
-from fedcausal_app.experiment.resuming import check_resumable, with_changes
+from fedcausal_app.experiment.resuming import as_planned, check_resumable
 from fedcausal_app.experiment.starting import check_unseen, inherit_images, read_warm_start
 from fedcausal_app.experiment.training import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.privacy.budget import LEDGER
+from fedcausal_app.server.federation import Federation, Origin
 from fedcausal_app.server.history import History
+from fedcausal_app.server.survey import plan_run
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.schema import IF_TUNED, OWN
+from fedcausal_app.settings.schema import OWN
 from fedcausal_app.stored.files import atomic, write_json
 from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
@@ -43,7 +47,6 @@ def run_experiment(
         raise InputError("The backbone 'own' is for a strategy in a Flower app of your own.")
     if settings.tensorboard:
         tensorboard.check_installed()
-    strategy = SiteStrategy(settings)
     folder = RunFolder(settings.out, settings.tensorboard)
     stored = folder.path / "checkpoint"
     with listening(report), ExitStack() as held:
@@ -55,9 +58,12 @@ def run_experiment(
         report({"event": "status", "text": "Reading the images", "folder": str(folder.path)})
         origin = checkpoint.load_origin(stored)
         if not origin.run_id:
-            origin = replace(origin, given=given or settings.to_flat())
-        elif origin.given:
-            origin = replace(origin, given=with_changes(origin.given, settings))
+            origin = replace(origin, given=given or settings.given())
+        elif origin.settings:
+            settings, origin = as_planned(settings, origin)
+        if origin.caveat:
+            tell("note", origin.caveat)
+        strategy = SiteStrategy(settings)
         if settings.start_from and not (stored / "state.json").exists():
             strategy.warm_start = read_warm_start(Path(settings.start_from))
             origin = replace(origin, inherited=strategy.warm_start.trained_on)
@@ -85,8 +91,8 @@ def run_experiment(
             if strategy.warm_start:
                 inherit_images(Path(str(settings.start_from)), folder.path)
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
-            origin = replace(strategy.federation.origin, decisions=strategy.decisions, **kept)
-            checkpoint.save_origin(stored, resolved, origin)
+            origin = replace(strategy.federation.origin, settings=resolved.to_flat(), **kept)
+            checkpoint.save_origin(stored, origin)
             result = _result_of(strategy, resolved, history, grid, folder, report, origin.inherited)
             write_json(folder.path / "result.json", result)
         except Exception as error:
@@ -97,6 +103,26 @@ def run_experiment(
         report({"event": "status", "text": "Writing the report"})
         write_report(settings)
     report({"event": "finished", "folder": str(folder.path), "result": result})
+
+
+def report_plan(settings: Settings, grid: Grid, report: EventSink) -> None:
+    """Survey the sites, and tell the user what the run would do, and why."""
+    with listening(report):
+        registry.create(settings).check_backbone()
+        start = read_warm_start(Path(settings.start_from)) if settings.start_from else None
+        federation, _ = plan_run(grid, settings, Origin(), start, is_dry=True)
+        _announce(registry.create(federation.plan.settings), federation)
+    report({"event": "planned"})
+
+
+def _announce(method: FedAvg, federation: Federation) -> list[str]:
+    """Tell the user the plan, and return the warnings that go with it."""
+    for note in notices.notes_at_start(method, federation):
+        tell("note", note)
+    warnings = list(notices.warnings_at_start(method, federation))
+    for warning in warnings:
+        tell("warning", warning)
+    return warnings
 
 
 def write_report(settings: Settings) -> None:
@@ -119,27 +145,23 @@ def _result_of(
     """Do what is left of the run, and return the content of its `result.json`."""
     settings, federation = strategy.settings, strategy.federation
     trained_on = sorted({*inherited, *federation.contributors})
-    for note in (*notices.notes_at_start(strategy.method, federation), *strategy.decisions.reasons):
-        tell("note", note)
-    warnings = list(notices.warnings_at_start(strategy.method, federation))
-    for warning in warnings:
-        tell("warning", warning)
+    warnings = _announce(strategy.method, federation)
     report({"event": "status", "text": "Starting"})
 
-    def run_one(one: Settings, own_report: EventSink, resume: bool) -> None:
-        run_experiment(one, grid, own_report, resume)
+    def run_one(site_settings: Settings, own_report: EventSink, resume: bool) -> None:
+        run_experiment(site_settings, grid, own_report, resume)
 
     if settings.method == "local":
-        own = train_each_alone(resolved, federation.sources, run_one, report)
+        outcome = train_each_alone(resolved, federation.sources, run_one, report)
     else:
-        own = train_and_test(
+        outcome = train_and_test(
             strategy, resumed, grid, folder, report, lambda: write_report(settings), trained_on
         )
     try:
-        own |= score_zero_shot(strategy, grid)
+        outcome |= score_zero_shot(strategy, grid)
     except (InputError, RunError) as error:  # which must not cost the run its own result
-        own["warnings"].append(f"Zero-shot was not scored. {error}")
-    later = [text for text in dict.fromkeys(own["warnings"]) if text not in warnings]
+        outcome["warnings"].append(f"Zero-shot was not scored. {error}")
+    later = [text for text in dict.fromkeys(outcome["warnings"]) if text not in warnings]
     for warning in later:
         tell("warning", warning)
     result = {
@@ -151,11 +173,11 @@ def _result_of(
         "interventions": list(settings.interventions),
         "predict_views": settings.predict_views,
         "average_views": settings.average_views or 0,
-        "decisions": strategy.decisions.reasons,
-        "adapted": any(test.get("adaptation") for test in own["tests"].values()),
+        "decisions": list(federation.plan.reasons),
+        "adapted": any(test.get("adaptation") for test in outcome["tests"].values()),
         "seed": settings.seed,
         "rounds": settings.rounds,
-        **own,
+        **outcome,
         "secure_aggregation": bool(settings.secure_aggregation),
         "privacy": strategy.budget.summary() if strategy.budget else None,
         "classes": federation.classes,
@@ -189,11 +211,6 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
     }
-    if settings.method == "local":  # each of its runs decides for itself
-        update["local_epochs"] = settings.local_epochs
-        update["options"] |= {
-            f"{IF_TUNED}.{k}": v for k, v in settings.options_of(IF_TUNED).items()
-        }
     if dp := federation.policy.dp:
         update["options"] |= {f"dp.{k}": v for k, v in dp.model_dump(mode="json").items()}
     if federation.is_deployed:  # its sites choose for themselves

@@ -13,7 +13,6 @@ from flwr.serverapp import Grid
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.events import EventSink, tell
 from fedcausal_app.common.windows import distinct_scales
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.seen import SEEN, remember_seen
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
@@ -57,13 +56,8 @@ def train_and_test(
     ask = partial(analyse_at_sources, strategy.exchange, grid, kept.weights)
     policy, domains = federation.policy, {s: federation.sites[s].domain for s in federation.sources}
     is_pooled = not policy.reveals(AnalysisSums, "sums")
-    analysis = Analysis(
-        domains,
-        ask if policy.allows(AnalysisSums) else None,
-        is_pooled,
-        settings.threads,
-        settings.compatibility,
-    )
+    may_ask = policy.allows(AnalysisSums)
+    analysis = Analysis(domains, ask if may_ask else None, is_pooled, settings.threads)
     analysis.of_sources()
 
     def test() -> dict[str, Metrics]:
@@ -99,7 +93,6 @@ def train_and_test(
     mixed_up = strategy.exchange.mixed_up
     is_misled = any(mixed_up.get(name) for name in federation.sources)
     forecast = None if is_misled else strategy.method.forecast(strategy.history.state)
-    by = "accuracy" if settings.compatibility == FIRST else settings.select_by
     is_start_kept = settings.start_from and settings.rounds and not (kept.number or settings.frozen)
     untested = [name for name in federation.targets if federation.is_deployed and name not in tests]
     return {
@@ -111,7 +104,7 @@ def train_and_test(
         "absent_targets": untested,
         "undelivered": undelivered,
         "choices": strategy.method.choices(strategy.history.state),
-        "forecast": None if forecast is None else {"score": forecast, "by": by},
+        "forecast": None if forecast is None else {"score": forecast, "by": "balanced"},
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,
         "warnings": [

@@ -12,15 +12,15 @@ from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.starting import UNRECORDED, trained_on
 from fedcausal_app.inference.model_files import find_description
-from fedcausal_app.methods.decisions import COLD
+from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.settings.trust import check_code_of
-from fedcausal_app.stored.run_folder import as_stored, read_config, read_result
+from fedcausal_app.stored.run_folder import read_config, read_result
 
 # `update` sets some of these itself, and the run's other settings follow from the rest.
-_FIXED = {"domains", "sites", "start-from", "continuation", "compatibility", "preset"}
+_FIXED = {"domains", "sites", "start-from", "continuation", "preset"}
 _FIXED |= {"method", "base-method", "backbone", "tune", "frozen"}
 
 
@@ -44,9 +44,10 @@ def updated_settings(
     origin = load_origin(run / "checkpoint")
     sites = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
-    given = as_stored(origin.given or _before_its_choices(stored, sites))
-    settings = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))
-    check_code_of(settings, run, trust_code)
+    given = origin.given or stored
+    asked = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))
+    check_code_of(asked, run, trust_code)
+    settings = with_defaults(asked.given())
     _check_budget(settings, changes)
 
     is_deployed = settings.data == AT_SITES or settings.engine not in LOCAL_ENGINES
@@ -88,7 +89,7 @@ def updated_settings(
     if not (leaving or shunned & {*map(name_key, held)}) and settings.method != "local":
         update |= {"start_from": str(run), "continuation": True}
     else:
-        update |= COLD | {"start_from": _first_start(settings.to_flat(), shunned)}
+        update |= {"start_from": _first_start(settings.to_flat(), shunned), "continuation": False}
     if kept := held & {*leaving}:
         tell(
             "note",
@@ -112,13 +113,6 @@ def _first_start(given: Mapping[str, Any], shunned: set[str]) -> str | None:
     return None
 
 
-def _before_its_choices(stored: dict[str, Any], sites: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1 stored only resolved settings. Of its choices, `clients` depends on the sites."""
-    sources = [site for site in sites.values() if site["role"] == "source"]
-    is_one_each = len({site["domain"] for site in sources}) == len(sources)
-    return stored | {"clients": None} if is_one_each else stored
-
-
 def _roles(sites: Mapping[str, Any], is_deployed: bool, settings: Settings) -> dict[str, str]:
     """The role of each deployed site, or of each domain of a simulation."""
     if not is_deployed and not has_domains(settings):
@@ -138,7 +132,7 @@ def _domains_at_hand(settings: Settings) -> list[str]:
 
 
 def _among(name: str, names: Iterable[str]) -> str:
-    spelt = {name_key(one): one for one in names}
+    spelt = {name_key(known): known for known in names}
     if name_key(name) not in spelt:
         raise unknown("site", name, spelt.values())
     return spelt[name_key(name)]

@@ -5,7 +5,6 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcausal_app.common.events import tell
-from fedcausal_app.methods.decisions import COLD
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.strategies import SiteStrategy
 
@@ -23,10 +22,11 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
-    strategy = SiteStrategy(settings.model_copy(update=plain | COLD))
-    strategy.asked = trained.asked
-    origin = trained.federation.origin  # so that the sites must still have the same images
-    strategy.start(grid, strategy.connect(grid, Origin(origin.run_id, origin.sites)))
+    plain |= {"start_from": None, "continuation": False}
+    strategy, plan = SiteStrategy(settings.model_copy(update=plain)), trained.federation.plan
+    # The sites must still have the same images, and have approved the run that this goes with.
+    origin = Origin(plan.run_id, trained.federation.sites, approved=plan.asked)
+    strategy.start(grid, strategy.connect(grid, origin))
     history = strategy.history
     tests = strategy.test(grid, history.state.weights)
     return {"zero_shot": {"validation": history.records[0]["validation"], "tests": tests}}

@@ -167,7 +167,10 @@ def reader_of(description: Mapping[str, Any]) -> Reader:
     window = (depth.window[0], depth.window[1]) if depth.window else None
     scales = tuple(Scale(*scale) for scale in depth.scales)
     pinned = Scale(*depth.pinned) if depth.pinned else None
-    return Reader(description.get("compatibility", FIRST), window, scales, pinned, measures=False)
+    is_old = description.get("compatibility", "0.1") == "0.1"
+    return Reader(
+        window, scales, pinned, measures=False, per_image_window=is_old, eight_bit_colour=is_old
+    )
 
 
 def _checksum(description: Mapping[str, Any]) -> str:
@@ -180,8 +183,10 @@ def rebuild(description: dict[str, Any], weights: Arrays, name: str) -> tuple[Cl
     pinned = description["encoder"]
     release = description.get("compatibility", FIRST)
     given = {key: description[key] for key in ("method", "predict_views")}
-    given |= {"compatibility": release, "backbone": name, **description.get("settings", {})}
-    settings = Settings.from_flat(given | description["options"])
+    given |= {"backbone": name, **description.get("settings", {})}
+    settings = Settings.from_flat(
+        given | {k: v for k, v in description["options"].items() if "leave-out" not in k}
+    )
     settings = settings.model_copy(update={"frozen": bool(pinned) and not settings.is_tuned})
     method = registry.create(settings)
     encoder = replace(Encoder.from_dict(pinned), name=name) if pinned else None

@@ -22,5 +22,7 @@ def with_averaged_weights(state: ServerState, number: int) -> ServerState:
     average = {
         name: before[name] + share * (new - before[name]) for name, new in state.weights.items()
     }
-    memory = {name: one for name, one in state.memory.items() if not name.startswith("average/")}
+    memory = {
+        name: array for name, array in state.memory.items() if not name.startswith("average/")
+    }
     return replace(state, weights=average, memory=memory | join({"latest": state.weights}))

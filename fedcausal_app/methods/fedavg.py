@@ -42,7 +42,6 @@ class FedAvg(Configurable):
     caveat: ClassVar[str] = ""  # printed below a comparison that has this method
     standardises_features: ClassVar[bool] = False  # before they reach the head
     chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
-    needs_pixels: ClassVar[bool] = False  # `local.features` then encodes on demand, even if frozen
     learnt_broadcast: ClassVar[tuple[str, ...]] = ()  # its arrays that `start-from` carries over
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
     # A subclass that overrides a hook loses these two, unless it sets them again.
@@ -62,9 +61,9 @@ class FedAvg(Configurable):
                 f"tune={settings.tune} needs a pretrained backbone, such as "
                 f"hf:facebook/dinov2-small. {settings.backbone} has none: unset 'tune'."
             )
-        own = self.default_server_rule
-        rule = own if settings.server_rule == "auto" else settings.server_rule
-        if rule != own and (own != "mean" or not self.trains):
+        default = self.default_server_rule
+        rule = default if settings.server_rule == "auto" else settings.server_rule
+        if rule != default and (default != "mean" or not self.trains):
             why = "is a server rule itself" if self.trains else "has no updates to join"
             raise InputError(
                 f"{self.name} {why}, so it cannot run under {rule}. Unset 'server-rule'."
@@ -142,11 +141,14 @@ class FedAvg(Configurable):
         return Views(predict=count, mix=mix, with_image=True) if count else Views(mix=mix)
 
     @property
-    def leaves_to_sources(self) -> set[str]:
-        """Which of `interventions` and `average-views` the sources decide, if they are unset."""
-        settings = self.settings
-        has_use = settings.augment == "interventions" or settings.average_views
-        return {"interventions"} if has_use else set()
+    def wants_interventions(self) -> bool:
+        """Whether an unset `interventions` means all the families that the label survives."""
+        return bool(self.settings.augment == "interventions" or self.settings.average_views)
+
+    @property
+    def default_views(self) -> int:
+        """What an unset `average-views` means."""
+        return 0
 
     def flat_options(self) -> dict[str, Any]:
         """The method's and its rule's settings, defaults included, as users write them."""
@@ -276,6 +278,6 @@ class FedAvg(Configurable):
 
         Called at the server, and under secure aggregation at the sites too.
         """
-        own = "equal" if self.settings.balance == "cells" else self.weighting
-        rule = own if self.settings.weighting == "auto" else self.settings.weighting
+        default = "equal" if self.settings.balance == "cells" else self.weighting
+        rule = default if self.settings.weighting == "auto" else self.settings.weighting
         return examples if rule == "examples" else 1

@@ -5,24 +5,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, one_hot, pad
 
+from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.common.events import tell
-from fedcausal_app.compatibility import FIRST
+from fedcausal_app.datasets.balance import cell_weights
 from fedcausal_app.errors import InputError
-from fedcausal_app.methods import averaging, closed_form, trial_round
+from fedcausal_app.methods import averaging, closed_form, trial_round, vetoes
 from fedcausal_app.methods.causal_classifier import CausalClassifier
 from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
-from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes, Update
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, to_arrays
 from fedcausal_app.models.generator import PerImageGenerator
@@ -31,10 +32,12 @@ from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.families import NONE
 
-# Of a tuned model. A head that moves as fast as the encoder, or starts timid, unsettles it.
-_HEAD_RATE, _LEAST_SCALE, _LABEL_SMOOTHING = 0.25, 6.0, 0.1
-# A start that fits the sources closely leaves the encoder little to learn.
-_LOOSE_PENALTY = 10.0
+_SCALE = 6.0  # turns ridge scores into logits
+_TEXT_SHARE = 0.25  # of zero-shot's logits, in the start
+_WEIGHT = 0.5  # the counterfactuals' share of the loss
+# Of a tuned model. A start that fits the sources closely leaves the encoder little to learn, and a
+# head that moves as fast as the encoder unsettles it.
+_TUNED_PENALTY, _HEAD_RATE, _LABEL_SMOOTHING, _TUNED_VIEWS = 10.0, 0.25, 0.1, 3
 
 
 class FedCausal(FedAvg):
@@ -57,7 +60,7 @@ class FedCausal(FedAvg):
             defaults["lr"] = 1e-4
         if settings.predict_views:  # it then never predicts from the image itself
             defaults[f"{cls.name}.consistency"] = 0
-        if settings.select_by in ("balanced", "auc") and settings.compatibility != FIRST:
+        if settings.select_by in ("balanced", "auc"):
             defaults["balance"] = "cells"
         return defaults
 
@@ -93,26 +96,28 @@ class FedCausal(FedAvg):
         return self.options.weight != 0 and bool(settings.strengths or may_recolour)
 
     @property
-    def leaves_to_sources(self) -> set[str]:
+    def wants_interventions(self) -> bool:
         settings = self.settings
         if settings.predict_views or not (settings.frozen or settings.is_tuned):
-            return super().leaves_to_sources
-        return set() if self.options.weight == 0 else {"interventions", "average-views"}
+            return super().wants_interventions
+        return self.options.weight != 0
+
+    @property
+    def default_views(self) -> int:
+        settings = self.settings
+        trains_on_families = settings.is_tuned and settings.strengths and self.options.weight != 0
+        return _TUNED_VIEWS if trains_on_families and not settings.predict_views else 0
 
     def prepare_for_privacy(self) -> None:
-        changes: dict[str, object] = {}
-        if self.settings.dp or self.settings.compatibility == FIRST:  # each fold would cost budget
-            changes["leave_out"] = False
         if self.settings.dp and self.settings.dp.unit == "site":
             if not self.settings.rounds:
                 raise InputError("A whole site's noise would drown the closed form. Set 'rounds'.")
-            weight = 0.5 if self.options.weight is None else self.options.weight
-            changes |= {"closed_form": False, "weight": weight}
-        self.options = self.options.model_copy(update=changes)
+            changes = {"closed_form": False, "weight": self._weight}
+            self.options = self.options.model_copy(update=changes)
 
     @property
     def asks_sites(self) -> bool:
-        return self.options.closed_form or len(self.weights_to_try()) > 1
+        return self.options.closed_form or self._may_veto_recolouring
 
     @property
     def views(self) -> Views:
@@ -125,63 +130,112 @@ class FedCausal(FedAvg):
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         return CausalClassifier(backbone, len(classes), self.options)
 
-    def weights_to_try(self) -> Sequence[float]:
-        """The candidates for the counterfactuals' share of the loss."""
+    @property
+    def _weight(self) -> float:
+        """The counterfactuals' share of the loss, unless they are vetoed."""
         if not self.has_counterfactuals:
-            return [0.0]
+            return 0.0
         if self.options.weight is not None:
-            return [self.options.weight]
-        if self.settings.predict_views:  # a backbone trained on counterfactuals alone is unstable
-            return (0.5, 0.75, 1.0) if self.settings.frozen else [0.5]
-        return [0.5] if self.settings.strengths else (0.0, 0.25, 0.5)  # families are vetted
+            return self.options.weight
+        # A head that predicts from views alone is fitted to them alone. A backbone is unstable so.
+        return 1.0 if self.settings.predict_views and self.settings.frozen else _WEIGHT
 
-    def penalties_to_try(self) -> Sequence[float]:
-        """The candidates for the ridge's penalty."""
-        if self.options.penalty:
-            return [self.options.penalty]
-        return closed_form.TUNING_PENALTIES if self.settings.is_tuned else closed_form.PENALTIES
+    @property
+    def _penalty(self) -> float:
+        default = _TUNED_PENALTY if self.settings.is_tuned else closed_form.PENALTY
+        return self.options.penalty or default
+
+    @property
+    def _may_veto_recolouring(self) -> bool:
+        """The plan has vetted any families, but FedUni's generator is tried on the model itself."""
+        is_asked_for = self.options.weight is not None or self.settings.predict_views
+        return self.has_counterfactuals and not (self.settings.strengths or is_asked_for)
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         if question == trial_round.QUESTION:
             return trial_round.answer(self, local)
-        views = self.views
-        if self.settings.is_tuned:  # the start is scored on the views that it was fitted to
-            local = closed_form.for_tuning(local, self.settings)
-            views = replace(views, predict=min(views.predict, views.train))
-        return closed_form.answer(local, question, views, self.settings)
+        # A secure sum over a sample, taken from one over all images, could leave a single site's.
+        if self.settings.is_tuned and not self.settings.is_private:
+            local = local.sample(closed_form.MOST_SAMPLED)
+        split = "validation" if question == "recolouring" else "train"
+        features, labels = local.features(split)
+
+        def inputs(*numbers: int) -> Tensor:
+            views = (local.features(split, n)[0] if n else features for n in numbers)
+            return closed_form.head_inputs(views)
+
+        views, classes = self.views, len(local.classes)
+        as_predicted = views.stand_ins[: views.train + 1 - views.hides_image]
+        if question == "recall":
+            return closed_form.recalls(inputs(*as_predicted) @ local.broadcast["head"].T, labels)
+        if question == "recolouring":
+            scores = [inputs(number) @ local.broadcast["head"].T for number in (0, 1)]
+            return vetoes.correlation_sums(scores, labels, local.least_images)
+
+        weights = torch.ones_like(labels, dtype=torch.float32)
+        if self.settings.balance == "cells":
+            weights = torch.from_numpy(cell_weights(labels.cpu().numpy())).to(weights)
+        if question == "class weights":
+            return {"weights": weights @ one_hot(labels, classes).float()}
+        share = float(local.broadcast["weight"])
+        parts = [(1 - share, inputs(0))]
+        if share and views.hides_image:
+            parts.append((share, inputs(*as_predicted)))
+        elif share:
+            parts += [(share / views.train, inputs(n)) for n in range(1, views.train + 1)]
+        weights = weights / local.broadcast["class-weights"][labels]
+        sums = [closed_form.moments(z, labels, part * weights, classes) for part, z in parts]
+        return {name: torch.stack([each[name] for each in sums]).sum(dim=0) for name in sums[0]}
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        weights = self.weights_to_try()
-        chosen = {}
-        if not self.options.leave_out:
-            server = replace(server, domains=dict.fromkeys(server.domains, "all"))
+        classes, width = state.weights["head.weight"].shape
+
+        def ask(question: str, shapes: Shapes, sent: Arrays) -> dict[str, Arrays]:
+            return server.ask(server.domains, question, replace(state, broadcast=sent), shapes)
+
+        sent = {"weight": np.asarray(self._weight, np.float32)}
         if self.asks_sites:
-            solver = closed_form.ClosedForm(state, server, weights, self.settings)
-            text = self.zero_shot_head(server.classes)
-            head, choice = solver.fit(self.penalties_to_try(), text)
-            weights, forecast = [choice.weight], choice.accuracy
-            if self.settings.is_tuned:
-                if choice.penalty >= 1 and not self.options.penalty:
-                    head, choice = solver.fit([_LOOSE_PENALTY], text)
-                scale = max(choice.scale, _LEAST_SCALE)
-                head, choice = head * (scale / choice.scale), replace(choice, scale=scale)
-            if self.options.closed_form:
-                start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
-                state = replace(state, weights=state.weights | start)
-                chosen = asdict(choice)
-                if solver.judges_all_classes:
-                    chosen["forecast"] = forecast
-        weight = {"weight": np.asarray(weights[0], np.float32)}
-        memory = {name: np.asarray(value) for name, value in chosen.items()}
-        return self.with_safe_rate(replace(state, broadcast=weight, memory=weight | memory), server)
+            totals = total(ask("class weights", {"weights": (classes,)}, {}).values())
+            sent["class-weights"] = totals["weights"].astype(np.float32)
+            sums = ask("moments", closed_form.moment_shapes(width, classes), sent)
+        if self._may_veto_recolouring:
+            head = {"head": closed_form.solve(total(sums.values()), self._penalty).numpy()}
+            answers = ask("recolouring", vetoes.correlation_shapes(2, classes), head)
+            if not vetoes.every_class_survives(*vetoes.mean_correlations(total(answers.values()))):
+                tell("note", "Recolouring destroys the label, so training goes without it.")
+                sent["weight"] = np.zeros((), np.float32)
+                sums = ask("moments", closed_form.moment_shapes(width, classes), sent)
+        weight = {"weight": sent["weight"]}
+        state = replace(state, broadcast=weight, memory=weight)
+        if self.options.closed_form:
+            state = self._with_solved_head(state, server, sums)
+        return self.with_safe_rate(state, server)
+
+    def _with_solved_head(
+        self, state: ServerState, server: ServerRound, sums: dict[str, Arrays]
+    ) -> ServerState:
+        """The state with the closed form as its head, and with its forecast for a new site."""
+        text = self.zero_shot_head(server.classes)
+
+        def finished(ridge: Tensor) -> Tensor:
+            return _SCALE * ridge if text is None else torch.lerp(_SCALE * ridge, text, _TEXT_SHARE)
+
+        head = finished(closed_form.solve(total(sums.values()), self._penalty))
+        start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
+        memory = dict(state.memory)
+        if not self.settings.is_private:  # the forecast needs each domain's own sums
+            left_out = closed_form.left_out_heads(sums, server.domains, self._penalty)
+            if heads := {site: {"head": finished(h).numpy()} for site, h in left_out.items()}:
+                shapes: Shapes = dict.fromkeys(("recall", "sites"), (len(server.classes),))
+                answers = server.ask(heads, "recall", state, shapes, heads)
+                memory["forecast"] = np.asarray(closed_form.balanced_accuracy([*answers.values()]))
+        return replace(state, weights=state.weights | start, memory=memory)
 
     def with_safe_rate(self, state: ServerState, server: ServerRound) -> ServerState:
         """The state with a lower rate for the sites, if the run's would destroy the closed form."""
         settings, options = self.settings, self.options
         trains_backbone = settings.rounds and not (settings.frozen or settings.is_tuned)
-        wants_trial = (
-            options.closed_form and options.trial_round and settings.compatibility != FIRST
-        )
+        wants_trial = options.closed_form and options.trial_round
         share = trial_round.find_rate_share(state, server) if trains_backbone and wants_trial else 1
         if share == 1:
             return state
@@ -203,8 +257,7 @@ class FedCausal(FedAvg):
         return pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
 
     def choices(self, state: ServerState) -> dict[str, float]:
-        own = [*(field.name for field in fields(closed_form.Choice)), "lr"]
-        return {name: float(state.memory[name]) for name in own if name in state.memory}
+        return {key: float(state.memory[key]) for key in ("weight", "lr") if key in state.memory}
 
     def forecast(self, state: ServerState) -> float | None:
         return float(state.memory["forecast"]) if "forecast" in state.memory else None
@@ -229,7 +282,7 @@ class FedCausal(FedAvg):
         if settings.is_tuned:
             self.optimizer = local.optimizer(model.backbone.parameters(), lr)
             inside = set(model.backbone.parameters())
-            rest = [one for one in model.parameters() if one not in inside]
+            rest = [parameter for parameter in model.parameters() if parameter not in inside]
             rate = _HEAD_RATE * self.optimizer.defaults["lr"]
             self.optimizer.add_param_group({"params": rest, "lr": rate})
         else:

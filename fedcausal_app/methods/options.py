@@ -25,13 +25,14 @@ class FedCausalOptions(BuiltInOptions, prefix="fedcausal"):
     """The settings that users write as `fedcausal.KEY`."""
 
     closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
-    leave_out: bool = Field(True, description="Choose on left-out domains, not validation splits.")
     trial_round: bool = Field(True, description="Lower `lr` if a trial round destroys that start.")
-    penalty: float | None = Field(None, ge=1e-3, description="The ridge penalty. Unset: chosen.")
-    weight: float | None = Field(
-        None, ge=0, le=1, description="Counterfactuals' share of the loss. Unset: chosen."
+    penalty: float | None = Field(
+        None, ge=1e-3, description="The ridge penalty. Unset: 3, or 10 before tuning."
     )
-    text: bool = Field(True, description="Mix zero-shot's logits into the start, if they help.")
+    weight: float | None = Field(
+        None, ge=0, le=1, description="Counterfactuals' share of the loss. Unset: 0.5."
+    )
+    text: bool = Field(True, description="Mix zero-shot's logits into the start.")
     views: int = Field(2, ge=1, le=64, description="Fixed counterfactuals of each source image.")
     texture: float = Field(0.5, ge=0, le=1, description="As `feduni.texture`.")
     train_generator: bool = Field(True, description="Update the generator, unless frozen.")

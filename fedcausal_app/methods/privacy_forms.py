@@ -32,6 +32,11 @@ def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
             f"server only sums or averages, give its class `sums_suffice = True`.{way_out}"
         )
+    if settings.fraction_train < 1 and not settings.dp:
+        raise InputError(
+            "Under secure aggregation, sums over changing sets of sites would show single sites "
+            "as their differences. Unset 'fraction-train', or set secure-aggregation=false."
+        )
     method.prepare_for_privacy()
     if not settings.dp:
         return method
@@ -69,7 +74,7 @@ def _check_dp_settings(settings: Settings) -> None:
 
 def _allows_per_image(method_type: type[FedAvg], settings: Settings) -> bool:
     """`PerImage` trains in the method's place, so it would ignore a subclass's own functions."""
-    if not (settings.dp and settings.frozen and settings.inherits_traits):
+    if not (settings.dp and settings.frozen):
         return False
     functions = {name for name, _ in getmembers(method_type, isfunction)}
     ignored = functions - {"check_settings", "check_backbone"}

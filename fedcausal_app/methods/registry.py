@@ -7,7 +7,6 @@ from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.methods.rules import RULES as RULES
 from fedcausal_app.methods.rules import load_rule as load_rule
 from fedcausal_app.settings.schema import (
-    IF_TUNED,
     REFERENCE_METHODS,
     Columns,
     Options,
@@ -27,7 +26,6 @@ class Entry(NamedTuple):
     summary: str
 
 
-SCOUT = "scout"  # the short run that comes before a method's own; users do not name it
 METHODS = {
     "fedcausal": Entry("fedcausal:FedCausal", "Solve for the head, then train on counterfactuals."),
     "feduni": Entry("feduni:FedUni", "Train on private counterfactuals; mask inactive features."),
@@ -54,16 +52,15 @@ METHODS = {
 
 def load(name: str) -> "type[FedAvg]":
     """The class of a built-in method's name, or of a user's `package.module:Class`."""
-    built_in = {key: entry.path for key, entry in METHODS.items()} | {SCOUT: "scouting:Scout"}
-    if name not in built_in and ":" not in name:
+    if name not in METHODS and ":" not in name:
         raise unknown("method", name, [*METHODS, *REFERENCE_METHODS])
-    path = f"{__package__}.{built_in[name]}" if name in built_in else None
-    found = import_named("method", name, path)
+    path = f"{__package__}.{METHODS[name].path}" if name in METHODS else None
+    method_type = import_named("method", name, path)
     from fedcausal_app.methods.fedavg import FedAvg
 
-    if not (isinstance(found, type) and issubclass(found, FedAvg)):
+    if not (isinstance(method_type, type) and issubclass(method_type, FedAvg)):
         raise InputError(f"{name!r} is not a method. Derive it from {FedAvg.__module__}:FedAvg.")
-    return found
+    return method_type
 
 
 def create(settings: Settings) -> "FedAvg":
@@ -73,6 +70,8 @@ def create(settings: Settings) -> "FedAvg":
     """
     method_type = load(settings.algorithm)
     check_options(settings, method_type)
+    if not method_type.trains:
+        settings = settings.model_copy(update={"rounds": 0})
     from fedcausal_app.methods.privacy_forms import private_form
 
     return private_form(method_type, settings) if settings.is_private else method_type(settings)
@@ -85,7 +84,7 @@ def check_key(key: str) -> None:
         raise unknown_key(key, common if nearest(key, common) else describe_options())
 
 
-def check_options(settings: Settings, own: "type[FedAvg] | None" = None) -> None:
+def check_options(settings: Settings, method_type: "type[FedAvg] | None" = None) -> None:
     """Check the server rule's name and every method's keys, so that one file can serve several.
 
     The keys of the class `own` are left out, since its instance checks them.
@@ -94,12 +93,10 @@ def check_options(settings: Settings, own: "type[FedAvg] | None" = None) -> None
         raise unknown("server rule", settings.server_rule, RULES)
     for key in settings.options:
         owner = key.partition(".")[0]
-        if owner == IF_TUNED:
-            settings.decided({"tune": "lora"})
-        if owner in ("dp", IF_TUNED) or (own and owner == own.name):
+        if owner == "dp" or (method_type and owner == method_type.name):
             continue
         if owner not in METHODS | RULES:
-            known = own.options_type.describe(f"{own.name}.") if own else {}
+            known = method_type.options_type.describe(f"{method_type.name}.") if method_type else {}
             raise unknown_key(key, [*describe_options(), *known])
         OPTIONS.get(owner, Options).parse(settings.options_of(owner), f"{owner}.")
 

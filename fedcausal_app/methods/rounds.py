@@ -50,12 +50,6 @@ class LocalRound(Protocol):
     def sample(self, most: int) -> "LocalRound":
         """The same round on at most `most` images of each split, with classes equally common."""
 
-    def with_views(self, views: Views) -> "LocalRound":
-        """The same round with other views. Not for a frozen backbone, unless `needs_pixels`."""
-
-    def encoder_cost(self) -> tuple[float, float]:
-        """The operations and the seconds that the pretrained encoder takes here for an image."""
-
     def minority(self, split: str) -> NDArray[np.bool_] | None:
         """Which of a split's images a benchmark's shortcut gets wrong, if it marks them."""
 

@@ -41,9 +41,9 @@ def find_rate_share(state: ServerState, server: ServerRound) -> float:
     for share in _SHARES:
         trial = replace(state, broadcast=state.broadcast | {"rate": np.asarray(share, np.float32)})
         answers = server.ask(server.examples, QUESTION, trial, shapes)
-        found = total(answers.values())
-        has_collapsed = 2 * np.rint(found["collapsed"]) >= len(answers)
-        if not has_collapsed and (share == 1 or found["after"] >= _SAFE * found["before"]):
+        sums = total(answers.values())
+        has_collapsed = 2 * np.rint(sums["collapsed"]) >= len(answers)
+        if not has_collapsed and (share == 1 or sums["after"] >= _SAFE * sums["before"]):
             break
     return share if share == 1 else share / 4  # one that just passed can fail next time
 

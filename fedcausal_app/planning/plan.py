@@ -1,4 +1,4 @@
-"""What every site must know of a run."""
+"""What a run has decided, and what every site must know of it."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -16,20 +16,24 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 
 _HEAVY_SIZE = 96
+_SMALLEST = Preprocessing(8)  # enough to count images, until the backbone is described
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The settings, and what the server has found out about their backbone."""
+    """The settings with every decision made, and the description of their backbone."""
 
-    run_id: str  # our own, because Flower's changes when a run is submitted again
     settings: Settings
-    preprocessing: Preprocessing
+    run_id: str = ""  # our own, because Flower's changes when a run is submitted again
+    preprocessing: Preprocessing = _SMALLEST
     encoder: Encoder | None = None  # if the backbone is frozen or tuned
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
     scales: tuple[tuple[float, ...], ...] = ()  # of the sources' deep images, for deployed targets
-    # The run's settings before it chose anything, on which a site's owner decides.
+    # What a site's owner approves: the flat settings, with `auto` for those that the plan fills in.
     asked: dict[str, Any] = field(default_factory=dict, compare=False)
+    reasons: tuple[str, ...] = field(default=(), compare=False)  # a sentence for each decision
+    is_draft: bool = False  # it awaits the survey, which is all that sites answer under it
+    vets_interventions: bool = False  # the survey tries each family on the pretrained encoder
 
     @property
     def is_heavy(self) -> bool:
@@ -38,32 +42,38 @@ class Plan:
 
     def to_json(self) -> str:
         """The plan as every request holds it."""
-        return json.dumps(asdict(self) | {"settings": self.settings.to_flat()})
+        return json.dumps(asdict(self) | {"settings": self.settings.to_flat(), "reasons": ()})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         """Undo `to_json`."""
-        found = json.loads(text)
-        found["settings"] = Settings.from_flat(found["settings"])
-        found["preprocessing"] = Preprocessing(**found["preprocessing"])
-        found["encoder"] = found["encoder"] and Encoder.from_dict(found["encoder"])
-        found["scales"] = tuple(map(tuple, found["scales"]))
-        return cls(**found)
+        fields = json.loads(text)
+        fields["settings"] = Settings.from_flat(fields["settings"])
+        fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        fields["encoder"] = fields["encoder"] and Encoder.from_dict(fields["encoder"])
+        fields["scales"] = tuple(map(tuple, fields["scales"]))
+        return cls(**fields)
 
 
-def make_plan(run_id: str, settings: Settings, is_remote: bool) -> tuple[Plan, Backbone | None]:
-    """The plan, and the backbone that the run starts from: a stand-in, if it is frozen."""
+def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone | None]:
+    """The plan with its backbone described, and the backbone that the run starts from.
+
+    That is a stand-in if it is frozen, and `None` if the sites bring their own.
+    """
+    settings = plan.settings
     if settings.backbone == OWN:
-        return Plan(run_id, settings, Preprocessing(settings.image_size or 1)), None
-    chosen = settings.backbone, settings.image_size, settings.pretrained, settings.compatibility
-    encoder = describe_encoder(*chosen) if settings.frozen or settings.is_tuned else None
+        return replace(plan, preprocessing=Preprocessing(settings.image_size or 1)), None
+    named = settings.backbone, settings.image_size, settings.pretrained
+    has_encoder = settings.frozen or settings.is_tuned or plan.vets_interventions
+    encoder = describe_encoder(*named) if has_encoder else None
     with seeded(derive_seed(settings.seed, "backbone")):
-        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*chosen)
+        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*named)
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
-    preprocessing = replace(backbone.preprocessing, fit=settings.fitting)
-    return Plan(run_id, settings, preprocessing, encoder, pin), backbone
+    preprocessing = replace(backbone.preprocessing, fit=settings.fit)
+    described = replace(plan, preprocessing=preprocessing, encoder=encoder, weights_sha256=pin)
+    return described, backbone
 
 
 def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.events import warn_once
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published, names_of
@@ -25,17 +24,13 @@ from fedcausal_app.settings.layers import (
 )
 from fedcausal_app.settings.schema import (
     AT_SITES,
-    IF_TUNED,
     LOCAL_ENGINES,
     OWN,
     REFERENCE_METHODS,
-    ModelSettings,
     Settings,
-    TrainingSettings,
+    check_not_removed,
 )
 from fedcausal_app.settings.trust import check_config
-
-CLIP = "open_clip:ViT-B-32/openai"
 
 
 def resolve(
@@ -50,19 +45,26 @@ def resolve(
     """
     flags = flags or {}
     given = _read_flags(flags, is_deployed)
-    chosen = Settings.from_flat(given)
+    Settings.from_flat(given)
     if config := flags.get("config"):
         check_config(config, flags, trust_code)
-    given.pop("base-method", None)
-    if chosen.method in REFERENCE_METHODS:  # these get all the settings that their base would
-        if chosen.base_method.partition("+")[0] in REFERENCE_METHODS:
-            raise InputError(f"'base-method' cannot be {chosen.base_method}. Name one that trains.")
-        base = resolve(given | {"method": chosen.base_method})
-        settings = base.model_copy(update={"method": chosen.method, "base_method": base.method})
-    else:
-        settings = _with_settings_if_tuned(_with_defaults(given), given)
-    out = chosen.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
-    return with_absolute_paths(settings.model_copy(update={"out": str(out)}))
+    settings = with_defaults(given)
+    out = settings.out or new_run_folder(f"{settings.method}-{Path(settings.data).name}")
+    absolute = with_absolute_paths(settings.model_copy(update={"out": str(out)}))
+    return absolute.with_given([*settings.given(), "out"])
+
+
+def with_defaults(given: Mapping[str, Any]) -> Settings:
+    """The `given` flat settings, over those of the card, the method, the preset and the profile."""
+    asked = Settings.from_flat(given)
+    given = {key: value for key, value in given.items() if key != "base-method"}
+    if asked.method not in REFERENCE_METHODS:
+        return _with_defaults(given).with_given([*given, "method"])
+    if asked.base_method.partition("+")[0] in REFERENCE_METHODS:
+        raise InputError(f"'base-method' cannot be {asked.base_method}. Name one that trains.")
+    # `local` and `pooled` only arrange the sites, and have all the settings of their base.
+    base = with_defaults(_spelt_out(given | {"method": asked.base_method}))
+    return base.model_copy(update={"method": asked.method, "base_method": base.method})
 
 
 def given_settings(flags: Mapping[str, Any]) -> Settings:
@@ -76,10 +78,9 @@ def given_settings(flags: Mapping[str, Any]) -> Settings:
 def _read_flags(flags: Mapping[str, Any], is_deployed: bool) -> Layer:
     """All that the user gave, as one layer, with shorthands spelt out."""
     given = gather(flags)
+    check_not_removed(given)
     for key in given:
         registry.check_key(key)
-    if "+" in str(given.get("method")):  # short for a method under a server rule
-        given["method"], given["server-rule"] = str(given["method"]).split("+", 1)
     is_deployed |= given.get("engine", "ray") not in LOCAL_ENGINES
     if is_deployed or given.get("backbone") == OWN:
         if given.get("method") == "pooled":
@@ -87,29 +88,20 @@ def _read_flags(flags: Mapping[str, Any], is_deployed: bool) -> Layer:
         given.setdefault("data", AT_SITES)
     if isinstance(data := given.get("data"), str) and data in shipped("card"):
         given["data"] = _card_or_folder(data) if os.path.isdir(data) else data
-    for key in ("method", "backbone", "select-by"):  # `auto` leaves these to the weaker layers
+    return _spelt_out(given)
+
+
+def _spelt_out(given: Layer) -> Layer:
+    if "+" in str(given.get("method")):  # short for a method under a server rule
+        given["method"], given["server-rule"] = str(given["method"]).split("+", 1)
+    for key in ("method", "backbone", "select-by", "tune"):  # `auto` leaves these to the defaults
         if given.get(key) == "auto":
             del given[key]
     return given
 
 
-def _with_settings_if_tuned(settings: Settings, given: Layer) -> Settings:
-    """If `tune=auto` may choose LoRA, add the defaults that would differ then, as `if-tuned.*`."""
-    if settings.tune != "auto" or not settings.frozen or settings.compatibility == FIRST:
-        return settings
-    if not registry.load(settings.algorithm).chooses_tuning:
-        return settings
-    if "frozen" in given and "tune" not in given:  # the user asked for a fixed backbone
-        return settings.model_copy(update={"tune": "head"})
-    own, tuned = settings.to_flat(), _with_defaults(given | {"tune": "lora"}).to_flat()
-    budget = {"image-size", *(TrainingSettings.describe().keys() - ModelSettings.describe().keys())}
-    differing = {key for key in budget if tuned[key] != own[key]}
-    changes = {f"{IF_TUNED}.{key}": tuned[key] for key in sorted(differing)}
-    return settings.model_copy(update={"options": changes | settings.options})
-
-
 def _with_defaults(given: Layer) -> Settings:
-    """The user's settings, over those of the card, the method, the preset and the profile."""
+    given = _spelt_out(given)
     chosen = Settings.from_flat(given)
     card = read_shipped("card", chosen.data) if chosen.data in shipped("card") else {}
     protocol = card["protocol"]["kind"] if card else "domains"
@@ -125,19 +117,17 @@ def _with_defaults(given: Layer) -> Settings:
     if chosen.method in registry.METHODS:  # a user's own is checked by `registry.create`
         registry.check_options(chosen)
 
-    method = registry.load(chosen.method if chosen.inherits_traits else "fedavg")
+    method = registry.load(chosen.method)
     if chosen.is_tuned and not method.trains:  # so that one comparison can have both kinds
         given = given | {"tune": "head"}
     if method.backbone_family == "clip":  # which no card's or preset's backbone may replace
-        given.setdefault("backbone", _default_encoder(chosen))
+        given.setdefault("backbone", SIGLIP)
     # The names by which a rule's `when` can mean this run's method and data.
-    names = {"method": [method.name if chosen.inherits_traits else chosen.method]}
+    names = {"method": [method.name]}
     names["data"] = [chosen.data] if card else []
     if protocol != "colored":
         names["data"].append("folder")
-    layers: list[Layer] = [
-        {"select-by": "accuracy" if chosen.compatibility == FIRST else "balanced"}
-    ]
+    layers: list[Layer] = [{"select-by": "balanced"}]
 
     def so_far() -> Settings:
         return _with_backbone(merge([*layers, given]), method.backbone_family)
@@ -150,7 +140,10 @@ def _with_defaults(given: Layer) -> Settings:
     apply(card.get("rules", []))
     layers.append(flatten(method.default_settings(so_far())))
     apply(presets)
-    return so_far()
+    settings = so_far()
+    if method.chooses_tuning and "frozen" in given and settings.frozen:  # the user has decided
+        return settings.model_copy(update={"tune": "head"})
+    return settings
 
 
 def _card_or_folder(name: str) -> str:
@@ -173,20 +166,16 @@ def _with_backbone(values: Layer, family: str) -> Settings:
     settings = Settings.from_flat(values)
     backbone, frozen = settings.backbone, settings.frozen
     if settings.is_tuned:  # the images pass through it in every step, so nothing is cached
-        backbone = _default_encoder(settings) if backbone == "auto" else backbone
+        backbone = SIGLIP if backbone == "auto" else backbone
         return Settings.from_flat(values | {"backbone": backbone, "frozen": False})
     frozen = True if settings.tune == "head" else frozen
     wants_frozen = family != "trained" if frozen is None else frozen
     if backbone == "auto":
-        backbone = _default_encoder(settings) if wants_frozen else RESNET
+        backbone = SIGLIP if wants_frozen else RESNET
     if frozen is None:
         can_freeze = is_published(backbone) and (settings.pretrained or family != "either")
         frozen = wants_frozen and can_freeze
     return Settings.from_flat(values | {"backbone": backbone, "frozen": frozen})
-
-
-def _default_encoder(settings: Settings) -> str:
-    return CLIP if settings.compatibility == FIRST else SIGLIP
 
 
 def _applies(when: dict[str, list[str]], settings: Settings, names: dict[str, list[str]]) -> bool:
@@ -194,13 +183,13 @@ def _applies(when: dict[str, list[str]], settings: Settings, names: dict[str, li
     facts = settings.to_flat()
     for key, patterns in when.items():
         if key == "text":
-            facts[key] = has_text(absolute_backbone(settings.backbone), settings.compatibility)
-        own = (
+            facts[key] = has_text(absolute_backbone(settings.backbone))
+        values = (
             names_of(absolute_backbone(settings.backbone))
             if key == "backbone"
             else [str(facts[key])]
         )
-        pairs = product(names.get(key, own), patterns)
+        pairs = product(names.get(key, values), patterns)
         if not any(fnmatchcase(fact.lower(), pattern.lower()) for fact, pattern in pairs):
             return False
     return True

@@ -45,6 +45,7 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
     replies.InitialWeights: {"weights": (WITHHELD, WITHHELD), "frozen": _ALWAYS_OPEN},
     replies.FrozenWeightsReply: {"is_held": _ALWAYS_OPEN},
     replies.ClassCounts: {"sums": (SUMMED, WITHHELD)},
+    replies.SurveySums: {"sums": (SUMMED, WITHHELD)},
     replies.Answer: {"sums": (SUMMED, NOISED)},
     replies.AnalysisSums: {"sums": (SUMMED, WITHHELD), "mixed_up": (OPEN, WITHHELD)},
     replies.ValidationReply: {"validation": (SUMMED, WITHHELD)},

@@ -15,12 +15,10 @@ from fedcausal_app.errors import (
     RunError,
     one_line,
 )
-from fedcausal_app.protocol.packing import VersionError
 
-# Flower's own codes are below 100. Version 1 had 100 to 102, by which its sites are known.
+# Flower's own codes are below 100.
 BAD_INPUT, SITE_FAILED, MACHINE_FAILED = 110, 111, 112
 DECLINED, AWAITS_APPROVAL = 113, 114
-_OF_VERSION_1 = (100, 101, 102)
 # As torch and NVIDIA's libraries word them.
 _NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|ALLOC\w*_FAILED")
 _GPU_FAULT = re.compile(r"AcceleratorError|CUDA error|cuDNN error|CU[A-Z]+_STATUS_")
@@ -65,8 +63,6 @@ def discreet(error: Exception) -> Error:
 
 def unpack_error(error: Error, sender: str) -> Exception:
     """The exception to raise at the server. `sender` starts its message."""
-    if error.code in _OF_VERSION_1:
-        return VersionError(1)
     summary, _, details = (error.reason or "no reason given").partition("\n")
     if error.code in (BAD_INPUT, DECLINED):
         return InputError(summary)

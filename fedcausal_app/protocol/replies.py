@@ -90,6 +90,10 @@ class ClassCounts(Sums):
     """A source's training images of each class, as `counts`."""
 
 
+class SurveySums(Sums):
+    """A source's part of the totals from which interventions are vetoed."""
+
+
 class Answer(Sums):
     """What a method's `answer` hook returned."""
 

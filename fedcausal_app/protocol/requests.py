@@ -69,6 +69,20 @@ class CountRequest(SiteRequest):
     kind, reply_type = "query.count", replies.ClassCounts
 
 
+class SurveyRequest(SiteRequest):
+    """Asks a source for the sums that vet interventions on the pretrained encoder.
+
+    Without `families` they are a ridge head's. With them, they show how the `head` in `broadcast`
+    fares on validation images that each family has changed.
+    """
+
+    kind, reply_type = "query.survey", replies.SurveySums
+
+    families: list[str] = Field(default=[])
+    strength: float = Field(default=1, gt=0, le=1)
+    most_images: int = Field(default=16, ge=16)
+
+
 class StatefulRequest(SiteRequest):
     """The base of the requests for which a site loads its private state."""
 
@@ -130,5 +144,6 @@ class StatusRequest(Request):
 
 
 _ALL: list[type[Request]] = [RollCall, InitialWeightsRequest, FrozenWeightsRequest, CountRequest]
+_ALL += [SurveyRequest]
 _ALL += [Question, TrainRequest, ValidationRequest, TestRequest, AnalysisRequest, Delivery]
 REQUESTS = {request.kind: request for request in _ALL}

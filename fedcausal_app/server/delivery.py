@@ -20,7 +20,9 @@ def deliver(
     asked = dict.fromkeys(
         filter(federation.sites.__contains__, sites), Delivery(description=description)
     )
-    found: Replies[Receipt] = exchange.gather(grid, asked, ServerState(weights, familiar))
+    received: Replies[Receipt] = exchange.gather(grid, asked, ServerState(weights, familiar))
     digest = sha256(weights)
-    confirmed = {site for site, receipt in found.good.items() if receipt.weights_sha256 == digest}
+    confirmed = {
+        site for site, receipt in received.good.items() if receipt.weights_sha256 == digest
+    }
     return [site for site in asked if site not in confirmed]

@@ -71,7 +71,9 @@ class Exchange:
     ) -> list[Message]:
         """Wait for enough sites, and return a message for each one that is connected."""
         self._asked, self._weights = asked, state.weights
-        training = [site for site, one in asked.items() if isinstance(one, requests.TrainRequest)]
+        training = [
+            site for site, request in asked.items() if isinstance(request, requests.TrainRequest)
+        ]
         vital = training or list(asked)
         # A round can do without some sources, but a target has only one chance.
         needed = (
@@ -79,9 +81,9 @@ class Exchange:
         )
         self.federation.wait_for_sites(grid, vital, needed)
 
-        frozen = {name: one for name, one in state.weights.items() if name in self._frozen}
+        frozen = {name: array for name, array in state.weights.items() if name in self._frozen}
         digest = self._hand_over(grid, list(asked), frozen) if frozen else ""
-        weights = {name: one for name, one in state.weights.items() if name not in frozen}
+        weights = {name: array for name, array in state.weights.items() if name not in frozen}
         terms = self._privacy_terms() | {"frozen_sha256": digest}
         groups: dict[int, tuple[Arrays, dict[str, requests.SiteRequest]]] = {}
         for site, request in asked.items():  # sites with the same arrays share one copy of them
@@ -99,19 +101,19 @@ class Exchange:
 
     def read(self, messages: Iterable[Message], shapes: Shapes | None = None) -> Replies[Any]:
         """Check the replies to the latest `messages`. Sums must have `shapes`, if given."""
-        found = self._open(messages, self._asked, shapes)
+        received = self._open(messages, self._asked, shapes)
         if self._settings.algorithm in registry.METHODS:  # a user's may differ from site to site
-            self._reject_odd_layouts(found, shapes)
-        self._faults["absent"] |= found.absent
-        self._faults["rejected"] |= found.rejected
-        lost = found.absent | found.rejected
+            self._reject_odd_layouts(received, shapes)
+        self._faults["absent"] |= received.absent
+        self._faults["rejected"] |= received.rejected
+        lost = received.absent | received.rejected
         for site in sorted(lost.keys() - self._away):
             tell("warning", f"Site {site!r} is left out: {lost[site].rstrip('.')}.")
-        for site in sorted(self._away & found.good.keys()):
+        for site in sorted(self._away & received.good.keys()):
             tell("note", f"Site {site!r} takes part again.")
-        self._away = (self._away | lost.keys()) - found.good.keys()
+        self._away = (self._away | lost.keys()) - received.good.keys()
         self._holds = {site: held for site, held in self._holds.items() if site not in lost}
-        return found
+        return received
 
     def _privacy_terms(self) -> dict[str, Any]:
         """The fields that a privacy mode sets in the requests at hand."""
@@ -128,9 +130,13 @@ class Exchange:
         for weights in ({}, frozen):
             if asked := dict.fromkeys(sites, requests.FrozenWeightsRequest(frozen_sha256=digest)):
                 messages = self._address(asked, weights, {}, {})
-                found = self._open(self._transport.send(grid, messages, self._timeout), asked, None)
-                self._holds |= {site: digest for site, one in found.good.items() if one.is_held}
-                sites = [site for site, one in found.good.items() if not one.is_held]
+                received = self._open(
+                    self._transport.send(grid, messages, self._timeout), asked, None
+                )
+                self._holds |= {
+                    site: digest for site, reply in received.good.items() if reply.is_held
+                }
+                sites = [site for site, reply in received.good.items() if not reply.is_held]
         return digest
 
     def _address(
@@ -150,7 +156,7 @@ class Exchange:
         self, messages: Iterable[Message], asked: Requests, shapes: Shapes | None
     ) -> Replies[Any]:
         """Open each reply as it comes, so that many never lie in memory together."""
-        found, store = Replies[Any](), ReplyStore()
+        received, store = Replies[Any](), ReplyStore()
         nodes = {site: self.federation.node_of(site) for site in asked}
         for message in messages:
             site = message.metadata.group_id
@@ -158,7 +164,7 @@ class Exchange:
                 continue
             del nodes[site]
             if message.has_error():
-                self._note_error(site, message, found)
+                self._note_error(site, message, received)
                 continue
             try:
                 reply = unpack(asked[site].reply_type, message.content)
@@ -166,24 +172,26 @@ class Exchange:
             except Exception as error:  # a site can send anything
                 fault = f"its reply cannot be read ({one_line(error)})"
             if fault:
-                found.rejected[site] = fault[:300]
+                received.rejected[site] = fault[:300]
             else:
-                found.good[site] = reply.with_arrays(store.keep(reply.arrays()))
+                received.good[site] = reply.with_arrays(store.keep(reply.arrays()))
         for site, node in nodes.items():
-            found.absent[site] = "it is not connected" if node is None else NO_REPLY
+            received.absent[site] = "it is not connected" if node is None else NO_REPLY
 
         def in_order(by_site: dict[str, Any]) -> dict[str, Any]:
             return {site: by_site[site] for site in asked if site in by_site}
 
-        return Replies(*map(in_order, (found.good, found.absent, found.rejected, found.details)))
+        return Replies(
+            *map(in_order, (received.good, received.absent, received.rejected, received.details))
+        )
 
-    def _note_error(self, site: str, message: Message, found: Replies[Any]) -> None:
+    def _note_error(self, site: str, message: Message, received: Replies[Any]) -> None:
         code = message.error.code
         # A simulation's own faults must not pass for a site's, or it would not repeat.
         if not self.federation.is_deployed and code != SITE_FAILED and code not in ABSENCES:
             raise unpack_error(message.error, f"Site {site!r}")
-        summary, _, found.details[site] = (message.error.reason or "it failed").partition("\n")
-        found.absent[site] = ABSENCES.get(code, summary[:300])
+        summary, _, received.details[site] = (message.error.reason or "it failed").partition("\n")
+        received.absent[site] = ABSENCES.get(code, summary[:300])
 
     def _find_fault(
         self, request: requests.SiteRequest, reply: replies.Reply, shapes: Shapes | None
@@ -199,21 +207,23 @@ class Exchange:
         if isinstance(reply, replies.ValidationReply) and is_asked and is_allowed:
             faults.append(checks.fault_in_scores(reply.validation))
         if isinstance(reply, replies.TestReply):
-            faults += (checks.fault_in_scores(one, is_test=True) for one in reply.tests.values())
+            faults += (
+                checks.fault_in_scores(scores, is_test=True) for scores in reply.tests.values()
+            )
         if isinstance(reply, replies.Sums) and shapes:
-            is_right = {name: one.shape for name, one in reply.sums.items()} == shapes
+            is_right = {name: array.shape for name, array in reply.sums.items()} == shapes
             faults.append(None if is_right else "its answer has the wrong shape")
         return next(filter(None, faults), None)
 
-    def _reject_odd_layouts(self, found: Replies[Any], shapes: Shapes | None) -> None:
+    def _reject_odd_layouts(self, received: Replies[Any], shapes: Shapes | None) -> None:
         """The server cannot know the right shapes of sums and extras, so the majority decides."""
         sums, extras = {}, {}
-        for site, reply in found.good.items():
+        for site, reply in received.good.items():
             if isinstance(reply, replies.Sums) and not shapes:
                 sums[site] = checks.layout_of(reply.sums)
             elif isinstance(reply, replies.TrainReply):
                 extras[site] = checks.layout_of(reply.extras)
-        found.reject_odd(sums, None)
-        found.reject_odd(extras, self._usual_extras)
-        if kept := extras.keys() & found.good.keys():
+        received.reject_odd(sums, None)
+        received.reject_odd(extras, self._usual_extras)
+        if kept := extras.keys() & received.good.keys():
             self._usual_extras = extras[min(kept)]

@@ -8,19 +8,17 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedcausal_app.common.names import name_key, some_of, spellings
+from fedcausal_app.common.names import counted, name_key, some_of, spellings
 from fedcausal_app.common.windows import Scale, Window, describe_differences
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import IGNORE, unknown_labels
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.methods.decisions import Decisions
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.replies import SiteInfo
 from fedcausal_app.server.node_registry import NodeRegistry
 from fedcausal_app.server.transport import Reminder
 from fedcausal_app.settings.layers import NO_POOLING
-from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
+from fedcausal_app.settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,13 @@ class Origin:
     sites: dict[str, SiteInfo] | None = None
     encoder_sha256: str | None = None
     class_counts: list[int] | None = None
-    decisions: Decisions = field(default_factory=Decisions)
+    reasons: list[str] = field(default_factory=list)  # of its plan
     declined: dict[str, str] = field(default_factory=dict)  # site: why
-    given: dict[str, Any] = field(default_factory=dict)  # the settings, before any choice
+    given: dict[str, Any] = field(default_factory=dict)  # the settings that it was asked for
+    settings: dict[str, Any] = field(default_factory=dict)  # those of its plan
     inherited: list[str] = field(default_factory=list)  # whose data is in `start-from`
+    caveat: str = ""  # for whoever resumes it
+    approved: dict[str, Any] = field(default_factory=dict)  # `Plan.asked`, of a run beside it
 
 
 class Federation:
@@ -49,7 +50,7 @@ class Federation:
         self._registry.call(grid, known or ())
         self.is_deployed, self._connected = self._registry.is_deployed, set(self._registry.nodes)
         if known:
-            self._check_unchanged(known)
+            self._check_unchanged(known, origin.caveat)
         self.sites = dict(sorted((known or self._registry.sites).items()))
         self.sources = [name for name, site in self.sites.items() if site.role == "source"]
         self.targets = [name for name, site in self.sites.items() if site.role == "target"]
@@ -71,9 +72,9 @@ class Federation:
         if not self.policy.reveals(SiteInfo, "counts"):
             self.examples, self.class_counts = dict.fromkeys(self.sources, 1), [1] * len(named)
         self._check_classes()
-        self._check_quorum()
         self._is_new = not known
         if self._is_new:
+            self._check_quorum()
             self._check_start()
 
     def adopt_pooled(self, class_counts: list[int]) -> None:
@@ -88,7 +89,8 @@ class Federation:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
         sites = {name: site.without_file_names() for name, site in self.sites.items()}
-        return Origin(self.plan.run_id, sites, pin, self.class_counts, declined=self.declined)
+        reasons = list(self.plan.reasons)
+        return Origin(self.plan.run_id, sites, pin, self.class_counts, reasons, self.declined)
 
     @property
     def contributors(self) -> set[str]:
@@ -98,16 +100,14 @@ class Federation:
     @property
     def precision(self) -> str:
         """That in which the model is tested, and so predicts. It is `fp32` where sites differ."""
-        found = {self.sites[name].precision for name in self.targets or self.sources}
-        return (
-            found.pop() if len(found) == 1 and self.plan.settings.compatibility != FIRST else "fp32"
-        )
+        precisions = {self.sites[name].precision for name in self.targets or self.sources}
+        return precisions.pop() if len(precisions) == 1 else "fp32"
 
     @property
     def scales(self) -> dict[str, Scale]:
         """The scale of each source that has deep images, unless privacy withholds it."""
         scales = {name: self.sites[name].scale for name in self.sources}
-        return {name: Scale(*one) for name, one in scales.items() if one and one[0] < one[1]}
+        return {name: Scale(*ends) for name, ends in scales.items() if ends and ends[0] < ends[1]}
 
     @property
     def window(self) -> Window | None:
@@ -126,20 +126,21 @@ class Federation:
                 return name
         raise unknown("source", wanted, self.sources)
 
-    def _check_unchanged(self, known: Mapping[str, SiteInfo]) -> None:
-        found = self._registry.sites
+    def _check_unchanged(self, known: Mapping[str, SiteInfo], caveat: str) -> None:
+        present = self._registry.sites
         changed = {
             name
-            for name in found.keys() & known
-            if found[name].fingerprint != known[name].fingerprint
+            for name in present.keys() & known
+            if present[name].fingerprint != known[name].fingerprint
         }
         if not self.is_deployed:  # a deployed site may only be away
-            changed |= found.keys() ^ known.keys()
+            changed |= present.keys() ^ known.keys()
         if changed:
             other_cause = ", or the state folder has" if self.is_deployed else ""
             raise InputError(
                 f"The images of {some_of(changed)} have changed since the run began{other_cause}. "
-                "Restore them, or start a new run."
+                "Those that validate now may have been trained on. Restore them, or start a new "
+                f"run, with 'start-from' if it is to have this one's weights. {caveat}".strip()
             )
 
     def _check_roles(self) -> None:
@@ -150,7 +151,7 @@ class Federation:
         needed = self.plan.settings.quorum_of(len(self.sources) + len(refusals))
         if refusals and len(self.sources) < needed:
             raise InputError(
-                f"The run needs {needed} site(s) to train, and {len(self.sources)} would. "
+                f"The run needs {counted(needed, 'site')} to train, and {len(self.sources)} would. "
                 + " ".join(sorted(self.declined.values())[:4])
             )
         for key, name in targets.items():
@@ -161,12 +162,10 @@ class Federation:
 
     def _check_quorum(self) -> None:
         settings = self.plan.settings
-        is_whole = not settings.alone and settings.method not in REFERENCE_METHODS
-        # Release 0.1 took too large a quorum for all sites, and its runs go on so.
         quorum = settings.quorum or 0
-        if is_whole and quorum > len(self.sources) and settings.compatibility != FIRST:
+        if settings.is_federated and quorum > len(self.sources):
             raise InputError(
-                f"'quorum' is {quorum:g}, but only {len(self.sources)} site(s) train. "
+                f"'quorum' is {quorum:g}, but the run has {counted(len(self.sources), 'source')}. "
                 "Lower it; quorum=1 asks for all of them."
             )
 

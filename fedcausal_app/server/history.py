@@ -86,7 +86,9 @@ class History:
         """Judged on the sites that scored both, so a hard site's absence wins no round."""
         if not (self.kept and self.kept.validation):
             return True
-        logs = next(one["sites"] for one in self.records if one["round"] == self.kept.number)
+        logs = next(
+            record["sites"] for record in self.records if record["round"] == self.kept.number
+        )
         both = [site for site in scores if "validation" in logs.get(site, ())]
         new, best = mean_over_sites(scores.values()), self.kept.validation
         before = {site for site, log in logs.items() if "validation" in log}

@@ -15,7 +15,7 @@ from fedcausal_app.methods.rounds import Shapes
 from fedcausal_app.privacy.budget import Budget
 from fedcausal_app.privacy.noise import noised, sensitivity
 from fedcausal_app.privacy.policy import NOISED, SUMMED, Rule
-from fedcausal_app.protocol.requests import CountRequest, Question, SiteRequest
+from fedcausal_app.protocol.requests import CountRequest, Question, SiteRequest, SurveyRequest
 from fedcausal_app.server.exchange import Exchange
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.replies import Replies
@@ -101,7 +101,7 @@ class PrivacyExchange(Exchange):
             multiplier = self._budget.draw(self._share_of_budget(request), seen / count)
             # Each site adds its part, so that no one ever holds the sum without noise.
             self._noise = multiplier / count**0.5
-        elif isinstance(request, Question | CountRequest) and not request.round:
+        elif isinstance(request, Question | CountRequest | SurveyRequest) and not request.round:
             # A start's sums do not change, so one without a site would give that site's away.
             self._threshold = max(count, 2)
         total = sum(map(self._method.weight_of_site, self.federation.examples.values()))

@@ -143,20 +143,24 @@ class RoundLoop(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         """Check the replies, and return the method's next weights and the mean losses."""
-        found, sampled = self.exchange.read(replies), self._round.sampled
-        found.require(self.exchange.quorum_of(len(sampled)), sampled, f"Round {server_round}")
+        received, sampled = self.exchange.read(replies), self._round.sampled
+        received.require(self.exchange.quorum_of(len(sampled)), sampled, f"Round {server_round}")
         if self._is_scored:
-            self._add_scores(found)
+            self._add_scores(received)
 
-        trained = {site: one for site, one in found.good.items() if isinstance(one, TrainReply)}
+        trained = {
+            site: reply for site, reply in received.good.items() if isinstance(reply, TrainReply)
+        }
         updates = [self._update(site, reply) for site, reply in trained.items()]
         with using_threads(self.settings.threads):
             self.history.state = self.method.aggregate(self._prepared, updates, self._round)
-        self.history.with_state |= {site for site, one in trained.items() if one.has_private_state}
+        self.history.with_state |= {
+            site for site, reply in trained.items() if reply.has_private_state
+        }
         is_own = self.federation.policy.reveals(TrainReply, "losses")
-        logs = {site: {"train": one.losses if is_own else {}} for site, one in trained.items()}
-        self._close(server_round, logs, sum(one.seconds for one in trained.values()))
-        losses = mean_over_sites(one.losses for one in trained.values())
+        logs = {site: {"train": reply.losses if is_own else {}} for site, reply in trained.items()}
+        self._close(server_round, logs, sum(reply.seconds for reply in trained.values()))
+        losses = mean_over_sites(reply.losses for reply in trained.values())
         return to_record(self.history.state.weights), MetricRecord(losses)
 
     def configure_evaluate(
@@ -169,12 +173,12 @@ class RoundLoop(Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         """Score the last round, and return the mean over the sources."""
-        found, sources = self.exchange.read(replies), self.federation.sources
-        found.require(self.exchange.quorum_of(len(sources)), sources, "The last validation")
+        received, sources = self.exchange.read(replies), self.federation.sources
+        received.require(self.exchange.quorum_of(len(sources)), sources, "The last validation")
         if record := self.history.unscored:
-            for key, faults in (("absent", found.absent), ("rejected", found.rejected)):
+            for key, faults in (("absent", received.absent), ("rejected", received.rejected)):
                 record[key] = faults | record.get(key, {})
-        return MetricRecord(mean_over_sites(self._add_scores(found).values()))
+        return MetricRecord(mean_over_sites(self._add_scores(received).values()))
 
     def _for_each(self, sites: Iterable[str], request: StatefulRequest) -> Requests:
         """The request for each site, naming the private state that it must go on from."""
@@ -208,15 +212,17 @@ class RoundLoop(Strategy):
             own: Mapping[str, Arrays] | None = None,
         ) -> dict[str, Arrays]:
             asked = self._for_each(sites, Question(round=number, question=question))
-            found: Replies[Answer] = self.exchange.gather(grid, asked, state, shapes, own)
+            received: Replies[Answer] = self.exchange.gather(grid, asked, state, shapes, own)
             if number or self.budget:
-                found.require(quorum_of(len(asked)), list(asked), f"Round {number}")
-            elif lost := asked.keys() - found.good.keys():  # a start's answers build on each other
+                received.require(quorum_of(len(asked)), list(asked), f"Round {number}")
+            elif (
+                lost := asked.keys() - received.good.keys()
+            ):  # a start's answers build on each other
                 is_few = len(present) - len(lost) < quorum_of(len(federation.sources))
                 if is_few or federation.policy.is_secure:  # two sums would differ by the lost one's
-                    found.require(len(asked), list(asked), "The start")
+                    received.require(len(asked), list(asked), "The start")
                 raise _SiteLostError(*lost)
-            return {site: answer.sums for site, answer in found.good.items()}
+            return {site: answer.sums for site, answer in received.good.items()}
 
         return ServerRound(
             number,
@@ -236,8 +242,8 @@ class RoundLoop(Strategy):
         log = self.exchange.take_log()
         self.history.unscored = {"round": number, **times, **log, "sites": sites}
 
-    def _add_scores(self, found: Replies[ValidationReply]) -> dict[str, Metrics]:
-        scores = {site: reply.validation or {} for site, reply in found.good.items()}
+    def _add_scores(self, received: Replies[ValidationReply]) -> dict[str, Metrics]:
+        scores = {site: reply.validation or {} for site, reply in received.good.items()}
         is_pooled = not self.federation.policy.reveals(ValidationReply, "validation")
         self.history.add_scores(
             scores, is_pooled, self.settings.select_by, self.method.start_margin

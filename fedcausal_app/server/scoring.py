@@ -18,12 +18,12 @@ def score_at_targets(
     """Each test's scores, and its sums for the report. A deployed target may be absent."""
     targets, is_deployed = exchange.federation.targets, exchange.federation.is_deployed
     asked = dict.fromkeys(targets, requests.TestRequest(temperatures=list(temperatures)))
-    found: Replies[replies.TestReply] = exchange.gather(grid, asked, state)
+    received: Replies[replies.TestReply] = exchange.gather(grid, asked, state)
     if not is_deployed:
-        found.require(len(targets), targets, "The test")
+        received.require(len(targets), targets, "The test")
     scores, sums = {}, {}
-    exchange.mixed_up |= {site: reply.mixed_up for site, reply in found.good.items()}
-    for site, reply in found.good.items():
+    exchange.mixed_up |= {site: reply.mixed_up for site, reply in received.good.items()}
+    for site, reply in received.good.items():
         for number, name in enumerate(reply.tests):
             if name == site or not is_deployed:  # a real site speaks only for itself
                 scores[name] = reply.tests[name]
@@ -42,9 +42,9 @@ def analyse_at_sources(
     """Each site's sums for `diagnostics.analysis`. One that is absent has no entry."""
     request = requests.AnalysisRequest(weights_sha256=sha256(weights))
     asked = {site: request.replace(group=groups.get(site, 0)) for site in sites}
-    found: Replies[replies.AnalysisSums] = exchange.gather(
+    received: Replies[replies.AnalysisSums] = exchange.gather(
         grid, asked, ServerState(weights, fitted)
     )
     if not fitted:
-        exchange.mixed_up |= {site: reply.mixed_up for site, reply in found.good.items()}
-    return {site: reply.sums for site, reply in found.good.items()}
+        exchange.mixed_up |= {site: reply.mixed_up for site, reply in received.good.items()}
+    return {site: reply.sums for site, reply in received.good.items()}

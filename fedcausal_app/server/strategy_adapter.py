@@ -48,7 +48,7 @@ class StrategyAdapter(Mean):
         server: ServerRound,
     ) -> ServerState:
         def learnt(arrays: Arrays) -> Arrays:
-            return {name: one for name, one in arrays.items() if not is_statistic(name, one)}
+            return {name: array for name, array in arrays.items() if not is_statistic(name, array)}
 
         strategy, before = self._strategy, learnt(state.weights)
         # Stock strategies wait for ever for their least number of nodes.

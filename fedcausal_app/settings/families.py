@@ -38,7 +38,9 @@ def read_strengths(names: Iterable[str]) -> dict[str, float]:
 
 def write_strengths(strengths: dict[str, float]) -> tuple[str, ...]:
     """Undo `read_strengths`."""
-    names = (name if one == 1 else f"{name}:{one:g}" for name, one in strengths.items())
+    names = (
+        name if strength == 1 else f"{name}:{strength:g}" for name, strength in strengths.items()
+    )
     return tuple(names) or (NONE,)
 
 

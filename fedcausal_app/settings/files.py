@@ -31,6 +31,8 @@ def read_shipped(kind: str, name: str) -> dict[str, Any]:
     content = deepcopy(_read_once(paths[name]))
     base = read_shipped(kind, content.pop("extends")) if "extends" in content else {}
     if "sets" in base:  # a card adds test sets, with the same classes, to another's
-        added = [{"classes": base["sets"][0]["classes"], **one} for one in content["sets"]]
+        added = [
+            {"classes": base["sets"][0]["classes"], **test_set} for test_set in content["sets"]
+        ]
         content["sets"] = base["sets"] + added
     return base | content

@@ -18,8 +18,9 @@ from fedcausal_app.settings.schema import (
     Listing,
     Settings,
 )
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import user_path
-from fedcausal_app.stored.yaml_files import read_yaml
+from fedcausal_app.stored.yaml_files import read_versioned_yaml, read_yaml
 
 Layer = dict[str, Any]
 _DEEPEST_NESTING = 3
@@ -53,7 +54,10 @@ def gather(flags: Mapping[str, Any]) -> Layer:
     given = flatten(flags)
     given = merge([parse_pairs(given.pop("set", [])), given])
     if "config" in given:
-        given = merge([flatten(read_yaml(user_path(str(given.pop("config"))))), given])
+        stored = read_versioned_yaml(
+            user_path(str(given.pop("config"))), migrations.SETTINGS_FORMAT
+        )
+        given = merge([flatten(migrations.config_file(*stored)), given])
     if "descriptions" in given:
         texts = read_yaml(user_path(str(given.pop("descriptions"))))
         given = flatten({"descriptions": texts}) | given

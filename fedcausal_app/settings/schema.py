@@ -73,6 +73,13 @@ class Options(BaseModel):
             raise InputError(f"{where}{reason}.") from None
 
 
+def check_not_removed(keys: Iterable[str]) -> None:
+    """Refuse a setting that no longer exists, and name what replaces it."""
+    for key in keys:
+        if advice := REMOVED.get(key) or REMOVED.get(key.partition(".")[0]):
+            raise InputError(f"The setting {key!r} has been removed. {advice}")
+
+
 def unknown_key(key: str, valid: Iterable[str]) -> InputError:
     """The error for a key that is not among `valid`, with the nearest as a suggestion."""
     return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
@@ -155,7 +162,13 @@ REFERENCE_METHODS = {
     "pooled": "All sources' images as one site: what sharing them would give.",
 }
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
-IF_TUNED = "if-tuned"  # the prefix of the settings that hold if `tune=auto` chooses LoRA
+# Keys or prefixes that are refused, each with what to do in its place.
+REMOVED = {
+    "compatibility": "Stored runs need none. To repeat an old result, install that release.",
+    "dp.classes": "Give the names as 'classes'.",
+    "fedcausal.leave-out": "Leave it out: nothing is chosen on left-out sources.",
+    "if-tuned": "Set tune=lora, and give the setting without that prefix.",
+}
 OWN = "own"  # stands for `backbone` where each site brings its own
 # The two keys of a pair answer one question, so only one of them can be set.
 RIVALS = [
@@ -238,11 +251,12 @@ class CommonSettings(Options):
     base_method: str = Field("auto", description="The method that `local` and `pooled` run.")
     alone: str | None = Field(None, description="Train this source alone, as `local` does each.")
     seed: int = Field(0, ge=0, lt=2**63, description="Every random stream derives from it.")
-    compatibility: Annotated[Release, BeforeValidator(str)] = Field(
-        LATEST, description="The release whose behaviour holds. A stored run keeps its own."
-    )
     # The keys with a dot, such as `feduni.beta` and `dp.epsilon`.
     options: dict[str, Any] = Field({}, exclude=True)
+
+    @property
+    def compatibility(self) -> Release:
+        return LATEST
 
     def options_of(self, prefix: str) -> dict[str, Any]:
         """The values given as `prefix.KEY`, by `KEY`, not yet validated."""
@@ -254,9 +268,9 @@ class CommonSettings(Options):
         return self.base_method if self.method in REFERENCE_METHODS else self.method
 
     @property
-    def inherits_traits(self) -> bool:
-        """False for a user's own method under release 0.1, which gave it no inherited defaults."""
-        return ":" not in self.algorithm or self.compatibility != FIRST
+    def is_federated(self) -> bool:
+        """False if the sources train each alone, or as one pooled site."""
+        return not self.alone and self.method not in REFERENCE_METHODS
 
 
 class DataSettings(Listing, CommonSettings):
@@ -355,7 +369,7 @@ class ModelSettings(CommonSettings):
         "auto", description="`auto`: any `interventions`; else from 64 px up, crops and mirrors."
     )
     interventions: Annotated[Names, AfterValidator(families.checked_interventions)] = Field(
-        (), description="Families, as `stain,zoom:0.5`, or `none` or `recolour`. Unset: chosen."
+        (), description="Families, as `stain,zoom:0.5`, or `none` or `recolour`. Unset: vetted."
     )
     preserve: Annotated[Names, AfterValidator(families.checked_preserve)] = Field(
         (), description="What carries the label and must not change, such as `colour,orientation`."
@@ -372,7 +386,7 @@ class ModelSettings(CommonSettings):
         0, ge=0, le=64, description="Predict from N counterfactuals of an image. `fedcausal` only."
     )
     average_views: int | None = Field(
-        None, ge=0, le=64, description="Predict from an image and N views of it. Unset: chosen."
+        None, ge=0, le=64, description="Predict from an image and N views. Unset: by the method."
     )
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
 
@@ -524,7 +538,7 @@ class PrivacySettings(CommonSettings):
 
 
 class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettings, DataSettings):
-    """All settings of one run, as `resolution.resolve` gives them.
+    """What a run was asked for. `given` has the keys that were set; the rest show defaults.
 
     A function that needs only one group of them names that group's class in its signature.
     """
@@ -579,19 +593,30 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
         labels = {f"labels.{word}": name for word, name in self.labels.items()}
         return flat | columns | labels | texts | self.options
 
-    def decided(self, changes: Mapping[str, Any]) -> Self:
-        """The settings with what a run chose for itself, and with `if-tuned.*` if that is LoRA."""
-        flat = self.to_flat()
-        if changes.get("tune") == "lora":
-            flat |= self.options_of(IF_TUNED) | {"frozen": False}
-        kept = {key: value for key, value in flat.items() if not key.startswith(f"{IF_TUNED}.")}
-        return self.from_flat(kept | dict(changes))
+    def given(self) -> dict[str, Any]:
+        """The part of `to_flat` that was set. Defaults for the rest may follow from the plan."""
+        keys = {Settings.model_fields[name].alias for name in self.model_fields_set}
+        return {
+            key: value
+            for key, value in self.to_flat().items()
+            if ("." in key or key in keys) and value not in (None, "", [])
+        }
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with these flat settings set."""
+        copy = self.from_flat(self.to_flat() | dict(changes))
+        return copy.with_given([*self.given(), *changes])
+
+    def with_given(self, keys: Iterable[str]) -> Self:
+        """The same values, of which only these keys count as set."""
+        return self.model_construct(
+            {key.replace("-", "_") for key in keys if "." not in key}, **dict(self)
+        )
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """Validate settings as users write them. Unlike `resolve`, it applies no presets."""
-        if "dp.classes" in values:
-            raise InputError("'dp.classes' is now 'classes'. Give it under that name.")
+        check_not_removed(values)
         values = with_listing(values)
         common = {key: value for key, value in values.items() if "." not in key}
         descriptions = _below("descriptions", values)

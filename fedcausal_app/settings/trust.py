@@ -54,10 +54,10 @@ def import_stored(kind: str, name: str, folder: Path, trust_code: bool) -> None:
         return
     if module.endswith(".__main__"):
         raise InputError(f"The {kind} {name!r} in {folder} names a program. It is not imported.")
-    own = _own_folders(folder)
-    places = [*sys.path, os.getcwd(), *map(str, own)]
+    folders = _own_folders(folder)
+    places = [*sys.path, os.getcwd(), *map(str, folders)]
     files = list(_files_behind(module, places))
-    inside = [file for file in files if any(_lies_in(file, one) for one in own)]
+    inside = [file for file in files if any(_lies_in(file, place) for place in folders)]
     if inside and not trust_code:
         raise UntrustedCodeError(
             f"The {kind} {name!r} is code in the model's or run's own folder, {inside[-1]}. Read "
@@ -68,19 +68,21 @@ def import_stored(kind: str, name: str, folder: Path, trust_code: bool) -> None:
     if files:
         tell("note", f"Importing the {kind} {name} from {files[-1]}")
     # In such a folder, no other import may find its files by way of the working folder.
-    is_inside = any(_lies_in(Path.cwd(), one) for one in own)
+    is_inside = any(_lies_in(Path.cwd(), place) for place in folders)
     import_named(kind, name, name if is_inside else None)
 
 
 def _own_folders(folder: Path) -> list[Path]:
     """The folder and any run or comparison around it, with links both kept and resolved."""
-    own = []
+    folders = []
     for place in (Path(os.path.abspath(folder)), folder.resolve()):
-        own.append(place)
-        own += [one for one in place.parents if any((one / mark).exists() for mark in _MARKS)]
+        folders.append(place)
+        folders += [
+            parent for parent in place.parents if any((parent / mark).exists() for mark in _MARKS)
+        ]
         if place.name == "model" and place.parent != Path.cwd():
-            own.append(place.parent)
-    return own
+            folders.append(place.parent)
+    return folders
 
 
 def _lies_in(path: Path, folder: Path) -> bool:

@@ -133,10 +133,12 @@ def secret_in(folder: Path) -> bytes:
 def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Raises `UnicodeError`."""
     # Names and codes are not prose. With no sample to judge, the first encoding that fits is taken.
-    found = from_bytes(raw, steps=1, chunk_size=0, cp_isolation=_CODECS, preemptive_behaviour=False)
-    if not found:
+    matches = from_bytes(
+        raw, steps=1, chunk_size=0, cp_isolation=_CODECS, preemptive_behaviour=False
+    )
+    if not matches:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(found.best())
+    return str(matches.best())
 
 
 def as_text(cell: str) -> str:
@@ -156,13 +158,13 @@ def json_sha256(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def check_format(version: object, path: Path) -> None:
-    """Raise `InputError` unless `version` is the format that this release reads."""
+def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
+    """Raise `InputError` unless `version` is a format from 1 up to `newest`."""
     if version is None:
         raise damaged(path, ValueError("it has no format number"))
-    if str(version) != str(FORMAT):
+    if str(version) not in map(str, range(1, newest + 1)):
         raise InputError(
-            f"{path} has format {version}, but this fedcausal reads format {FORMAT}. "
+            f"{path} has format {version}, but this fedcausal reads format {newest}. "
             "If a later release wrote it, upgrade fedcausal."
         )
 
@@ -189,19 +191,19 @@ def timestamp() -> str:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a JSON object atomically, with the format number added."""
+    """Write a JSON object atomically, with the format number added unless it has its own."""
     text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
     with atomic(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """Read what `write_json` wrote. Raises `DamagedFileError` if it is missing or damaged."""
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise damaged(path, error) from error
-    check_format(content.get("format"), path)
+    check_format(content.get("format"), path, newest)
     return content
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import yaml
 
 from fedcausal_app.common.events import tell
-from fedcausal_app.compatibility import FIRST
+from fedcausal_app.common.names import counted
 from fedcausal_app.errors import DamagedFileError, InputError, as_run_error
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import (
     FORMAT,
     atomic,
@@ -24,7 +25,7 @@ from fedcausal_app.stored.files import (
     read_json,
     set_aside,
 )
-from fedcausal_app.stored.yaml_files import read_yaml
+from fedcausal_app.stored.yaml_files import read_versioned_yaml
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone", "seen")
@@ -81,21 +82,10 @@ def record_failure(folder: Path, error: Exception) -> None:
 def read_config(folder: Path) -> dict[str, Any] | None:
     """The settings of the run in `folder`, even one that has only been requested."""
     path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
-    return as_stored(read_yaml(path)) if path else None
-
-
-def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored run's flat settings, with what its release did in place of keys that it lacked."""
-    flat = {"compatibility": FIRST, "select-by": "accuracy"} | {
-        key: value for key, value in settings.items() if value not in (None, "", [])
-    }
-    if "classes" not in settings:
-        flat["shared-patient-numbers"] = True
-        if flat.get("window", "auto") == "auto":
-            flat["window"] = "each"
-        if classes := flat.pop("dp.classes", None):
-            flat["classes"] = classes
-    return flat
+    if not path:
+        return None
+    content = migrations.run_settings(*read_versioned_yaml(path, migrations.SETTINGS_FORMAT))
+    return {key: value for key, value in content.items() if value not in (None, "", [])}
 
 
 def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
@@ -126,13 +116,17 @@ def validation_by_site(
     if "alone" in result:
         logs = result["alone"]
     else:
-        logs = next(one["sites"] for one in records if one["round"] == result["selected_round"])
+        logs = next(
+            record["sites"] for record in records if record["round"] == result["selected_round"]
+        )
     return {site: log["validation"] for site, log in logs.items() if "validation" in log}
 
 
 def _write_settings(path: Path, settings: Mapping[str, Any]) -> None:
     # Without `out`, so that the file repeats the run in a new folder.
-    config = json.loads(json.dumps({"format": FORMAT, **settings}))  # plain values
+    config = json.loads(
+        json.dumps({"format": migrations.SETTINGS_FORMAT, **settings})
+    )  # plain values
     del config["out"]
     with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
         mark = _REQUEST_MARK if path.name == REQUESTED else ""
@@ -158,8 +152,8 @@ class RunFolder:
 
     def check_free(self, names: Sequence[str] = _CONTENT) -> None:
         """Refuse a place where a run would overwrite something, or could not be written."""
-        if found := [name for name in names if os.path.lexists(self.path / name)]:
-            raise self._taken(found[0])
+        if taken := [name for name in names if os.path.lexists(self.path / name)]:
+            raise self._taken(taken[0])
         is_ours = _is_request(self.path / REQUESTED)  # a run failed here before it began
         for name in () if is_ours else self._extras:
             if os.path.lexists(self.path / name):
@@ -244,6 +238,6 @@ def warnings_of_faults(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         for record in records:
             for site, why in record.get(key, {}).items():
                 faults[site].append((record["round"], why))
-        for site, found in sorted(faults.items()):
-            (number, why), count = found[0], len(found)
-            yield f"Site {site!r} was {key} in {count} round(s), first in {number} ({why})."
+        for site, rounds in sorted(faults.items()):
+            (number, why), count = rounds[0], counted(len(rounds), "round")
+            yield f"Site {site!r} was {key} in {count}, first in {number} ({why})."

@@ -40,6 +40,11 @@ def _plain_spaces(text: str) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML mapping. Every scalar stays text, except that an empty value is `None`."""
+    return read_versioned_yaml(path, FORMAT)[0]
+
+
+def read_versioned_yaml(path: Path, latest: int) -> tuple[dict[str, Any], int]:
+    """`read_yaml`, and the file's format: at most `latest`, which one without a number has."""
     try:
         content = yaml.load(_plain_spaces(decode_text(path.read_bytes())), _Loader)
     except OSError as error:
@@ -55,5 +60,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not plain YAML. Write one `key: value` a line.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. Write one `key: value` a line.")
-    check_format(content.pop("format", FORMAT), path)
-    return content
+    version = content.pop("format", latest)
+    check_format(version, path, latest)
+    return content, int(version)

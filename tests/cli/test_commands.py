@@ -222,5 +222,5 @@ def test_a_full_disk_names_the_file_and_the_cause(cli, trained, domains, monkeyp
 
 def test_a_quorum_above_the_number_of_sites_is_refused(cli):
     status, _, errors = cli("run", "--clients", 3, "--engine", "inline", "--set", "quorum=1000")
-    assert (status, "'quorum' is 1000, but only 3 site(s) train" in errors) == (2, True)
+    assert (status, "'quorum' is 1000, but the run has 3 sources" in errors) == (2, True)
     assert not list(Path().iterdir())

@@ -1,5 +1,6 @@
 """Frozen encoders and their cache, through whole runs."""
 
+import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
@@ -182,11 +183,11 @@ def test_a_few_images_get_a_small_batch_whose_features_a_larger_set_does_not_tak
 
 
 def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch):
-    monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_TO_FIRST_LINE", -1)
     arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
     status, output, _ = call_main(capsys, monkeypatch, "run", *arguments, "--engine", "inline")
     assert status == 0
-    assert "Encoding blue: 48/48 images" in output
+    assert re.search(r"(Reading|Encoding) \w+.*: \d+/\d+ images, .* left", output)
     assert "Zero-shot" in output
 
 

@@ -13,10 +13,11 @@ from support import FOLDER_RUN, QUICK, call_main, final_hash, rounds_of
 import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.events import listening
+from fedcausal_app.comparison.folders import RunFolders
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import overridden, parse_recipe, read_recipes
-from fedcausal_app.comparison.survey import Survey
+from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.settings.files import shipped
 
@@ -184,7 +185,7 @@ def test_a_failed_run_ends_no_other_and_shows_as_failed(capsys, monkeypatch):
         *(capsys, monkeypatch, "compare", "--methods", "user_methods:Crash,fedavg", "--rounds", 2),
         *("--clients", 3, "--engine", "inline", "--out", "out", "--set", "quorum=1"),
     )
-    assert (status, errors) == (1, "Error: 1 run(s) failed. The same command tries them again.\n")
+    assert (status, errors) == (1, "Error: 1 run failed. The same command tries again.\n")
     table = Path("out/table.md").read_text()
     assert "| user_methods:Crash | failed |" in table
     assert "the scanner caught fire" in table
@@ -254,7 +255,9 @@ def test_a_dry_run_lists_runs_missing_data_and_cost(capsys, monkeypatch):
 def test_each_recipe_plans_and_finds_its_own_published_figures(name):
     for recipe in read_recipes(name):
         assert recipe.seeds
-        table = plan_table(recipe.model_copy(update={"seeds": ("0",)}), Path("out"), Survey(True))
+        table = plan_table(
+            recipe.model_copy(update={"seeds": ("0",)}), RunFolders(Path("out")), DataListing(True)
+        )
         rows = {row.label: row for row in table.rows}
         assert rows
         for label, printed in recipe.published.rows.items():
@@ -267,7 +270,8 @@ def test_published_figures_stand_only_beside_the_papers_protocol():
         settings = {"data": "pacs", "preset": "paper"} | settings
         recipe = parse_recipe({"methods": "feduni", "targets": "sketch", "settings": settings})
         return published_figures(
-            plan_table(recipe, Path("out"), Survey(True)).rows[0], shipped_recipes()
+            plan_table(recipe, RunFolders(Path("out")), DataListing(True)).rows[0],
+            shipped_recipes(),
         )
 
     assert found() == found(profile="cpu") == {("sketch", "accuracy"): pytest.approx(0.7604)}
@@ -277,7 +281,7 @@ def test_published_figures_stand_only_beside_the_papers_protocol():
 def test_a_folder_with_another_benchmarks_name_is_not_remarked_on(domains):
     shutil.copytree(domains, "digits")
     recipe = parse_recipe({"methods": "feduni", "targets": "sketch", "settings": {"data": "pacs"}})
-    row, events = plan_table(recipe, Path("out"), Survey(True)).rows[0], []
+    row, events = plan_table(recipe, RunFolders(Path("out")), DataListing(True)).rows[0], []
     with listening(events.append):
         published_figures(row, shipped_recipes())
     assert events == []

@@ -41,15 +41,6 @@ def test_the_kept_round_is_the_best_by_the_chosen_score(rare, by):
         assert not ignores_the_rare
 
 
-@pytest.mark.parametrize("by", KEYS)
-@pytest.mark.parametrize("is_secure", [False, True])
-def test_the_closed_form_chooses_by_the_same_score(rare, by, is_secure):
-    """With one source domain its validation images choose, and round 0 is scored on them."""
-    settings = {"domains": "a,c", "clients": 2, "rounds": 0, "secure_aggregation": is_secure}
-    result = fedcausal_app.run(**rare | settings, select_by=by).result
-    assert result["choices"]["accuracy"] == pytest.approx(result["validation"][KEYS[by]], abs=1e-5)
-
-
 def test_a_model_of_one_answer_gets_warnings_and_balanced_accuracy_leads(rare, capsys, monkeypatch):
     monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
     run = fedcausal_app.run(**rare | {"report": True, "progress": True}, method="fedavg")
@@ -70,8 +61,8 @@ def test_a_grid_is_picked_and_shown_by_balanced_accuracy(rare):
     grid = {"fedcausal.closed-form": [False, True]}
     done = fedcausal_app.compare(**rare, methods="fedcausal", grid=grid, out="out")
     results = [json.loads(path.read_text()) for path in Path("out/runs").glob("*/result.json")]
-    trained, closed = sorted(results, key=lambda result: len(result["choices"]))
-    assert trained["validation"]["accuracy"] > closed["validation"]["accuracy"]
+    trained, closed = sorted(results, key=lambda result: -result["validation"]["accuracy"])
+    assert trained["validation"]["balanced_accuracy"] < closed["validation"]["balanced_accuracy"]
     assert done.records[0]["chosen"] == "fedcausal.closed-form=True"
     score = f"{100 * closed['tests']['c']['balanced_accuracy']:.1f}"
     assert f"balanced accuracy by test\n\n| Method | c |\n|---|--:|\n| fedcausal | {score} |" in (

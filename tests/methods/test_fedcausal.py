@@ -59,7 +59,7 @@ def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip,
     shares = np.repeat([0.75, 0.125, 0.125], 5)
     ridge = pooled_ridge([part for view in views for part in view], shares, 0.3, counts)
 
-    weights, scale = weights_of(run), run.result["choices"]["scale"]
+    weights, scale = weights_of(run), 6
     assert weights["head.weight"] / scale == pytest.approx(ridge.coef_, abs=1e-4)
     assert weights["head.bias"] / scale == pytest.approx(ridge.intercept_, abs=1e-4)
     network, x = fedcausal_app.load(run, "cpu").network, views[0][0][0]
@@ -76,35 +76,27 @@ def test_with_cells_each_class_of_each_site_counts_about_the_same(on_clip, uneve
     weights /= np.bincount(y, weights)[y]
     variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
     ridge = Ridge(0.3 * variance * weights.sum()).fit(x.astype(float), np.eye(3)[y], weights)
-    head = weights_of(run)["head.weight"] / run.result["choices"]["scale"]
+    head = weights_of(run)["head.weight"] / 6
     assert head == pytest.approx(ridge.coef_, abs=1e-4)
 
 
-def test_settings_are_scored_on_whole_domains_that_the_fit_left_out(on_clip, domains):
+def test_the_forecast_is_the_score_on_whole_domains_that_the_fit_left_out(on_clip, domains):
     wanted = {domain: {name: name for name in CLASSES} for domain in ("blue", "grey")}
     wanted["yellow"] = {"one": "two", "two": "one", "zero": "zero"}
     data = link_classes("contrary", domains, wanted)
-    options = {"weight": 0, "text": False}
-    run = on_clip(method="fedcausal", data=data, clients=4, rounds=0, fedcausal=options)
-    sites, choices = training_features(run, 0), run.result["choices"]
+    own = {"fedcausal": {"weight": 0, "text": False}, "balance": "none"}
+    run = on_clip(method="fedcausal", data=data, clients=4, rounds=0, **own)
+    sites = training_features(run, 0)
     counts = np.bincount(np.concatenate([labels for _, labels in sites.values()]))
 
     def left_out_accuracy(site):
         rest = [part for name, part in sites.items() if name[:4] != site[:4]]
-        ridge = pooled_ridge(rest, [1] * len(rest), choices["penalty"], counts)
+        ridge = pooled_ridge(rest, [1] * len(rest), 3, counts)
         return np.mean(ridge.predict(sites[site][0]).argmax(axis=1) == sites[site][1])
 
     expected = np.mean([left_out_accuracy(site) for site in sites])
-    assert choices["accuracy"] == pytest.approx(expected, abs=1e-5)
-    assert run.result["forecast"] == {"score": choices["accuracy"], "by": "balanced"}
+    assert run.result["forecast"] == {"score": pytest.approx(expected, abs=1e-5), "by": "balanced"}
     assert expected < 0.5  # the two domains disagree, which no site's own validation would show
-
-
-def test_with_one_source_domain_its_validation_split_chooses(on_clip):
-    result = on_clip(method="fedcausal", target="blue,yellow", clients=2, rounds=0).result
-    assert result["choices"]["accuracy"] == pytest.approx(
-        result["validation"]["accuracy"], abs=1e-5
-    )
 
 
 def test_the_start_is_kept_unless_training_beats_it(on_clip):
@@ -123,35 +115,31 @@ def link_classes(root, domains, wanted):
     return root
 
 
-def test_where_domains_share_no_class_the_validation_splits_choose(on_clip, domains):
+def test_where_domains_share_no_class_it_learns_and_gives_no_forecast(on_clip, domains):
     wanted = {"grey": {"one": "one", "two": "two"}, "yellow": {"zero": "zero"}}
     data = link_classes("apart", domains, wanted)
     result = on_clip(method="fedcausal", data=data, target=None, rounds=0, classes=CLASSES).result
-    assert result["choices"]["accuracy"] == pytest.approx(
-        result["validation"]["balanced_accuracy"], abs=1e-5
+    assert result["validation"]["balanced_accuracy"] > 0.9
+    assert result["forecast"] is None
+
+
+def test_zero_shot_has_a_quarter_of_the_logits_and_misnamed_classes_are_still_learnt(
+    on_clip, domains
+):
+    shifted = dict(zip(CLASSES, [*CLASSES[1:], CLASSES[0]], strict=True))
+    data = link_classes("misnamed", domains, dict.fromkeys(("grey", "yellow"), shifted))
+    common = {"data": data, "target": None, "interventions": "none"}
+    runs = [
+        on_clip(method="fedcausal", rounds=0, fedcausal={"text": text}, **common)
+        for text in (True, False)
+    ]
+    runs.append(on_clip(method="zero-shot", **common))
+    mixed, ridge, text = (
+        fedcausal_app.load(run).predict(domains / "blue/one/00.png")[0].log_probabilities
+        for run in runs
     )
-    assert result["choices"]["accuracy"] > 0.9
-
-
-def test_zero_shot_is_mixed_in_as_far_as_it_serves_a_left_out_domain(on_clip, domains):
-    def text_share(root, grey, yellow):
-        wanted = {"grey": dict(zip(CLASSES, grey, strict=True))}
-        wanted["yellow"] = dict(zip(CLASSES, yellow, strict=True))
-        data = link_classes(root, domains, wanted)
-        run = on_clip(method="fedcausal", data=data, target=None, rounds=0)
-        return run.result["choices"]["text"], run.result["validation"]["accuracy"]
-
-    shifted = [*CLASSES[1:], CLASSES[0]]
-    share, accuracy = text_share("misnamed", shifted, shifted)
-    assert share <= 0.25
-    assert accuracy > 0.8
-    assert text_share("one careless site", CLASSES, shifted)[0] >= 0.5
-
-
-def test_many_candidates_go_in_several_messages_with_the_same_result(on_clip, monkeypatch):
-    whole = on_clip(method="fedcausal", rounds=0)
-    monkeypatch.setattr("fedcausal_app.methods.closed_form._VALUES_IN_A_MESSAGE", 400)
-    assert on_clip(method="fedcausal", rounds=0).result["choices"] == whole.result["choices"]
+    assert np.diff(mixed) == pytest.approx(np.diff(0.75 * ridge + 0.25 * text), abs=1e-3)
+    assert runs[0].result["validation"]["accuracy"] > 0.8
 
 
 def test_a_class_whose_only_image_validates_stops_the_run(on_clip, domains):

@@ -155,7 +155,7 @@ def test_the_start_is_kept_only_if_tuning_is_clearly_worse(on_clip, lr, kept):
 def test_no_pretrained_weight_travels_and_secure_sums_give_the_same(domains, clip):
     settings = QUICK | {"data": domains, "target": "blue", "method": "fedcausal", **NAMED}
     settings |= {"backbone": f"open_clip:local-dir:{clip}", "tune": "lora", "lora_rank": 2}
-    settings |= {"fedcausal": {"leave_out": False}, "rounds": 1, "validate_every": 1}
+    settings |= {"rounds": 1, "validate_every": 1}
     plain, _ = run_on_grid(grid := TappedGrid(), **settings)
     network = build_backbone(settings["backbone"], pretrained=True)
     assert "query.frozen" not in {message.metadata.message_type for message in grid.traffic}

@@ -161,5 +161,5 @@ def test_the_default_method_does_without_names_that_the_tokenizer_cannot_tell_ap
     on_clip, siglip, coded
 ):
     result = on_clip(data=coded, backbone=f"hf:local-dir:{siglip}", rounds=0).result
-    assert result["choices"]["text"] == 0
+    assert result["selected_round"] == 0
     assert any("Zero-shot was not scored" in text for text in result["warnings"])

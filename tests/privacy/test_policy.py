@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,12 @@ from support import ROOT, TappedGrid, noise, save_image
 
 from fedcausal_app import InputError
 from fedcausal_app.methods.rounds import ServerState
+from fedcausal_app.planning.plan import with_backbone
 from fedcausal_app.privacy.policy import NOISED, OPEN, SUMMED, TABLE, WITHHELD, PrivacyPolicy
 from fedcausal_app.protocol import replies, requests
 from fedcausal_app.protocol.packing import unpack
+from fedcausal_app.server.federation import Federation, Origin
+from fedcausal_app.server.survey import open_exchange
 from fedcausal_app.strategies import SiteStrategy
 
 MODES = {
@@ -33,6 +37,7 @@ ASKED = [
     requests.AnalysisRequest(weights_sha256="0"),
     requests.TestRequest(temperatures=[1.0]),
 ]
+SURVEY = requests.SurveyRequest()
 
 
 def connected(domains, mode):
@@ -114,10 +119,21 @@ def test_the_roll_call_tells_what_the_table_says(mode, domains, tmp_path):
     assert {field for field, value in told.items() if value} == expected
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_the_survey_leaves_as_the_table_says(mode, domains, clip):
+    strategy, grid = connected(domains, mode)
+    settings = strategy.settings.changed({"backbone": f"open_clip:local-dir:{clip}"})
+    draft = replace(strategy.federation.plan, settings=settings, vets_interventions=True)
+    strategy.federation = Federation(grid, with_backbone(draft)[0], Origin())
+    strategy.exchange = open_exchange(strategy.federation, budget=strategy.budget)
+    expected = strategy.federation.policy.rules(replies.SurveySums, "sums")
+    assert observed_rules(strategy, grid, SURVEY) == {"sums": expected}
+
+
 def test_no_reply_and_no_field_is_left_out_of_the_table_or_of_these_tests():
     kinds = {request.reply_type for request in requests.REQUESTS.values()}
     always_open = {replies.RollCallReply, replies.Receipt}
-    assert kinds == {request.reply_type for request in ASKED} | always_open
+    assert kinds == {request.reply_type for request in (*ASKED, SURVEY)} | always_open
     kinds |= {replies.SiteInfo, replies.MaskedReply, replies.StatusReply}
     assert {kind: set(kind.model_fields) for kind in kinds} == {
         kind: set(row) for kind, row in TABLE.items()

@@ -46,7 +46,7 @@ def assert_alike(secure, plain, tolerance=1e-6):
         {"method": "feduni", "clip_norm": 0.5},
         {"method": "scaffold", "clients": 4, "rounds": 2},
         {"method": "fediir"},
-        {"method": "fedcausal", "fedcausal": {"leave_out": False}, "rounds": 0},
+        {"method": "fedcausal", "rounds": 0},
         *({"method": name, "clip": True} for name in ("caufed-clip", "faa-clip", "fed3r")),
     ],
     ids=lambda settings: settings["method"],

@@ -3,7 +3,6 @@
 import logging
 
 import pytest
-from flwr.app import Error, Message, RecordDict
 from messages import ROLL_CALL
 from support import QUICK, TappedGrid, run_on_grid
 
@@ -24,14 +23,9 @@ def of_release_0_1(reply):
     return reply
 
 
-def refused_by_release_0_1(reply):
-    asked = Message(RecordDict(), reply.metadata.src_node_id, ROLL_CALL)
-    return Message(Error(100, "Its data or profile has a fault"), reply_to=asked)
-
-
 @pytest.mark.parametrize(
     ("change", "theirs"),
-    [(of_a_later_release, VERSION + 1), (of_release_0_1, 1), (refused_by_release_0_1, 1)],
+    [(of_a_later_release, VERSION + 1), (of_release_0_1, 1)],
 )
 def test_the_server_stops_at_the_roll_call(change, theirs):
     grid = TappedGrid(alter=lambda replies: list(map(change, replies)))

@@ -11,7 +11,7 @@ from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.models import RESNET, SIGLIP
-from fedcausal_app.planning.presets import CLIP, resolve
+from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Options, Settings
 from fedcausal_app.settings.files import shipped
 
@@ -60,7 +60,6 @@ def test_presets_give_every_method_the_same_budget(preset, data):
         ({"method": "caufed-clip", "backbone": "wrn-40-2"}, ("caufed-clip", "wrn-40-2", False)),
         ({"data": "images"}, ("fedcausal", SIGLIP, True)),
         ({"data": "images", "preset": "paper"}, ("fedcausal", SIGLIP, True)),
-        ({"data": "images", "compatibility": 0.1}, ("fedcausal", CLIP, True)),
         ({"data": "images", "frozen": False}, ("fedcausal", RESNET, False)),
         ({"data": "images", "backbone": RESNET}, ("fedcausal", RESNET, True)),
         ({"data": "x", "backbone": RESNET, "pretrained": False}, ("fedcausal", RESNET, False)),
@@ -112,7 +111,7 @@ def test_files_as_people_save_them(raw):
         ("lr: [1\n", "line 2"),
         ("", "holds no settings"),
         ("- lr\n", "holds no settings"),
-        ("format: 2\n", "upgrade fedcausal"),
+        ("format: 3\n", "upgrade fedcausal"),
         ("lr: !!python/name:os.system\n", "line 1"),
         ("a: &a\n  b: *a\n", "nested too deeply"),
     ],
@@ -180,12 +179,6 @@ sys.exit("torch" in sys.modules and "torch was imported")
     assert done.returncode == 0, done.stderr
 
 
-def test_the_preset_of_defaults_changes_nothing():
-    flags = {"data": "images", "out": "run"}
-    named = resolve(flags | {"preset": "defaults"})
-    assert named.model_copy(update={"preset": None}) == resolve(flags)
-
-
 def test_a_method_in_a_runs_folder_is_imported_only_if_trusted(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("received").mkdir()
@@ -197,3 +190,17 @@ def test_a_method_in_a_runs_folder_is_imported_only_if_trusted(monkeypatch):
     assert "received.own" not in sys.modules
     resolve({"config": "received/config.yaml"}, trust_code=True)
     assert sys.modules.pop("received.own")
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("compatibility", "that release"),
+        ("dp.classes", "'classes'"),
+        ("if-tuned.rounds", "tune=lora"),
+        ("fedcausal.leave-out", "Leave it out"),
+    ],
+)
+def test_a_removed_setting_is_refused_with_what_replaces_it(key, advice):
+    with pytest.raises(InputError, match=f"{key!r} has been removed.*{advice}"):
+        resolve({"set": f"{key}=1"})

@@ -16,11 +16,9 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import names_python_object
 from fedcausal_app.settings.schema import REFERENCE_METHODS, EngineSettings
 
-_BUILT_IN = {*registry.METHODS, *REFERENCE_METHODS, registry.SCOUT, "auto"}
+_BUILT_IN = {*registry.METHODS, *REFERENCE_METHODS, "auto"}
 # These concern only the server, so an approval holds whatever they are.
 _SERVERS_OWN = {"out", "report", "report-images", "tensorboard", *EngineSettings.describe()}
-_CHOSEN = ("tune", "interventions", "average-views")  # by the run, as it goes
-_HELPERS = (registry.SCOUT, "zero-shot")  # short runs beside the one that was asked for
 _HOW = {
     OPEN: "as they are",
     SUMMED: "only inside a secure sum",
@@ -41,7 +39,7 @@ _LEAVING: dict[str, tuple[type[replies.Reply], str]] = {
 class Terms:
     """The parts of a request's plan that a site decides on. Reading them imports no method."""
 
-    asked: Settings  # the run's own
+    asked: dict[str, Any]  # the run's flat settings, with `auto` for those that its plan fills in
     settings: Settings  # that this request is to be answered with
     weights_sha256: str
     is_pretrained: bool
@@ -49,32 +47,35 @@ class Terms:
     @classmethod
     def of(cls, plan: str) -> Self:
         """Read a `Plan`'s JSON."""
-        found = json.loads(plan)
-        settings = Settings.from_flat(found["settings"])
-        asked = Settings.from_flat(found["asked"]) if found["asked"] else settings
-        is_pretrained = settings.pretrained or bool((found["encoder"] or {}).get("pretrained"))
-        return cls(asked, settings, str(found["weights_sha256"]), is_pretrained)
+        fields = json.loads(plan)
+        settings = Settings.from_flat(fields["settings"])
+        asked = _for_sites(
+            Settings.from_flat({}).to_flat() | (fields["asked"] or settings.to_flat())
+        )
+        is_pretrained = settings.pretrained or bool((fields["encoder"] or {}).get("pretrained"))
+        return cls(asked, settings, str(fields["weights_sha256"]), is_pretrained)
 
     @property
     def shown(self) -> dict[str, Any]:
         """What an approval is tied to, beside the code."""
-        return _for_sites(self.asked) | {"weights-sha256": self.weights_sha256}
+        return self.asked | {"weights-sha256": self.weights_sha256}
 
     @property
     def in_force(self) -> dict[str, Any]:
         """This request's settings, where the run has filled in or changed those that it asked."""
-        asked = _for_sites(self.asked)
-        return {k: v for k, v in _for_sites(self.settings).items() if v != asked.get(k)}
+        flat = _for_sites(self.settings.to_flat())
+        keys = sorted(flat.keys() | self.asked.keys())
+        return {key: flat.get(key) for key in keys if flat.get(key) != self.asked.get(key)}
 
     def differences(self, profile: SiteProfile) -> Iterator[str]:
         """Each setting that names code or weights which the site has not allowed."""
-        for settings in (self.asked, self.settings):
-            for name in {settings.method, settings.base_method} - _BUILT_IN:
+        for flat in (self.asked, self.settings.to_flat()):
+            for name in {str(flat.get(key)) for key in ("method", "base-method")} - _BUILT_IN:
                 yield f"it names the method {name}"
-            if names_python_object(settings.data):
-                yield f"it names the dataset {settings.data}"
-            if settings.server_rule not in ("auto", *registry.RULES):
-                yield f"it names the server rule {settings.server_rule}"
+            if names_python_object(data := str(flat.get("data"))):
+                yield f"it names the dataset {data}"
+            if (rule := flat.get("server-rule")) not in ("auto", *registry.RULES):
+                yield f"it names the server rule {rule}"
         if not self._allows_backbone(profile):
             yield f"it names the backbone {self.settings.backbone}, which is not allowed"
 
@@ -93,18 +94,14 @@ class Terms:
 
     @property
     def is_as_asked(self) -> bool:
-        """Whether the request's settings are the run's, but for what a run chooses itself."""
-        asked, settings = self.asked, self.settings
-        if asked.secure_aggregation is None:  # auto
-            asked = asked.model_copy(update={"secure_aggregation": settings.secure_aggregation})
-        if settings.method in _HELPERS:  # these are built in, but must be no less private
-            kept = ("backbone", "pretrained", "secure_aggregation", "dp", "target")
-            return all(getattr(asked, key) == getattr(settings, key) for key in kept)
-        before, after = asked.to_flat(), settings.to_flat()
-        decided = asked.decided({key: after[key] for key in _CHOSEN if after[key] != before[key]})
-        unbounded = {"rounds": None}  # a strategy's `start` may give another number
-        options = (_for_sites(one) | unbounded for one in (asked, decided))
-        return _for_sites(settings) | unbounded in options
+        """Whether the plan has filled in only what was `auto`."""
+        # A strategy's `start` may give another number of rounds, and `auto` names no code.
+        changed = {key for key in self.in_force if self.asked.get(key) != "auto"} - {"rounds"}
+        changed |= self.in_force.keys() & {"method", "base-method", "backbone", "data"}
+        if self.settings.method == "zero-shot":  # scored beside the run, and no less private
+            kept = ("backbone", "pretrained", "secure-aggregation", "target", "dp.")
+            return not any(key.startswith(kept) for key in changed)
+        return not changed
 
     def leaving(self) -> list[str]:
         """What the installed code would send under these settings, in sentences."""
@@ -117,5 +114,5 @@ class Terms:
         return lines
 
 
-def _for_sites(settings: Settings) -> dict[str, Any]:
-    return {key: value for key, value in settings.to_flat().items() if key not in _SERVERS_OWN}
+def _for_sites(flat: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key not in _SERVERS_OWN}

@@ -1,18 +1,21 @@
-"""What the sources decide before a run trains: the interventions, the views, and what to tune."""
+"""What a run decides before it trains: what to tune, and which interventions are vetoed."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image, ImageOps
-from support import final_hash, write_domains
+from scipy.stats import pointbiserialr
+from support import final_hash, weights_of, write_domains
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.methods.decisions import decide
-from fedcausal_app.methods.scouting import Findings, label_survives
+from fedcausal_app.methods.vetoes import correlation_sums, label_survives
+from fedcausal_app.planning.planner import make_plan
 from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.survey import Survey
 
 
 def families_of(run):
@@ -83,16 +86,12 @@ def test_a_baseline_gets_the_same_interventions(on_clip):
 
 def test_it_chooses_lora_says_why_and_its_stored_settings_repeat_the_run(on_clip, capsys):
     data = write_domains(Path("many"), per_class=45)
-    for path in sorted(data.glob("grey/one/*"))[:12]:  # so that the frozen encoder is not perfect
+    for path in sorted(data.glob("grey/one/*"))[:12]:  # so that the sources disagree
         path.rename(data / "grey" / "two" / f"one-{path.name}")
     run = on_clip(method="fedcausal", data=data, progress=True, report=True)
     output, page = capsys.readouterr().out, (run.folder / "report.html").read_text()
     assert (run.result["tune"], run.result["frozen"]) == ("lora", False)
-    for text in (
-        "tune=lora: the frozen encoder",
-        "on left-out sources",
-        "Training will take about",
-    ):
+    for text in ("tune=lora: there are enough images", "interventions="):
         assert text in output
         assert text in page
     forecast = run.result["forecast"]["score"]
@@ -109,24 +108,60 @@ def test_it_chooses_lora_says_why_and_its_stored_settings_repeat_the_run(on_clip
 
 
 @pytest.mark.parametrize(
-    ("score", "seconds", "images", "tune", "why"),
+    ("flops", "device", "images", "tune", "why"),
     [
-        (0.6, 0.1, 300, "lora", "will take about 8 min"),
-        (0.97, 0.1, 300, "head", "little to gain"),
-        (0.6, 1.0, 300, "head", "too much work for the sites' hardware"),
-        (0.6, 0.1, 50, "head", "100 training images are too few"),
+        (5e9, "cpu", 600, "lora", "a cpu can tune this encoder"),
+        (35e9, "cpu", 600, "head", "slow on a cpu"),
+        (35e9, "cuda", 600, "lora", "a cuda can tune this encoder"),
+        (5e9, "cpu", 100, "head", "100 training images are too few"),
     ],
 )
-def test_the_choice_follows_scores_and_hardware(clip, score, seconds, images, tune, why):
-    settings = resolve({"data": "images", "backbone": f"open_clip:local-dir:{clip}"})
-    found = Findings(True, score, nominal_seconds=seconds, measured_seconds=0.1)
-    decided = decide(settings, {"tune"}, found, [images] * 2)
-    assert decided.settings == {"tune": tune}
-    assert why in decided.reasons[0]
+def test_tuning_follows_the_hardware_and_gets_its_own_defaults(
+    clip, flops, device, images, tune, why
+):
+    asked = resolve({"data": "images", "backbone": f"open_clip:local-dir:{clip}", "batch_size": 20})
+    assert make_plan(asked, Survey()).is_draft
+    survey = Survey(False, 2, images, frozenset({device, "cuda"}), (), flops, {"zoom": 0.5})
+    plan = make_plan(asked, survey)
+    assert (plan.is_draft, plan.settings.tune, plan.settings.batch_size) == (False, tune, 20)
+    assert (plan.settings.lr, plan.settings.average_views) == {
+        "lora": (7e-4, 3),
+        "head": (1e-4, None),
+    }[tune]
+    assert plan.settings.interventions == ("zoom:0.5",)
+    assert why in plan.reasons[0]
 
 
-def test_without_a_source_to_leave_out_there_is_no_forecast(on_clip):
-    for settings in ({"target": "blue,yellow"}, {"secure_aggregation": True}):
-        result = on_clip(method="fedcausal", **settings).result
-        assert result["forecast"] is None
-        assert "validation images" in result["decisions"][0]
+def test_the_measure_is_the_point_biserial_correlation():
+    rng = np.random.default_rng(0)
+    labels = np.array([0] * 12 + [1] * 9 + [2] * 3)
+    scores = rng.normal(size=(24, 3)) + np.eye(3)[labels]
+    sums = correlation_sums([torch.from_numpy(scores)], torch.from_numpy(labels), least_images=5)
+    expected = [pointbiserialr(labels == c, scores[:, c]).statistic for c in (0, 1)]
+    assert sums["correlation"][0].tolist() == pytest.approx([*expected, 0], abs=1e-6)
+    assert sums["judges"].tolist() == [1, 1, 0]  # three images are too few to send a figure of
+
+
+def test_secure_aggregation_gives_the_same_plan_and_model_but_no_forecast(on_clip):
+    plain, secure = (on_clip(method="fedcausal", secure_aggregation=on) for on in (False, True))
+    assert plain.result["decisions"] == secure.result["decisions"] != []
+    for name, array in weights_of(plain).items():
+        np.testing.assert_allclose(weights_of(secure)[name], array, atol=1e-4)
+    assert plain.result["forecast"]
+    assert secure.result["forecast"] is None
+    assert on_clip(method="fedcausal", target="blue,yellow").result["forecast"] is None
+
+
+def test_a_dry_run_prints_the_plan_of_the_real_run_and_writes_nothing(on_clip, capsys):
+    dry = on_clip(method="fedcausal", dry_run=True, progress=True)
+    printed = capsys.readouterr().out.splitlines()
+    assert not dry.folder.exists()
+    assert "2 rounds of " in printed[1]
+    assert printed[2:4] == on_clip(method="fedcausal").result["decisions"]
+
+
+def test_a_run_prints_a_screen_with_no_line_twice(on_clip, capsys):
+    run = on_clip(method="fedcausal", rounds=30, progress=True)
+    printed = [line for line in capsys.readouterr().out.splitlines() if line.strip(" ─")]
+    assert len(set(printed)) == len(printed) <= 24
+    assert printed[-1] == f"Next: fedcausal predict {run.folder} IMAGES --out labels.csv"

@@ -1,0 +1,39 @@
+"""A source's answer to a `SurveyRequest`, from the pretrained encoder's features."""
+
+import torch
+from torch import Tensor
+
+from fedcausal_app.clients.runtime import SiteRuntime
+from fedcausal_app.datasets.balance import balanced_sample, cell_weights
+from fedcausal_app.methods import closed_form, vetoes
+from fedcausal_app.models.classifier import to_arrays, to_tensors
+from fedcausal_app.models.views import Mix, Views
+from fedcausal_app.protocol.replies import SurveySums
+from fedcausal_app.protocol.requests import SurveyRequest
+
+
+def answer_survey(runtime: SiteRuntime, request: SurveyRequest) -> SurveySums:
+    """The sums that the request asks for."""
+    splits, encoder, least = runtime.splits(request), runtime.encoder, runtime.least_in_a_sum
+    assert encoder
+    if request.families:
+        split = balanced_sample(splits["validation"], request.most_images, least)
+    elif runtime.policy.is_secure:  # a sample's sum, taken from the whole's, could show one site
+        split = splits["train"]
+    else:
+        split = balanced_sample(splits["train"], closed_form.MOST_SAMPLED, least)
+
+    def inputs(family: str | None = None) -> Tensor:
+        views = Views(mix=Mix(((family, request.strength),), always=True)) if family else Views()
+        features = encoder.features(request.site, split, 1 if family else 0, views)
+        return closed_form.head_inputs([torch.from_numpy(features)])
+
+    plain, labels = inputs(), torch.from_numpy(split.labels)
+    if not request.families:
+        weights = torch.from_numpy(cell_weights(split.labels)).float()
+        sums = closed_form.moments(plain, labels, weights, len(request.classes))
+        return SurveySums(sums=to_arrays(sums))
+    changed, head = list(map(inputs, request.families)), to_tensors(request.broadcast)["head"]
+    sums = vetoes.correlation_sums([each @ head.T for each in (plain, *changed)], labels, least)
+    sums["shift"] = torch.stack([vetoes.mean_shift(plain, each) for each in changed])
+    return SurveySums(sums=to_arrays(sums | {"sites": torch.ones(())}))
