@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.common.events import EventSink, emit, listening
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import check_not_input, free_path, user_path
 
@@ -210,8 +209,7 @@ def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     from fedcausal_app.datasets.python import export_dataset
 
-    release: Release = FIRST if str(settings.get("compatibility")) == FIRST else LATEST
-    return settings | {"data": export_dataset(data, release)}
+    return settings | {"data": export_dataset(data)}
 
 
 def load(

@@ -64,9 +64,7 @@ def read_collection(settings: DataSettings) -> Collection:
         found = read_card(card, settings)
         return replace(found, records=with_class_names(found.records, settings))
     if names_python_object(settings.data):
-        return read_own(
-            export_dataset(import_dataset(settings.data), settings.compatibility), settings
-        )
+        return read_own(export_dataset(import_dataset(settings.data)), settings)
     if settings.data == AT_SITES:
         raise InputError("This run's images lie at deployed sites. Set 'engine', or name 'data'.")
     path = Path(settings.data)

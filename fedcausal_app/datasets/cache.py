@@ -19,11 +19,10 @@ from PIL import Image
 from fedcausal_app.common.events import Job
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.decoding.deep import Deep
 from fedcausal_app.datasets.decoding.picture import Picture, Remark
 from fedcausal_app.datasets.fitting import to_pixels
-from fedcausal_app.datasets.images import CONVERT, Reader, UnreadableImageError, read_file
+from fedcausal_app.datasets.images import Reader, UnreadableImageError, read_file
 from fedcausal_app.datasets.near_duplicates import LOOK, look_of
 from fedcausal_app.datasets.records import Collage, Corrupted, Source
 from fedcausal_app.datasets.types import Indices, Pixels
@@ -121,7 +120,11 @@ def content_hash(source: Source, read: Callable[[Path], bytes] = read_file) -> s
 
 def _store_of(contents: list[str], preprocessing: Preprocessing, reader: Reader) -> Path:
     geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
-    key = json_sha256([_READER_VERSION, PIL.__version__, geometry, asdict(reader), *contents])
+    # Stored runs name their entries, so the two flags enter the key as they did in release 0.2.
+    reading = asdict(reader)
+    flags = reading.pop("per_image_window"), reading.pop("eight_bit_colour")
+    reading = {"release": flags if any(flags) else "0.2", **reading}
+    key = json_sha256([_READER_VERSION, PIL.__version__, geometry, reading, *contents])
     return path_of_entry(key)
 
 
@@ -191,14 +194,11 @@ def _build(
         except UnreadableImageError as error:
             reasons[row] = error.reason
         else:
-            if picture.is_new_format and reader.release == FIRST:  # its runs keep their images
-                reasons[row] = CONVERT
-            elif not scale and (limits := reader.limits(picture)):
+            if not scale and (limits := reader.limits(picture)):
                 waiting[row] = limits
                 return cells.tobytes()
-            else:
-                is_file = isinstance(source, Path)
-                pictures[row] = _fill(cells, picture, reader, scale, preprocessing, is_file)
+            is_file = isinstance(source, Path)
+            pictures[row] = _fill(cells, picture, reader, scale, preprocessing, is_file)
         job.advance(1)
         return cells.tobytes()
 
@@ -238,11 +238,11 @@ def _fill(
         cells["look"] = look_of(image)
         remarks += [Remark.TWO_TONE] if image.getcolors(2) else []
     cells["remarks"] = [remark in remarks for remark in _REMARKS]
-    return hash_of_picture(picture, image, reader)
+    return hash_of_picture(picture, image)
 
 
-def hash_of_picture(picture: Picture, image: Image.Image, reader: Reader) -> str:
+def hash_of_picture(picture: Picture, image: Image.Image) -> str:
     """A hash of a picture's pixels at full size, given the `image` that the reader shows of it."""
-    if isinstance(picture.image, Deep) and reader.release != FIRST:  # whatever the site's window
+    if isinstance(picture.image, Deep):  # whatever the site's window
         return _hash_pixels(image.size, picture.image.values.astype(np.float32).tobytes())
     return _hash_pixels(image.size, image.tobytes())

@@ -10,7 +10,6 @@ from fedcausal_app.common.names import name_key
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.common.windows import Scale, describe_differences, distinct_scales
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import class_faults
 from fedcausal_app.datasets.decoded import DecodedDomain, check_readable, decode_domain
 from fedcausal_app.datasets.groups import Groups
@@ -172,9 +171,8 @@ class DomainData:
         return replace(data, scale=decoded.scale, faults=tuple(faults))
 
     def _seen(self, decoded: DecodedDomain, positions: Indices, is_trained: bool) -> Seen:
-        has_near_copies = self._settings.near_duplicates and self._settings.compatibility != FIRST
-        entry, rows = decoded.entry if has_near_copies else "", decoded.images.rows[positions]
-        return Seen(decoded.pictures[positions], is_trained, entry, rows)
+        entry = decoded.entry if self._settings.near_duplicates else ""
+        return Seen(decoded.pictures[positions], is_trained, entry, decoded.images.rows[positions])
 
     def _decode(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
         if (domain, preprocessing) not in self._decoded:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.decoded import DecodedDomain
 from fedcausal_app.datasets.groups import Groups, components, join_by_group
 from fedcausal_app.datasets.near_duplicates import LookRows, find_near_copies
@@ -20,7 +19,7 @@ def number_copies(domains: Domains, settings: DataSettings) -> dict[str, Indices
         return {}
     pictures = np.concatenate([domain.pictures for domain in domains.values()])
     _, firsts, numbers = np.unique(pictures, return_index=True, return_inverse=True)
-    if settings.near_duplicates and settings.compatibility != FIRST:
+    if settings.near_duplicates:
         owners = np.repeat(range(len(domains)), [len(one.records) for one in domains.values()])
         rows = np.concatenate([domain.images.rows for domain in domains.values()])
         stores = [domain.looks for domain in domains.values()]

@@ -10,7 +10,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, nearest_scale, spell_window
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.corruptions import corrupt
 from fedcausal_app.datasets.decoding.deep import Deep
 from fedcausal_app.datasets.decoding.formats import DICOM_SUFFIXES, decode, from_pillow
@@ -54,17 +53,19 @@ def read_file(path: Path) -> bytes:
 class Reader:
     """How files become 8-bit pictures."""
 
-    release: Release = LATEST
     window: Window | None = None  # the user's
     known: tuple[Scale, ...] = ()  # the training sites' scales, for images of a new site
     pinned: Scale | None = None  # that of a calibrated model's site, which no other may replace
     measures: bool = True  # the images' own shared scale. If not, each is read by itself
     refuses_other_scales: bool = True  # an image that the known scales would ruin
+    # Only stored models of release 0.1 set these two, because their training images were read so.
+    per_image_window: bool = False  # each deep image has its own window, by its depth
+    eight_bit_colour: bool = False  # colour is cut to 8 bits, and a fourth band is alpha
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
         """The reader that these settings ask for."""
-        return cls(settings.compatibility, settings.fixed_window)
+        return cls(settings.fixed_window)
 
     @property
     def windows(self) -> list[Window]:
@@ -77,7 +78,7 @@ class Reader:
     ) -> Picture:
         """Decode an image. `read` gives the bytes of each file that it is made from."""
         if isinstance(source, Image.Image):
-            return self._checked(from_pillow(source, self.release == FIRST), Path("image"))
+            return self._checked(from_pillow(source, self.eight_bit_colour), Path("image"))
         if isinstance(source, Path):
             return self._checked(self._load_file(source, read), source)
         if isinstance(source, Collage):
@@ -98,7 +99,7 @@ class Reader:
         deep = picture.image
         if not isinstance(deep, Deep) or deep.viewed is not None:
             return None
-        return None if self.window or self.release == FIRST else deep.limits
+        return None if self.window or self.per_image_window else deep.limits
 
     def _known_scale(self, picture: Picture) -> Scale | None:
         """The model's scale for a picture that is read by itself, if the model has one."""
@@ -127,8 +128,8 @@ class Reader:
                 deep, window = replace(deep, values=deep.viewed), (0, 1)
             else:
                 scale = scale or self._known_scale(picture)
-                window = scale.window if scale else deep.window_by_depth(self.release == FIRST)
-            shown = from_pillow(deep.shown(window), self.release == FIRST)
+                window = scale.window if scale else deep.window_by_depth(self.per_image_window)
+            shown = from_pillow(deep.shown(window), self.eight_bit_colour)
             is_flat = deep.is_flattened_by(window) or _is_blank(deep, image)
             image, remarks = shown.image, remarks + [*shown.remarks] + [Remark.FLATTENED] * is_flat
         assert isinstance(image, Image.Image)
@@ -144,7 +145,7 @@ class Reader:
         suffix = path.suffix.lower()
         try:
             with warnings.catch_warnings(action="ignore"):
-                return decode(read(path), suffix, self.release == FIRST)
+                return decode(read(path), suffix, self.eight_bit_colour)
         except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
             raise
         except DecodingError as error:

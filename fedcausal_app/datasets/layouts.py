@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.names import name_key
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import formats
 from fedcausal_app.datasets.folders import read_folder
 from fedcausal_app.datasets.records import Collection, Record
@@ -49,7 +48,7 @@ def read_layout(layout: Spec, folder: Path, dataset: Spec, settings: DataSetting
         collection = read_folder(folder, has_domains=not domain)
         if domain:
             collection.records = [record._replace(domain=domain) for record in collection.records]
-        if "classes" in dataset and settings.compatibility != FIRST:
+        if "classes" in dataset:
             collection.records = _with_class_names(collection.records, dataset["classes"])
         return collection
     if layout["reader"] in _LISTS:

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from fedcausal_app.common.names import name_key, with_example
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.labels.cells import is_blank
 from fedcausal_app.datasets.labels.columns import Roles, read_roles
@@ -23,7 +22,7 @@ def read_manifest(path: Path, settings: DataSettings) -> Collection:
     roles = read_roles(path, settings)
     labels, notes = read_labels(roles, settings), [roles.describe()]
     texts, sites, parts, groups = (_cells(roles, r) for r in ("path", "site", "split", "group"))
-    if not any(groups) and not settings.columns.group and settings.compatibility != FIRST:
+    if not any(groups) and not settings.columns.group:
         groups = _patients_in(texts, notes)
     files = _locate(path, texts, settings, notes)
     ignored = dict.fromkeys(roles.ignored, "a column without a role")
@@ -78,7 +77,7 @@ def _locate(
     path: Path, texts: list[str], settings: DataSettings, notes: list[str]
 ) -> dict[str, Path]:
     is_copy = path.is_relative_to(cache_folder().absolute())  # of a Python dataset
-    locator = Locator(path, settings.images, settings.compatibility != FIRST and not is_copy)
+    locator = Locator(path, settings.images, not is_copy)
     files = locator.locate([text for text in texts if text])
     notes += locator.notes
     return files

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedcausal_app.common.names import some_of, with_example
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import with_class_names
 from fedcausal_app.datasets.folders import arrange
 from fedcausal_app.datasets.labels.findings import describe_combined, pick_finding
@@ -36,13 +35,12 @@ def read_own(path: Path, settings: DataSettings, has_domains: bool | None = None
 
 def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -> Collection:
     rest = Collection([])
-    is_first = settings.compatibility == FIRST
-    images = _pictures_in(root, rest, by_suffix_only=is_first, keeps_masks=is_first)
+    images = _pictures_in(root, rest)
     others = [Path(name) for name, why in rest.ignored.items() if why == NO_IMAGE]
     tables = [path for path in others if path.suffix.lower() in TABLE_SUFFIXES]
     metadata = [path for path in tables if path.name.lower() in METADATA_NAMES]
     collection = None
-    if metadata and not settings.layout and not is_first:
+    if metadata and not settings.layout:
         collection = read_metadata(root, metadata, images, settings, rest.warnings)
     if collection:
         collection.tables = metadata
@@ -65,12 +63,10 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
     return collection
 
 
-def _pictures_in(
-    root: Path, rest: Collection, by_suffix_only: bool, keeps_masks: bool
-) -> list[Path]:
+def _pictures_in(root: Path, rest: Collection) -> list[Path]:
     """The images below a folder, less their masks. `rest` gets all that is passed over."""
-    images = list(find_images(root, rest.ignored, by_suffix_only))
-    if masks := {} if keeps_masks else find_masks(images):
+    images = list(find_images(root, rest.ignored))
+    if masks := find_masks(images):
         rest.ignored |= dict.fromkeys(map(str, masks), "a mask")
         mask, image = next(iter(masks.items()))
         text = f"{len(masks):,} mask(s) are left out."
@@ -96,9 +92,7 @@ def _unused(settings: DataSettings, keys: list[str], kind: str) -> list[str]:
     return [f"{key!r} does nothing here: it is for {kind}." for key in given]
 
 
-def list_images(
-    paths: Iterable[Path], settings: DataSettings, keeps_masks: bool = False
-) -> tuple[list[Path], list[str]]:
+def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Path], list[str]]:
     """The given images and those of the given folders and label files, and notes on the rest."""
     images, rest = [], Collection([])
     for given in paths:
@@ -106,7 +100,7 @@ def list_images(
         if not path.exists():
             raise InputError(f"There is no file or folder {path}. Check the path.")
         if path.is_dir():
-            found = _pictures_in(path, rest, by_suffix_only=False, keeps_masks=keeps_masks)
+            found = _pictures_in(path, rest)
         elif path.suffix.lower() in TABLE_SUFFIXES:
             own = Settings.parse({"data": str(path), **settings.listing()})
             found = list_files(path, with_absolute_paths(own), rest.notes)

@@ -12,15 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.cache import writing_cache
 from fedcausal_app.datasets.decoding.colorspace import alpha_is_data, to_srgb
 from fedcausal_app.datasets.decoding.deep import Deep
-from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.labels import names
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError, import_named, one_line
-from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.stored.files import atomic, cache_folder, user_path
 
 _POSITIONS = ("image", "label", "site", "split", "group")  # in an item that is a tuple
@@ -33,7 +30,7 @@ def import_dataset(name: str) -> Any:
     return found() if callable(found) else found
 
 
-def export_dataset(dataset: Any, release: Release = LATEST) -> Path:
+def export_dataset(dataset: Any) -> Path:
     """Write a dataset to the cache as image files, and return the path of their label file.
 
     `dataset` may also be a mapping from the names of sites or splits to datasets.
@@ -49,17 +46,14 @@ def export_dataset(dataset: Any, release: Release = LATEST) -> Path:
             kinds["label"] |= classes.keys() if hasattr(items, "features") else set()
             for index, item in enumerate(_items(items)):
                 try:
-                    cells = _cells(item, release)
+                    cells = _cells(item)
                     pictures = {key for key, cell in cells.items() if _is_image(key, cell)}
-                    pictures |= {"image"} if release == FIRST else set()
                     row = {
                         key: _label(cells[key], classes.get(key))
                         for key in cells
                         if key not in pictures
                     }
-                    row |= {
-                        k: _save(cells[k], folder, f"{name}/{index}", release) for k in pictures
-                    }
+                    row |= {k: _save(cells[k], folder, f"{name}/{index}") for k in pictures}
                 except (KeyError, IndexError, TypeError, ValueError) as error:
                     raise InputError(
                         f"Cannot read item {index} of the dataset ({one_line(error)}). Give "
@@ -76,7 +70,7 @@ def _as_csv(rows: list[dict[str, str]], kinds: dict[str, set[str]]) -> bytes:
     keys = list(dict.fromkeys(key for row in rows for key in row)) or ["image", "label"]
     header = dict(zip(keys, keys, strict=True))
     for role, columns in kinds.items():
-        known = names.matching(role, keys, DataSettings.parse({}))
+        known = names.matching(role, keys)
         if role == "label":
             columns = set() if known else {key for key in columns if not names.is_known(key)}
         if len(columns) == 1 and known[:1] != [*columns]:
@@ -98,14 +92,10 @@ def _items(dataset: Any) -> Iterator[Any]:
     )
 
 
-def _cells(item: Any, release: Release) -> dict[str, Any]:
+def _cells(item: Any) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         image, label, *rest = item
         return dict(zip(_POSITIONS, [image, label, *rest], strict=False))
-    if release == FIRST:  # which knew no other keys
-        return {key: item.get(key) for key in _POSITIONS} | {
-            "site": item.get("site", item.get("domain"))
-        }
     return {str(key): cell for key, cell in item.items()}
 
 
@@ -146,25 +136,21 @@ def _label(cell: Any, classes: Any) -> str:
     return str(classes[int(value)]) if int(value) >= 0 else ""  # -1 means unlabelled
 
 
-def _save(image: Any, folder: Path, place: str, release: Release) -> str:
+def _save(image: Any, folder: Path, place: str) -> str:
     if isinstance(image, Mapping):
         image = image["bytes"] or image["path"]
     if isinstance(image, str | Path):
         return str(user_path(image).absolute())
-    raw, suffix = (image, "image") if isinstance(image, bytes) else _encoded(image, release)
+    raw, suffix = (image, "image") if isinstance(image, bytes) else _encoded(image)
     # Equal images need files of their own, because a label file merges rows with the same path.
     name = hashlib.sha256(place.encode() + raw).hexdigest()[:32]
     return str(_write(folder / name[:2] / f"{name}.{suffix}", raw))
 
 
-def _encoded(image: Any, release: Release) -> tuple[bytes, str]:
+def _encoded(image: Any) -> tuple[bytes, str]:
     """A file's bytes and suffix. Deep values are kept, so that the site's images share a scale."""
     file = io.BytesIO()
     image = image if isinstance(image, Image.Image) else _to_values(image)
-    if release == FIRST:
-        opened = image if isinstance(image, Image.Image) else Image.fromarray(image)
-        Reader(release).open(opened).save(file, "PNG", compress_level=1, icc_profile=None)
-        return file.getvalue(), "png"
     if isinstance(image, Image.Image) and image.mode[0] in "IF":
         image = Deep.of(image).values
     if isinstance(image, np.ndarray) and image.itemsize > 1:

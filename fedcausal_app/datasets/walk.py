@@ -17,10 +17,7 @@ _LITTER |= {"system volume information", "thumbs.db", "desktop.ini", "dicomdir"}
 
 
 def find_images(
-    folder: Path,
-    ignored: dict[str, str] | None = None,
-    by_suffix_only: bool = False,
-    ancestors: tuple[Path, ...] = (),
+    folder: Path, ignored: dict[str, str] | None = None, ancestors: tuple[Path, ...] = ()
 ) -> Iterator[Path]:
     """Every image below, in a fixed order. Links are followed, unless they lead in a circle.
 
@@ -47,15 +44,13 @@ def find_images(
         if name.startswith((".", "~$")) or name.lower() in _LITTER:
             ignored[str(path)] = LITTER
         elif is_folder:
-            images = find_images(path, ignored, by_suffix_only, (*ancestors, real))
+            images = find_images(path, ignored, (*ancestors, real))
             if first := next(images, None):
                 yield first
                 yield from images
             else:
                 ignored.setdefault(str(path), EMPTY)
-        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES or (
-            not by_suffix_only and _is_dicom(path)
-        ):
+        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES or _is_dicom(path):
             yield path
         else:
             ignored[str(path)] = NO_IMAGE

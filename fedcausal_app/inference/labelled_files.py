@@ -120,7 +120,7 @@ def identify(
             looks[len(records)] = look_of(image)
         records.append(record)
         patients.append(picture.patient)
-        pictures.append(hash_of_picture(picture, image, reader))
+        pictures.append(hash_of_picture(picture, image))
         limits += filter(None, [reader.limits(picture)])
     _check_readable(listed.records, records, skipped, settings)
 

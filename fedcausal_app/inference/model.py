@@ -15,7 +15,6 @@ from PIL import Image
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.hardware import choose_device, is_quick_in
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets.classes import IGNORE
 from fedcausal_app.datasets.images import Reader
 from fedcausal_app.datasets.own_data import list_images
@@ -172,7 +171,7 @@ class Model:
 
     def files_in(self, paths: Iterable[Path]) -> list[Path]:
         """The files that `predict` would label, of these files, folders and tables."""
-        files, notes = list_images(paths, self.settings, keeps_masks=self.reader.release == FIRST)
+        files, notes = list_images(paths, self.settings)
         for text in notes:
             tell("note", text)
         return files

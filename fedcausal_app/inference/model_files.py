@@ -167,7 +167,10 @@ def reader_of(description: Mapping[str, Any]) -> Reader:
     window = (depth.window[0], depth.window[1]) if depth.window else None
     scales = tuple(Scale(*scale) for scale in depth.scales)
     pinned = Scale(*depth.pinned) if depth.pinned else None
-    return Reader(description.get("compatibility", FIRST), window, scales, pinned, measures=False)
+    is_old = description.get("compatibility", "0.1") == "0.1"
+    return Reader(
+        window, scales, pinned, measures=False, per_image_window=is_old, eight_bit_colour=is_old
+    )
 
 
 def _checksum(description: Mapping[str, Any]) -> str:

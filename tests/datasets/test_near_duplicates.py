@@ -38,8 +38,7 @@ def test_each_copy_is_named_with_its_original(copied):
     pairs = sorted([int(Path(name).stem) for name in one["files"]] for one in sets)
     assert pairs == [[number, number] for number in range(20)]
     assert not any(one["exact"] for one in sets)
-    for off in ({"near_duplicates": False}, {"compatibility": "0.1"}):
-        assert fedcausal_app.inspect("set", **off)["duplicates"]["sets"] == []
+    assert fedcausal_app.inspect("set", near_duplicates=False)["duplicates"]["sets"] == []
 
 
 def test_copies_in_a_test_are_a_leak(copied):

@@ -58,7 +58,7 @@ def _decode(file: Dataset) -> Picture:
         image = _grey(values, file)
     patient = str(file.get("PatientID") or "").strip()
     hashed = "" if patient.lower() in _NO_PATIENT else hash_of_patient(patient)
-    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), hashed, is_new_format=True)
+    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), hashed)
 
 
 def _all(indices: NDArray[Any]) -> NDArray[Any]:

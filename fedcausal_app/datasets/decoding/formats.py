@@ -22,15 +22,15 @@ _PNG_DEPTH = 24  # the place of that byte
 _MOST_VALUES = 2**30
 
 
-def decode(raw: bytes, suffix: str, as_first_release: bool) -> Picture:
+def decode(raw: bytes, suffix: str, eight_bit_colour: bool) -> Picture:
     """Decode by content. The suffix only marks a DICOM file that has no header."""
-    if raw[DICOM_MARK[0]] == DICOM_MARK[1] and not (as_first_release and raw[:4] in _TIFF_MARKS):
+    if raw[DICOM_MARK[0]] == DICOM_MARK[1] and not (eight_bit_colour and raw[:4] in _TIFF_MARKS):
         return _from_dicom(raw)
     try:
         image = Image.open(io.BytesIO(raw), formats=_FORMATS)
     except UnidentifiedImageError:
         if raw[:4] in _TIFF_MARKS:
-            return _from_tiff(raw)._replace(is_new_format=True)
+            return _from_tiff(raw)
         if raw[4:8] == b"ftyp":
             return _from_heif(raw)
         if suffix in DICOM_SUFFIXES:
@@ -38,8 +38,8 @@ def decode(raw: bytes, suffix: str, as_first_release: bool) -> Picture:
         raise
     with image:
         check_size(*image.size)
-        if as_first_release:
-            return from_pillow(image, as_first_release)
+        if eight_bit_colour:
+            return from_pillow(image, eight_bit_colour)
         tags = getattr(image, "tag_v2", {})
         has_other_bands = 0 in tags.get(_EXTRA_SAMPLES, ()) or tags.get(_SAMPLES, 1) > 4
         if has_other_bands or np.max(tags.get(_BITS, 1)) > 8:
@@ -50,11 +50,11 @@ def decode(raw: bytes, suffix: str, as_first_release: bool) -> Picture:
         return picture._replace(remarks=picture.remarks + (Remark.PAGES,) * has_pages)
 
 
-def from_pillow(image: Image.Image, as_first_release: bool = False) -> Picture:
+def from_pillow(image: Image.Image, eight_bit_colour: bool = False) -> Picture:
     """The picture in an image that is already open."""
     if image.mode[0] in "IF":
         return Picture(Deep.of(image))
-    if not as_first_release and alpha_is_data(image):
+    if not eight_bit_colour and alpha_is_data(image):
         return Picture(to_srgb(image.convert(image.mode[:-1])), (Remark.BANDS,))
     return Picture(to_srgb(image))
 
@@ -89,7 +89,7 @@ def _from_heif(raw: bytes) -> Picture:
     file = pillow_heif.open_heif(io.BytesIO(raw))
     check_size(*file.size)
     picture = from_pillow(file[file.primary_index].to_pillow())
-    return Picture(picture.image, picture.remarks + (Remark.PAGES,) * (len(file) > 1), "", True)
+    return Picture(picture.image, picture.remarks + (Remark.PAGES,) * (len(file) > 1))
 
 
 def _from_tiff(raw: bytes) -> Picture:

@@ -28,7 +28,6 @@ class Picture(NamedTuple):
     image: Image.Image | Deep
     remarks: tuple[Remark, ...] = ()
     patient: str = ""  # a hash of a DICOM file's patient id
-    is_new_format: bool = False  # one that release 0.1 skipped
 
 
 class DecodingError(Exception):

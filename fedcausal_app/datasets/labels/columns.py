@@ -79,7 +79,7 @@ def read_roles(path: Path, settings: DataSettings, needs_labels: bool = True) ->
             hint = f"{path} has the header {_quoted(names)}. Correct 'columns.{role}'."
             raise NotUnderstoodError(str(unknown("column", stray, names, hint)))
     for role in ROLES:
-        if role not in given and (found := known.matching(role, roles.ignored, settings)):
+        if role not in given and (found := known.matching(role, roles.ignored)):
             roles.columns[role] = found[:1]
             if len(found) > 1 and (needs_labels or role == "path"):
                 roles.warnings.append(
@@ -101,7 +101,7 @@ def read_roles(path: Path, settings: DataSettings, needs_labels: bool = True) ->
 def _judge(settings: DataSettings, names: list[str]) -> int:
     score = 0
     for role, wanted in (("path", settings.columns.path), ("label", settings.columns.label)):
-        score += bool(_named(wanted, names) if wanted else known.matching(role, names, settings))
+        score += bool(_named(wanted, names) if wanted else known.matching(role, names))
     return score
 
 

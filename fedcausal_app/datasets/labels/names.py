@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable
 
 from fedcausal_app.common.names import name_key
-from fedcausal_app.compatibility import FIRST
-from fedcausal_app.settings.schema import DataSettings
 
 ROLES = ("path", "label", "site", "split", "group")
 
@@ -15,14 +13,13 @@ def _with_endings(*names: str) -> list[str]:
 
 
 # Where a file has several names for one role, the earliest here is taken.
-_IN_FIRST_RELEASE = {
+_NAMES = {
     "path": ["path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img"],
     "label": ["label", "class", "classname", "category"],
     "site": _with_endings("site", "domain", "hospital", "centre", "center", "client"),
     "split": ["split", "subset", "set", "partition"],
     "group": _with_endings("group", "patient", "subject"),
 }
-_NAMES = {role: list(names) for role, names in _IN_FIRST_RELEASE.items()}
 _NAMES["path"] += ["imagename", "imagefile", "imagefilename", "imageindex", "imageid", "isicid"]
 _NAMES["label"] += ["labels", "findinglabels", "choice", "dx", "diagnosis"]
 # In a hospital's table, `site` is as often a place on the body.
@@ -61,9 +58,9 @@ def is_known(name: str) -> bool:
     return any(name_key(name) in names for names in _NAMES.values())
 
 
-def matching(role: str, names: Iterable[str], settings: DataSettings) -> list[str]:
+def matching(role: str, names: Iterable[str]) -> list[str]:
     """The columns whose name gives them this role, the likeliest first."""
-    order = (_IN_FIRST_RELEASE if settings.compatibility == FIRST else _NAMES)[role]
+    order = _NAMES[role]
     ranks = {name: order.index(key) for name in names if (key := name_key(name)) in order}
     ranks |= {name: -1 for name in names if name.endswith(marked("", role))}
     return sorted(ranks, key=ranks.__getitem__)
