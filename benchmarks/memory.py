@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from fedcausal_app.common.events import Event
-from fedcausal_app.datasets.python import export_dataset
+from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.engines import launch
 from fedcausal_app.planning.presets import resolve
 

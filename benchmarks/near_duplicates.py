@@ -11,8 +11,8 @@ from pathlib import Path
 from PIL import Image
 
 import fedcausal_app
-from fedcausal_app.datasets.images import open_image
-from fedcausal_app.datasets.walk import find_images
+from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.listing.folders import find_images
 
 _Change = Callable[[Image.Image], Image.Image]
 CHANGES: dict[str, tuple[_Change, int]] = {  # with the quality of the JPEG file
@@ -39,7 +39,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 copies = {Path(scratch, f"{n}.jpg"): path for n, path in enumerate(originals)}
                 for copy, path in copies.items():
-                    change(open_image(path)).save(copy, quality=quality)
+                    change(Reader().open(path)).save(copy, quality=quality)
                 sets = sets_among([*originals, *copies])
             home = {Path(file): number for number, files in enumerate(sets) for file in files}
             found = sum(home.get(copy, -1) == home.get(path) for copy, path in copies.items())

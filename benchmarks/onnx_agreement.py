@@ -12,7 +12,7 @@ import onnxruntime
 from PIL import Image
 
 import fedcausal_app
-from fedcausal_app.datasets.walk import find_images
+from fedcausal_app.datasets.listing.folders import find_images
 
 IMAGES = 200
 

@@ -155,7 +155,7 @@ def inspect(
     if data is None:
         return _census(settings, html)
     from fedcausal_app.datasets import read_collection
-    from fedcausal_app.datasets.inspection import Inspection
+    from fedcausal_app.datasets.checks.inspection import Inspection
     from fedcausal_app.planning.presets import given_settings
 
     page = free_path(html, overwrite, "--html") if html else None
@@ -207,7 +207,7 @@ def _progress(is_shown: bool) -> AbstractContextManager[EventSink]:
 def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(data := settings.get("data"), str | os.PathLike | None):
         return settings
-    from fedcausal_app.datasets.python import export_dataset
+    from fedcausal_app.datasets.listing.python import export_dataset
 
     return settings | {"data": export_dataset(data)}
 

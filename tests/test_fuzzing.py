@@ -21,7 +21,7 @@ from support import QUICK, TappedGrid, run_on_grid
 import fedcausal_app
 from fedcausal_app import InputError, RunError
 from fedcausal_app.clients.profile import read_profile
-from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.datasets.listing.label_files import read_label_file
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings
@@ -65,7 +65,7 @@ def test_manifests(domains, changes):
         edited("\n".join(["image,label,site,split,group", *rows]).encode(), changes)
     )
     with suppress(InputError):
-        assert read_manifest(Path("m.csv"), Settings.from_flat({})).records
+        assert read_label_file(Path("m.csv"), Settings.from_flat({})).records
 
 
 @settings(max_examples=300)

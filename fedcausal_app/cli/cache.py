@@ -36,10 +36,10 @@ def cache(
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console
 
-    removed = sum(one.size for one in cached.trim(_bytes(trim) if trim else None, older_than))
-    found = list(cached.entries())
-    by_kind = {kind: [one for one in found if one.kind == kind] for kind in _CONTENT}
-    sizes = {kind: sum(one.size for one in entries) for kind, entries in by_kind.items()}
+    removed = sum(entry.size for entry in cached.trim(_bytes(trim) if trim else None, older_than))
+    present = list(cached.entries())
+    by_kind = {kind: [entry for entry in present if entry.kind == kind] for kind in _CONTENT}
+    sizes = {kind: sum(entry.size for entry in entries) for kind, entries in by_kind.items()}
     if as_json:
         print(json.dumps({"folder": str(cache_folder()), "bytes": sizes, "removed": removed}))
         return

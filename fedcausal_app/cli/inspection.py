@@ -31,7 +31,7 @@ def inspect(
     pairs: Pairs = None,
 ) -> None:
     """Count the images, and find missing classes, unreadable files and duplicates."""
-    from fedcausal_app.datasets.confounding import describe_confounding
+    from fedcausal_app.datasets.checks.classes import describe_confounding
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console, showing
     from fedcausal_app.report.data_findings import describe_findings, describe_ignored
@@ -39,33 +39,32 @@ def inspect(
     if data and engine:
         raise InputError("Deployed sites read their own data. Give either DATA or --engine.")
     with showing(stderr=True) as report, listening(report):
-        found = api.inspect(
+        summary = api.inspect(
             data, html=html, overwrite=overwrite, engine=engine, config=config, set=pairs
         )
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(summary, indent=2))
         return
     console = plain_console()
-    domains = list(found["domains"].items())
+    domains = list(summary["domains"].items())
     for start in range(0, len(domains), _MOST_COLUMNS):
         some = dict(domains[start : start + _MOST_COLUMNS])
-        rows = [[c, *(f"{one.get(c, 0):,}" for one in some.values())] for c in found["classes"]]
-        rows.append(["All", *(f"{sum(one.values()):,}" for one in some.values())])
+        rows = [[c, *(f"{n.get(c, 0):,}" for n in some.values())] for c in summary["classes"]]
+        rows.append(["All", *(f"{sum(n.values()):,}" for n in some.values())])
         if data:
-            rows.append(
-                ["Largest / smallest", *(f"{found['imbalance'][name]:.1f}" for name in some)]
-            )
+            ratios = (f"{summary['imbalance'][name]:.1f}" for name in some)
+            rows.append(["Largest / smallest", *ratios])
         console.print(table(["Class", *map(printable, some)], rows))
     if not data:
-        for line in (*found["notes"], *(f"Warning: {text}" for text in found["warnings"])):
+        for line in (*summary["notes"], *(f"Warning: {text}" for text in summary["warnings"])):
             console.print(printable(line))
         return
-    lines = [*found["notes"], *describe_ignored(found)]
-    if found["splits"].keys() != found["domains"].keys():
-        lines.append("Splits: " + ", ".join(f"{name} {n:,}" for name, n in found["splits"].items()))
-    faults = [f"Warning: {text}" for text in found["warnings"]]
-    faults += [describe_confounding(found["confounding"])] if found["confounding"] else []
-    faults += describe_findings(found)
+    lines = [*summary["notes"], *describe_ignored(summary)]
+    if summary["splits"].keys() != summary["domains"].keys():
+        lines.append("Splits: " + ", ".join(f"{k} {n:,}" for k, n in summary["splits"].items()))
+    faults = [f"Warning: {text}" for text in summary["warnings"]]
+    faults += [describe_confounding(summary["confounding"])] if summary["confounding"] else []
+    faults += describe_findings(summary)
     lines += faults or ["No missing classes, skipped files or duplicates."]
     for line in lines + ([f"Wrote {html}"] if html else []):
-        console.print(printable(line), soft_wrap=True)
+        console.print(printable(line))

@@ -20,9 +20,9 @@ from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.events import Event, EventSink, listening
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets import SiteData
-from fedcausal_app.datasets.classes import unknown_labels
-from fedcausal_app.datasets.one_site import OneSite
-from fedcausal_app.datasets.seen import SEEN
+from fedcausal_app.datasets.checks.classes import unknown_labels
+from fedcausal_app.datasets.checks.seen import SEEN
+from fedcausal_app.datasets.splits.sites import OneSite
 from fedcausal_app.errors import DeclinedError, InputError, RefusalError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network

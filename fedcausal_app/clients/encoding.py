@@ -13,7 +13,7 @@ from fedcausal_app.common.events import Job
 from fedcausal_app.common.hardware import autocast
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import SiteData, Split
-from fedcausal_app.datasets.feature_cache import FeatureCache, Features
+from fedcausal_app.datasets.cache.features import FeatureCache, Features
 from fedcausal_app.datasets.types import Indices, Pixels, Store
 from fedcausal_app.errors import RunError
 from fedcausal_app.models.backbones import Backbone

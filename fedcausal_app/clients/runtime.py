@@ -18,9 +18,9 @@ from fedcausal_app.common.names import folder_name
 from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.compatibility import FIRST
 from fedcausal_app.datasets import FederatedData, SiteData, Split
-from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.pooled import PooledData
-from fedcausal_app.datasets.seen import SEEN, write_seen
+from fedcausal_app.datasets.checks.seen import SEEN, write_seen
+from fedcausal_app.datasets.splits.domains import DomainData
+from fedcausal_app.datasets.splits.sites import PooledData
 from fedcausal_app.diagnostics.examination import Examination
 from fedcausal_app.errors import DataError, RefusalError
 from fedcausal_app.evaluation.metrics import score_validation

@@ -16,7 +16,7 @@ from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.common.hardware import autocast
 from fedcausal_app.common.seeds import derive_seed
-from fedcausal_app.datasets.balance import balanced_sample, cell_weights
+from fedcausal_app.datasets.splits.partitions import balanced_sample, cell_weights
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.classifier import Classifier, to_device, to_inputs

@@ -54,7 +54,7 @@ class Scale(NamedTuple):
 
 
 def measure_scale(limits: Sequence[Window]) -> Scale:
-    """One scale for images with these darkest and brightest values. Stray images have no say."""
+    """One scale for images with these darkest and brightest values. Outliers are trimmed."""
     lows, highs = np.sort(np.array(limits), axis=0).T
     trimmed = -(-len(limits) // 100) if len(limits) >= _FEWEST_TO_TRIM else 0
     low, high = lows[trimmed], highs[-1 - trimmed]
@@ -65,28 +65,30 @@ def measure_scale(limits: Sequence[Window]) -> Scale:
     return Scale(float(low), float(high), float(highs[trimmed]))
 
 
-def choose_scale(own: Scale, known: Iterable[Scale]) -> Scale:
+def choose_scale(measured: Scale, known: Iterable[Scale]) -> Scale:
     """For new images: the nearest of the training sites' scales that holds them, or their own.
 
     A few images, or those of one class, span only part of their scanner's scale. Stretched to
     their own limits, they would lose the brightness that the model learnt from.
     """
-    return min((scale for scale in known if scale.holds(own)), key=own.distance, default=own)
+    return min(
+        (scale for scale in known if scale.holds(measured)), key=measured.distance, default=measured
+    )
 
 
 def nearest_scale(limits: Window, known: Sequence[Scale]) -> Scale:
     """For one image: the nearest of the scales that hold it, or else the nearest of all."""
-    own = Scale(*limits, limits[1])
-    return min(known, key=lambda scale: (not scale.holds(own), scale.distance(own)))
+    measured = Scale(*limits, limits[1])
+    return min(known, key=lambda scale: (not scale.holds(measured), scale.distance(measured)))
 
 
 def distinct_scales(scales: Iterable[Scale]) -> tuple[Scale, ...]:
     """The scales, with those that are nearly the same joined into one."""
     joined: list[Scale] = []
     for scale in sorted(scales):
-        alike = [one for one in joined if one.distance(scale) <= _ALIKE]
+        alike = [other for other in joined if other.distance(scale) <= _ALIKE]
         lows, highs, dimmest = zip(scale, *alike, strict=True)
-        joined = [one for one in joined if one not in alike]
+        joined = [other for other in joined if other not in alike]
         joined.append(Scale(min(lows), max(highs), min(dimmest)))
     return tuple(joined)
 
@@ -102,10 +104,10 @@ def describe_differences(scales: dict[str, Scale]) -> str | None:
     """The fault, if the named sites read their deep images on different scales."""
     if len(distinct_scales(scales.values())) < 2:
         return None
-    each = "; ".join(f"{name} {spell_window(one.window)}" for name, one in [*scales.items()][:8])
-    whole = min(one.low for one in scales.values()), max(one.high for one in scales.values())
+    each = "; ".join(f"{name} {spell_window(s.window)}" for name, s in [*scales.items()][:8])
+    whole = min(s.low for s in scales.values()), max(s.high for s in scales.values())
     return (
-        f"The sites' deep images have different windows ({each}). If a value means the same at "
-        f"all of them, set window={spell_window(whole)}. If their scanners' scales differ, set "
-        "window=each."
+        f"The sites' high-bit-depth images have different windows ({each}). If a value means the "
+        f"same at all of them, set window={spell_window(whole)}. If their scanners' scales differ, "
+        "set window=each."
     )

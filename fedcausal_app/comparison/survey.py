@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import has_domains, open_data, read_collection
-from fedcausal_app.datasets.cards import MissingDataError, without_downloads
+from fedcausal_app.datasets.benchmarks.cards import MissingDataError, without_downloads
+from fedcausal_app.datasets.listing.snapshot import Snapshot
 from fedcausal_app.datasets.records import part_of
-from fedcausal_app.datasets.snapshot import Snapshot
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Settings
 

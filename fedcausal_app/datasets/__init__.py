@@ -4,15 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedcausal_app.datasets import colored, waterbirds
-from fedcausal_app.datasets.cards import read_card
-from fedcausal_app.datasets.classes import with_class_names
-from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.own_data import read_own
-from fedcausal_app.datasets.pooled import PooledData
-from fedcausal_app.datasets.python import export_dataset, import_dataset
+from fedcausal_app.datasets.benchmarks.cards import read_card
+from fedcausal_app.datasets.benchmarks.spurious import ColoredData, WaterbirdsData
+from fedcausal_app.datasets.listing.python import export_dataset, import_dataset
+from fedcausal_app.datasets.listing.snapshot import check_listing, is_held
+from fedcausal_app.datasets.listing.user_data import read_user_data, with_class_names
 from fedcausal_app.datasets.records import Collection
-from fedcausal_app.datasets.snapshot import check_listing, is_held
+from fedcausal_app.datasets.splits.domains import DomainData
+from fedcausal_app.datasets.splits.sites import PooledData
 from fedcausal_app.datasets.types import FederatedData, SiteData, Split
 from fedcausal_app.errors import InputError, nearest
 from fedcausal_app.settings.files import read_shipped, shipped
@@ -20,6 +19,11 @@ from fedcausal_app.settings.layers import names_python_object
 from fedcausal_app.settings.schema import AT_SITES, DataSettings
 
 __all__ = ["FederatedData", "SiteData", "Split", "has_domains", "open_data", "read_collection"]
+
+_SPURIOUS: dict[str, type[ColoredData | WaterbirdsData]] = {
+    "colored": ColoredData,
+    "waterbirds": WaterbirdsData,
+}
 
 
 def open_data(settings: DataSettings) -> FederatedData:
@@ -37,9 +41,7 @@ def _open_sites(settings: DataSettings) -> FederatedData:
         return DomainData(collection, settings, bool(official_tests))
     if is_held():  # the other benchmarks read their files themselves
         check_listing(read_collection(settings))
-    if card["protocol"]["kind"] == "colored":
-        return colored.ColoredData(card, settings)
-    return waterbirds.WaterbirdsData(card, settings)
+    return _SPURIOUS[card["protocol"]["kind"]](card, settings)
 
 
 def _card(settings: DataSettings) -> dict[str, Any]:
@@ -56,15 +58,12 @@ def has_domains(settings: DataSettings) -> bool:
 def read_collection(settings: DataSettings) -> Collection:
     """List every labelled image that `settings.data` names, before any split."""
     if card := _card(settings):
-        match card["protocol"]["kind"]:
-            case "colored":
-                return colored.as_collection(card, settings)
-            case "waterbirds":
-                return waterbirds.as_collection(waterbirds.read_birds(card))
-        found = read_card(card, settings)
-        return replace(found, records=with_class_names(found.records, settings))
+        if spurious := _SPURIOUS.get(card["protocol"]["kind"]):
+            return spurious.collection(card, settings)
+        listed = read_card(card, settings)
+        return replace(listed, records=with_class_names(listed.records, settings))
     if names_python_object(settings.data):
-        return read_own(export_dataset(import_dataset(settings.data)), settings)
+        return read_user_data(export_dataset(import_dataset(settings.data)), settings)
     if settings.data == AT_SITES:
         raise InputError("This run's images lie at deployed sites. Set 'engine', or name 'data'.")
     path = Path(settings.data)
@@ -75,4 +74,4 @@ def read_collection(settings: DataSettings) -> Collection:
             + (f"Did you mean the card {guess!r}? " if guess else "")
             + "Give a folder of images, a label file, or a name from `fedcausal list data`."
         )
-    return read_own(path, settings)
+    return read_user_data(path, settings)

@@ -26,17 +26,16 @@ def hash_of_patient(patient_id: str) -> str:
 
 def with_patients(records: list[Record], patients: list[str]) -> tuple[list[Record], list[str]]:
     """The records, with a DICOM file's patient as its group where it has no other, and warnings."""
-    pairs = list(zip(records, patients, strict=True))
-    ungrouped = [(record, patient) for record, patient in pairs if patient and not record.group]
-    labels = {name_key(record.label) for record, _ in ungrouped}
-    if len({patient for _, patient in ungrouped}) == 1 and len(labels) > 1:
+    ungrouped = {row: key for row, key in enumerate(patients) if key and not records[row].group}
+    labels = {name_key(records[row].label) for row in ungrouped}
+    if len(set(ungrouped.values())) == 1 and len(labels) > 1:
         return records, [
             f"All DICOM files of {records[0].domain!r} have one patient id, as after anonymising, "
             "so each counts as a patient. Give the patients in 'columns.group' or 'layout'."
         ]
     return [
-        record._replace(group=DICOM_GROUP + patient) if patient and not record.group else record
-        for record, patient in pairs
+        record._replace(group=DICOM_GROUP + ungrouped[row]) if row in ungrouped else record
+        for row, record in enumerate(records)
     ], []
 
 
@@ -59,8 +58,8 @@ class Groups:
     def key(self, record: Record) -> str:
         """What the records of one group share. It is empty for a record without a group."""
         key = name_key(record.group)
-        is_own = self.are_numbered_apart and _is_serial(key)
-        return f"{name_key(record.domain)}\n{key}" if is_own else key
+        is_local = self.are_numbered_apart and _is_serial(key)
+        return f"{name_key(record.domain)}\n{key}" if is_local else key
 
     def notes(self) -> list[str]:
         """How the ids were understood, if that could be in doubt."""

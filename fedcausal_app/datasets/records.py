@@ -1,5 +1,6 @@
 """`Record` and `Collection`: the list of labelled images that every reader returns."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,21 +12,13 @@ from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
 
 MOST_CLASSES = 25_000
+IGNORE = "ignore"  # in place of a class, in `labels.WORD`
 
 Part = Literal["train", "validation", "test"]
-_PARTS: dict[Part, tuple[str, ...]] = {
-    "train": ("train", "training", "trainset", "trainingset", "trainimages"),
-    "validation": (
-        "val",
-        "valid",
-        "validation",
-        "validate",
-        "valset",
-        "validationset",
-        "dev",
-        "valimages",
-    ),
-    "test": ("test", "testing", "testset", "testingset", "testimages"),
+_PARTS: dict[Part, str] = {
+    "train": "train(ing)?(set)?|trainimages",
+    "validation": "val(idation)?(set)?|valid(ate)?|valimages|dev",
+    "test": "test(ing)?(set)?|testimages",
 }
 
 
@@ -40,22 +33,29 @@ class Collage(NamedTuple):
 class Corrupted(NamedTuple):
     """A picture with one of `corruptions.CORRUPTIONS` applied to it."""
 
-    picture: "Source"
+    picture: "ImageSource"
     corruption: str
     severity: int
 
 
-Source = Path | Pixels | Collage | Corrupted  # an array is (height, width) or (height, width, 3)
+ImageSource = (
+    Path | Pixels | Collage | Corrupted
+)  # an array is (height, width) or (height, width, 3)
 
 
 class Record(NamedTuple):
     """One labelled image, not yet decoded."""
 
-    image: Source
+    image: ImageSource
     label: str
     domain: str
     part: str = ""  # as the user spelt it; `part_of` says which it is
     group: str = ""  # such as a patient, whose images stay on one side of every split
+
+    @property
+    def is_test(self) -> bool:
+        """Whether the data's own split puts it in the test part."""
+        return part_of(self.part) == "test"
 
 
 @dataclass
@@ -79,21 +79,21 @@ class Collection:
     def by_domain(self) -> dict[str, list[Record]]:
         """The records in order of domain and class, with one spelling for each name."""
         domains = spellings(record.domain for record in self.records)
-        found: dict[str, list[Record]] = {name: [] for name in domains.values()}
+        grouped: dict[str, list[Record]] = {name: [] for name in domains.values()}
         for record in sorted(self.records, key=lambda record: name_key(record.label)):
-            found[domains[name_key(record.domain)]].append(record)
+            grouped[domains[name_key(record.domain)]].append(record)
         if (count := len({name_key(record.label) for record in self.records})) > MOST_CLASSES:
             raise InputError(
                 f"The data has {count:,} classes, and the limit is {MOST_CLASSES:,}. "
                 "Check that the labels are not file or patient names."
             )
-        return found
+        return grouped
 
 
 @lru_cache
 def part_of(name: str) -> Part | None:
     """The split that a name such as `Training` or `val` stands for, if any."""
-    return next((part for part, keys in _PARTS.items() if name_key(name) in keys), None)
+    return next((part for part in _PARTS if re.fullmatch(_PARTS[part], name_key(name))), None)
 
 
 def describe(record: Record, row: int) -> str:

@@ -23,6 +23,23 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
+class JoinedStore:
+    """Rows of several stores as one `Store`. Only the rows that are asked for are read."""
+
+    stores: Sequence[Store]
+    owners: Indices  # for each row, the number of its store
+    rows: Indices  # and its row in that store
+
+    def __getitem__(self, positions: Indices | slice) -> NDArray[Any]:
+        first = self.stores[self.owners[0]][self.rows[:1]]
+        owners, rows = self.owners[positions], self.rows[positions]
+        values = np.empty((len(rows), *first.shape[1:]), first.dtype)
+        for owner in np.unique(owners):
+            values[owners == owner] = self.stores[owner][rows[owners == owner]]
+        return values
+
+
+@dataclass(frozen=True)
 class Split:
     """Labelled images, as rows of a store that may be on disk. A site's splits share a store."""
 
@@ -65,10 +82,10 @@ class Split:
         """The images of a test that no source has."""
         return self if self.novel is None else self.take(np.flatnonzero(self.novel))
 
-    def relabel(self, own: Sequence[str], shared: Sequence[str]) -> "Split":
-        """Renumber the labels from the class list `own` to `shared`, dropping classes it lacks."""
+    def relabel(self, local: Sequence[str], shared: Sequence[str]) -> "Split":
+        """Renumber the labels from the classes `local` to `shared`, dropping those it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
-        renumbered = np.array([number.get(name_key(name), -1) for name in own], dtype=np.int64)
+        renumbered = np.array([number.get(name_key(name), -1) for name in local], dtype=np.int64)
         labels = renumbered[self.labels]
         return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
 
@@ -77,7 +94,7 @@ class Seen(NamedTuple):
     """Images that a run has used, so that they can be told from new ones later."""
 
     pictures: NDArray[np.bytes_]  # a hash of each one's pixels
-    is_trained: bool  # or they are copies or patients that did. If not, they only validated
+    is_trained: bool  # they, or their copies or patients, trained. If not, they only validated
     entry: str  # of the cache, in which near copies are looked up. Empty if they are not
     rows: Indices  # in that entry
 

@@ -21,10 +21,10 @@ from fedcausal_app.clients.encoder_folders import fault_in
 from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
 from fedcausal_app.common.hardware import choose_device, choose_precision, gpu_fault
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.datasets.classes import unknown_labels
-from fedcausal_app.datasets.inspection import Inspection
-from fedcausal_app.datasets.one_site import read_site
+from fedcausal_app.datasets.checks.classes import unknown_labels
+from fedcausal_app.datasets.checks.inspection import Inspection
 from fedcausal_app.datasets.records import Collection
+from fedcausal_app.datasets.splits.sites import read_site
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling

@@ -107,7 +107,7 @@ def _write_missing_report(settings: Settings) -> None:
 
 def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets import open_data
-    from fedcausal_app.datasets.domains import DomainData
+    from fedcausal_app.datasets.splits.domains import DomainData
 
     with listening(report):  # opening a dataset card may download its data
         data = open_data(settings)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fedcausal_app.datasets.snapshot import Snapshot, holding_to
+from fedcausal_app.datasets.listing.snapshot import Snapshot, holding_to
 from fedcausal_app.engines.inline import run_inline
 from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.experiment.alone import model_folders

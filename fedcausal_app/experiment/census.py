@@ -6,7 +6,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcausal_app.common.names import name_key, spellings
-from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
+from fedcausal_app.datasets.checks.classes import describe_confounding, find_confounding
 from fedcausal_app.protocol.replies import ClassCounts
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import FORMAT

@@ -8,7 +8,7 @@ import torch
 
 from fedcausal_app.clients.fingerprint import fingerprint
 from fedcausal_app.datasets import Split, open_data
-from fedcausal_app.datasets.cache import decode_all
+from fedcausal_app.datasets.cache.images import decode_all
 from fedcausal_app.diagnostics.analysis import summarise
 from fedcausal_app.diagnostics.examination import Examination, spaced
 from fedcausal_app.diagnostics.images import MOST_EXAMINED

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.names import name_key
-from fedcausal_app.datasets.seen import SEEN, find_seen, inherit_seen
+from fedcausal_app.datasets.checks.seen import SEEN, find_seen, inherit_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.inference import model_files

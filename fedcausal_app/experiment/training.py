@@ -14,7 +14,7 @@ from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.events import EventSink, tell
 from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.datasets.seen import SEEN, remember_seen
+from fedcausal_app.datasets.checks.seen import SEEN, remember_seen
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedcausal_app.common.arrays import Arrays, sha256
 from fedcausal_app.common.windows import Scale, choose_scale, measure_scale
-from fedcausal_app.datasets.seen import remember_seen
+from fedcausal_app.datasets.checks.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files

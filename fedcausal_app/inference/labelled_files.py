@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.names import name_key, set_flag
 from fedcausal_app.common.windows import Window
-from fedcausal_app.datasets.cache import hash_of_picture
-from fedcausal_app.datasets.classes import unknown_labels
-from fedcausal_app.datasets.decoded import check_readable, lost_class
+from fedcausal_app.datasets.cache.images import check_readable, lost_class
+from fedcausal_app.datasets.checks.classes import unknown_labels
+from fedcausal_app.datasets.checks.seen import NEW, TRAINED, VALIDATED, how_seen
 from fedcausal_app.datasets.groups import Groups, join_by_group, with_patients
-from fedcausal_app.datasets.images import Reader, UnreadableImageError
-from fedcausal_app.datasets.near_duplicates import LOOK, look_of
-from fedcausal_app.datasets.own_data import read_own
-from fedcausal_app.datasets.python import export_dataset
+from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
+from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError, hash_of_picture
+from fedcausal_app.datasets.listing.python import export_dataset
+from fedcausal_app.datasets.listing.user_data import read_user_data
 from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.seen import NEW, TRAINED, VALIDATED, how_seen
 from fedcausal_app.datasets.types import Indices, Seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Settings
@@ -83,7 +82,7 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Coll
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Check the path.")
     settings = with_absolute_paths(settings.model_copy(update={"data": str(path)}))
-    found = read_own(path, settings, has_domains=False)
+    found = read_user_data(path, settings, has_domains=False)
     if fault := unknown_labels(str(path), (record.label for record in found.records), classes):
         raise fault
     others = [record for record in found.records if part_of(record.part) != "train"]
@@ -107,7 +106,7 @@ def identify(
     records: list[Record] = []
     limits: list[Window] = []
     patients, pictures, skipped = [], [], dict(listed.skipped)
-    looks, job = np.zeros(len(listed.records), LOOK), Job("Reading", len(listed.records))
+    looks, job = np.zeros(len(listed.records), THUMBNAIL), Job("Reading", len(listed.records))
     for record in listed.records:
         job.advance(1)
         try:
@@ -115,9 +114,9 @@ def identify(
         except UnreadableImageError as error:
             skipped[str(record.image)] = error.reason
             continue
-        image = reader.show(picture, None)[0]
+        image = reader.render(picture, None)[0]
         if seen:
-            looks[len(records)] = look_of(image)
+            looks[len(records)] = thumbnail_of(image)
         records.append(record)
         patients.append(picture.patient)
         pictures.append(hash_of_picture(picture, image))

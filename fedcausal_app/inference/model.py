@@ -15,11 +15,10 @@ from PIL import Image
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.hardware import choose_device, is_quick_in
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets.classes import IGNORE
-from fedcausal_app.datasets.images import Reader
-from fedcausal_app.datasets.own_data import list_images
-from fedcausal_app.datasets.records import Collection
-from fedcausal_app.datasets.seen import find_seen, read_seen
+from fedcausal_app.datasets.checks.seen import find_seen, read_seen
+from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.listing.user_data import list_images
+from fedcausal_app.datasets.records import IGNORE, Collection
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.display import html_sentences

@@ -12,7 +12,7 @@ from fedcausal_app.common.names import spellings
 from fedcausal_app.common.preprocessing import Fit, Preprocessing
 from fedcausal_app.common.windows import Scale, Window
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.datasets.images import Reader
+from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.site_fit import SiteFit, SiteSummary
 from fedcausal_app.methods import registry

@@ -15,11 +15,10 @@ from PIL import Image
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale, spell_window
-from fedcausal_app.datasets.decoding.picture import Picture
-from fedcausal_app.datasets.fitting import to_pixels
-from fedcausal_app.datasets.images import Reader, UnreadableImageError
-from fedcausal_app.datasets.python import export_dataset
-from fedcausal_app.datasets.remarks import Remarks
+from fedcausal_app.datasets.images.picture import Picture, Remarks
+from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError
+from fedcausal_app.datasets.images.resize import to_pixels
+from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
 
@@ -71,7 +70,7 @@ def read_each(
         if not scale and (limits := reader.limits(picture)):
             ahead = _some_of(sources)
             scale, sources = _scale_of(limits, ahead, reader), chain(ahead, sources)
-        image, found = reader.show(picture, scale)
+        image, found = reader.render(picture, scale)
         remarks.add(str(path or f"image {remarks.images}"), found)
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy, one_hot, pad
 
 from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.datasets.balance import cell_weights
+from fedcausal_app.datasets.splits.partitions import cell_weights
 from fedcausal_app.evaluation.metrics import auc
 from fedcausal_app.evaluation.selection import image_weights
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes

@@ -155,8 +155,8 @@ def _with_defaults(given: Layer) -> Settings:
 
 def _card_or_folder(name: str) -> str:
     """For a card's name that is a folder too: the card if its data is here, and else the folder."""
-    from fedcausal_app.datasets.cards import is_at_hand
-    from fedcausal_app.datasets.walk import find_images
+    from fedcausal_app.datasets.benchmarks.cards import is_at_hand
+    from fedcausal_app.datasets.listing.folders import find_images
 
     folder = Path(name).absolute()
     if not any(find_images(folder)):

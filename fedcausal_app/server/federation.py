@@ -11,7 +11,8 @@ from flwr.serverapp import Grid
 from fedcausal_app.common.names import name_key, some_of, spellings
 from fedcausal_app.common.windows import Scale, Window, describe_differences
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.datasets.classes import IGNORE, unknown_labels
+from fedcausal_app.datasets.checks.classes import unknown_labels
+from fedcausal_app.datasets.records import IGNORE
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.methods.decisions import Decisions
 from fedcausal_app.planning.plan import Plan

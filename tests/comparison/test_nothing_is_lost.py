@@ -8,7 +8,7 @@ import pytest
 from support import FOLDER_RUN, final_hash
 
 import fedcausal_app
-from fedcausal_app.datasets import cache
+from fedcausal_app.datasets.cache import images as cache
 from fedcausal_app.engines import pool
 from fedcausal_app.experiment import checkpoint
 

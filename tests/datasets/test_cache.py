@@ -14,8 +14,9 @@ from PIL import Image
 from support import BIN, call_main
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets import cache
-from fedcausal_app.datasets.cache import decode_all
+from fedcausal_app.datasets.cache import images
+from fedcausal_app.datasets.cache.images import decode_all
+from fedcausal_app.datasets.images.reader import Reader
 
 FILE, SIZE = Path("a.png"), Preprocessing(2)
 
@@ -37,13 +38,13 @@ def test_a_moments_mishap_is_not_remembered(cold_cache, monkeypatch, mishap):
             return build(*arguments)
 
     paint(10)
-    build = cache._build
+    build = images._build
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_build", disturbed)
-        first = decode_all([FILE], SIZE, "")
+        patch.setattr(images, "_build", disturbed)
+        first = decode_all([FILE], SIZE, "", Reader())
     assert first.unreadable or (first.store == 200).all()
     paint(10)
-    again = decode_all([FILE], SIZE, "")
+    again = decode_all([FILE], SIZE, "", Reader())
     assert (again.unreadable, np.unique(again.store).tolist()) == ({}, [10])
 
 
@@ -53,10 +54,10 @@ def test_a_lack_of_memory_is_not_blamed_on_the_file(cold_cache, monkeypatch):
 
     paint(10)
     with monkeypatch.context() as patch:
-        patch.setattr("fedcausal_app.datasets.decoding.formats.to_srgb", failing)
+        patch.setattr("fedcausal_app.datasets.images.formats.to_srgb", failing)
         with pytest.raises(MemoryError):
-            decode_all([FILE], SIZE, "")
-    assert decode_all([FILE], SIZE, "").unreadable == {}
+            decode_all([FILE], SIZE, "", Reader())
+    assert decode_all([FILE], SIZE, "", Reader()).unreadable == {}
 
 
 def test_a_complete_cache_is_usable_read_only(on_clip, clip, domains, cold_cache):

@@ -16,7 +16,7 @@ import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data, read_collection
-from fedcausal_app.datasets.images import open_image
+from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import read_shipped, shipped
 
@@ -130,7 +130,9 @@ def test_digit_formats(write, domains):
     for records in found.values():
         assert sorted(record.part for record in records) == ["test"] * 20 + ["train"] * 20
         for record in records:
-            assert open_image(record.image).getpixel((1, 0)) == (20 * (1 + int(record.label)),) * 3
+            assert (
+                Reader().open(record.image).getpixel((1, 0)) == (20 * (1 + int(record.label)),) * 3
+            )
 
 
 def test_digits_takes_the_domains_at_hand_and_keeps_their_official_tests_apart():

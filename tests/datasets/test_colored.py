@@ -9,7 +9,7 @@ from PIL import Image
 from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.datasets.fitting import crop_and_resize, crop_and_resize_grey
+from fedcausal_app.datasets.images.resize import crop_and_resize_grey, to_pixels
 from fedcausal_app.planning.presets import resolve
 
 FOUR = Preprocessing(4)
@@ -101,5 +101,5 @@ def test_a_cut_download_is_named():
 def test_resizing_many_grey_images_at_once_gives_the_same_pixels(size, crop, interpolation):
     images = np.random.default_rng(0).integers(0, 256, (5, 28, 28), dtype=np.uint8)
     preprocessing = Preprocessing(size, crop, interpolation)
-    singly = [np.asarray(crop_and_resize(Image.fromarray(one), preprocessing)) for one in images]
+    singly = [to_pixels(Image.fromarray(one).convert("RGB"), preprocessing)[0] for one in images]
     assert np.array_equal(crop_and_resize_grey(images, preprocessing), singly)

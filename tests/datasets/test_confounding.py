@@ -11,8 +11,8 @@ from support import QUICK, call_main
 import fedcausal_app
 from fedcausal_app.clients.training import plan_batches
 from fedcausal_app.datasets import Split
-from fedcausal_app.datasets.balance import balanced_sample, cell_weights
-from fedcausal_app.datasets.confounding import find_confounding
+from fedcausal_app.datasets.checks.classes import find_confounding
+from fedcausal_app.datasets.splits.partitions import balanced_sample, cell_weights
 from fedcausal_app.settings import Settings
 
 

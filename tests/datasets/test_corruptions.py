@@ -5,7 +5,7 @@ from sklearn.datasets import load_sample_image
 from support import QUICK
 
 import fedcausal_app
-from fedcausal_app.datasets.corruptions import CORRUPTIONS, corrupt
+from fedcausal_app.datasets.images.corruptions import CORRUPTIONS, corrupt
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((32, 32))
 

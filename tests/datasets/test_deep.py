@@ -13,8 +13,8 @@ import fedcausal_app
 from fedcausal_app import InputError, inspect
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.datasets.fitting import to_pixels
-from fedcausal_app.datasets.images import open_image
+from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.planning.presets import resolve
 
 RUN = FOLDER_RUN | {"method": "fedavg", "rounds": 4, "local_steps": 10, "data": "set"}
@@ -131,7 +131,7 @@ def test_further_pages_and_bands_are_counted():
     tifffile.imwrite("set/x/5.tif", five, photometric="minisblack", planarconfig="contig")
     save_image("set/x/pages.tif", water, save_all=True, append_images=[Image.new("L", (9, 9))])
     for path in Path("set/x").iterdir():
-        assert np.array_equal(open_image(path), water), path
+        assert np.array_equal(Reader().open(path), water), path
     save_image("set/x/cut out.png", np.dstack([noise(1), np.tri(32, dtype=np.uint8) * 255]))
     pages, bands = inspect("set")["warnings"]
     assert (pages[:10], "further pages" in pages) == ("1 of the 5", True)

@@ -14,7 +14,7 @@ from support import FOLDER_RUN, save_image
 import fedcausal_app
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.datasets.images import Reader, UnreadableImageError, open_image
+from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError
 from fedcausal_app.planning.presets import resolve
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -74,7 +74,7 @@ def test_each_sample_is_read_or_refused_without_its_tags(caplog, capfd):
     reasons = {}
     for path in SAMPLES.glob("*.dcm"):
         try:
-            open_image(path)
+            Reader().open(path)
         except UnreadableImageError as error:
             reasons[path.stem] = error.reason
     damaged = {name for name, reason in reasons.items() if "no image" not in reason}
@@ -119,6 +119,8 @@ def test_heic_is_read_upright():
     exif[274] = 6
     save_image("photo.jpg", np.asarray(photo), exif=exif)
     pillow_heif.encode("RGB", photo.size, photo.tobytes(), "photo.HEIC", exif=exif.tobytes())
-    heic, jpeg = (np.asarray(open_image(Path(name)), int) for name in ("photo.HEIC", "photo.jpg"))
+    heic, jpeg = (
+        np.asarray(Reader().open(Path(name)), int) for name in ("photo.HEIC", "photo.jpg")
+    )
     assert heic.shape == jpeg.shape == (64, 48, 3)
     assert np.abs(heic - jpeg).mean() < 3

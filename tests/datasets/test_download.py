@@ -13,8 +13,8 @@ from support import CLASSES
 
 from fedcausal_app import InputError
 from fedcausal_app.common.events import listening
-from fedcausal_app.datasets.cards import obtain
-from fedcausal_app.datasets.folders import read_folder
+from fedcausal_app.datasets.benchmarks.cards import obtain
+from fedcausal_app.datasets.listing.folders import arrange, find_images
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,10 @@ def archive(folder, name):
     with tarfile.open(fileobj=file, mode="w:gz") as tar:
         tar.add(folder, name)
     return file.getvalue()
+
+
+def read_folder(folder):
+    return arrange(folder, list(find_images(folder)))
 
 
 def card(source):

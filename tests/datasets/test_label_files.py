@@ -14,7 +14,7 @@ from support import FOLDER_RUN, call_main, noise, save_image
 import fedcausal_app
 from fedcausal_app import InputError, inspect
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.datasets.classes import class_faults
+from fedcausal_app.datasets.checks.classes import class_faults
 from fedcausal_app.planning.presets import given_settings
 
 
@@ -144,7 +144,7 @@ def test_one_finding_of_several_columns():
         inspect(write("\n".join(rows)))
     found = [(label, group) for label, *_, group in listed("list.csv", finding="edema").values()]
     assert found == [("no Edema", "patient0"), ("Edema", "patient0"), ("no Edema", "patient1")]
-    assert "1 row(s) have -1" in inspect("list.csv", finding="Edema")["warnings"][0]
+    assert "1 row with -1" in inspect("list.csv", finding="Edema")["warnings"][0]
     unsure = labels("list.csv", finding="Edema", uncertain="positive")
     assert list(unsure.values()) == ["no Edema", "Edema", "Edema", "no Edema"]
     assert "finding=Edema" in inspect("list.csv", columns={"label": "Edema"})["warnings"][0]

@@ -51,7 +51,7 @@ def test_copies_stay_on_one_side_of_a_split(copied):
     held = site.splits["validation"].rows  # a class has ten copies, and then their ten originals
     assert len(held) == 8
     assert {*(held[held % 20 < 10] + 10)} == {*held[held % 20 >= 10]}
-    assert "20 image(s) of 'set' are near copies" in site.notes[-1]
+    assert "'set' has 20 near copies" in site.notes[-1]
 
 
 def test_pictures_that_look_alike_are_not_merged():

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets.domains import DomainData
-from fedcausal_app.datasets.partitions import partition_by_shares
 from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.datasets.splits.domains import DomainData
+from fedcausal_app.datasets.splits.partitions import partition_by_shares
 from fedcausal_app.settings import Settings
 
 

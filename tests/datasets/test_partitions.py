@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcausal_app.datasets.partitions import (
+from fedcausal_app.datasets.splits.partitions import (
     draw_subsets,
     hold_out,
     partition_by_subset,

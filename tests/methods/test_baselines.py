@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, one_hot, softplus
 
 import fedcausal_app
 from fedcausal_app.common.arrays import select
-from fedcausal_app.datasets.images import read_image
+from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.methods import feddg_ga, fediir, fedln, fedomg, fedsdr, foogd, moon, registry
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
@@ -291,7 +291,7 @@ def test_predict_gives_foogds_outlier_score(domains, capsys, monkeypatch):
     Path("broken.png").write_text("no image")
     _, output, _ = call_main(capsys, monkeypatch, "predict", run.folder, image, "broken.png")
     scores = {Path(r["path"]).name: r["outlier_score"] for r in csv.DictReader(io.StringIO(output))}
-    pixels = read_image(image, model.preprocessing)
+    pixels = to_pixels(model.reader.open(image), model.preprocessing)
     features = model.network.backbone(torch.tensor(pixels[None]) / 255)
     assert float(scores["00.png"]) == pytest.approx(
         model.network.score(features).norm().item(), 1e-4

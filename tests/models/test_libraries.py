@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.datasets.images import prepare
+from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.libraries import find_network
 
@@ -28,7 +28,7 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "im
 @torch.no_grad()
 def features(name):
     backbone = build_backbone(name, pretrained=True).eval()
-    return backbone(torch.tensor(prepare(PICTURE, backbone.preprocessing))[None] / 255)
+    return backbone(torch.tensor(to_pixels(PICTURE, backbone.preprocessing))[None] / 255)
 
 
 def assert_close(ours, theirs):
@@ -127,7 +127,7 @@ def test_the_network_gets_the_pixels_that_its_own_processor_would_give(case):
     processor.save_pretrained("model")
     backbone, given = build_backbone("hf:local-dir:model", pretrained=True), []
     backbone.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    backbone(torch.tensor(prepare(PICTURE, backbone.preprocessing))[None] / 255)
+    backbone(torch.tensor(to_pixels(PICTURE, backbone.preprocessing))[None] / 255)
     expected = processor(PICTURE, return_tensors="pt")["pixel_values"]
     assert (given[0] - expected).abs().mean() < 0.03 * expected.std()
 

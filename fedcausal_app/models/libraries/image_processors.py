@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets.fitting import to_pixels
+from fedcausal_app.datasets.images.resize import to_pixels
 
 Process = Callable[[Image.Image], NDArray[np.float64]]  # gives (3, size, size)
 # The mean gap in brightness, from 0 to 1. Resizing libraries differ by about a fifth of this.

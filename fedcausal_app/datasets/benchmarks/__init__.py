@@ -1,0 +1,1 @@
+"""The datasets that cards describe: their downloads, file formats and protocols."""

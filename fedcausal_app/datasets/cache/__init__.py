@@ -1,0 +1,1 @@
+"""Decoded pixels and features on disk, shared by all runs and processes."""

@@ -1,0 +1,262 @@
+"""Find the images below a folder, and read their domain, class and split from the subfolders."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fedcausal_app.common.names import with_example
+from fedcausal_app.datasets.images.formats import DICOM_PREAMBLE, is_dicom
+from fedcausal_app.datasets.images.reader import FOREIGN_SUFFIXES, SUFFIXES
+from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.layout import ANY
+
+DEEPEST = 32
+NO_IMAGE, EMPTY, LITTER = "not an image", "a folder without images", "hidden, or a system's own"
+_LISTED_SUFFIXES = SUFFIXES | FOREIGN_SUFFIXES
+_LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
+_LITTER |= {"system volume information", "thumbs.db", "desktop.ini", "dicomdir"}
+_MASK = r"(?:masks?|segmentations?|seg|gt|ground[ _-]?truth|superpixels|annotations?|labels?)"
+_IMAGE = r"(?:images?|img)"
+_MASK_WORD, _IMAGE_WORD = (
+    re.compile(rf"[ _.-]{word}(?:[ _.-]?\d{{1,2}})?$|^{word}[ _.-]|[ _.-]{word}(?=[ _.-])")
+    for word in (_MASK, _IMAGE)
+)
+_WRAPPERS = {"images", "imgs", "kfold"}
+_ANNOTATIONS = {"masks", "labels", "annotations"}  # where they lie beside `images`
+_LAYOUTS = "<domain>/<class>/<image> or <class>/<image>"
+
+_Folder = tuple[str, ...]  # the names from the root down to it
+_Tree = dict[_Folder, set[str]]  # the names of each folder's subfolders
+
+
+def find_images(
+    folder: Path, ignored: dict[str, str] | None = None, ancestors: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    """Every image below, in a fixed order. Links are followed, unless they lead in a circle.
+
+    Each file and folder that is passed over is added to `ignored`, with the reason.
+    """
+    ignored = {} if ignored is None else ignored
+    real = folder.resolve()
+    if real in ancestors:
+        ignored[str(folder)] = "a link that leads in a circle"
+        return
+    if len(ancestors) > DEEPEST:
+        raise InputError(f"{folder} lies over {DEEPEST} folders deep. Move its images up.")
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted(
+                (e.name, os.path.isdir(e) if e.is_symlink() else e.is_dir()) for e in scan
+            )
+    except OSError as error:
+        raise InputError(
+            f"Cannot open the folder {folder}: {error.strerror}. Check the path."
+        ) from None
+    for name, is_folder in entries:
+        path = folder / name
+        if name.startswith((".", "~$")) or name.lower() in _LITTER:
+            ignored[str(path)] = LITTER
+        elif is_folder:
+            images = find_images(path, ignored, (*ancestors, real))
+            if first := next(images, None):
+                yield first
+                yield from images
+            else:
+                ignored.setdefault(str(path), EMPTY)
+        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES or _is_dicom_file(path):
+            yield path
+        else:
+            ignored[str(path)] = NO_IMAGE
+
+
+def _is_dicom_file(path: Path) -> bool:
+    """Scanners name these files without a suffix, or by a number full of dots."""
+    if os.path.isfile(path):  # a pipe would never answer
+        with suppress(OSError), path.open("rb") as file:
+            return is_dicom(file.read(DICOM_PREAMBLE))
+    return False
+
+
+def is_mask_folder(name: str) -> bool:
+    """Whether a folder's name says that it holds masks."""
+    return bool(re.fullmatch(_MASK, name.lower()))
+
+
+def find_masks(images: Sequence[Path]) -> dict[Path, Path]:
+    """Each mask, with its image: `x_mask.png` or `masks/x.png` beside `x.png`.
+
+    A name alone is not enough, since people also photograph face masks.
+    """
+    suspects = []
+    for image in images:
+        stem = image.stem.lower()
+        plain = _MASK_WORD.sub("", stem, count=1)
+        if plain != stem:
+            suspects.append((image, (image.parent, plain)))
+        if is_mask_folder(image.parent.name):
+            suspects.append((image, (image.parent.parent, plain)))
+    if not suspects:
+        return {}
+    originals = {}
+    for image in images:
+        stem = image.stem.lower()
+        for key in (stem, _IMAGE_WORD.sub("", stem, count=1)):
+            originals[image.parent, key] = image
+    return {mask: originals[key] for mask, key in suspects if key in originals}
+
+
+class _Leaf(NamedTuple):
+    """A folder that holds images."""
+
+    levels: tuple[str, ...]  # the folders down to it, less those that name a part or only wrap
+    part: str
+    images: list[Path]
+
+
+def arrange(
+    root: Path, images: list[Path], has_domains: bool | None = None, layout: str | None = None
+) -> Collection:
+    """Label the images by their folders: as `layout` says, or as `[<domain>/]<class>/<image>`.
+
+    If `has_domains` is unset, the top folders are domains when most images lie two or more levels
+    down.
+    """
+    listed = Collection([])
+    named = layout.split("/") if layout else []
+    leaves = _find_leaves(root, images, listed, is_literal="split" in named or ANY in named)
+    if layout:
+        return _by_layout(root, leaves, named, listed)
+    if has_domains is None:
+        shallow = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) == 1)
+        deep = sum(len(leaf.images) for leaf in leaves if len(leaf.levels) > 1)
+        has_domains = deep > shallow
+    depth = 2 if has_domains else 1
+    placed = [leaf for leaf in leaves if len(leaf.levels) >= depth]
+    if not placed:
+        raise InputError(
+            f"{root} has no images laid out as {_LAYOUTS}. "
+            "Give the folder above the domains' or the classes' folders."
+        )
+    _check_names(root, placed, depth)
+    guess = ["site", "class"][-depth:]
+    _by_layout(root, leaves, guess, listed)
+    listed.notes.append(f"The folders are read as {'/'.join(guess)}. 'layout' names other levels.")
+    deeper = [leaf for leaf in placed if len(leaf.levels) > depth and len(leaf.images) > 1]
+    if 2 * sum(len(leaf.images) for leaf in deeper) > len(listed.records):
+        text = (
+            "Most images lie in folders below their class. If those are patients, set "
+            f"layout={'/'.join(guess)}/group to keep each together."
+        )
+        listed.warnings.append(with_example(text, str(deeper[0].images[0].parent)))
+    return listed
+
+
+def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], listed: Collection) -> Collection:
+    """Add a record for each image that lies deep enough to have a class, a site and a split."""
+    for levels, part, images in leaves:
+        cells = {"split": part} | dict(zip(named, levels, strict=False))
+        if not cells.keys() >= set(named) - {"group", ANY}:
+            listed.skipped |= dict.fromkeys(map(str, images), "not in a class's folder")
+        elif cells["split"] and not part_of(cells["split"]):
+            raise InputError(
+                f"In {images[0].parent}, {cells['split']!r} is no split. Call it train, val or "
+                "test, or correct 'layout'."
+            )
+        else:
+            names = cells["class"], cells.get("site", root.name), cells["split"]
+            listed.records += [Record(image, *names, cells.get("group", "")) for image in images]
+    if not listed.records:
+        raise InputError(f"{root} has no images laid out as {'/'.join(named)}. Correct 'layout'.")
+    return listed
+
+
+def _find_leaves(
+    root: Path, files: list[Path], listed: Collection, is_literal: bool
+) -> list[_Leaf]:
+    """The folders that hold images. If `is_literal`, splits and wrappers count as levels too."""
+    images: defaultdict[_Folder, list[Path]] = defaultdict(list)
+    for image in files:
+        images[image.parts[len(root.parts) : -1]].append(image)
+    children = _children(images)
+    if masks := [path for path in images if _is_annotation(path, children)]:
+        listed.ignored |= {str(mask): "a mask" for path in masks for mask in images[path]}
+        text = "Folders beside `images` are ignored."
+        listed.warnings.append(with_example(text, str(root.joinpath(*masks[0]))))
+    paths = sorted(images.keys() - set(masks))
+    if is_literal:
+        return [_Leaf(path, "", images[path]) for path in paths]
+    children = _children(paths)
+    with_parts = {folder for folder in children if _holds_parts(root, folder, children)}
+    part_depths = {len(folder) for folder in with_parts}
+    leaves = []
+    for path in paths:
+        levels, part = [], ""
+        for depth, name in enumerate(path):
+            is_alone = len(children[path[:depth]]) == 1
+            is_part_level = path[:depth] in with_parts or (is_alone and depth in part_depths)
+            if part_of(name) and is_part_level:
+                part = part or name  # unzipping can leave train/train
+            elif not (is_alone and name.lower() in _WRAPPERS):
+                levels.append(name)
+        leaves.append(_Leaf(tuple(levels), part, images[path]))
+    return leaves
+
+
+def _is_annotation(path: _Folder, children: _Tree) -> bool:
+    """Whether it lies in a folder such as `masks` that has one such as `images` beside it."""
+    return any(
+        name.lower() in _ANNOTATIONS and _WRAPPERS & {n.lower() for n in children[path[:depth]]}
+        for depth, name in enumerate(path)
+    )
+
+
+def _children(paths: Iterable[_Folder]) -> _Tree:
+    children: _Tree = {}
+    for path in paths:
+        for depth, name in enumerate(path):
+            children.setdefault(path[:depth], set()).add(name)
+    return children
+
+
+def _holds_parts(root: Path, folder: _Folder, children: _Tree) -> bool:
+    """Whether the folder's children are splits, such as `train` and `test`.
+
+    A lone `train` full of images is a class. So is one among `car` and `plane`.
+    """
+    names = children[folder]
+    nested = [name for name in names if (*folder, name) in children]
+    parts = [name for name in nested if part_of(name)]
+    if len(parts) < len(nested) and (len(parts) > 1 or "train" in map(part_of, parts)):
+        raise InputError(
+            f"{root.joinpath(*folder)} has {min(set(nested) - set(parts))!r} beside "
+            f"{', '.join(sorted(parts))}. Call it train, val or test, or move it out."
+        )
+    return len(folder) < 3 and all(map(part_of, nested or names)) and bool(nested or len(names) > 1)
+
+
+def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
+    """Refuse siblings that spell one name, and a root that lies one level too high."""
+    siblings: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for levels, part, _ in leaves:
+        for level in range(depth):
+            siblings[part, *levels[:level]].add(levels[level])
+    for (part, *above), names in siblings.items():
+        folder = root.joinpath(*above)
+        check_distinct(names, f"{folder} ({part})" if part else str(folder))
+
+    below: defaultdict[str, set[str]] = defaultdict(set)
+    if len(tops := {leaf.levels[0] for leaf in leaves}) == 1:
+        for leaf in leaves:
+            if len(leaf.levels) < 3:
+                return
+            below[leaf.levels[1]].add(leaf.levels[2])
+    if depth == 2 and len(below) >= 2 and len(set.intersection(*below.values())) >= 2:
+        raise InputError(
+            f"{root} is one level too high: its {', '.join(below)} look like domains, not "
+            f"classes. Give {root / tops.pop()} instead."
+        )

@@ -1,0 +1,218 @@
+"""Tables as people save them (CSV, JSON Lines and workbooks), and what their cells mean."""
+
+import csv
+import io
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.common.names import name_key
+from fedcausal_app.errors import InputError, as_input_error
+from fedcausal_app.stored.files import decode_text
+
+_WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+TABLE_SUFFIXES = {".csv", ".tsv", *_WORKBOOK_SUFFIXES, *_JSON_SUFFIXES}
+MOST_BYTES, MOST_COLUMNS = 2**29, 30_000
+_LAST_HEADER_LINE = 50
+_SAMPLE_ROWS = 2000
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_SEPARATORS = re.compile(r"[|;,+/]")
+
+_Row = tuple[int, Sequence[str]]  # its line, and a cell for each column
+HeaderScore = Callable[[list[str]], int]  # how many of the path and the label a header would name
+
+
+@dataclass
+class TextTable:
+    """A header and its rows, all as text."""
+
+    path: Path
+    names: list[str]
+    rows: list[_Row]
+    notes: list[str] = field(default_factory=list)
+
+    def column(self, name: str) -> list[str]:
+        """The cells of the first column with this name."""
+        place = self.names.index(name)
+        return [cells[place] for _, cells in self.rows]
+
+    def sample(self, name: str) -> list[str]:
+        """Evenly spaced cells of that column, enough to tell what it holds."""
+        place = self.names.index(name)
+        return [cells[place] for _, cells in self.rows[:: len(self.rows) // _SAMPLE_ROWS + 1]]
+
+
+def read_table(path: Path, score: HeaderScore) -> TextTable:
+    """Read a table. Its header is the line with the best `score`, so a title may stand above."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} has over {MOST_BYTES:,} bytes. Give a smaller label file.")
+        raw = path.read_bytes()
+        if raw.startswith(_WORKBOOK_MARKS):
+            return _from_workbook(path, raw, score)
+        text = decode_text(raw)
+        is_json = path.suffix.lower() in _JSON_SUFFIXES
+        return _from_json(path, text) if is_json else _from_csv(path, text, score)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file ({error}). Save it as CSV in UTF-8.") from None
+
+
+def _as_cell(value: Any) -> str:
+    """A value as text. A list of findings is joined by `|`."""
+    if isinstance(value, list | tuple):
+        return "|".join(map(_as_cell, value))
+    if isinstance(value, float) and value.is_integer():  # a workbook has no whole numbers
+        value = int(value)
+    return "" if value is None else sys.intern(str(value).strip())
+
+
+def _header_rank(names: list[str], score: HeaderScore) -> tuple[int, int]:
+    """Of lines that name both columns, the first is the header. Of others, the widest."""
+    named = score(names)
+    return named, 0 if named > 1 else sum(map(bool, names))
+
+
+def _from_csv(path: Path, text: str, score: HeaderScore) -> TextTable:
+    lines = list(io.StringIO(text, newline="")) or [""]
+
+    def rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return ((reader.line_num, list(map(_as_cell, cells))) for cells in reader)
+
+    headers = [
+        (number, delimiter, next(rows([line], delimiter), (0, []))[1])
+        for number, line in enumerate(lines[:_LAST_HEADER_LINE], 1)
+        for delimiter in ",;\t|"
+    ]
+    start, delimiter, names = max(headers, key=lambda header: _header_rank(header[2], score))
+    numbered = ((start + line, cells) for line, cells in rows(lines[start:], delimiter))
+    table = TextTable(path, names, list(_below(names, numbered)))
+    for line, cells in table.rows if score(names) else ():
+        if any(cells[len(names) :]):
+            raise broken_row(path, line, delimiter)
+    return table
+
+
+def broken_row(path: Path, line: int, delimiter: str = ",") -> InputError:
+    """The error for a row that a stray quote or delimiter has broken."""
+    return InputError(
+        f"{path}, line {line}: its cells do not match the header. Close each quote, and put "
+        f"quotes around a cell that holds {delimiter!r}."
+    )
+
+
+def _below(names: list[str], rows: Iterable[tuple[int, list[str]]]) -> Iterator[_Row]:
+    for line, cells in rows:
+        if any(cells) and cells != names:  # joined files repeat their header
+            yield line, (*cells, *[""] * (len(names) - len(cells)))
+
+
+def _from_workbook(path: Path, raw: bytes, score: HeaderScore) -> TextTable:
+    from python_calamine import CalamineWorkbook
+
+    with as_input_error(
+        lambda _: f"Cannot read {path} as a workbook. Save it as CSV, or unpack it."
+    ):
+        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
+        sheets = {name: book.get_sheet_by_name(name).iter_rows() for name in book.sheet_names}
+        grids = {name: [list(map(_as_cell, row)) for row in rows] for name, rows in sheets.items()}
+    headers = [
+        (name, number, cells)
+        for name, grid in grids.items()
+        for number, cells in enumerate(grid[:_LAST_HEADER_LINE], 1)
+    ]
+    if not headers:
+        return TextTable(path, [], [])
+    sheet, start, names = max(headers, key=lambda header: _header_rank(header[2], score))
+    rows = list(_below(names, enumerate(grids[sheet][start:], start + 1)))
+    others = ", ".join(repr(name) for name, grid in grids.items() if name != sheet and grid)
+    note = f"Of {path.name}, the sheet {sheet!r} is read, and not {others}."
+    return TextTable(path, names, rows, [note] if others else [])
+
+
+def _from_json(path: Path, text: str) -> TextTable:
+    """An object on each line, or one list of objects."""
+    is_list = text.lstrip().startswith("[")
+    if re.match(r"\s*\{\s*\n", text):
+        raise InputError(
+            f"{path} holds one object, and no table. Write one for each image, in a list."
+        )
+    objects: list[tuple[int, Any]] = []
+    for line, part in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):
+        try:
+            parsed = json.loads(part) if part.strip() else {}
+        except (ValueError, RecursionError) as error:
+            where, why = line - 1 + getattr(error, "lineno", 1), getattr(error, "msg", "too deep")
+            raise InputError(
+                f"{path}, line {where if is_list else line}: it is not JSON ({why}). Write one "
+                "object on each line, or one list of objects."
+            ) from None
+        objects += enumerate(parsed, 1) if is_list else [(line, parsed)]
+    for line, item in objects:
+        if not isinstance(item, dict):
+            raise InputError(f'{path}, line {line}: write an object, as {{"path": "a.png", ...}}.')
+    names = list(dict.fromkeys(key for _, item in objects for key in item))
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{path} has over {MOST_COLUMNS:,} keys. Write one object for each image.")
+    cells = ((line, [_json_cell(item.get(name)) for name in names]) for line, item in objects)
+    return TextTable(path, list(map(_as_cell, names)), list(_below(names, cells)))
+
+
+def _json_cell(value: Any) -> str:
+    return _as_cell(value.get("choices", value) if isinstance(value, dict) else value)
+
+
+def is_blank(cell: str) -> bool:
+    """Whether the cell is empty, or holds what programs write for an empty one."""
+    return cell.lower() in _BLANKS
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return _WORDS.get(cell.lower())
+
+
+def is_one(cell: str) -> bool:
+    """Whether the cell says that a finding is there."""
+    return _number(cell) == 1
+
+
+def is_uncertain(cell: str) -> bool:
+    """Whether the cell holds -1, which tables of findings use for "perhaps"."""
+    return _number(cell) == -1
+
+
+def is_flag(cell: str) -> bool:
+    """Whether the cell is one of 1, 0, -1 and blank, however it is spelt."""
+    return is_blank(cell) or _number(cell) in (1, 0, -1)
+
+
+def findings_in(cell: str) -> list[str]:
+    """The parts of `a|b`, of `a, b`, or of a list as Python and Label Studio write it."""
+    inner = re.sub(r'^(\{"choices": *)?\[(.*)\]\}?$', r"\2", cell)
+    parts = inner.split("|") if "|" in inner else _SEPARATORS.split(inner)
+    return [name for part in parts if (name := part.strip(" '\""))]
+
+
+def combined_labels(labels: Iterable[str]) -> list[str]:
+    """Those of the distinct labels that list several findings. `cat, domestic` alone does not."""
+    parts = {label: set(map(name_key, findings_in(label))) for label in sorted(set(labels))}
+    uses = Counter(part for findings in parts.values() for part in findings)
+    return [
+        label
+        for label, findings in parts.items()
+        if len(findings) > 1
+        and ("|" in label or "[" in label or all(uses[part] > 1 for part in findings))
+    ]

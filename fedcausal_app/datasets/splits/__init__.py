@@ -1,0 +1,1 @@
+"""Divide decoded images among sites, and into training, validation and test splits."""
