@@ -101,7 +101,8 @@ def test_trimming_removes_what_was_used_longest_ago_and_nothing_of_the_users(
     assert 0 < sum(sizes("--trim", "100kB").values()) <= 100_000
 
     status, output, _ = call_main(capsys, monkeypatch, "cache", "--trim", 0)
-    assert (status, "holds 4 bytes" in output, "never trimmed" in output) == (0, True, True)
+    assert (status, "never trimmed" in output) == (0, True)
+    assert {kind for kind, size in sizes().items() if size} == {"sites", "seen"}
     assert [path.read_text() for path in own] == ["mine"] * 2
     assert on_clip(rounds=0).result["final_weights_sha256"] == expected
     assert call_main(capsys, monkeypatch, "cache", "--trim", "much")[0] == 2

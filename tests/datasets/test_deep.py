@@ -122,6 +122,18 @@ def test_a_python_datasets_arrays_share_a_scale():
     assert inspect(levels)["windows"] == {"images": [900, 5000]}
 
 
+def test_a_stored_model_may_read_each_image_by_its_depth_and_colour_in_8_bits():
+    save_image("grey.png", np.full((8, 8), 2048, np.uint16))
+    reader = Reader(per_image_window=True)
+    assert reader.limits(reader.load(Path("grey.png"))) is None
+    assert reader.open(Path("grey.png")).getpixel((0, 0)) == (128, 128, 128)
+    WRITERS["colour.png"](Path("colour.png"), np.full((8, 8), 2048))
+    save_image("bands.png", np.dstack([noise(0), np.zeros((32, 32), np.uint8)]))
+    reader = Reader(eight_bit_colour=True)
+    assert reader.open(Path("colour.png")).getpixel((0, 0)) == (8, 8, 8)
+    assert np.min(reader.open(Path("bands.png"))) == 255
+
+
 def test_further_pages_and_bands_are_counted():
     water = noise(0) // 32 + np.uint8([20, 40, 70])
     infrared = np.dstack([water, water[..., 0] // 2])

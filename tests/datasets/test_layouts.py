@@ -69,6 +69,6 @@ def test_every_file_and_folder_is_accounted_for(capsys, monkeypatch):
     files = {str(path) for path in Path("set").absolute().rglob("*") if path.is_file()}
     assert len(files - named) == sum(found["splits"].values()) == 2
     output = call_main(capsys, monkeypatch, "inspect", "set")[1]
-    assert f"what they do hold. For example: {Path('set/b').absolute()}" in output
+    assert f"what is there. For example: {Path('set/b').absolute()}" in output
     assert "No file of 'c' can be read" in output
     assert "labels.csv holds the labels, give that file" in output

@@ -70,7 +70,8 @@ def decode_all(
     with writing_cache(path.parent), FileLock(path.with_suffix(".lock")):
         with suppress(*_ABSENT_OR_DAMAGED):  # another process may have just made it
             return _open(path, contents)
-        return _build(path, sources, preprocessing, reader, Job(f"Reading {name}", len(sources)))
+        job = Job(f"Reading {name}", len(sources))
+        return _open(*_build(path, sources, preprocessing, reader, job))
 
 
 def path_of_entry(name: str) -> Path:
@@ -118,8 +119,11 @@ def _build(
     preprocessing: Preprocessing,
     reader: Reader,
     job: Job,
-) -> Decoded:
-    """Decode into the cache. The entry is not the `planned` one if a file has changed meanwhile."""
+) -> tuple[Path, list[str]]:
+    """Decode into the cache, and return the entry and the hashes of what was read.
+
+    The hashes name the entry, so it is not the `planned` one if a file has changed meanwhile.
+    """
     size = preprocessing.size
     fields: list[Any] = [("pixels", "u1", (3, size, size)), ("look", THUMBNAIL), ("size", "<u4", 2)]
     row_type = np.dtype([*fields, ("patient", "S16"), ("remarks", "?", len(Remark))])
@@ -168,7 +172,7 @@ def _build(
     checksum = files.json_sha256([files.file_sha256(draft), *index.values()])
     path = draft.replace(_path_of(contents, preprocessing, reader))
     files.write_json(path.with_suffix(".json"), {"sha256": checksum, **index})
-    return _open(path, contents)
+    return path, contents
 
 
 @dataclass(frozen=True)
