@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedcausal_app.clients.runtime import SiteRuntime
-from fedcausal_app.datasets.balance import balanced_sample, cell_weights
+from fedcausal_app.datasets.splits.partitions import balanced_sample, cell_weights
 from fedcausal_app.methods import closed_form, vetoes
 from fedcausal_app.models.classifier import to_arrays, to_tensors
 from fedcausal_app.models.views import Mix, Views

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, one_hot, pad
 
 from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.common.events import tell
-from fedcausal_app.datasets.balance import cell_weights
+from fedcausal_app.datasets.splits.partitions import cell_weights
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import averaging, closed_form, trial_round, vetoes
 from fedcausal_app.methods.causal_classifier import CausalClassifier

@@ -10,7 +10,8 @@ from flwr.serverapp import Grid
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings
 from fedcausal_app.common.windows import Scale, Window, describe_differences
-from fedcausal_app.datasets.classes import IGNORE, unknown_labels
+from fedcausal_app.datasets.checks.classes import unknown_labels
+from fedcausal_app.datasets.records import IGNORE
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy

@@ -13,8 +13,8 @@ import fedcausal_app
 from fedcausal_app import InputError, inspect
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.datasets.fitting import to_pixels
-from fedcausal_app.datasets.images import open_image
+from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.planning.presets import resolve
 
 RUN = FOLDER_RUN | {"method": "fedavg", "rounds": 4, "local_steps": 10, "data": "set"}
@@ -122,6 +122,18 @@ def test_a_python_datasets_arrays_share_a_scale():
     assert inspect(levels)["windows"] == {"images": [900, 5000]}
 
 
+def test_a_stored_model_may_read_each_image_by_its_depth_and_colour_in_8_bits():
+    save_image("grey.png", np.full((8, 8), 2048, np.uint16))
+    reader = Reader(per_image_window=True)
+    assert reader.limits(reader.load(Path("grey.png"))) is None
+    assert reader.open(Path("grey.png")).getpixel((0, 0)) == (128, 128, 128)
+    WRITERS["colour.png"](Path("colour.png"), np.full((8, 8), 2048))
+    save_image("bands.png", np.dstack([noise(0), np.zeros((32, 32), np.uint8)]))
+    reader = Reader(eight_bit_colour=True)
+    assert reader.open(Path("colour.png")).getpixel((0, 0)) == (8, 8, 8)
+    assert np.min(reader.open(Path("bands.png"))) == 255
+
+
 def test_further_pages_and_bands_are_counted():
     water = noise(0) // 32 + np.uint8([20, 40, 70])
     infrared = np.dstack([water, water[..., 0] // 2])
@@ -131,7 +143,7 @@ def test_further_pages_and_bands_are_counted():
     tifffile.imwrite("set/x/5.tif", five, photometric="minisblack", planarconfig="contig")
     save_image("set/x/pages.tif", water, save_all=True, append_images=[Image.new("L", (9, 9))])
     for path in Path("set/x").iterdir():
-        assert np.array_equal(open_image(path), water), path
+        assert np.array_equal(Reader().open(path), water), path
     save_image("set/x/cut out.png", np.dstack([noise(1), np.tri(32, dtype=np.uint8) * 255]))
     pages, bands = inspect("set")["warnings"]
     assert (pages[:10], "further pages" in pages) == ("1 of the 5", True)
