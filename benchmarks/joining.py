@@ -19,7 +19,7 @@ from fedcausal_app.experiment.folder import Run
 def timed(call: Callable[[], Run]) -> tuple[Run, str]:
     started = time.perf_counter()
     run = call()
-    scores = run.result["validation"], *run.result["tests"].values()
+    scores = run.result["validation"] or {}, *run.result["tests"].values()
     shown = " | ".join(f"{100 * one['balanced_accuracy']:.1f}" for one in scores)
     return run, f"{shown} | {time.perf_counter() - started:.0f}"
 

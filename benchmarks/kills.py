@@ -56,7 +56,7 @@ def main() -> None:
         stages = {"result.json": "after the result", "checkpoint/state.json": "during the rounds"}
         moments[next((v for k, v in stages.items() if (folder / k).exists()), "at the start")] += 1
         if start("resume", folder).wait() == 0:
-            resumed, unbroken = Run(folder).result, Run(out / method).result
+            resumed, unbroken = dict(Run(folder).result), dict(Run(out / method).result)
             identical += all(resumed[key] == unbroken[key] for key in COMPARED)
     print(f"{identical} of {kills} resumed runs are identical. Killed: {dict(moments)}")
     sys.exit(identical != kills)

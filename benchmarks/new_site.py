@@ -24,12 +24,11 @@ import fedcausal_app
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.common.events import listening
 from fedcausal_app.datasets import open_data
-from fedcausal_app.inference.calibrating import fit_site
+from fedcausal_app.inference.drift import measure_drift
 from fedcausal_app.inference.goals import Goals
-from fedcausal_app.inference.labelled import Labelled, one_of_each
+from fedcausal_app.inference.labelled_images import LabelledOutputs, one_of_each
 from fedcausal_app.inference.model import Model
-from fedcausal_app.inference.monitoring import measure_drift
-from fedcausal_app.inference.refitting import corrected
+from fedcausal_app.inference.recalibration import corrected, fit_site
 from fedcausal_app.models.views import Views
 from fedcausal_app.planning.plan import make_plan
 from fedcausal_app.planning.presets import resolve
@@ -43,7 +42,7 @@ Figures = dict[str, list[float]]
 class HeldOut:
     name: str
     model: Model
-    sites: dict[str, Labelled]
+    sites: dict[str, LabelledOutputs]
     unseen: list[np.ndarray]  # the features of each source's images that did not fit the flag
 
 
@@ -63,7 +62,7 @@ def held_out(run: Path) -> HeldOut:
         labels = np.concatenate([one.labels for one in splits])
         groups = splits[0].units if name in data.targets else None
         units = np.unique(np.arange(len(labels)) if groups is None else groups, return_inverse=True)
-        sites[name] = Labelled(logs, features, labels, units[1])
+        sites[name] = LabelledOutputs(logs, features, labels, units[1])
         if name in data.sources:
             unseen.append(encoded.splits["train"].inputs(slice(None))[:, 0])
     del model.network  # frees the encoder

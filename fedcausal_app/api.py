@@ -16,9 +16,9 @@ from fedcausal_app.stored.files import check_not_input, free_path, user_path
 if TYPE_CHECKING:
     from fedcausal_app.comparison.running import Comparison
     from fedcausal_app.experiment.folder import Run
-    from fedcausal_app.inference.evaluating import Evaluation
+    from fedcausal_app.inference.drift import Drift
     from fedcausal_app.inference.model import Model
-    from fedcausal_app.inference.monitoring import Drift
+    from fedcausal_app.inference.scores import Evaluation
 
 
 def run(*, progress: bool = True, trust_code: bool = False, **settings: Any) -> Run:
@@ -169,7 +169,7 @@ def inspect(
     inspection = Inspection(collection, given)
     found = inspection.summary()
     if page:
-        from fedcausal_app.experiment.previewing import write_preview
+        from fedcausal_app.experiment.preview import write_preview
 
         write_preview(inspection, found, flags, page)
     return found
@@ -287,7 +287,7 @@ def monitor(
     **settings: Any,
 ) -> Drift:
     """Test unlabelled images for drift, and return what `fedcausal monitor --json` prints."""
-    from fedcausal_app.inference.monitoring import find_drift
+    from fedcausal_app.inference.drift import find_drift
 
     return find_drift(load(model, device, False, backbone, trust_code, **settings), images)
 
@@ -318,7 +318,7 @@ def export(
 ) -> Path:
     """Write a model as ONNX, as `fedcausal export` does."""
     path = free_path(out, overwrite)
-    from fedcausal_app.inference.exporting import export_onnx
+    from fedcausal_app.inference.export import export_onnx
 
     export_onnx(model, path, backbone, trust_code)
     return path
@@ -335,7 +335,7 @@ def write_report(
     **settings: Any,
 ) -> Path:
     """Write the report of a run or a comparison, as `fedcausal report` does."""
-    from fedcausal_app.experiment.reporting import report_on
+    from fedcausal_app.experiment.reports import report_on
 
     page, own, other = (user_path(path) if path else None for path in (out, images, baseline))
     return report_on(user_path(folder), page, own, other, backbone, trust_code, pictures, settings)

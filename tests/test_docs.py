@@ -12,7 +12,7 @@ from support import ROOT, call_main, example
 
 from fedcausal_app.cli import app
 from fedcausal_app.cli.catalogue import TOPICS
-from fedcausal_app.experiment import reporting
+from fedcausal_app.experiment import reports
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import shipped
 
@@ -27,7 +27,7 @@ EXAMPLES = [
 
 @pytest.fixture(autouse=True)
 def _without_drawing(monkeypatch):
-    monkeypatch.setattr(reporting, "write_page", lambda page, path: path.touch())  # it is slow
+    monkeypatch.setattr(reports, "write_page", lambda page, path: path.touch())  # it is slow
 
 
 @pytest.mark.parametrize("code", EXAMPLES)

@@ -14,8 +14,6 @@ from fedcausal_app.cli import (
     deployment,
     inference,
     inspection,
-    new_site,
-    reporting,
     site,
     training,
 )
@@ -37,12 +35,12 @@ app.command()(comparison.compare)
 app.command()(training.demo)
 app.command()(training.new)
 app.command()(inference.predict)
-app.command()(new_site.evaluate)
-app.command()(new_site.calibrate)
-app.command()(new_site.monitor)
-app.command()(new_site.serve)
+app.command()(inference.evaluate)
+app.command()(inference.calibrate)
+app.command()(inference.monitor)
+app.command()(inference.serve)
 app.command()(inference.export)
-app.command()(reporting.report)
+app.command()(inference.report)
 app.command()(inspection.inspect)
 app.add_typer(deployment.app, name="deploy")
 app.add_typer(site.app, name="site")

@@ -1,79 +1,233 @@
-"""`fedcausal predict` and `fedcausal export`."""
+"""The commands on a saved model: predict, evaluate, calibrate, monitor, serve, export, report."""
 
 from __future__ import annotations
 
 import csv
+import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from fedcausal_app import api
-from fedcausal_app.cli import model_flags as flags
-from fedcausal_app.cli.flags import TrustCode
-from fedcausal_app.cli.model_flags import remark, tell_event, with_progress
-from fedcausal_app.common.events import Job, listening
+from fedcausal_app.cli.flags import TrustCode, flag, keywords
+from fedcausal_app.common.events import Event, Job, listening
+from fedcausal_app.common.names import counted, printable
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.stored.files import FORMULA_STARTS, as_text, atomic, check_not_input, free_path
+from fedcausal_app.stored.files import (
+    FORMULA_STARTS,
+    as_text,
+    atomic,
+    check_not_input,
+    decode_text,
+    free_path,
+    user_path,
+)
 
 if TYPE_CHECKING:
-    from fedcausal_app.inference.model import Model, Prediction
+    from fedcausal_app.inference.model import Model
+
+ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or a model's.")]
+Images = Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")]
+LabelledImages = Annotated[Path, typer.Argument(help="A <class>/<image> folder, or a label file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+DeviceName = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
+Adapt = Annotated[
+    bool | None,
+    typer.Option(help="Adapt to these images, all from one site. Default: as in the run."),
+]
+MovedEncoder = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The frozen encoder, if its folder has moved.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --out.")]
+Reading = Annotated[
+    list[str] | None,
+    flag(
+        "KEY=VALUE",
+        "How the images are read, such as labels.*, columns.*, layout, finding or window.",
+        "--set",
+    ),
+]
 
 
 def predict(
-    model: flags.ModelPath,
-    images: flags.Images,
+    model: ModelPath,
+    images: Images,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write here instead of printing.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    overwrite: Overwrite = False,
     top_k: Annotated[int, typer.Option(min=1, metavar="K", help="Labels for each image.")] = 1,
-    device: flags.Device = "auto",
-    adapt: flags.Adapt = None,
-    backbone: flags.Backbone = None,
+    device: DeviceName = "auto",
+    adapt: Adapt = None,
+    backbone: MovedEncoder = None,
     trust_code: TrustCode = False,
-    pairs: flags.Reading = None,
+    pairs: Reading = None,
 ) -> None:
     """Label images, as CSV with the columns path, label, confidence, error and unfamiliar."""
     out = free_path(out, overwrite) if out else None
-    flags.check_exist(images)
-    with listening(tell_event):
+    _check_exist(images)
+    with listening(_tell_event):
         loaded = api.load(model, device, adapt, backbone, trust_code, set=pairs)
         paths = loaded.files_in(images)
     if out:
         check_not_input(out, [*images, *paths, *loaded.own_files()])
     for text in loaded.skipped:
-        remark(f"Warning: {text}")
-    predictions = _counted(loaded.stream_sources(paths), len(paths))
+        _remark(f"Warning: {text}")
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
-        with listening(tell_event) if file.isatty() else with_progress():
-            _write_csv(predictions, file, loaded, top_k)
+        with listening(_tell_event) if file.isatty() else _with_progress():
+            _write_csv(paths, file, loaded, top_k)
         return
 
     try:
         with (
-            with_progress(),
+            _with_progress(),
             atomic(out) as scratch,
             scratch.open("w", encoding="utf-8", newline="") as file,
         ):
-            _write_csv(predictions, file, loaded, top_k)
+            _write_csv(paths, file, loaded, top_k)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
-    remark(f"Wrote {len(paths):,} rows to {out}")
+    _remark(f"Wrote {counted(len(paths), 'row')} to {out}")
 
 
-def _counted(predictions: Iterable[Prediction], total: int) -> Iterator[Prediction]:
-    job = Job("Predicting", total)
-    for prediction in predictions:
-        yield prediction
-        job.advance(1)
+def export(
+    model: ModelPath,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx.")] = "onnx",
+    overwrite: Overwrite = False,
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Write the whole path from pixels to probabilities as one ONNX file."""
+    if format_.lower() != "onnx":
+        raise unknown("format", format_, ["onnx"])
+    with listening(_tell_event):
+        api.export(model, out, overwrite, backbone, trust_code)
+    _remark(f"Wrote {out}")
 
 
-def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, top_k: int) -> None:
+def evaluate(
+    model: ModelPath,
+    folder: LabelledImages,
+    as_json: AsJson = False,
+    device: DeviceName = "auto",
+    adapt: Adapt = None,
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Score a model on labelled images, class by class."""
+    if not user_path(folder).exists():
+        raise InputError(
+            f"There is no folder {folder}. Give a <class>/<image> folder or a label file."
+        )
+    with listening(_tell_event):
+        scores = api.evaluate(model, folder, device, adapt, backbone, trust_code, set=pairs)
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        _show(scores.grids(folder.resolve().name), scores.sentences())
+
+
+def calibrate(
+    context: typer.Context,
+    model: ModelPath,
+    folder: LabelledImages,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The new model's folder.")],
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The class that must not be missed.")
+    ] = None,
+    sensitivity: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="How much of it to find, such as 0.95.")
+    ] = None,
+    confidence: Annotated[
+        float, typer.Option(metavar="SHARE", help="How sure that sensitivity is.")
+    ] = 0.95,
+    coverage: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Give sets that hold the truth so often.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out images.")] = 0,
+    device: DeviceName = "auto",
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Fit a copy of a model to about 100 labelled images of a new site."""
+    _check_exist([folder])
+    given = keywords(context)
+    with _with_progress():
+        calibrated = api.calibrate(data=given.pop("folder"), **given)
+    _show({}, [f"Wrote the model {out}.", *calibrated.sentences()])
+
+
+def monitor(
+    model: ModelPath,
+    images: Images,
+    as_json: AsJson = False,
+    device: DeviceName = "auto",
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Say whether unlabelled images have drifted from those that a model knows."""
+    _check_exist(images)
+    with _with_progress():
+        drift = api.monitor(model, images, device, backbone, trust_code, set=pairs)
+    if as_json:
+        print(json.dumps(drift, indent=2))
+    else:
+        _show({"": drift.grid()}, drift.sentences())
+
+
+def serve(
+    model: ModelPath,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any other needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes a free one.")] = 8000,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds the token. Or set FEDCAUSAL_TOKEN.")
+    ] = None,
+    device: DeviceName = "auto",
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Answer with a model over HTTP, and on a page."""
+    token = _token_in(user_path(token_file)) if token_file else None
+    with listening(_tell_event):
+        api.serve(model, host, port, token, device, backbone, trust_code, set=pairs)
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(help="A run's, a comparison's or a model's folder.")],
+    out: Annotated[str | None, flag("FILE.html", "Write here, not to its report.html.")] = None,
+    images: Annotated[
+        str | None, flag("FOLDER", "Examine the model on this <class>/<image> folder.")
+    ] = None,
+    baseline: Annotated[str | None, flag("RUN", "Another run, to set beside this one.")] = None,
+    pictures: Annotated[
+        bool, typer.Option("--pictures", help="Show some of a simulation's images.")
+    ] = False,
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Write report.html again, with the figures that need a frozen encoder."""
+    with _with_progress():
+        path = api.write_report(
+            folder, out, images, baseline, backbone, trust_code, pictures, set=pairs
+        )
+    print(f"Wrote {printable(str(path))}")
+
+
+def _write_csv(paths: list[Path], file: TextIO, model: Model, top_k: int) -> None:
     columns = ["path", "label", "confidence", "error"]
     if model.adapt:
         columns.append("adapted")
@@ -87,8 +241,8 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, to
     writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     labelled = unfamiliar = 0
-    unreadable = []
-    for prediction in predictions:
+    unreadable, job = [], Job("Predicting", len(paths))
+    for prediction in model.stream_sources(paths):
         path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
         if prediction.error:
             unreadable.append(f"{path} ({prediction.error})")
@@ -104,36 +258,70 @@ def _write_csv(predictions: Iterable[Prediction], file: TextIO, model: Model, to
             "adapted": "true" if prediction.adapted else "false",
             "outlier_score": _number(prediction.outlier_score),
             "unfamiliar": {None: "", True: "true", False: "false"}[prediction.unfamiliar],
-            "set": as_text("|".join(one.replace("|", r"\|") for one in prediction.set or ())),
+            "set": as_text("|".join(name.replace("|", r"\|") for name in prediction.set or ())),
         }
         if top_k > 1:
             for rank, (label, p) in enumerate(model.top(prediction, top_k)[1:], 2):
                 row |= {f"label_{rank}": as_text(label), f"confidence_{rank}": _number(p)}
         writer.writerow(row)
+        job.advance(1)
     if not labelled:
         raise InputError(f"No file could be read as an image: {unreadable[0]}. Check the files.")
     if unfamiliar > labelled / 4:
+        verb = "is" if unfamiliar == 1 else "are"
         known = "those of its calibration" if model.site else "any source's"
-        remark(f"Note: {unfamiliar:,} of {labelled:,} image(s) are unlike {known}.")
+        _remark(f"Note: {unfamiliar:,} of {counted(labelled, 'image')} {verb} unlike {known}.")
     if unreadable:
-        remark(f"Warning: {len(unreadable)} unreadable file(s) got no label: see the error column.")
+        files = counted(len(unreadable), "unreadable file")
+        _remark(f"Warning: {files} got no label: see the error column.")
 
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.6f}"
 
 
-def export(
-    model: flags.ModelPath,
-    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
-    format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx.")] = "onnx",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
-    backbone: flags.Backbone = None,
-    trust_code: TrustCode = False,
-) -> None:
-    """Write the whole path from pixels to probabilities as one ONNX file."""
-    if format_.lower() != "onnx":
-        raise unknown("format", format_, ["onnx"])
-    with listening(tell_event):
-        api.export(model, out, overwrite, backbone, trust_code)
-    remark(f"Wrote {out}")
+def _token_in(file: Path) -> str:
+    with suppress(UnicodeError):
+        if token := decode_text(file.read_bytes()).strip():
+            return token
+    raise InputError(f"{file} holds no token. Write one: openssl rand -hex 16 > FILE")
+
+
+def _show(grids: Mapping[str, list[list[str]]], sentences: Iterable[str]) -> None:
+    from fedcausal_app.evaluation.tables import table
+    from fedcausal_app.experiment.progress import plain_console
+
+    for title, (header, *rows) in grids.items():
+        if title:
+            print(title)
+        plain_console().print(table(header, rows))
+    for text in sentences:
+        print(printable(text))
+
+
+def _check_exist(paths: list[Path]) -> None:
+    """Refuse a mistyped path before the model is loaded, which is slow."""
+    if missing := [path for path in paths if not user_path(path).exists()]:
+        raise InputError(f"There is no file or folder {missing[0]}. Check the path.")
+
+
+@contextmanager
+def _with_progress() -> Iterator[None]:
+    """Show remarks and a progress bar on standard error."""
+    from fedcausal_app.experiment.progress import showing
+
+    with showing(stderr=True) as report, listening(report):
+        yield
+
+
+def _tell_event(event: Event) -> None:
+    """Show a warning or a note."""
+    if event["event"] == "warning":
+        _remark(f"Warning: {event['text']}")
+    elif event["event"] == "note":
+        _remark(event["text"])
+
+
+def _remark(text: str) -> None:
+    """Print beside the output, which may be CSV or JSON."""
+    print(printable(text), file=sys.stderr)

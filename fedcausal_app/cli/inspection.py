@@ -34,7 +34,7 @@ def inspect(
     from fedcausal_app.datasets.confounding import describe_confounding
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.report.data_findings import describe_findings, describe_ignored
+    from fedcausal_app.report.data import describe_findings, describe_ignored
 
     if data and engine:
         raise InputError("Deployed sites read their own data. Give either DATA or --engine.")

@@ -14,8 +14,8 @@ from fedcausal_app.common.arrays import join, sha256
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import Split
 from fedcausal_app.diagnostics.calibration import TEMPERATURES
-from fedcausal_app.diagnostics.examination import MOST_VALIDATED, spaced
-from fedcausal_app.diagnostics.label_errors import find_mixed_up
+from fedcausal_app.diagnostics.errors import find_mixed_up
+from fedcausal_app.diagnostics.examination import MOST_VALIDATED, subsample
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score, score_split
 from fedcausal_app.methods import registry
@@ -180,7 +180,7 @@ def _with_copies(runtime: SiteRuntime, local: SiteRound, whole: Split) -> replie
 
 def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies.AnalysisSums:
     local, key = runtime.begin(request), (request.site, request.weights_sha256)
-    split = spaced(local.splits["validation"], max(MOST_VALIDATED, 20 * len(local.classes)))
+    split = subsample(local.splits["validation"], max(MOST_VALIDATED, 20 * len(local.classes)))
     with seeded(local.seed("predict"), runtime.device):
         examined = runtime.examined.pop(key, None) or runtime.examine(local, split)
         if request.broadcast:  # the second pass, which judges what was fitted to the first

@@ -23,8 +23,8 @@ from fedcausal_app.datasets.pooled import PooledData
 from fedcausal_app.datasets.seen import SEEN, write_seen
 from fedcausal_app.diagnostics.examination import Examination
 from fedcausal_app.errors import DataError, RefusalError
+from fedcausal_app.evaluation.intervals import Answers
 from fedcausal_app.evaluation.metrics import score_validation
-from fedcausal_app.evaluation.resampling import Answers
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, frozen_names, to_tensors

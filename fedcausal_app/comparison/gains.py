@@ -8,7 +8,7 @@ from typing import Any
 from fedcausal_app.comparison.summary import Finished, RowSummary, TableSummary
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import unseen_tests
-from fedcausal_app.evaluation.resampling import Answers, BySeed, estimate, mean_score
+from fedcausal_app.evaluation.intervals import Answers, BySeed, estimate, mean_score
 from fedcausal_app.experiment.alone import folder_of, model_folders
 from fedcausal_app.experiment.answers import Scored, read_answers
 

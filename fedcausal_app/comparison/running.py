@@ -22,9 +22,8 @@ from fedcausal_app.comparison.writing import Grid, grids, notes, write_tables
 from fedcausal_app.compatibility import FIRST, LATEST
 from fedcausal_app.engines.pool import Pool
 from fedcausal_app.errors import DamagedFileError, InputError
-from fedcausal_app.evaluation.display import html_sentences, html_table
 from fedcausal_app.evaluation.selection import selection_score
-from fedcausal_app.evaluation.tables import percent
+from fedcausal_app.evaluation.tables import html_sentences, html_table, percent
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import locked, read_json
@@ -126,7 +125,7 @@ class Comparer:
             with listening(report):
                 tables = self._write(is_final=True)
                 if self._has_report:
-                    from fedcausal_app.experiment.reporting import report_on, report_quietly
+                    from fedcausal_app.experiment.reports import report_on, report_quietly
 
                     report_quietly(report_on, self._out)
         for table in tables:

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from fedcausal_app.comparison.plan import Cell, Row, Table
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.headline import leading_metric_of, unseen_tests
+from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.runs import read_failure
 from fedcausal_app.evaluation.selection import mean_over_sites, rank
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import damaged
-from fedcausal_app.stored.run_folder import read_result, read_rounds, validation_by_site
+from fedcausal_app.stored.result import RunResult, read_result, validation_by_site
+from fedcausal_app.stored.run_folder import read_rounds
 
 # The figures of a row, and their headings. ID is in distribution, and OOD out of it.
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced"}
@@ -27,8 +29,14 @@ SPANS = {"id_average": "ID average", "id_worst": "ID worst"}
 SPANS |= {"ood_average": "OOD average", "ood_worst": "OOD worst"}
 COSTS = {"seconds": "Seconds", "megabytes": "MB"}
 
-Result = dict[str, Any]
 Key = tuple[str, str]  # a test or ALL, and a metric
+
+
+class Result(RunResult):
+    """A run's result, with what its log of rounds adds."""
+
+    worst_validation: float | None
+    megabytes: float
 
 
 class Finished(NamedTuple):
@@ -112,7 +120,7 @@ class Outcomes:
             runs = runs[:1] if first_seed_only else runs
             if any(map(self.failure, runs)):
                 continue
-            scores = [result["validation"] for result in map(self.result, runs) if result]
+            scores = [result["validation"] or {} for result in map(self.result, runs) if result]
             if len(scores) < len(runs):
                 return None
             ranks[point] = rank(mean_over_sites(scores), runs[0].select_by)
@@ -130,14 +138,14 @@ class Outcomes:
         ]
 
 
-def _with_costs(result: Result, folder: Path) -> Result:
+def _with_costs(result: RunResult, folder: Path) -> Result:
     records = read_rounds(folder)
     try:
         by_site = [scores["accuracy"] for scores in validation_by_site(result, records).values()]
         traffic = sum(sum(record["bytes"].values()) for record in records)
     except (KeyError, StopIteration) as error:
         raise damaged(folder / "rounds.jsonl", ValueError("it lacks the kept round")) from error
-    return result | {"worst_validation": min(by_site, default=None), "megabytes": traffic / 1e6}
+    return {**result, "worst_validation": min(by_site, default=None), "megabytes": traffic / 1e6}
 
 
 def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
@@ -191,8 +199,8 @@ def _figures_of_seed(
     runs: Sequence[Finished], holdouts: Sequence[str]
 ) -> Iterator[tuple[Key, float | None]]:
     """A row's figures at one seed, from that seed's run for each set of targets."""
-    shown: list[Result] = []
-    spans: dict[str, list[Result]] = {"id": [], "ood": []}
+    shown: list[Metrics] = []
+    spans: dict[str, list[Metrics]] = {"id": [], "ood": []}
     for holdout, settings, result in runs:
         unseen = unseen_tests(result, settings.source_p)
         if result["validation"] and len(unseen) == len(result["tests"]):
@@ -214,9 +222,9 @@ def _figures_of_seed(
             yield (ALL, f"{span}_average"), fmean(test["accuracy"] for test in tests)
             yield (ALL, f"{span}_worst"), min(map(_worst_accuracy, tests))
     for cost in COSTS:
-        yield (ALL, cost), fmean(result[cost] for _, _, result in runs)
+        yield (ALL, cost), fmean(dict[str, Any](result)[cost] for _, _, result in runs)
 
 
-def _worst_accuracy(scores: Result) -> float:
+def _worst_accuracy(scores: Metrics) -> float:
     worst = scores.get("worst_accuracy")
     return float(scores["accuracy"] if worst is None else worst)

@@ -7,17 +7,16 @@ from typing import Any
 
 from fedcausal_app.common.arrays import Arrays, join, select, total
 from fedcausal_app.common.hardware import using_threads
-from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
-from fedcausal_app.diagnostics.sums import share
 from fedcausal_app.errors import one_line
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED, Calibration
 
 # ask(sources, fitted, labels) returns each source's sums. While `fitted` is empty they are those of
 # its validation images, with `Examination.to_fit` under `fit/`. After that they are those of
 # `Examination.to_judge`, and `labels` has each source's label for the site probe.
-Ask = Callable[[list[str], Arrays, dict[str, int]], dict[str, Arrays]]
+AskSums = Callable[[list[str], Arrays, dict[str, int]], dict[str, Arrays]]
 
+_COUNTS = ("scored", "counts", "hits", "claimed", "confusion")
 _MOST_SOURCES = 64
 _LEAST_TO_FIT = 10  # images
 _TOO_FEW = (
@@ -31,12 +30,18 @@ def summarise(sums: Arrays, raw: int = 0, calibrated: int = 1) -> dict[str, Any]
 
     `raw` and `calibrated` are indices into the temperatures that the sums were made at.
     """
-    found = errors.counts_in(sums)
-    found["raw"] = calibration.reliability_curve(sums, raw)
-    found["calibrated"] = calibration.reliability_curve(sums, calibrated)
+    summary: dict[str, Any] = {
+        n: sums[n].round().astype(int).tolist() for n in _COUNTS if n in sums
+    }
+    summary["raw"] = calibration.reliability_curve(sums, raw)
+    summary["calibrated"] = calibration.reliability_curve(sums, calibrated)
     if "odds" in sums:
-        found["roc"] = [errors.roc_curve(odds) for odds in sums["odds"]]
-    return found | share(sums, "shortcut") | share(sums, "unfamiliar") | features.summarise(sums)
+        summary["roc"] = [errors.roc_curve(odds) for odds in sums["odds"]]
+    for name in ("shortcut", "unfamiliar"):
+        part, whole = sums.get(name, (0, 0))
+        if whole:
+            summary[name] = float(part / whole)
+    return summary | features.summarise(sums)
 
 
 class Analysis:
@@ -47,14 +52,8 @@ class Analysis:
     """
 
     def __init__(
-        self,
-        domains: dict[str, str],
-        ask: Ask | None,
-        is_pooled: bool,
-        threads: int | None,
-        release: Release = LATEST,
+        self, domains: dict[str, str], ask: AskSums | None, is_pooled: bool, threads: int | None
     ) -> None:
-        self._release = release
         self._domains, self._ask, self._is_pooled, self._threads = domains, ask, is_pooled, threads
         self._masks: dict[str, Any] = {}
         self.calibration = Calibration()
@@ -72,7 +71,7 @@ class Analysis:
         if not self.calibration.familiar:
             self.skipped.append(f"{NO_UNFAMILIAR_FLAG}: {why}.")
 
-    def _fit_to_sources(self, ask: Ask) -> str:
+    def _fit_to_sources(self, ask: AskSums) -> str:
         """Fit as much as the sums allow, and return the reason for whatever is not fitted."""
         sources = list(self._domains)
         by_site = ask(sources[:: math.ceil(len(sources) / _MOST_SOURCES)], {}, {})
@@ -85,9 +84,11 @@ class Analysis:
             self.found["temperature"] = float(calibration.TEMPERATURES[best])
             self.calibration = Calibration(self.found["temperature"])
             if not self._is_pooled:
-                self._masks |= {site: one["mask"] for site, one in by_site.items() if "mask" in one}
-        fits = {site: select(one, "fit") for site, one in by_site.items()}
-        if sum(one["unit/counts"].sum() for one in fits.values() if one) >= _LEAST_TO_FIT:
+                self._masks |= {
+                    site: sent["mask"] for site, sent in by_site.items() if "mask" in sent
+                }
+        fits = {site: select(sent, "fit") for site, sent in by_site.items()}
+        if sum(sent["unit/counts"].sum() for sent in fits.values() if sent) >= _LEAST_TO_FIT:
             self._fit_flag_and_probes(fits, ask)
         if self.warnings or not fits:
             return "the sources' sums were missing or unusable"
@@ -104,19 +105,19 @@ class Analysis:
             if len(self._masks) > 1:
                 self.found["overlap"] = features.mask_overlap(self._masks)
 
-    def _fit_flag_and_probes(self, fits: dict[str, Arrays], ask: Ask) -> None:
+    def _fit_flag_and_probes(self, fits: dict[str, Arrays], ask: AskSums) -> None:
         labels = probes.site_labels({site: self._domains[site] for site in fits})
         pooled = total(fits.values())
         fitted: Arrays = {}
         with self._optional("Unfamiliar images are not flagged"), using_threads(self._threads):
-            familiar = familiarity.fit_axes(pooled, self._release)
+            familiar = familiarity.fit_axes(pooled)
             heads = probes.fit(fits, pooled, labels, self._is_pooled)
             fitted = join({"familiar": familiar}) | heads
-        judged = total(ask(list(fits), fitted, labels).values()) if fitted else {}
-        if judged and judged["distances"].sum():
-            familiar["limit"] = familiarity.fit_limit(judged["distances"])
+        held_out = total(ask(list(fits), fitted, labels).values()) if fitted else {}
+        if held_out and held_out["distances"].sum():
+            familiar["limit"] = familiarity.fit_limit(held_out["distances"])
             self.calibration = Calibration(self.calibration.temperature, familiar)
-            self.found["probes"] = probes.summarise(judged, fits, pooled, labels)
+            self.found["probes"] = probes.summarise(held_out, fits, pooled, labels)
 
     @contextmanager
     def _optional(self, loss: str) -> Iterator[None]:

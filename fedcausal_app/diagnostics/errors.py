@@ -1,8 +1,8 @@
-"""Where the model errs: counts by class, the confusion matrix and ROC curves."""
+"""Where the model errs: counts by class, the confusion matrix, ROC curves and swapped labels."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, histogram, in_large_class
-from fedcausal_app.evaluation.runs import Curve, StoredRun, Weakest
+from fedcausal_app.evaluation.runs import Curve
 
 ODDS_EDGES = np.sinh(np.linspace(-7, 7, 299)) / 12  # of log-odds, finest where most errors lie
 MOST_CLASSES = 100  # above it, the confusion matrix and the ROC histograms are too large to send
 _Z_ONE_SIDED = 1.644854  # the normal distribution's 95% quantile
+_LEVEL = 0.01  # of the test for swapped labels
 
 
 def site_sums(
@@ -54,12 +55,6 @@ def _odds(logs: Floats, labels: Indices, least: int) -> Floats:
     return np.array(histograms)
 
 
-def counts_in(sums: Arrays) -> dict[str, Any]:
-    """The counts of `site_sums`, as lists of whole numbers."""
-    names = ("scored", "counts", "hits", "claimed", "confusion")
-    return {name: sums[name].round().astype(int).tolist() for name in names if name in sums}
-
-
 def roc_curve(odds: Floats) -> dict[str, Any] | None:
     """One class's false and true positive rates. `None` without images on both sides."""
     if not odds.sum(axis=1).all():
@@ -72,19 +67,8 @@ def roc_curve(odds: Floats) -> dict[str, Any] | None:
 def roc_curves_by_area(group: Mapping[str, Any], classes: Sequence[str]) -> list[tuple[str, Curve]]:
     """Each class's name and ROC curve in one analysis, the smallest area first."""
     named = zip(classes, group["roc"], strict=True)
-    curves = [(name, (one["false"], one["true"])) for name, one in named if one]
+    curves = [(name, (roc["false"], roc["true"])) for name, roc in named if roc]
     return sorted(curves, key=lambda pair: float(np.trapezoid(y=pair[1][1], x=pair[1][0])))
-
-
-def weakest_class(runs: Sequence[StoredRun]) -> Weakest | None:
-    """The class with the lowest recall over these runs' headline tests together."""
-    counts, hits = Counter[str](), Counter[str]()
-    for run in runs:
-        for group in run.headline_analyses:
-            counts.update(dict(zip(run.result["classes"], group["counts"], strict=True)))
-            hits.update(dict(zip(run.result["classes"], group["hits"], strict=True)))
-    classes = [Weakest(name, hits[name] / count, count) for name, count in counts.items() if count]
-    return min(classes, key=lambda one: one.score, default=None)
 
 
 def is_guessing(counts: Floats, hits: Floats) -> bool:
@@ -93,3 +77,32 @@ def is_guessing(counts: Floats, hits: Floats) -> bool:
     present = counts > 0
     deviation = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[present])) / present.sum()
     return bool(np.mean(hits[present] / counts[present]) <= chance + _Z_ONE_SIDED * deviation)
+
+
+def find_mixed_up(logs: Floats, labels: Indices, least: int) -> list[int]:
+    """The classes whose labels look swapped, or all if the whole score is far under chance.
+
+    Only classes with `least` images are tested.
+    """
+    from scipy.stats import binom  # slow to import
+
+    classes = logs.shape[1]
+    if classes > MOST_CLASSES:
+        return []
+    confusion = np.zeros((classes, classes), np.int64)
+    np.add.at(confusion, (labels, logs.argmax(axis=1)), 1)
+    counts, hits = confusion.sum(axis=1), confusion.diagonal()
+    tested = np.flatnonzero(counts >= max(least, 1)).tolist()
+
+    # A model that only leans to one class gets that class right, so both must go astray.
+    pairs, swapped = list(combinations(tested, 2)), set[int]()
+    for a, b in pairs:
+        if 2 * confusion[a, b] > counts[a] and 2 * confusion[b, a] > counts[b]:
+            right, wrong = hits[a] + hits[b], confusion[a, b] + confusion[b, a]
+            if 2 * right < wrong and binom.cdf(right, right + wrong, 0.5) < _LEVEL / len(pairs):
+                swapped |= {a, b}
+    if swapped or len(tested) < 2:
+        return sorted(swapped)
+    is_each_low = (hits[tested] < counts[tested] / classes / 2).all()
+    is_sure = binom.cdf(hits[tested].sum(), counts[tested].sum(), 1 / classes) < _LEVEL
+    return tested if is_each_low and is_sure else []

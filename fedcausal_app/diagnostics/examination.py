@@ -10,22 +10,31 @@ from torch import Tensor
 
 from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets import Split
-from fedcausal_app.datasets.types import Indices
-from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes, shortcut
+from fedcausal_app.datasets.types import Indices, Pixels
+from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
 from fedcausal_app.diagnostics.sums import in_large_class
 from fedcausal_app.models.calibration import Calibration
-from fedcausal_app.models.classifier import Classifier
+from fedcausal_app.models.classifier import Classifier, to_inputs
 from fedcausal_app.models.frozen import CachedBackbone, chunk_size
-from fedcausal_app.models.views import Views
+from fedcausal_app.models.views import Views, counterfactual_view
 
 MOST_VALIDATED = 256  # images of a source; all of them would cost as much as a round's validation
 _MOST_FEATURES = 2048  # images whose features are kept
 _MOST_CLASS_VALUES = 2**22  # classes × features, above which no sums by class are made
+_MOST_ALTERED = 128  # images, for the shortcut score
+_TEXTURE = 0.5
 
 
-def spaced(split: Split, most: int) -> Split:
+def subsample(split: Split, most: int) -> Split:
     """At most `most` images of `split`, evenly spaced."""
     return split.take(np.arange(0, len(split), math.ceil(len(split) / most)))
+
+
+def counterfactuals(pixels: Pixels, device: torch.device) -> Pixels:
+    """The same images in other colours and textures. The change is the same at every site."""
+    images = to_inputs(pixels[:, 0] if pixels.ndim == 5 else pixels, device)
+    altered = counterfactual_view(images, 1, _TEXTURE).clamp(0, 1)
+    return (255 * altered).round().to(torch.uint8).cpu().numpy()
 
 
 class Examination:
@@ -49,13 +58,13 @@ class Examination:
         self._is_adapted = adapt
         self._batch = chunk_size(model.backbone, batch)
         stride = math.ceil(len(split) / _MOST_FEATURES)
-        found = model.infer(split.chunks(self._batch), views, adapt, stride)
-        assert found.features is not None
-        self.log_probabilities, self.adaptation = found.log_probabilities, found.adaptation
-        self._classes = found.log_probabilities.shape[1]
+        outputs = model.infer(split.chunks(self._batch), views, adapt, stride)
+        assert outputs.features is not None
+        self.log_probabilities, self.adaptation = outputs.log_probabilities, outputs.adaptation
+        self._classes = outputs.log_probabilities.shape[1]
         with torch.no_grad():
-            parts = {"features": found.features, **model.parts(found.features)}
-        self.parts = {name: one.float().cpu().nan_to_num(0, 0, 0) for name, one in parts.items()}
+            parts = {"features": outputs.features, **model.parts(outputs.features)}
+        self.parts = {name: part.float().cpu().nan_to_num(0, 0, 0) for name, part in parts.items()}
         self.labels = split.labels[::stride]
         self._has_class_sums = self._classes * parts["features"].shape[1] <= _MOST_CLASS_VALUES
 
@@ -77,13 +86,24 @@ class Examination:
         if self._has_class_sums:
             sums |= features.class_moments(parts, labels, self._classes)
         if calibration.familiar:
-            sums["unfamiliar"] = familiarity.count_flagged(parts["features"], calibration)
+            flagged = calibration.is_unfamiliar(parts["features"])
+            sums["unfamiliar"] = np.array([int(flagged.sum()), len(flagged)])
         if not isinstance(self._model.backbone, CachedBackbone):  # a cache has no pixels to alter
-            logs = None if self._is_adapted else self.log_probabilities
-            sums["shortcut"] = shortcut.count_changes(
-                self._model, self._views, self._split, logs, self._least, self._batch
-            )
+            sums["shortcut"] = self._count_changes()
         return sums
+
+    def _count_changes(self) -> NDArray[Any]:
+        """The shortcut score: how many predictions a counterfactual changes, and of how many."""
+        rows = np.arange(0, len(self._split), math.ceil(len(self._split) / _MOST_ALTERED))
+        if len(rows) < self._least:
+            return np.zeros(2, np.int64)
+        model, sample, before = self._model, self._split.take(rows), self.log_probabilities[rows]
+        device = model.backbone.mean.device
+        altered = (counterfactuals(pixels, device) for pixels in sample.chunks(self._batch))
+        after = model.log_probabilities(altered, self._views)
+        if self._is_adapted:
+            before = model.log_probabilities(sample.chunks(self._batch), self._views)
+        return np.array([(before.argmax(axis=1) != after.argmax(axis=1)).sum(), len(rows)])
 
     def to_fit(self) -> Arrays:
         """From every second image, the sums that the principal axes and probes are fitted to."""

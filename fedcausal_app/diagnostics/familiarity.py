@@ -1,4 +1,4 @@
-"""The flag for unfamiliar images: those whose features lie far from the sources' principal axes.
+"""The flag for unfamiliar images: those with a large PCA residual on the sources' features.
 
 The server fits the axes to half of the sources' validation images. The other half sets the limit of
 distance. `models.calibration.Calibration` holds both, and applies them.
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcausal_app.common.arrays import Arrays
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, histogram
 from fedcausal_app.methods.symmetric import fold, unfold
@@ -29,7 +28,7 @@ def sums_to_fit(features: Tensor, labels: Indices, classes: int) -> Arrays:
     return {"unit/counts": counts, "unit/moments": fold(padded.T @ padded).numpy()}
 
 
-def fit_axes(sums: Arrays, release: Release = LATEST) -> Arrays:
+def fit_axes(sums: Arrays) -> Arrays:
     """The `mean` and the principal `axes` of the features, from the total of `sums_to_fit`."""
     moments = unfold(sums["unit/moments"]).numpy()
     count = moments[-1, -1]
@@ -38,8 +37,11 @@ def fit_axes(sums: Arrays, release: Release = LATEST) -> Arrays:
     wanted = max(_AXES, len(sums["unit/counts"]))
     kept = max(min(wanted, len(mean) // 2, round(count) // IMAGES_FOR_AN_AXIS), 1)
     principal = np.array(axes[:, -kept:].T, np.float32, order="C")
-    form = {} if release == FIRST else {IS_ABSOLUTE: np.ones((), np.float32)}
-    return {"mean": mean.astype(np.float32), "axes": principal, **form}
+    return {
+        "mean": mean.astype(np.float32),
+        "axes": principal,
+        IS_ABSOLUTE: np.ones((), np.float32),
+    }
 
 
 def distance_histogram(features: Tensor, axes: Arrays, least: int) -> Floats:
@@ -53,13 +55,8 @@ def fit_limit(distances: Floats) -> Floats:
     return np.asarray(_DISTANCE_EDGES[min(position, len(_DISTANCE_EDGES) - 1)], np.float32)
 
 
-def count_flagged(features: Tensor, calibration: Calibration) -> Floats:
-    """How many of a site's images the finished model flags, and of how many."""
-    return np.array([int(calibration.is_unfamiliar(features).sum()), len(features)])
-
-
 def fit_to_site(features: Tensor) -> Arrays:
-    """The flag, from one site's own images. Each is judged by axes that others gave."""
+    """The flag, from one site's own images. The limit is cross-validated."""
 
     def axes_of(rows: Tensor) -> Arrays:
         return fit_axes(sums_to_fit(rows, np.zeros(len(rows), np.int64), 1))

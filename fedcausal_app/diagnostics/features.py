@@ -33,8 +33,8 @@ def site_sums(parts: Mapping[str, Tensor]) -> Arrays:
     `pairs` are the second moments of evenly spaced features, and of a last feature that is 1.
     """
     values = parts.get("kept", parts["features"]).numpy()
-    spaced = values[:, :: math.ceil(values.shape[1] / _MOST_CORRELATED)].astype(np.float64)
-    padded = np.pad(spaced, [(0, 0), (0, 1)], constant_values=1)
+    subset = values[:, :: math.ceil(values.shape[1] / _MOST_CORRELATED)].astype(np.float64)
+    padded = np.pad(subset, [(0, 0), (0, 1)], constant_values=1)
     sums = {"pairs": padded.T @ padded}
     if "mask" in parts:
         sums["mask"] = parts["mask"].sum(dim=0).numpy()

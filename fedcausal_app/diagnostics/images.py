@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from fedcausal_app.datasets.types import Indices, Pixels, Split
-from fedcausal_app.diagnostics.examination import Examination, spaced
-from fedcausal_app.diagnostics.shortcut import counterfactuals
+from fedcausal_app.diagnostics.examination import Examination, counterfactuals, subsample
 from fedcausal_app.evaluation.runs import Curve
 from fedcausal_app.models.classifier import Classifier, to_inputs
 from fedcausal_app.models.views import Views
@@ -37,10 +36,10 @@ class Pictures(NamedTuple):
 
 def make_pictures(model: Classifier, views: Views, split: Split) -> Pictures:
     """Analyse up to `MOST_EXAMINED` evenly spaced images of `split`."""
-    split = spaced(split, MOST_EXAMINED)
+    split = subsample(split, MOST_EXAMINED)
     examined = Examination(model, views, split)
     parts = ["kept", "inactive"] if "kept" in examined.parts else ["features"]
-    sample = spaced(split, _SHOWN)
+    sample = subsample(split, _SHOWN)
     pixels = sample.inputs(slice(None))
     device = model.backbone.mean.device
     heat = grad_cam(model, to_inputs(pixels, device))

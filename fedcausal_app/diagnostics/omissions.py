@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedcausal_app.evaluation.runs import StoredRun
+from fedcausal_app.evaluation.runs import FinishedRun
 
 
 class Omission(NamedTuple):
@@ -38,10 +38,8 @@ class Omission(NamedTuple):
 
 def by_class(group: Mapping[str, Any]) -> Omission:
     """What the figures that count by class leave out. `group` is the analysis of some images."""
-    images = sum(group["counts"])
-    errors = images - sum(group["hits"])
-    all_images, all_errors = group.get("scored", (images, errors))
-    return Omission(all_images, all_errors, images, errors)
+    (all_images, all_errors), images = group["scored"], sum(group["counts"])
+    return Omission(all_images, all_errors, images, images - sum(group["hits"]))
 
 
 def of_calibration(group: Mapping[str, Any]) -> Omission:
@@ -51,7 +49,7 @@ def of_calibration(group: Mapping[str, Any]) -> Omission:
     return by_class(group)._replace(shown_images=sum(counts), shown_errors=round(errors))
 
 
-def hidden_errors(runs: Sequence[StoredRun]) -> int:
+def hidden_errors(runs: Sequence[FinishedRun]) -> int:
     """How many errors on the runs' headline tests are in classes that a site hid."""
-    found = [by_class(group) for run in runs for group in run.headline_analyses]
-    return sum(one.errors - one.shown_errors for one in found)
+    omissions = [by_class(group) for run in runs for group in run.headline_analyses]
+    return sum(omission.errors - omission.shown_errors for omission in omissions)

@@ -51,7 +51,7 @@ def fit(fits: dict[str, Arrays], total: Arrays, labels: dict[str, int], is_poole
         targets = {"class": total[f"{name}/zy"]}
         if count > 1 and not is_pooled:
             # The inputs end with a 1, so the last row of their moments is their sum.
-            summed = np.stack([unfold(one[f"{name}/zz"])[-1].numpy() for one in fits.values()])
+            summed = np.stack([unfold(sums[f"{name}/zz"])[-1].numpy() for sums in fits.values()])
             targets["site"] = summed.T @ np.eye(count)[list(labels.values())]
         for kind, zy in targets.items():
             (head,) = solve({"zz": total[f"{name}/zz"], "zy": zy}, [_PENALTY], torch.float64)
@@ -74,9 +74,9 @@ def summarise(
 ) -> dict[str, dict[str, float]]:
     """Each probe's accuracy, beside that of `guessing` the commonest class or site."""
     by_site = np.bincount(list(labels.values()), [f["unit/counts"].sum() for f in fits.values()])
-    found = {}
+    scores = {}
     for kind, sizes in (("class", total["unit/counts"]), ("site", by_site)):
         if counts := select(hits, kind):
-            found[kind] = {name: float(right / count) for name, (right, count) in counts.items()}
-            found[kind]["guessing"] = float(sizes.max() / sizes.sum())
-    return found
+            scores[kind] = {name: float(right / count) for name, (right, count) in counts.items()}
+            scores[kind]["guessing"] = float(sizes.max() / sizes.sum())
+    return scores

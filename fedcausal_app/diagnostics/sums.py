@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.common.arrays import Arrays
-
 Floats = NDArray[Any]
 
 
@@ -36,9 +34,3 @@ def histogram(values: Floats, edges: Floats, least: int) -> Floats:
 def in_large_class(labels: NDArray[Any], least: int) -> NDArray[np.bool_]:
     """For each image, whether its class has at least `least` images."""
     return np.asarray(np.bincount(labels, minlength=1)[labels] >= least)
-
-
-def share(sums: Arrays, name: str) -> dict[str, float]:
-    """Turn the array (how many, of how many) into `{name: fraction}`. Empty without images."""
-    part, whole = sums.get(name, (0, 0))
-    return {name: float(part / whole)} if whole else {}

@@ -10,7 +10,8 @@ from fedcausal_app.experiment.alone import model_folders
 from fedcausal_app.experiment.answers import read_answers
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import set_aside
-from fedcausal_app.stored.run_folder import has_begun, read_result, record_failure, result_if_whole
+from fedcausal_app.stored.result import read_result, result_if_whole
+from fedcausal_app.stored.run_folder import has_begun, record_failure
 
 
 def attempt(run: Settings, threads: int, snapshot: Snapshot | None) -> None:

@@ -1,17 +1,15 @@
 """The score that tables and reports lead with: accuracy, or balanced where classes are uneven."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from fedcausal_app.common.names import name_key
 from fedcausal_app.evaluation.intervals import Estimate, wilson_interval
-from fedcausal_app.evaluation.metrics import EFFECTIVE
+from fedcausal_app.evaluation.metrics import EFFECTIVE, Metrics
+from fedcausal_app.stored.result import RunResult
 
 TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
 _UNEVEN = 1.5  # the largest class over the smallest
-
-Result = Mapping[str, Any]  # the content of a result.json
 
 
 def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
@@ -23,15 +21,16 @@ def leading_metric(class_counts: Iterable[Iterable[int]]) -> str:
     return "accuracy"
 
 
-def leading_metric_of(results: Iterable[Result]) -> str:
+def leading_metric_of(results: Iterable[RunResult]) -> str:
     """`leading_metric` for runs, from the classes of each test and of all sources together."""
     sets = []
     for result in results:
-        sets += [source_counts(result), *(counts_in_test(result, name) for name in result["tests"])]
+        sets.append(_source_counts(result, "train", "validation"))
+        sets += [counts_in_test(result, name) for name in result["tests"]]
     return leading_metric(sets)
 
 
-def source_counts(result: Result, splits: Iterable[str] = ("train", "validation")) -> list[int]:
+def _source_counts(result: RunResult, *splits: str) -> list[int]:
     """The images of each class at all sources together. A privacy mode gives only zeros."""
     counts: Counter[str] = Counter()
     for site in result["sites"].values():
@@ -41,7 +40,7 @@ def source_counts(result: Result, splits: Iterable[str] = ("train", "validation"
     return list(counts.values())
 
 
-def counts_in_test(result: Result, test: str) -> list[int]:
+def counts_in_test(result: RunResult, test: str) -> list[int]:
     """The test's images of each class that the model knows."""
     known = set(map(name_key, result["classes"]))
     targets = (site for site in result["sites"].values() if site["role"] == "target")
@@ -49,12 +48,12 @@ def counts_in_test(result: Result, test: str) -> list[int]:
     return [count for name, count in counts.items() if name_key(name) in known]
 
 
-def with_interval(scores: Mapping[str, Any], metric: str, class_counts: list[int]) -> Estimate:
+def with_interval(scores: Metrics, metric: str, class_counts: Sequence[int] = ()) -> Estimate:
     """A score with Wilson's interval, at its effective sample size.
 
     Where the scores do not give that, it comes from the classes' counts.
     """
-    images = scores["count"]
+    images: float = scores["count"]
     present = [count for count in class_counts if count]
     if metric == "balanced_accuracy" and present:
         images = len(present) ** 2 / sum(1 / count for count in present)
@@ -62,17 +61,17 @@ def with_interval(scores: Mapping[str, Any], metric: str, class_counts: list[int
     return Estimate(scores[metric], *wilson_interval(scores[metric], images))
 
 
-def estimates_of(result: Result, metric: str) -> dict[str | None, Estimate]:
+def estimates_of(result: RunResult, metric: str) -> dict[str | None, Estimate]:
     """`with_interval` for a run's source validation, under `None`, and for each of its tests."""
-    found: dict[str | None, Estimate] = {}
+    estimates: dict[str | None, Estimate] = {}
     if validation := result["validation"]:
-        found[None] = with_interval(validation, metric, source_counts(result, ["validation"]))
+        estimates[None] = with_interval(validation, metric, _source_counts(result, "validation"))
     for name, scores in result["tests"].items():
-        found[name] = with_interval(scores, metric, counts_in_test(result, name))
-    return found
+        estimates[name] = with_interval(scores, metric, counts_in_test(result, name))
+    return estimates
 
 
-def unseen_tests(result: Result, source_p: Sequence[float]) -> list[str]:
+def unseen_tests(result: RunResult, source_p: Sequence[float]) -> list[str]:
     """The names of a run's out-of-distribution tests, whose images are unlike its sources'."""
     sites = result["sites"]
     sources = [site for site in sites.values() if site["role"] == "source"]

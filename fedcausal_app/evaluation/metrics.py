@@ -43,19 +43,18 @@ def score(
 
 def auc(log_probabilities: LogProbabilities, labels: Indices) -> float | None:
     """The mean one-against-rest area under the ROC curve; `None` if only one class occurs."""
+    from scipy.stats import mannwhitneyu  # slow to import
+
     present = np.unique(labels)
     if len(present) < 2:
         return None
-    odds = _log_odds(log_probabilities)
-    return float(np.mean([_area(odds[labels == c, c], odds[labels != c, c]) for c in present]))
-
-
-def _area(positives: NDArray[Any], negatives: NDArray[Any]) -> float:
-    """The area is the Mann-Whitney U for each pair. It is quicker so than by `roc_auc_score`."""
-    from scipy.stats import mannwhitneyu  # slow to import
-
-    samples = (np.sort(one).astype(np.float64) for one in (positives, negatives))
-    return float(mannwhitneyu(*samples, method="asymptotic")[0] / len(positives) / len(negatives))
+    odds, areas = _log_odds(log_probabilities), []
+    for label in present:  # the area is the Mann-Whitney U per pair: quicker than `roc_auc_score`
+        sides = labels == label, labels != label
+        positives, negatives = (np.sort(odds[side, label]).astype(np.float64) for side in sides)
+        u = mannwhitneyu(positives, negatives, method="asymptotic")[0]
+        areas.append(u / len(positives) / len(negatives))
+    return float(np.mean(areas))
 
 
 def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
@@ -76,9 +75,8 @@ def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
 def effective_counts(labels: Indices, units: Indices | None) -> Metrics:
     """Kish's effective sample size of each accuracy, in which a patient's images count as one."""
     numbers = np.arange(len(labels)) if units is None else np.unique(units, return_inverse=True)[1]
-    weights = np.ones(len(labels)), 1 / np.bincount(labels)[labels]
-    by_unit = (np.bincount(numbers, one) for one in weights)
-    sizes = (round(float(one.sum() ** 2 / (one @ one)), 3) for one in by_unit)
+    by_unit = np.bincount(numbers), np.bincount(numbers, 1 / np.bincount(labels)[labels])
+    sizes = (round(float(weights.sum() ** 2 / (weights @ weights)), 3) for weights in by_unit)
     return dict(zip(EFFECTIVE.values(), sizes, strict=True))
 
 

@@ -1,18 +1,21 @@
-"""Results as text: rows of scores, and tables for a terminal."""
+"""Results as text: rows of scores, and tables for a terminal, Markdown and a notebook."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from fedcausal_app.common.names import printable
-from fedcausal_app.evaluation.headline import Result, leading_metric_of
+from fedcausal_app.common.names import counted, printable
+from fedcausal_app.evaluation.headline import leading_metric_of
+from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES
+from fedcausal_app.stored.result import ModelScores, RunResult
 
-Rows = Sequence[tuple[str, Mapping[str, Any]]]  # each row's name and scores
+ScoreRows = Sequence[tuple[str, Metrics]]  # each row's name and scores
 
 ALL = "all tests"
 FORECAST_BASIS = "the sources' mean, each under a closed form fitted without it"
@@ -52,15 +55,30 @@ def percent(value: float | None) -> str:
 
 def markdown_table(grid: Sequence[Sequence[str]]) -> str:
     """A header and its rows as Markdown. All columns but the first align right."""
-    header, *rows = ("|" + "".join(map(_markdown_cell, line)) for line in grid)
+    header, *rows = (
+        "|" + "".join(f" {as_markdown(cell)} |" if cell else " |" for cell in row) for row in grid
+    )
     return "\n".join([header, "|---" + "|--:" * (len(grid[0]) - 1) + "|", *rows])
 
 
-def _markdown_cell(text: str) -> str:
-    return f" {as_markdown(text)} |" if text else " |"
+def html_table(grid: Sequence[Sequence[str]], title: str = "") -> str:
+    """A header and its rows as HTML. All text is escaped."""
+    rows = (_elements("td" if number else "th", row) for number, row in enumerate(grid))
+    return f"<table>{_elements('caption', [title])}<tr>{'</tr><tr>'.join(rows)}</tr></table>"
 
 
-def score_grid(rows: Rows, headings: Mapping[str, str], first: Sequence[str]) -> list[list[str]]:
+def html_sentences(sentences: Iterable[str]) -> str:
+    """A paragraph for each sentence."""
+    return _elements("p", sentences)
+
+
+def _elements(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{escape(printable(text))}</{tag}>" for text in texts)
+
+
+def score_grid(
+    rows: ScoreRows, *first: str, headings: Mapping[str, str] = _METRICS
+) -> list[list[str]]:
     """A header and a line for each row. The metrics in `first` lead, and empty ones are dropped."""
     known = {key for _, scores in rows for key, value in scores.items() if value is not None}
     columns = {key: headings[key] for key in [*first, *headings] if key in known}
@@ -70,31 +88,29 @@ def score_grid(rows: Rows, headings: Mapping[str, str], first: Sequence[str]) ->
     return grid
 
 
-def metrics_grid(scores: Rows, lead: str) -> list[list[str]]:
-    """A grid of the metrics that any row has. `lead` comes first, then its zero-shot value."""
-    return score_grid(scores, _METRICS, [lead, "zero_shot"])
+def scores_of(result: RunResult, model: ModelScores | None = None) -> ScoreRows:
+    """A run's rows: its source validation, unless that is withheld, and then each test.
+
+    They are those of the kept model, unless another `model` in the result is given.
+    """
+    model, adapted = model or result, ", adapted" if result["adapted"] else ""
+    tests = [(f"test {name}{adapted}", metrics) for name, metrics in model["tests"].items()]
+    return [("source validation", model["validation"]), *tests] if model["validation"] else tests
 
 
-def scores_of(result: Result) -> Rows:
-    """A run's rows: its source validation, unless that is withheld, and then each test."""
-    adapted = ", adapted" if result.get("adapted") else ""
-    tests = [(f"test {name}{adapted}", metrics) for name, metrics in result["tests"].items()]
-    return [("source validation", result["validation"]), *tests] if result["validation"] else tests
-
-
-def scores_alone(result: Result) -> Rows:
-    """Each source's own rows, in a run whose sources trained alone. Otherwise empty."""
+def scores_alone(result: RunResult) -> ScoreRows:
+    """Each source's rows, in a run whose sources trained alone. Otherwise empty."""
     return [
         (f"{site} alone: {name}", scores)
-        for site, own in result.get("alone", {}).items()
-        for name, scores in scores_of(own | {"adapted": result["adapted"]})
+        for site, model in result.get("alone", {}).items()
+        for name, scores in scores_of(result, model)
     ]
 
 
-def describe_kept(result: Result) -> str:
+def describe_kept(result: RunResult) -> str:
     """Which model the scores belong to, such as "kept round 7 of 10"."""
     if "alone" in result:
-        return f"the mean over {len(result['alone'])} sites alone"
+        return f"the mean over {counted(len(result['alone']), 'site')} alone"
     return f"kept round {result['selected_round']} of {result['rounds']}"
 
 
@@ -108,9 +124,9 @@ def describe_backbone(name: str, trained_part: str) -> str:
     return forms.get(trained_part, "{}").format(name)
 
 
-def describe_forecast(result: Result) -> str | None:
+def describe_forecast(result: RunResult) -> str | None:
     """What to expect at a new site, in a sentence. `None` if no source could be left out."""
-    if not (forecast := result.get("forecast")):
+    if not (forecast := result["forecast"]):
         return None
     return (
         f"At a new site, expect about {forecast['score']:.0%} {SCORE_NAMES[forecast['by']]}: "
@@ -118,24 +134,24 @@ def describe_forecast(result: Result) -> str | None:
     )
 
 
-def results_grid(result: Result) -> tuple[str, list[list[str]]]:
+def results_grid(result: RunResult) -> tuple[str, list[list[str]]]:
     """The title and the grid of a run's scores."""
     lead = leading_metric_of([result])
     rows = scores_of(result)
     if "zero_shot" in result:
-        base = dict(scores_of(result["zero_shot"] | {"adapted": result["adapted"]}))
-        rows = [(name, {**own, "zero_shot": base.get(name, {}).get(lead)}) for name, own in rows]
+        base = dict(scores_of(result, result["zero_shot"]))
+        rows = [(name, {**row, "zero_shot": base.get(name, {}).get(lead)}) for name, row in rows]
     title = f"{result['method']}, {describe_kept(result)}"
-    return title, metrics_grid([*rows, *scores_alone(result)], lead)
+    return title, score_grid([*rows, *scores_alone(result)], lead, "zero_shot")
 
 
-def results_table(result: Result) -> Table:
+def results_table(result: RunResult) -> Table:
     """The table that is printed when a run ends."""
     title, (header, *lines) = results_grid(result)
     scores = table(header, lines, title)
     if not result["tests"]:
         scores.caption = "No target was held out, so nothing here measures an unseen site."
-    if privacy := result.get("privacy"):
+    if privacy := result["privacy"]:
         scores.caption = f"{describe_privacy(privacy)} Validation scores are withheld."
     return scores
 

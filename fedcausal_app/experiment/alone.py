@@ -11,7 +11,8 @@ from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.experiment.resuming import finished_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import json_sha256
-from fedcausal_app.stored.run_folder import has_begun, read_result
+from fedcausal_app.stored.result import read_result
+from fedcausal_app.stored.run_folder import has_begun
 
 RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it resumes
 
@@ -35,7 +36,7 @@ def train_each_alone(
         if event["event"] in ("status", "round", "job"):  # their warnings are gathered below
             report(event)
 
-    results = {}
+    results: dict[str, Mapping[str, Any]] = {}
     for site in sources:
         folder = folder_of(Path(settings.out), site)
         own = {"method": settings.algorithm, "base_method": "auto", "alone": site, "report": False}
@@ -58,7 +59,10 @@ def train_each_alone(
         "tests": {name: _mean_test([one["tests"][name] for one in found]) for name in names},
         "absent_targets": sorted({name for one in found for name in one["absent_targets"]}),
         "alone": {site: {key: one[key] for key in kept} for site, one in results.items()},
+        "undelivered": [],
         "choices": {},
+        "forecast": None,
+        "calibrated": all(one["calibrated"] for one in found),
         "skipped": list(dict.fromkeys(text for one in found for text in one["skipped"])),
         "warnings": [text for one in found for text in one["warnings"]],
         "seconds": round(sum(one["seconds"] for one in found), 1),

@@ -6,12 +6,12 @@ from pathlib import Path
 from fedcausal_app.clients.simulated import simulated_runtime
 from fedcausal_app.common.arrays import Arrays, join, select
 from fedcausal_app.errors import DamagedFileError
-from fedcausal_app.evaluation.resampling import Answers
+from fedcausal_app.evaluation.intervals import Answers
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.resuming import stored_settings
 from fedcausal_app.planning.plan import make_plan
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
-from fedcausal_app.stored.run_folder import read_result
+from fedcausal_app.stored.result import read_result
 
 FILE = "answers.safetensors"
 Scored = tuple[str, str]  # ("test", its name) or ("validation", a source)

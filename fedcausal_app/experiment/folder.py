@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from fedcausal_app.evaluation.display import html_sentences, html_table
-from fedcausal_app.evaluation.tables import describe_forecast, results_grid
-from fedcausal_app.stored.run_folder import read_result
+from fedcausal_app.evaluation.tables import (
+    describe_forecast,
+    html_sentences,
+    html_table,
+    results_grid,
+)
+from fedcausal_app.stored.result import RunResult, read_result
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Run:
     folder: Path
 
     @property
-    def result(self) -> dict[str, Any]:
+    def result(self) -> RunResult:
         """The content of `result.json`."""
         return read_result(self.folder)
 

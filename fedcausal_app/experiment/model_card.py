@@ -1,15 +1,17 @@
 """The model card: the `README.md` in a model's folder."""
 
+from fedcausal_app.common.names import counted
 from fedcausal_app.evaluation import tables
-from fedcausal_app.evaluation.headline import TITLES, Result, leading_metric_of
+from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
 from fedcausal_app.evaluation.tables import as_markdown, describe_privacy
+from fedcausal_app.stored.result import RunResult
 
 _MOST_CLASSES = 50
 
 
-def model_card(result: Result, class_counts: list[int]) -> str:
+def model_card(result: RunResult, class_counts: list[int]) -> str:
     """The card as Markdown. It names no path, and gives no count that a privacy mode withholds."""
-    sources = sum(site["role"] == "source" for site in result["sites"].values())
+    sources = counted(sum(site["role"] == "source" for site in result["sites"].values()), "site")
     privacy = result["privacy"]
     backbone, is_local, _ = result["backbone"].partition("local-dir:")
     if is_local:
@@ -21,7 +23,9 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         classes = [f"{name} ({n:,})" for name, n in zip(classes, class_counts, strict=True)]
     if len(classes) > _MOST_CLASSES:
         classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES:,} more"]
-    scores = tables.score_grid(tables.scores_of(result), TITLES, [leading_metric_of([result])])
+    scores = tables.score_grid(
+        tables.scores_of(result), leading_metric_of([result]), headings=TITLES
+    )
     lines = [
         "# Image classifier",
         "",
@@ -31,7 +35,7 @@ def model_card(result: Result, class_counts: list[int]) -> str:
         "",
         "## Data",
         "",
-        f"{sources} site(s) trained" + ("." if privacy else f", on {sum(class_counts):,} images."),
+        f"{sources} trained" + ("." if privacy else f", on {sum(class_counts):,} images."),
         f"It holds the data of: {', '.join(map(as_markdown, result['trained_on']))}.",
         f"Classes: {', '.join(classes)}.",
         "",
@@ -54,5 +58,5 @@ def model_card(result: Result, class_counts: list[int]) -> str:
     if result["calibrated"]:
         lines.append("- Its confidence is calibrated on the sources, and often too high elsewhere.")
     if warnings := len(result["warnings"]):
-        lines.append(f"- Its run gave {warnings} warning(s). See the run's report.")
+        lines.append(f"- Its run gave {counted(warnings, 'warning')}. See the run's report.")
     return "\n".join(lines) + "\n"

@@ -14,12 +14,8 @@ from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, IF_TUNED, LOCAL_ENGINES
 from fedcausal_app.settings.trust import check_code_of
 from fedcausal_app.stored.files import damaged, read_json
-from fedcausal_app.stored.run_folder import (
-    as_stored,
-    command_to_remove,
-    read_config,
-    result_if_whole,
-)
+from fedcausal_app.stored.result import RunResult, result_if_whole
+from fedcausal_app.stored.run_folder import as_stored, command_to_remove, read_config
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
 CHANGEABLE: tuple[str, ...] = (
@@ -81,7 +77,7 @@ def with_changes(given: Mapping[str, Any], settings: Settings) -> dict[str, Any]
     return {key: changed.get(key.removeprefix(f"{IF_TUNED}."), one) for key, one in given.items()}
 
 
-def finished_result(settings: Settings) -> dict[str, Any] | None:
+def finished_result(settings: Settings) -> RunResult | None:
     """The run's result, unless there is more to do."""
     result = result_if_whole(Path(settings.out))
     is_finished = result and result["rounds"] == settings.rounds
@@ -95,7 +91,8 @@ def check_resumable(settings: Settings) -> None:
     checkpoint, rounds = folder / "checkpoint", folder / "rounds.jsonl"
     needed = {}
     if settings.method == "local":
-        for site in (result_if_whole(folder) or {}).get("alone", ()):
+        result = result_if_whole(folder)
+        for site in result.get("alone", ()) if result else ():
             needed[folder / "alone" / folder_name(site) / "config.yaml"] = f"the run of {site!r}"
     elif (rounds.exists() and rounds.stat().st_size) or any(
         (folder / name).exists() for name in ("result.json", "model")

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.serverapp import Grid
 
@@ -24,6 +24,7 @@ from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import IF_TUNED, OWN
 from fedcausal_app.stored.files import atomic, write_json
+from fedcausal_app.stored.result import RunResult
 from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
 
@@ -102,7 +103,7 @@ def run_experiment(
 def write_report(settings: Settings) -> None:
     """Write the run's report.html, if it wants one. A failure is only a warning."""
     if settings.report:
-        from fedcausal_app.experiment.reporting import report_during_run, report_quietly
+        from fedcausal_app.experiment.reports import report_during_run, report_quietly
 
         report_quietly(report_during_run, Path(settings.out))
 
@@ -174,7 +175,8 @@ def _result_of(
     }
     if settings.method != "local":
         with atomic(folder.path / "model" / "README.md") as scratch:
-            scratch.write_text(model_card(result, federation.class_counts), encoding="utf-8")
+            card = model_card(cast(RunResult, result), federation.class_counts)
+            scratch.write_text(card, encoding="utf-8")
     return result
 
 

@@ -12,7 +12,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.inference import model_files
 from fedcausal_app.server.warm_start import WarmStart
-from fedcausal_app.stored.run_folder import read_result, source_domains
+from fedcausal_app.stored.result import read_result
 
 UNRECORDED = "an earlier model's sites"
 
@@ -49,7 +49,7 @@ def trained_on(description: Path) -> list[str]:
     if names := model_files.read_description(description).get("trained_on"):
         return list(names)
     with suppress(InputError):
-        return source_domains(read_result(description.parent.parent))
+        return read_result(description.parent.parent)["trained_on"]
     return [UNRECORDED]
 
 

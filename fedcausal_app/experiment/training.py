@@ -62,7 +62,6 @@ def train_and_test(
         ask if policy.allows(AnalysisSums) else None,
         is_pooled,
         settings.threads,
-        settings.compatibility,
     )
     analysis.of_sources()
 

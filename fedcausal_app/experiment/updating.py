@@ -17,7 +17,8 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 from fedcausal_app.settings.trust import check_code_of
-from fedcausal_app.stored.run_folder import as_stored, read_config, read_result
+from fedcausal_app.stored.result import read_result
+from fedcausal_app.stored.run_folder import as_stored, read_config
 
 # `update` sets some of these itself, and the run's other settings follow from the rest.
 _FIXED = {"domains", "sites", "start-from", "continuation", "compatibility", "preset"}
@@ -42,7 +43,7 @@ def updated_settings(
         raise InputError(f"An update cannot change {fixed[0]!r}. Start a new run for that.")
     # A run that lost its quorum to a revoked site has no result, and can be updated all the same.
     origin = load_origin(run / "checkpoint")
-    sites = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
+    sites: dict[str, Any] = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
     given = as_stored(origin.given or _before_its_choices(stored, sites))
     settings = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))

@@ -13,14 +13,14 @@ from fedcausal_app.datasets.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
-from fedcausal_app.inference.calibrating import (
+from fedcausal_app.inference.goals import Goals
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.recalibration import (
     assign_roles,
     check_count,
     familiar_at_site,
     fit_site,
 )
-from fedcausal_app.inference.goals import Goals
-from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
 from fedcausal_app.stored.arrays import write_arrays
@@ -34,7 +34,7 @@ def check_out(out: Path, model: Path) -> None:
     is_empty = out.is_dir() and not any(out.iterdir()) and out.resolve() != Path.cwd()
     if os.path.lexists(out) and not is_empty:
         raise InputError(f"{out} exists. Give another --out.")
-    around = next(one for one in out.resolve().parents if one.exists())
+    around = next(parent for parent in out.resolve().parents if parent.exists())
     if not (around.is_dir() and os.access(around, os.W_OK)):
         raise InputError(f"Cannot make a folder in {around}. Give another --out.")
     if out.resolve().is_relative_to(folder := model_files.find_description(model).parent.resolve()):
@@ -83,7 +83,7 @@ def _copy_weights_and_code(old: Path, new: Path) -> None:
 def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str, Any]:
     """The promises hold only for images that are read and encoded as these were."""
     skipped = [
-        one for one in model.skipped if not one.startswith((NOT_CALIBRATED, NO_UNFAMILIAR_FLAG))
+        text for text in model.skipped if not text.startswith((NOT_CALIBRATED, NO_UNFAMILIAR_FLAG))
     ]
     if not familiar:
         skipped.append(f"{NO_UNFAMILIAR_FLAG}: it was calibrated on too few.")

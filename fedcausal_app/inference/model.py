@@ -23,12 +23,16 @@ from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.seen import find_seen, read_seen
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.evaluation.display import html_sentences
+from fedcausal_app.evaluation.tables import html_sentences
 from fedcausal_app.inference import model_files
-from fedcausal_app.inference.evaluating import Evaluation, evaluation_of
-from fedcausal_app.inference.labelled import Labelled
-from fedcausal_app.inference.labelled_files import LabelledFiles, identify, list_labelled
-from fedcausal_app.inference.reading import Read, Source, each_image, read_each
+from fedcausal_app.inference.inputs import ImageSource, Read, each_image, read_each
+from fedcausal_app.inference.labelled_images import (
+    LabelledFiles,
+    LabelledOutputs,
+    identify,
+    list_labelled,
+)
+from fedcausal_app.inference.scores import Evaluation, evaluation_of
 from fedcausal_app.models import is_published
 from fedcausal_app.models.adaptation import describe_adaptation
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
@@ -177,11 +181,11 @@ class Model:
             tell("note", text)
         return files
 
-    def stream_sources(self, images: Iterable[Source]) -> Iterator[Prediction]:
+    def stream_sources(self, images: Iterable[ImageSource]) -> Iterator[Prediction]:
         """`stream`, for single images only. A file that is missing gets an `error`."""
         return (replace(found, features=None) for _, found in self.examine(self.read(images)))
 
-    def read(self, images: Iterable[Source]) -> Iterator[Read]:
+    def read(self, images: Iterable[ImageSource]) -> Iterator[Read]:
         """Decode images as this model takes them."""
         return read_each(iter(images), self.reader, self.preprocessing)
 
@@ -273,7 +277,7 @@ class Model:
         seen = list(read_seen(self.seen_folder)) if self.seen_folder else []
         return identify(listed, self.settings, self.classes, self.reader, seen)
 
-    def examine_labelled(self, files: LabelledFiles, with_features: bool = True) -> Labelled:
+    def examine_labelled(self, files: LabelledFiles, with_features: bool = True) -> LabelledOutputs:
         """The model's outputs for labelled files."""
         logs, features, is_adapted = [], [], False
         job = Job("Predicting", len(files))
@@ -285,4 +289,4 @@ class Model:
             features.append(found.features if with_features else ())
             is_adapted = found.adapted
         outputs = np.array(logs), np.array(features)
-        return Labelled(*outputs, files.labels, files.units, files.has_groups, is_adapted)
+        return LabelledOutputs(*outputs, files.labels, files.units, files.has_groups, is_adapted)

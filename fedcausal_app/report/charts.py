@@ -136,8 +136,10 @@ def bars(
         handles = []
         thickness = 0.8 / len(kinds)
         for index, kind in enumerate(kinds):
-            found = [(row, one[kind]) for row, one in enumerate(groups.values()) if kind in one]
-            rows, values = np.array(found).T
+            cells = [
+                (row, group[kind]) for row, group in enumerate(groups.values()) if kind in group
+            ]
+            rows, values = np.array(cells).T
             reach = np.abs(np.array(list(spans.values())).T - values) if spans else None
             style = {"color": _style(index)["color"], "hatch": _HATCHES[index % len(_HATCHES)]}
             rows += (index + 0.5) * thickness - 0.4
@@ -160,8 +162,8 @@ def bars(
 
 def whiskers(title: str, how: str, estimates: Mapping[str, Estimate], unit: str, key: str) -> Chart:
     """A bar for each estimate, with its interval. `key` names the bars' values in the numbers."""
-    values = {name: {key: one.value} for name, one in estimates.items()}
-    spans = {name: (one.low, one.high) for name, one in estimates.items()}
+    values = {name: {key: score.value} for name, score in estimates.items()}
+    spans = {name: (score.low, score.high) for name, score in estimates.items()}
     return bars(title, how, values, unit, spans=spans)
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import yaml
 
-from fedcausal_app.common.events import tell
 from fedcausal_app.compatibility import FIRST
-from fedcausal_app.errors import DamagedFileError, InputError, as_run_error
+from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.stored.files import (
     FORMAT,
     atomic,
@@ -21,14 +20,11 @@ from fedcausal_app.stored.files import (
     damaged,
     locked,
     make_private,
-    read_json,
-    set_aside,
 )
 from fedcausal_app.stored.yaml_files import read_yaml
 
 _FILES = ("rounds.jsonl", "config.yaml", "result.json", "analysis.json")
 _CONTENT = (*_FILES, "checkpoint", "model", "sites", "alone", "seen")
-_RESULT_KEYS = ("rounds", "selected_round", "validation", "tests", "classes", "sites", "warnings")
 REQUESTED = "requested.yaml"  # stands for config.yaml until the roll call has ended
 _REQUEST_MARK = "# The settings of a fedcausal run that has not begun.\n"
 _LOCK_SECONDS = 10  # a killed run's processes take a moment to end
@@ -42,31 +38,6 @@ def has_begun(folder: Path) -> bool:
 def files_of_run(folder: Path) -> list[Path]:
     """The files that a run has written in the folder, apart from its report."""
     return [path for name in _CONTENT for path in (folder / name, *(folder / name).rglob("*"))]
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """The content of the run's `result.json`. Raises `DamagedFileError` if it is not whole."""
-    result = read_json(folder / "result.json")
-    if missing := [key for key in _RESULT_KEYS if key not in result]:
-        raise damaged(folder / "result.json", ValueError(f"it lacks {missing[0]!r}"))
-    return result
-
-
-def source_domains(result: Mapping[str, Any]) -> list[str]:
-    """The domains whose images trained in a run."""
-    return sorted({site["domain"] for site in result["sites"].values() if site["role"] == "source"})
-
-
-def result_if_whole(folder: Path) -> dict[str, Any] | None:
-    """The run's result, if it has one. A damaged one is set aside, so that it is made again."""
-    if not (folder / "result.json").exists():
-        return None
-    try:
-        return read_result(folder)
-    except DamagedFileError:
-        aside = set_aside(folder / "result.json")
-        tell("warning", f"The run's result.json was damaged, and is set aside as {aside}.")
-        return None
 
 
 def record_failure(folder: Path, error: Exception) -> None:
@@ -117,17 +88,6 @@ def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     return records
-
-
-def validation_by_site(
-    result: Mapping[str, Any], records: Sequence[Mapping[str, Any]]
-) -> dict[str, Any]:
-    """Each source's own validation scores of the kept model, where the server knows them."""
-    if "alone" in result:
-        logs = result["alone"]
-    else:
-        logs = next(one["sites"] for one in records if one["round"] == result["selected_round"])
-    return {site: log["validation"] for site, log in logs.items() if "validation" in log}
 
 
 def _write_settings(path: Path, settings: Mapping[str, Any]) -> None:

@@ -41,7 +41,7 @@ def test_inspect(leaky, capsys, monkeypatch):
     assert duplicates["repeats"] == {"yellow": 1}
     assert [list(one) for one in duplicates["conflicts"]] == [["two", "zero"]]
     output = call_main(capsys, monkeypatch, "inspect", leaky)[1]
-    assert "7 of the 67 images of blue also stand in grey." in output
+    assert "7 of the 67 images of blue also appear in grey." in output
     assert "yellow lacks one." in output
 
 

@@ -11,7 +11,6 @@ from support import QUICK, call_main, rounds_of
 
 import fedcausal_app
 from fedcausal_app.diagnostics.errors import is_guessing
-from fedcausal_app.report.charts import Chart
 
 KEYS = {"auto": "balanced_accuracy", "accuracy": "accuracy", "auc": "auc"}
 
@@ -51,7 +50,6 @@ def test_the_closed_form_chooses_by_the_same_score(rare, by, is_secure):
 
 
 def test_a_model_of_one_answer_gets_warnings_and_balanced_accuracy_leads(rare, capsys, monkeypatch):
-    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
     run = fedcausal_app.run(**rare | {"report": True, "progress": True}, method="fedavg")
     output = capsys.readouterr().out
     for fault in ("never predicts 'rare'", "is no better than guessing"):

@@ -63,7 +63,7 @@ def test_code_in_the_folder_runs_only_when_trusted(trained, domains, capsys, mon
     status, _, errors = call_main(capsys, monkeypatch, *words)
     assert (status, "--trust-code" in errors, marker.exists()) == (2, True, False)
     if words[0] == "export":  # which is slow, and has its own tests
-        monkeypatch.setattr("fedcausal_app.inference.exporting.FILTERS", {})
+        monkeypatch.setattr("fedcausal_app.inference.export.FILTERS", {})
     status, _, errors = call_main(capsys, monkeypatch, *words, "--trust-code")
     assert (status, marker.exists()) == (2 if words[0] == "export" else 0, True), errors
 

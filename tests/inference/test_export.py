@@ -59,6 +59,6 @@ def test_onnx_agrees_without_torch(kind, trained, on_clip, domains, capsys, monk
 
 def test_the_model_card_gives_counts_and_results_but_no_path(trained, domains):
     card = (trained.folder / "model" / "README.md").read_text()
-    assert "2 site(s) trained, on 96 images." in card
+    assert "2 sites trained, on 96 images." in card
     assert f"| test blue | {trained.result['tests']['blue']['accuracy']:.1%} |" in card
     assert str(domains) not in card

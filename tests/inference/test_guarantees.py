@@ -9,13 +9,11 @@ from scipy.stats import beta, binomtest
 from sklearn.linear_model import LogisticRegression
 
 from fedcausal_app import InputError
-from fedcausal_app.evaluation.clinical import class_rates, proportion
-from fedcausal_app.inference import guarantees
-from fedcausal_app.inference.calibrating import assign_roles, fit_site
-from fedcausal_app.inference.goals import Goals
-from fedcausal_app.inference.labelled import Labelled
-from fedcausal_app.inference.monitoring import energy_test
-from fedcausal_app.inference.refitting import corrected
+from fedcausal_app.evaluation.intervals import class_rates, proportion
+from fedcausal_app.inference.drift import energy_test
+from fedcausal_app.inference.goals import Goals, conformal_limit, sensitive_threshold
+from fedcausal_app.inference.labelled_images import LabelledOutputs
+from fedcausal_app.inference.recalibration import assign_roles, corrected, fit_site
 
 CLASSES = ["a", "b", "c"]
 
@@ -27,7 +25,7 @@ def site(count, seed, bias=(3, 0, 0), in_scores=1.5, in_features=0.0):
     logits = in_scores * np.eye(3)[labels] + rng.normal(size=(count, 3)) + bias
     features = in_features * np.eye(3, 12)[labels] + rng.normal(size=(count, 12)) + 3
     logs = log_softmax(logits, axis=1).astype(np.float32)
-    return Labelled(logs, features.astype(np.float32), labels, np.arange(count))
+    return LabelledOutputs(logs, features.astype(np.float32), labels, np.arange(count))
 
 
 @pytest.mark.parametrize(("count", "coverage"), [(50, 0.9), (99, 0.9), (41, 0.8), (200, 0.95)])
@@ -37,7 +35,7 @@ def test_sets_are_within_one_rank_of_mapies(count, coverage):
     mapie = SplitConformalClassifier(model, coverage, "lac", prefit=True)
     theirs = mapie.conformalize(held.features, held.labels).predict_set(new.features)[1][..., 0]
     scores = model.predict_proba(held.features)[np.arange(count), held.labels]
-    limit = guarantees.conformal_limit(scores, coverage)
+    limit = conformal_limit(scores, coverage)
     probabilities = model.predict_proba(new.features)
     # MAPIE rounds its quantile up, which can take the next score.
     below = max(scores[scores < limit], default=limit)
@@ -46,7 +44,7 @@ def test_sets_are_within_one_rank_of_mapies(count, coverage):
 
 @pytest.mark.parametrize("count", [59, 60, 93, 200])
 def test_the_threshold_is_the_highest_that_keeps_its_confidence(count):
-    rank = guarantees.sensitive_threshold(np.arange(1, count + 1), 0.95, 0.95)
+    rank = sensitive_threshold(np.arange(1, count + 1), 0.95, 0.95)
     # The share of positives below the k-th lowest of n has the law Beta(k, n + 1 - k).
     assert beta.cdf(0.05, rank, count + 1 - rank) >= 0.95 > beta.cdf(0.05, rank + 1, count - rank)
 

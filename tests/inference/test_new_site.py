@@ -79,7 +79,7 @@ def test_predict_evaluate_and_onnx_carry_the_threshold_and_the_sets(calibrated, 
     [
         (
             "--positive two --sensitivity 0.95",
-            "needs 59 image(s) of 'two', and there are 20. Label 39",
+            "needs 59 images of 'two', and there are 20. Label 39",
         ),
         ("--positive tow --sensitivity 0.5", "'two'"),
         ("--sensitivity 0.9", "together"),

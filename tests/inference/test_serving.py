@@ -22,7 +22,7 @@ from support import CLASSES, OFFLINE, call_main, contents, noise, save_image
 from tritonclient.utils import InferenceServerException
 
 import fedcausal_app
-from fedcausal_app.inference.serving import connection, guard
+from fedcausal_app.inference.serving import guard
 from fedcausal_app.inference.serving.routes import create_app
 
 TOKEN = "0123456789abcdef"
@@ -81,6 +81,7 @@ def test_dicom_is_read_as_predict_reads_it(client, model):
 def test_tritons_client_can_use_it(server, model, domains):
     client, paths = triton.InferenceServerClient(server), sorted(domains.glob("blue/*/00.png"))
     assert (client.is_server_live(), client.is_model_ready("cells")) == (True, True)
+    assert client.get_server_metadata()["version"] == fedcausal_app.__version__
     described = client.get_model_metadata("cells", headers={**HEADERS})
     files = np.array([path.read_bytes() for path in paths], object)
     forms = [
@@ -169,11 +170,11 @@ def test_without_a_token_only_this_machine_is_served(model, domains, capsys, mon
 
 
 def test_idle_and_half_sent_connections_are_closed(model, monkeypatch):
-    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.3)
+    monkeypatch.setattr(guard, "HEAD_SECONDS", 0.3)
     monkeypatch.setattr(guard, "BODY_SECONDS", 0.3)
     head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n"
     health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
-    server = uvicorn.Server(uvicorn.Config(create_app(model), http=connection.TimedConnection))
+    server = uvicorn.Server(uvicorn.Config(create_app(model), http=guard.TimedConnection))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         pool.submit(server.run, [listener])
         try:

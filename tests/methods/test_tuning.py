@@ -12,7 +12,7 @@ from support import QUICK, TappedGrid, final_hash, rounds_of, run_on_grid, weigh
 import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.arrays import select
-from fedcausal_app.inference.exporting import export_onnx
+from fedcausal_app.inference.export import export_onnx
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.tuning import TunedBackbone

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_image
 from support import command
 
 from fedcausal_app.comparison.running import Comparison
-from fedcausal_app.experiment.previewing import SIGLIP_VIEW
+from fedcausal_app.experiment.preview import SIGLIP_VIEW
 
 METHODS = ["zero-shot", "fedclip", "promptfl", "faa-clip", "caufed-clip", "fedcausal"]
 

@@ -15,7 +15,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.report.charts import Chart
 
 CLASS, SITE, FILE = "<img src=x onerror=alert(1)>", "_<b>$a^{$", "<script>alert(2)<.png"
 
@@ -172,8 +171,7 @@ def test_tensorboard_gets_each_round_once():
     assert max(one.value for one in scalars) == pytest.approx(run.result["validation"]["accuracy"])
 
 
-def test_it_counts_only_tested_images_and_keeps_what_is_not_its_own(domains, monkeypatch):
-    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
+def test_it_counts_only_tested_images_and_keeps_what_is_not_its_own(domains):
     data = Path(shutil.copytree(domains, "data"))
     shutil.copytree(data / "grey", data / "blue" / "unknown")
     run = fedcausal_app.run(

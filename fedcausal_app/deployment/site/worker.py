@@ -43,7 +43,7 @@ def _watch(node: int, note: Path, address: str) -> None:
 def _score_and_report(folder: Path, runtime: "SiteRuntime") -> None:
     """Score a model that has arrived on the site's held-out images. Nothing of this leaves."""
     from fedcausal_app.datasets.one_site import OneSite
-    from fedcausal_app.experiment.reporting import report_at_site, report_quietly
+    from fedcausal_app.experiment.reports import report_at_site, report_quietly
     from fedcausal_app.inference.model_files import read_as_at_site
 
     assert isinstance(runtime.data, OneSite)

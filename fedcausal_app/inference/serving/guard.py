@@ -5,8 +5,10 @@ import ipaddress
 import secrets
 
 from fastapi import HTTPException, Request
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_BYTES = 64 * 2**20
+HEAD_SECONDS = 10.0  # that a client may take to send a request's head
 BODY_SECONDS = 10.0  # that an upload may pause for, or fall behind the slowest rate
 _SLOWEST_RATE = 2**15  # bytes a second
 _TOO_LARGE = f"The body is over {MOST_BYTES // 2**20} MB. Send a smaller image."
@@ -51,3 +53,35 @@ async def read_body(request: Request) -> bytes:
         text = "The upload stalled. Send it again."
         raise HTTPException(408, text, {"Connection": "close"}) from None
     return bytes(body)
+
+
+class TimedConnection(H11Protocol):
+    """An HTTP connection that is closed if its client is slow to send a request's head.
+
+    Uvicorn's own timeout starts only after a response, and any byte cancels it.
+    """
+
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(HEAD_SECONDS, self._close_if_idle)
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(HEAD_SECONDS, self._close_if_idle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        if self.cycle and self.cycle.more_body:  # a stop does not wait for an upload
+            self.transport.abort()
+        else:
+            super().shutdown()
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.abort()

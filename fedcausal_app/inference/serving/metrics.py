@@ -1,54 +1,47 @@
 """What a server tells Prometheus. It keeps the latest images' features, and no image."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.process_collector import ProcessCollector
 
-from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.monitoring import (
-    LEAST_IMAGES,
-    STUCK_SHARE,
-    Seen,
+from fedcausal_app.diagnostics.sums import Floats
+from fedcausal_app.inference.drift import (
     can_monitor,
+    is_testable,
     measure_drift,
     one_for_each_patient,
     stuck_share,
 )
-from fedcausal_app.inference.reading import Read
+from fedcausal_app.inference.inputs import Read
+from fedcausal_app.inference.model import Model, Prediction
 
 _WINDOW = 200  # images
 
 
-class Metrics:
+class ServerMetrics:
     """One server's counters, in a registry of their own."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._registry = model, CollectorRegistry()
         ProcessCollector(registry=self._registry)
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"fedcausal_{name}", text, labels, registry=self._registry)
-
-        self._predictions = counter("predictions", "Images, by their label.", "label")
-        self._unfamiliar = counter("unfamiliar", "Images that the model flagged.")
-        self._batches = counter("batches", "Passes of the model.")
-        self.responses = counter("responses", "Answers to requests for a prediction.", "status")
-        self.seconds = Histogram(
-            "fedcausal_request_seconds", "The time of such a request.", registry=self._registry
-        )
-        self._drift, self._distance, self._window = (
-            Gauge(f"fedcausal_{name}", text, registry=self._registry)
-            for name, text in (
-                ("drift", "1 if the latest images have drifted, and NaN while that is not known."),
-                ("drift_distance", "How far: 0 is no difference."),
-                ("drift_images", "How many images these two are of."),
-            )
-        )
+        common: dict[str, Any] = {"namespace": "fedcausal", "registry": self._registry}
+        self._predictions = Counter("predictions", "Images, by their label.", ["label"], **common)
+        self._unfamiliar = Counter("unfamiliar", "Images that the model flagged.", **common)
+        self._batches = Counter("batches", "Passes of the model.", **common)
+        text = "Answers to requests for a prediction."
+        self.responses = Counter("responses", text, ["status"], **common)
+        self.seconds = Histogram("request_seconds", "The time of such a request.", **common)
+        text = "1 if the latest images have drifted, and NaN while that is not known."
+        self._drift = Gauge("drift", text, **common)
+        self._distance = Gauge("drift_distance", "How far: 0 is no difference.", **common)
+        self._window = Gauge("drift_images", "How many images these two are of.", **common)
         for name in model.classes:
             self._predictions.labels(name)
-        self._latest: deque[tuple[Read, Seen]] = deque(maxlen=_WINDOW)
+        self._latest: deque[tuple[Read, Floats]] = deque(maxlen=_WINDOW)
 
     def observe(self, batch: Sequence[tuple[Read, Prediction]]) -> None:
         """Count a batch."""
@@ -57,18 +50,16 @@ class Metrics:
             assert prediction.features is not None
             self._predictions.labels(prediction.label).inc()
             self._unfamiliar.inc(bool(prediction.unfamiliar))
-            self._latest.append((image, Seen(image.patient, prediction.features.copy())))
+            self._latest.append((image, prediction.features.copy()))
 
     def exposition(self) -> bytes:
         """All metrics in Prometheus's text format. Drift is tested now."""
         window = self._latest.copy()
-        latest = one_for_each_patient({one.digest + one.patient: seen for one, seen in window})
-        stuck = stuck_share([one for one, _ in window]) if len(window) >= LEAST_IMAGES else 0.0
-        drift = distance = float("nan")
-        if (len(latest) >= LEAST_IMAGES or stuck >= STUCK_SHARE) and can_monitor(self._model):
-            found = measure_drift(self._model, latest, stuck)
-            drift, distance = found["drift"], found["distance"]
-        self._drift.set(drift)
-        self._distance.set(distance)
+        latest, stuck = one_for_each_patient(window), stuck_share([image for image, _ in window])
+        drift = {"drift": math.nan, "distance": math.nan}
+        if is_testable(latest, stuck) and can_monitor(self._model):
+            drift = measure_drift(self._model, latest, stuck)
+        self._drift.set(drift["drift"])
+        self._distance.set(drift["distance"])
         self._window.set(len(latest))
         return generate_latest(self._registry)

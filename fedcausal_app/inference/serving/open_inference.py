@@ -11,8 +11,8 @@ from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
 from fedcausal_app.errors import InputError, one_line, unknown
+from fedcausal_app.inference.inputs import ImageSource, Upload
 from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.reading import Source, Upload
 
 HEADER_LENGTH = "inference-header-content-length"  # where binary data follows the JSON
 MOST_IMAGES = 64
@@ -65,7 +65,7 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
 
 def read_request(
     body: bytes, length: str | None, model: Model
-) -> tuple[InferRequest, list[Source]]:
+) -> tuple[InferRequest, list[ImageSource]]:
     """The request and its images. `length` is that of the JSON, if binary data follows it."""
     try:
         end = len(body) if length is None else int(length)
@@ -88,7 +88,7 @@ def read_request(
     return request, images
 
 
-def _images_in(tensor: _Input, binary: bytes) -> Iterator[Source]:
+def _images_in(tensor: _Input, binary: bytes) -> Iterator[ImageSource]:
     is_files = tensor.datatype == "BYTES"
     count = math.prod(tensor.shape if is_files else tensor.shape[:-3])
     if count > MOST_IMAGES:
@@ -118,7 +118,7 @@ def response(
 
     def values(prediction: Prediction, key: str) -> list[Any]:
         if key == "set":
-            return [one in (prediction.set or ()) for one in model.classes]
+            return [label in (prediction.set or ()) for label in model.classes]
         value = getattr(prediction, key)
         return list(value.tolist()) if key == "probabilities" else [value]
 
@@ -128,7 +128,7 @@ def response(
             "name": key,
             "datatype": known[key][0],
             "shape": [len(predictions), *known[key][1]],
-            "data": [value for one in predictions for value in values(one, key)],
+            "data": [value for answer in predictions for value in values(answer, key)],
         }
         for key in [output.name for output in request.outputs] or known
     ]

@@ -13,18 +13,18 @@ function add(parent, tag, text) {
   return child;
 }
 
-function show(name, found) {
+function show(name, reply) {
   const answer = element("answer");
   answer.replaceChildren();
   add(answer, "p", name);
-  if (found.error) return add(answer, "p", found.error).className = "warning";
+  if (reply.error) return add(answer, "p", reply.error).className = "warning";
   const percent = share => (100 * share).toFixed(1) + "%";
-  add(answer, "h2", `${found.label}, ${percent(found.confidence)}`);
-  if (found.set) add(answer, "p", "Plausible: " + found.set.join(" or "));
-  if (found.unfamiliar) found.warnings.unshift("This image is unlike those that the model knows.");
-  for (const text of found.warnings) add(answer, "p", text).className = "warning";
+  add(answer, "h2", `${reply.label}, ${percent(reply.confidence)}`);
+  if (reply.set) add(answer, "p", "Plausible: " + reply.set.join(" or "));
+  if (reply.unfamiliar) reply.warnings.unshift("This image is unlike those that the model knows.");
+  for (const text of reply.warnings) add(answer, "p", text).className = "warning";
   const table = add(answer, "table", "");
-  const ranked = Object.entries(found.probabilities).sort((a, b) => b[1] - a[1]);
+  const ranked = Object.entries(reply.probabilities).sort((a, b) => b[1] - a[1]);
   for (const [label, share] of ranked.slice(0, 10)) {
     const row = add(table, "tr", "");
     add(row, "td", label);
@@ -43,10 +43,10 @@ async function send(file) {
   picture.src = URL.createObjectURL(file);
   const headers = {Authorization: "Bearer " + element("token").value.trim()};
   if (/\\.dcm$/i.test(file.name)) headers["Content-Type"] = "application/dicom";
-  const found = await fetch("predict", {method: "POST", body: file, headers})
+  const reply = await fetch("predict", {method: "POST", body: file, headers})
     .then(response => response.json())
     .catch(() => ({error: "The server did not answer. The file may be too large."}));
-  if (file === latest) show(file.name, found);
+  if (file === latest) show(file.name, reply);
 }
 
 element("file").onchange = event => { send(event.target.files[0]); event.target.value = ""; };

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
@@ -13,21 +14,20 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
 
-from fedcausal_app.compatibility import VERSION
 from fedcausal_app.errors import InputError
+from fedcausal_app.inference.inputs import ImageSource, Upload
 from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.reading import Source, Upload
 from fedcausal_app.inference.serving import open_inference, page
-from fedcausal_app.inference.serving.batching import Batcher
+from fedcausal_app.inference.serving.batcher import Batcher
 from fedcausal_app.inference.serving.guard import check_caller, read_body
-from fedcausal_app.inference.serving.metrics import Metrics
+from fedcausal_app.inference.serving.metrics import ServerMetrics
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/1")
 
 
 def create_app(model: Model, token: str | None = None) -> FastAPI:
     """The application that serves `model`. With a `token`, only health and the page are open."""
-    metrics = Metrics(model)
+    metrics = ServerMetrics(model)
     batcher = Batcher(model, metrics.observe)
 
     @asynccontextmanager
@@ -43,13 +43,8 @@ def create_app(model: Model, token: str | None = None) -> FastAPI:
 
     # The generated API pages would load scripts from the internet.
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    guarded = [Depends(guard)]
     app.include_router(_open_routes(bool(token)))
-    app.include_router(_prediction_routes(model, batcher, metrics), dependencies=guarded)
-
-    @app.get("/metrics", dependencies=guarded)
-    def exposition() -> Response:
-        return Response(metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    app.include_router(_guarded_routes(model, batcher, metrics), dependencies=[Depends(guard)])
 
     async def refuse(request: Request, error: Exception) -> Response:
         if not isinstance(error, AnyHTTPException):
@@ -79,34 +74,48 @@ def _open_routes(needs_token: bool) -> APIRouter:
 
     @routes.get("/v2")
     async def server() -> dict[str, Any]:
-        return {"name": "fedcausal", "version": VERSION, "extensions": ["binary_tensor_data"]}
+        release = version("fedcausal")
+        return {"name": "fedcausal", "version": release, "extensions": ["binary_tensor_data"]}
 
     return routes
 
 
-def _prediction_routes(model: Model, batcher: Batcher, metrics: Metrics) -> APIRouter:
+def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> APIRouter:
     routes = APIRouter()
 
-    async def predict_all(images: list[Source], started: float) -> list[tuple[Prediction, Any]]:
-        found = await asyncio.gather(*map(batcher.predict, images))
-        for number, (prediction, _) in enumerate(found):
+    async def predict_all(
+        images: list[ImageSource], started: float
+    ) -> list[tuple[Prediction, Any]]:
+        results = await asyncio.gather(*map(batcher.predict, images))
+        for number, (prediction, _) in enumerate(results):
             if prediction.error:
-                which = f"image {number}" if len(found) > 1 else "the upload"
+                which = f"image {number}" if len(results) > 1 else "the upload"
                 raise InputError(f"Cannot read {which} ({prediction.error}). Send an image file.")
         metrics.responses.labels(200).inc()
         metrics.seconds.observe(time.perf_counter() - started)
-        return found
+        return results
 
     @routes.post("/predict")
     async def predict(request: Request) -> Response:
         started, kind = time.perf_counter(), request.headers.get("content-type", "")
         if kind.startswith("multipart/"):
             raise HTTPException(415, "Send the file itself as the body: curl --data-binary @FILE")
-        upload = Upload(
-            await read_body(request), ".dcm" if kind.startswith("application/dicom") else ""
-        )
+        suffix = ".dcm" if kind.startswith("application/dicom") else ""
+        upload = Upload(await read_body(request), suffix)
         ((prediction, warnings),) = await predict_all([upload], started)
-        return JSONResponse(_as_json(prediction, model) | {"warnings": warnings})
+        answer = {
+            "label": prediction.label,
+            "confidence": prediction.confidence,
+            "probabilities": dict(model.top(prediction, len(model.classes))),
+            "unfamiliar": prediction.unfamiliar,
+            **({"set": prediction.set} if prediction.set else {}),
+            "warnings": warnings,
+        }
+        return JSONResponse(answer)
+
+    @routes.get("/metrics")
+    def exposition() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def metadata(name: str) -> dict[str, Any]:
         return open_inference.metadata(model, name)
@@ -115,9 +124,9 @@ def _prediction_routes(model: Model, batcher: Batcher, metrics: Metrics) -> APIR
         started, length = time.perf_counter(), request.headers.get(open_inference.HEADER_LENGTH)
         body = await read_body(request)
         asked, images = await run_in_threadpool(open_inference.read_request, body, length, model)
-        found = await predict_all(images, started)
-        answer = open_inference.response(model, name, asked, [one for one, _ in found])
-        if warnings := dict.fromkeys(text for _, texts in found for text in texts):
+        results = await predict_all(images, started)
+        answer = open_inference.response(model, name, asked, [result for result, _ in results])
+        if warnings := dict.fromkeys(text for _, texts in results for text in texts):
             answer["parameters"] = {"warnings": " ".join(warnings)}
         return JSONResponse(answer)
 
@@ -125,12 +134,3 @@ def _prediction_routes(model: Model, batcher: Batcher, metrics: Metrics) -> APIR
         routes.get(path)(metadata)
         routes.post(f"{path}/infer")(infer)
     return routes
-
-
-def _as_json(prediction: Prediction, model: Model) -> dict[str, Any]:
-    return {
-        "label": prediction.label,
-        "confidence": prediction.confidence,
-        "probabilities": dict(model.top(prediction, len(model.classes))),
-        "unfamiliar": prediction.unfamiliar,
-    } | ({"set": prediction.set} if prediction.set else {})

@@ -9,8 +9,7 @@ import uvicorn
 
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError
-from fedcausal_app.inference.serving.connection import TimedConnection
-from fedcausal_app.inference.serving.guard import is_loopback
+from fedcausal_app.inference.serving.guard import TimedConnection, is_loopback
 
 if TYPE_CHECKING:
     from fedcausal_app.inference.model import Model

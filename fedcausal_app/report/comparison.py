@@ -4,35 +4,47 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.names import counted
 from fedcausal_app.evaluation import runs as stored
 from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.tables import ALL, percent
 from fedcausal_app.report import charts
 from fedcausal_app.report.findings import SHORTCUT_HOW
-from fedcausal_app.report.headline import describe_interval, fact_to_compare, weakest_facts
-from fedcausal_app.report.page import Fact, Page, Section, Table
-from fedcausal_app.report.training_curves import P_HOW, against_p
-from fedcausal_app.stored.files import read_json
+from fedcausal_app.report.page import Fact, Page, Section, TextTable
+from fedcausal_app.report.run import (
+    P_HOW,
+    against_p,
+    describe_interval,
+    fact_to_compare,
+    weakest_facts,
+)
+from fedcausal_app.stored.files import damaged, read_json
+from fedcausal_app.stored.migrations_of_results import migrate_comparison
 
 
 def comparison_page(folder: Path) -> Page:
     """The page of the comparison in `folder`, with a section for each of its tables."""
-    tables = read_json(folder / "comparison.json")["tables"]
-    methods = {label for table in tables for label in table["runs"]}
-    summary = f"{len(methods)} method(s). Tables give percent, ± the standard deviation over seeds."
+    tables = migrate_comparison(read_json(folder / "comparison.json"))["tables"]
+    methods = counted(len({label for table in tables for label in table["runs"]}), "method")
+    summary = f"{methods}. Tables give percent, ± the standard deviation over seeds."
     page = Page(f"Comparison on {', '.join(table['title'] for table in tables)}", summary)
     for table in tables:
         title = table["title"]
         rows = _FinishedRows(table, folder)
         page.facts += rows.facts(f" on {title}" if len(tables) > 1 else "")
         page.warnings += [note for note in table["notes"] if note not in page.warnings]
-        # Release 0.1 stored no titles. It had these grids, or only the last.
-        in_release_0_1 = [f"{title}: accuracy by test", f"{title}: summary"][-len(table["grids"]) :]
-        names = table.get("grid_titles", in_release_0_1)
-        grids = [Table(*pair) for pair in zip(names, table["grids"], strict=True)]
+        grids = [
+            TextTable(*pair) for pair in zip(table["grid_titles"], table["grids"], strict=True)
+        ]
         page.sections.append(Section(title, list(rows.figures()), grids))
     return page
+
+
+def _finished_run(folder: Path) -> stored.FinishedRun:
+    if not isinstance(run := stored.read_run(folder), stored.FinishedRun):
+        raise damaged(folder, ValueError("it has no result"))
+    return run
 
 
 class _FinishedRows:
@@ -40,9 +52,9 @@ class _FinishedRows:
 
     def __init__(self, table: Mapping[str, Any], folder: Path) -> None:
         self._table = table
-        self._totals = {one["method"]: one for one in table["records"] if one["test"] == ALL}
+        self._totals = {row["method"]: row for row in table["records"] if row["test"] == ALL}
         self._runs = {
-            label: [stored.StoredRun.read(folder / "runs" / Path(name).name) for name in names]
+            label: [_finished_run(folder / "runs" / Path(name).name) for name in names]
             for label, names in table["runs"].items()
             if self._totals[label]["status"] == "done"
         }
@@ -54,10 +66,12 @@ class _FinishedRows:
             if any(run.settings.adapt for run in every):
                 self._label += ", adapted to them"
         # Wilson's intervals stand in for a row that has no resampled one.
-        found = {name: stored.mean_estimate(one, self._metric) for name, one in self._runs.items()}
-        for one in table.get("intervals", ()):
-            found[one["method"]] = Estimate(one["value"], one["low"], one["high"])
-        scores = [(name, one) for name, one in found.items() if one]
+        means = {
+            name: stored.mean_estimate(runs, self._metric) for name, runs in self._runs.items()
+        }
+        for row in table["intervals"]:
+            means[row["method"]] = Estimate(row["value"], row["low"], row["high"])
+        scores = [(name, mean) for name, mean in means.items() if mean]
         self._scores = dict(sorted(scores, key=lambda row: -row[1].value))  # the best first
 
     def facts(self, where: str) -> list[Fact]:
@@ -65,7 +79,7 @@ class _FinishedRows:
         if not self._scores:
             why = "No site was tested" if self._runs else "No method has all of its runs"
             return [Fact(self._label + where, "None", why)]
-        name, *baselines = stored.best_and_baselines({one: self._runs[one] for one in self._scores})
+        name, *baselines = stored.best_and_baselines({row: self._runs[row] for row in self._scores})
         best = self._scores[name]
         detail = f"{name}, the best method; {describe_interval(best)}"
         facts = [Fact(self._label + where, percent(best.value), detail, starts_row=True)]
@@ -106,8 +120,8 @@ class _FinishedRows:
             yield charts.bars(f"{cost.title()} of a run{of}", how, values, unit, percent=False)
 
     def _accuracies(self, name: str) -> dict[str, float]:
-        own = [one for one in self._table["records"] if one["method"] == name]
-        return {one["test"]: one["accuracy"] for one in own if one["accuracy"] is not None}
+        rows = [row for row in self._table["records"] if row["method"] == name]
+        return {row["test"]: row["accuracy"] for row in rows if row["accuracy"] is not None}
 
     def _analysed(self, key: str) -> dict[str, float]:
         means = {name: stored.mean_analysis(self._runs[name], key) for name in self._scores}

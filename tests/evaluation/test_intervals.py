@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binom, bootstrap
 from sklearn.metrics import recall_score
 
-from fedcausal_app.evaluation.resampling import Answers, estimate
+from fedcausal_app.evaluation.intervals import Answers, estimate
 
 RNG = np.random.default_rng(0)
 LABELS = (RNG.random(300) < 0.2).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Which of a site's labelled files may judge or calibrate a model, and whose they are."""
+"""A site's labelled images: which may score or calibrate a model, and the model's outputs."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcausal_app.common.events import Job, tell
-from fedcausal_app.common.names import name_key, set_flag
+from fedcausal_app.common.names import counted, name_key, set_flag
 from fedcausal_app.common.windows import Window
 from fedcausal_app.datasets.cache import hash_of_picture
 from fedcausal_app.datasets.classes import unknown_labels
@@ -24,6 +24,7 @@ from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.datasets.seen import NEW, TRAINED, VALIDATED, how_seen
 from fedcausal_app.datasets.types import Indices, Seen
 from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.metrics import LogProbabilities
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.stored.files import user_path
@@ -55,9 +56,7 @@ class LabelledFiles:
             )
         kept = self._take(self.seen == how)
         if kept.left_out:
-            tell(
-                "note", f"{kept.left_out:,} image(s) are left out, since the model's run used them."
-            )
+            tell("note", f"Left out {counted(kept.left_out, 'image')} that the model's run used.")
         if how == VALIDATED:
             tell("warning", "These are a source's validation images. Expect less at a new site.")
         return kept
@@ -73,8 +72,34 @@ class LabelledFiles:
         return self._take(self.seen != TRAINED)
 
     def _take(self, rows: NDArray[np.bool_]) -> Self:
-        own = {name: getattr(self, name)[rows] for name in ("paths", "labels", "units", "seen")}
-        return replace(self, **own, left_out=int(np.sum(~rows)))
+        columns = {name: getattr(self, name)[rows] for name in ("paths", "labels", "units", "seen")}
+        return replace(self, **columns, left_out=int(np.sum(~rows)))
+
+
+@dataclass(frozen=True)
+class LabelledOutputs:
+    """A model's outputs for labelled images, with a row for each."""
+
+    log_probabilities: LogProbabilities
+    features: NDArray[np.float32]
+    labels: Indices
+    units: Indices  # the images of a patient, and the copies of a picture, share a number
+    has_groups: bool = False
+    is_adapted: bool = False
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Indices | NDArray[np.bool_]) -> Self:
+        """Some of the images."""
+        names = ("log_probabilities", "features", "labels", "units")
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+
+def one_of_each(units: Indices, rng: np.random.Generator) -> Indices:
+    """The position of one random image of each unit, in random order."""
+    order = rng.permutation(len(units))
+    return rng.permutation(order[np.unique(units[order], return_index=True)[1]])
 
 
 def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Collection:
@@ -83,17 +108,17 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Coll
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Check the path.")
     settings = with_absolute_paths(settings.model_copy(update={"data": str(path)}))
-    found = read_own(path, settings, has_domains=False)
-    if fault := unknown_labels(str(path), (record.label for record in found.records), classes):
+    listed = read_own(path, settings, has_domains=False)
+    if fault := unknown_labels(str(path), (record.label for record in listed.records), classes):
         raise fault
-    others = [record for record in found.records if part_of(record.part) != "train"]
-    if 0 < (training := len(found.records) - len(others)) < len(found.records):
-        found.notes.append(f"The {training:,} image(s) of the training split are left out.")
-        found.records = others
-    for kind, texts in (("note", found.notes), ("warning", found.warnings)):
+    others = [record for record in listed.records if part_of(record.part) != "train"]
+    if 0 < (training := len(listed.records) - len(others)) < len(listed.records):
+        listed.notes.append(f"Left out the training split, of {counted(training, 'image')}.")
+        listed.records = others
+    for kind, texts in (("note", listed.notes), ("warning", listed.warnings)):
         for text in texts:
             tell(kind, text)
-    return found
+    return listed
 
 
 def identify(
@@ -144,5 +169,11 @@ def _check_readable(
     known = {name_key(record.label) for record in readable}
     if lost := next((record for record in listed if name_key(record.label) not in known), None):
         raise lost_class("this site", lost.label, f"{lost.image} ({skipped[str(lost.image)]})")
+    warn_of_skipped(skipped)
+
+
+def warn_of_skipped(skipped: dict[str, str]) -> None:
+    """Tell the user of unreadable files, if there are any."""
     if skipped:
-        tell("warning", f"skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
+        files = counted(len(skipped), "unreadable file")
+        tell("warning", f"Skipped {files}, such as {min(skipped)}.")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from fedcausal_app.common.events import Event, listening
+from fedcausal_app.inference.inputs import ImageSource, Read
 from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.reading import Read, Source
 
 _MOST_DECODERS = 4  # each may hold a picture of several hundred MB
 Observer = Callable[[Sequence[tuple[Read, Prediction]]], None]
@@ -22,7 +22,7 @@ class Batcher:
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS))
         self._encoder = ThreadPoolExecutor(1)
 
-    async def predict(self, source: Source) -> tuple[Prediction, list[str]]:
+    async def predict(self, source: ImageSource) -> tuple[Prediction, list[str]]:
         """An image's prediction, and the warnings about how it was read."""
         loop = asyncio.get_running_loop()
         image, warnings = await loop.run_in_executor(self._decoders, self._decode, source)
@@ -51,13 +51,13 @@ class Batcher:
                     else:
                         answer.set_result(work.result()[index])
 
-    def _decode(self, source: Source) -> tuple[Read, list[str]]:
+    def _decode(self, source: ImageSource) -> tuple[Read, list[str]]:
         events: list[Event] = []
         with listening(events.append):
             (image,) = self._model.read([source])
         return image, [event["text"] for event in events if event["event"] == "warning"]
 
     def _examine(self, images: list[Read]) -> list[Prediction]:
-        found = list(self._model.examine(images))
-        self._observe(found)
-        return [prediction for _, prediction in found]
+        examined = list(self._model.examine(images))
+        self._observe(examined)
+        return [prediction for _, prediction in examined]

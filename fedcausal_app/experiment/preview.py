@@ -12,7 +12,7 @@ from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import SIGLIP
 from fedcausal_app.planning.presets import given_settings, resolve
-from fedcausal_app.report.data_page import data_page
+from fedcausal_app.report.data import data_page
 from fedcausal_app.report.page import render_page
 from fedcausal_app.settings.files import shipped
 from fedcausal_app.stored.files import atomic
@@ -23,19 +23,19 @@ SIGLIP_VIEW = Preprocessing(224, interpolation="bicubic", squeeze=True)
 
 
 def write_preview(
-    inspection: Inspection, found: dict[str, Any], flags: Mapping[str, Any], out: Path
+    inspection: Inspection, summary: dict[str, Any], flags: Mapping[str, Any], out: Path
 ) -> None:
-    """Write the page for the run that `flags` describe. `found` is the inspection's summary."""
+    """Write the page for the run that `flags` describe. `summary` is the inspection's."""
     backbone, preprocessing = _view_of(flags)
-    cells = sum(map(len, found["domains"].values()))
+    cells = sum(map(len, summary["domains"].values()))
     count = min(max(_MOST_PICTURES // max(cells, 1), 1), _MOST_IN_A_CLASS)
     samples = islice(inspection.samples(count, preprocessing), _MOST_PICTURES)
     view = f"As {backbone} sees them, at {preprocessing.size} px."
     if cells > _MOST_PICTURES:
         view += f" Only the first {_MOST_PICTURES:,} pairs of a site and a class are shown."
-    warnings = list(found["warnings"])
-    warnings += [describe_confounding(found["confounding"])] if found["confounding"] else []
-    page = data_page(f"Images of {Path(flags['data']).name}", found, samples, view, warnings)
+    warnings = list(summary["warnings"])
+    warnings += [describe_confounding(summary["confounding"])] if summary["confounding"] else []
+    page = data_page(f"Images of {Path(flags['data']).name}", summary, samples, view, warnings)
     try:
         with atomic(out) as scratch:
             scratch.write_text(render_page(page), encoding="utf-8")
@@ -49,10 +49,10 @@ def _view_of(flags: Mapping[str, Any]) -> tuple[str, Preprocessing]:
     if not is_default or settings.preset or settings.data in shipped("card"):
         settings = resolve(flags)
     if settings.backbone in ("auto", SIGLIP):
-        name, own = SIGLIP, replace(SIGLIP_VIEW, size=settings.image_size or SIGLIP_VIEW.size)
+        name, view = SIGLIP, replace(SIGLIP_VIEW, size=settings.image_size or SIGLIP_VIEW.size)
     else:
         from fedcausal_app.models.backbones import build_backbone
 
-        name, release = settings.backbone, settings.compatibility
-        own = build_backbone(name, settings.image_size, compatibility=release).preprocessing
-    return name, replace(own, fit=settings.fitting)
+        name = settings.backbone
+        view = build_backbone(name, settings.image_size).preprocessing
+    return name, replace(view, fit=settings.fitting)

@@ -1,26 +1,25 @@
 """Whether unlabelled images have drifted from those that a model was trained or calibrated on."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from scipy.stats import binom
 
 from fedcausal_app.common.events import Job, tell
+from fedcausal_app.diagnostics.sums import Floats
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.display import html_sentences, html_table
+from fedcausal_app.evaluation.tables import html_sentences, html_table
+from fedcausal_app.inference.inputs import ONE_PATIENT_ID, Read, each_image, read_each
+from fedcausal_app.inference.labelled_images import warn_of_skipped
 from fedcausal_app.inference.model import Model
-from fedcausal_app.inference.reading import ONE_PATIENT_ID, Read, each_image, read_each
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
 
-Features = NDArray[np.float32]
-
-LEAST_IMAGES = 10
+_LEAST_IMAGES = 10
 _MOST_TESTED = 1000
 _LEVEL = 0.01
 _PERMUTATIONS = 999
@@ -28,7 +27,7 @@ _PERMUTATIONS = 999
 _USUAL_UNFAMILIAR_SHARE = _USUAL_COMMON_SHARE = 0.1
 _MOST_LISTED = 10
 _FROZEN = 5  # equal pictures. Fewer are more likely files that were copied
-STUCK_SHARE = 0.1  # from which blank and frozen frames are drift
+_STUCK_SHARE = 0.1  # from which blank and frozen frames are drift
 
 
 class Drift(dict[str, Any]):
@@ -37,22 +36,22 @@ class Drift(dict[str, Any]):
     def sentences(self) -> list[str]:
         """The finding, in words."""
         verb = "have drifted" if self["drift"] else "show no drift"
-        own = "was calibrated" if self["reference"] == "calibration" else "was trained"
-        found = [
-            f"The {self['images']:,} images {verb} from those on which the model {own}: "
+        made = "was calibrated" if self["reference"] == "calibration" else "was trained"
+        sentences = [
+            f"The {self['images']:,} images {verb} from those on which the model {made}: "
             f"distance {self['distance']:.2f}, where 0 is none and 1 the most."
         ]
         if self["unfamiliar"] is not None:
-            found.append(f"{self['unfamiliar']:.0%} of them are unfamiliar.")
-        if self["stuck"] >= STUCK_SHARE:
-            found.append(f"{self['stuck']:.0%} are blank or frozen frames. Check the camera.")
+            sentences.append(f"{self['unfamiliar']:.0%} of them are unfamiliar.")
+        if self["stuck"] >= _STUCK_SHARE:
+            sentences.append(f"{self['stuck']:.0%} are blank or frozen frames. Check the camera.")
         elif self["drift"]:
-            found.append("Check the model on some labelled ones, and calibrate it to them.")
-        return found
+            sentences.append("Check the model on some labelled ones, and calibrate it to them.")
+        return sentences
 
     def grid(self) -> list[list[str]]:
         """The images that lie furthest out."""
-        rows = [[one["path"], f"{one['distance']:.2f}"] for one in self["most_drifted"]]
+        rows = [[image["path"], f"{image['distance']:.2f}"] for image in self["most_drifted"]]
         return [["Furthest out", "Distance (unfamiliar above 1)"], *rows]
 
     def _repr_html_(self) -> str:
@@ -65,28 +64,28 @@ def can_monitor(model: Model) -> bool:
 
 
 def stuck_share(images: Sequence[Read]) -> float:
-    """The share of the images that are blank, or one picture again and again.
+    """The share of the images that are blank, or one picture again and again. 0 for too few.
 
     The test of features counts equal pictures once, and so cannot see a camera that has stopped.
     """
     counts = Counter(image.digest for image in images)
-    return float(np.mean([one.is_blank or counts[one.digest] >= _FROZEN for one in images]))
+    is_stuck = [image.is_blank or counts[image.digest] >= _FROZEN for image in images]
+    return float(np.mean(is_stuck)) if len(images) >= _LEAST_IMAGES else 0.0
 
 
-class Seen(NamedTuple):
-    """What the test for drift needs of an image."""
-
-    patient: str
-    features: Features
-
-
-def one_for_each_patient(images: Mapping[str, Seen]) -> Features:
-    """Of images by their digest, the features of independent ones.
+def one_for_each_patient(images: Iterable[tuple[Read, Floats]]) -> Floats:
+    """Of images with their features, the features of independent ones.
 
     The digest picks a patient's image as if at random. The first might always be one kind of view.
     """
-    chosen = {images[digest].patient or digest: images[digest] for digest in sorted(images)}
-    return np.array([one.features for one in chosen.values()])
+    ordered = sorted(images, key=lambda pair: pair[0].digest + pair[0].patient)
+    chosen = {image.patient or image.digest: features for image, features in ordered}
+    return np.array(list(chosen.values()))
+
+
+def is_testable(features: Floats, stuck: float) -> bool:
+    """Whether `measure_drift` can say anything about them."""
+    return len(features) >= _LEAST_IMAGES or stuck >= _STUCK_SHARE
 
 
 def find_drift(model: Model, images: Any) -> Drift:
@@ -97,32 +96,29 @@ def find_drift(model: Model, images: Any) -> Drift:
             "Run `fedcausal calibrate` on it, and monitor the result."
         )
     sources = list(each_image(images, model.files_in))
-    sample: dict[str, Seen] = {}
+    sample: dict[str, tuple[Read, Floats]] = {}
     read, distances, skipped, job = [], [], {}, Job("Monitoring", len(sources))
     reader = replace(model.reader, refuses_other_scales=False)  # another scale is drift
-    for number, (image, found) in enumerate(
-        model.examine(read_each(iter(sources), reader, model.preprocessing))
-    ):
+    examined = model.examine(read_each(iter(sources), reader, model.preprocessing))
+    for number, (image, prediction) in enumerate(examined):
         job.advance(1)
         name = str(image.path or f"image {number}")
-        if found.features is None:
-            skipped[name] = str(found.error)
+        if prediction.features is None:
+            skipped[name] = str(prediction.error)
             continue
         read.append(image)
-        distances.append((_how_far(model, found.features), name))
-        sample[image.digest + image.patient] = Seen(image.patient, found.features.copy())
+        distances.append((_relative_distance(model, prediction.features), name))
+        sample[image.digest + image.patient] = image, prediction.features.copy()
         if len(sample) > _MOST_TESTED:
             del sample[max(sample)]  # the keys are hashes, so the least are a random sample
-    if skipped:
-        tell("warning", f"Skipped {len(skipped)} unreadable file(s), such as {min(skipped)}.")
-    features = one_for_each_patient(sample)
+    warn_of_skipped(skipped)
+    features = one_for_each_patient(sample.values())
     if len(features) == 1 < len(sample):
         tell("warning", ONE_PATIENT_ID)
-        features = np.array([one.features for one in sample.values()])
-    stuck = stuck_share(read) if len(read) >= LEAST_IMAGES else 0.0
-    if len(features) < LEAST_IMAGES and stuck < STUCK_SHARE:
+        features = np.array([row for _, row in sample.values()])
+    if not is_testable(features, stuck := stuck_share(read)):
         raise InputError(
-            f"Monitoring needs {LEAST_IMAGES} different images or patients, and there are "
+            f"Monitoring needs {_LEAST_IMAGES} different images or patients, and there are "
             f"{len(features)}. Give more: 50 are a good start."
         )
     furthest = sorted(distances, reverse=True)[:_MOST_LISTED]
@@ -138,19 +134,19 @@ def find_drift(model: Model, images: Any) -> Drift:
     )
 
 
-def measure_drift(model: Model, features: Features, stuck: float = 0) -> dict[str, Any]:
+def measure_drift(model: Model, features: Floats, stuck: float = 0) -> dict[str, Any]:
     """Test the features of independent images. `distance` is 0 for no drift, and at most 1.
 
     `stuck` is what `stuck_share` gives for all images.
     """
     rows, reference = torch.from_numpy(features), "calibration" if model.site else "training"
     drift, distance, p_value = False, 0.0, None
-    if len(rows) >= LEAST_IMAGES and model.site:
+    if len(rows) >= _LEAST_IMAGES and model.site:
         distance, p_value = energy_test(model.site.references, sketch(rows).numpy())
         drift = p_value <= _LEVEL
-    elif len(rows) >= LEAST_IMAGES:
+    elif len(rows) >= _LEAST_IMAGES:
         drift, distance = _differ_from_sources(model.calibration, rows)
-    if stuck >= STUCK_SHARE:
+    if stuck >= _STUCK_SHARE:
         drift, distance = True, max(distance, stuck)
     return {"drift": drift, "distance": distance, "p_value": p_value, "reference": reference}
 
@@ -170,7 +166,7 @@ def _differ_from_sources(calibration: Calibration, features: torch.Tensor) -> tu
     return bool(are_many or common > _USUAL_COMMON_SHARE + by_chance), common
 
 
-def energy_test(references: Features, new: Features) -> tuple[float, float]:
+def energy_test(references: Floats, new: Floats) -> tuple[float, float]:
     """Székely and Rizzo's energy coefficient of two samples, and its p-value by permutation."""
     both, count = np.r_[references, new], len(references)
     distances = cdist(both, both)
@@ -187,7 +183,7 @@ def energy_test(references: Features, new: Features) -> tuple[float, float]:
     return float(max(energy[0], 0) / max(apart[0], 1e-12)), float(p_value)
 
 
-def _how_far(model: Model, features: Features) -> float:
+def _relative_distance(model: Model, features: Floats) -> float:
     """An image's distance, in units of the flag's limit or else of the references' own spread."""
     row, calibration = torch.from_numpy(features)[None], model.calibration
     if calibration.familiar:

@@ -4,8 +4,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,15 +70,15 @@ def export_onnx(
     for node in proto.graph.node:  # the exporter's notes name files of this machine
         del node.metadata_props[:]
     proto.doc_string = _INPUT
-    described: dict[str, Any] = {
+    described = {
         "format": FORMAT,
         "classes": model.classes,
         "skipped": model.skipped,
+        **({"site": model.site.summary.model_dump()} if model.site else {}),
+        "windows": model.reader.windows,  # the caller applies one to deep images
+        "preprocessing": asdict(model.preprocessing),
     }
-    if model.site:
-        described["site"] = model.site.summary.model_dump()
-    described["windows"] = model.reader.windows  # the caller applies one to deep images
-    for key, value in (described | {"preprocessing": asdict(model.preprocessing)}).items():
+    for key, value in described.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     content = proto.SerializeToString()
     _check(content, model)
@@ -94,7 +93,9 @@ def _noise(count: int, height: int, width: int) -> Any:
 def _convert(model: Model) -> Any:
     pipeline = _Pipeline(model).eval()
     sample = torch.from_numpy(_noise(2, 37, 41))
-    with torch.no_grad(), _quiet():
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.WARNING)
         outputs = pipeline(sample)  # also caches constants, which must not happen while tracing
         program = torch.onnx.export(
             pipeline,
@@ -118,18 +119,8 @@ def _check(content: bytes, model: Model) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    expected = np.array([one.probabilities for one in model.predict(images)])
+    expected = np.array([prediction.probabilities for prediction in model.predict(images)])
     if not (gap := np.abs(session.run(None, {"images": images})[0] - expected).max()) < _TOLERANCE:
         raise RunError(
             f"The exported model differs from the original by {gap:.2g}. Nothing was written."
         )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

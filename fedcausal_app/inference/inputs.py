@@ -32,7 +32,7 @@ class Upload:
     suffix: str = ""
 
 
-Source = Path | Image.Image | Upload
+ImageSource = Path | Image.Image | Upload
 
 
 class Read(NamedTuple):
@@ -54,7 +54,7 @@ _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the sc
 
 
 def read_each(
-    sources: Iterator[Source], reader: Reader, preprocessing: Preprocessing
+    sources: Iterator[ImageSource], reader: Reader, preprocessing: Preprocessing
 ) -> Iterator[Read]:
     """Decode each source, and fit it to the model's size.
 
@@ -69,31 +69,25 @@ def read_each(
             yield Read(path, error=error.reason)
             continue
         if not scale and (limits := reader.limits(picture)):
-            ahead = _some_of(sources)
+            ahead = _read_ahead(sources)
             scale, sources = _scale_of(limits, ahead, reader), chain(ahead, sources)
-        image, found = reader.show(picture, scale)
-        remarks.add(str(path or f"image {remarks.images}"), found)
+        image, notes = reader.show(picture, scale)
+        remarks.add(str(path or f"image {remarks.images}"), notes)
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
-        yield Read(
-            path,
-            pixels,
-            None,
-            picture.patient,
-            digest,
-            bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK),
-        )
+        is_blank = bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK)
+        yield Read(path, pixels, None, picture.patient, digest, is_blank)
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
 
 
-def _load(reader: Reader, source: Source) -> Picture:
+def _load(reader: Reader, source: ImageSource) -> Picture:
     if isinstance(source, Upload):
         return reader.load(Path(f"upload{source.suffix}"), lambda _: source.content)
     return reader.load(source)
 
 
-def _some_of(sources: Iterator[Source]) -> list[Source]:
+def _read_ahead(sources: Iterator[ImageSource]) -> list[ImageSource]:
     """All the rest, but no more than fits in memory: a stream may never end."""
     ahead, held = [], 0
     for source in sources:
@@ -104,7 +98,7 @@ def _some_of(sources: Iterator[Source]) -> list[Source]:
     return ahead
 
 
-def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
+def _scale_of(first: Window, others: list[ImageSource], reader: Reader) -> Scale:
     if reader.pinned:
         return reader.pinned
     limits = [first]
@@ -116,7 +110,7 @@ def _scale_of(first: Window, others: list[Source], reader: Reader) -> Scale:
     return scale
 
 
-def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Iterator[Source]:
+def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Iterator[ImageSource]:
     """The files and open images in whatever `Model.predict` was given."""
     if isinstance(images, str | os.PathLike):
         yield from files_in([Path(images)])
