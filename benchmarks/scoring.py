@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import log_softmax
 
-from fedcausal_app.diagnostics import calibration, errors
+from fedcausal_app.diagnostics.predictions import calibration_sums, error_sums
 from fedcausal_app.evaluation.metrics import auc, score
 
 
@@ -31,8 +31,8 @@ if __name__ == "__main__":
         "accuracies and loss": lambda: score(found, labels),
         "AUC": lambda: auc(found, labels),
         "the report's sums": lambda: (
-            errors.site_sums(found, labels, 1),
-            calibration.site_sums(found, labels, np.array([1.0, 2.0]), 1),
+            error_sums(found, labels, 1),
+            calibration_sums(found, labels, np.array([1.0, 2.0]), 1),
         ),
     }.items():
         taken = seconds(work)

@@ -13,9 +13,8 @@ from fedcausal_app.common import hardware
 from fedcausal_app.common.arrays import join, sha256
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import Split
-from fedcausal_app.diagnostics.calibration import TEMPERATURES
-from fedcausal_app.diagnostics.errors import find_mixed_up
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, subsample
+from fedcausal_app.diagnostics.predictions import TEMPERATURES, find_mixed_up
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.evaluation.metrics import auc, score, score_split
 from fedcausal_app.methods import registry

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedcausal_app.common.arrays import Arrays, join, select, total
 from fedcausal_app.common.hardware import using_threads
-from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
+from fedcausal_app.diagnostics import features, predictions
 from fedcausal_app.errors import one_line
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED, Calibration
 
@@ -33,15 +33,15 @@ def summarise(sums: Arrays, raw: int = 0, calibrated: int = 1) -> dict[str, Any]
     summary: dict[str, Any] = {
         n: sums[n].round().astype(int).tolist() for n in _COUNTS if n in sums
     }
-    summary["raw"] = calibration.reliability_curve(sums, raw)
-    summary["calibrated"] = calibration.reliability_curve(sums, calibrated)
+    summary["raw"] = predictions.reliability_curve(sums, raw)
+    summary["calibrated"] = predictions.reliability_curve(sums, calibrated)
     if "odds" in sums:
-        summary["roc"] = [errors.roc_curve(odds) for odds in sums["odds"]]
+        summary["roc"] = [predictions.roc_curve(odds) for odds in sums["odds"]]
     for name in ("shortcut", "unfamiliar"):
         part, whole = sums.get(name, (0, 0))
         if whole:
             summary[name] = float(part / whole)
-    return summary | features.summarise(sums)
+    return summary | features.summarise_features(sums)
 
 
 class Analysis:
@@ -77,11 +77,11 @@ class Analysis:
         by_site = ask(sources[:: math.ceil(len(sources) / _MOST_SOURCES)], {}, {})
         with self._optional("The model is not calibrated"):
             sums = total(by_site.values())
-            if calibration.count_images(sums) < _LEAST_TO_FIT:
+            if predictions.count_images(sums) < _LEAST_TO_FIT:
                 return _TOO_FEW
-            best = calibration.best_temperature(sums)
-            self.found["validation"] = summarise(sums, calibration.UNSCALED, best)
-            self.found["temperature"] = float(calibration.TEMPERATURES[best])
+            best = predictions.best_temperature(sums)
+            self.found["validation"] = summarise(sums, predictions.UNSCALED, best)
+            self.found["temperature"] = float(predictions.TEMPERATURES[best])
             self.calibration = Calibration(self.found["temperature"])
             if not self._is_pooled:
                 self._masks |= {
@@ -106,18 +106,18 @@ class Analysis:
                 self.found["overlap"] = features.mask_overlap(self._masks)
 
     def _fit_flag_and_probes(self, fits: dict[str, Arrays], ask: AskSums) -> None:
-        labels = probes.site_labels({site: self._domains[site] for site in fits})
+        labels = features.site_labels({site: self._domains[site] for site in fits})
         pooled = total(fits.values())
         fitted: Arrays = {}
         with self._optional("Unfamiliar images are not flagged"), using_threads(self._threads):
-            familiar = familiarity.fit_axes(pooled)
-            heads = probes.fit(fits, pooled, labels, self._is_pooled)
+            familiar = features.fit_axes(pooled)
+            heads = features.fit_probes(fits, pooled, labels, self._is_pooled)
             fitted = join({"familiar": familiar}) | heads
         held_out = total(ask(list(fits), fitted, labels).values()) if fitted else {}
         if held_out and held_out["distances"].sum():
-            familiar["limit"] = familiarity.fit_limit(held_out["distances"])
+            familiar["limit"] = features.fit_limit(held_out["distances"])
             self.calibration = Calibration(self.calibration.temperature, familiar)
-            self.found["probes"] = probes.summarise(held_out, fits, pooled, labels)
+            self.found["probes"] = features.summarise_probes(held_out, fits, pooled, labels)
 
     @contextmanager
     def _optional(self, loss: str) -> Iterator[None]:

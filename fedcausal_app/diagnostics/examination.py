@@ -11,7 +11,7 @@ from torch import Tensor
 from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets import Split
 from fedcausal_app.datasets.types import Indices, Pixels
-from fedcausal_app.diagnostics import calibration, errors, familiarity, features, probes
+from fedcausal_app.diagnostics import features, predictions
 from fedcausal_app.diagnostics.sums import in_large_class
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import Classifier, to_inputs
@@ -76,13 +76,13 @@ class Examination:
         Unless it is `predicted` otherwise, an image gets its likeliest class.
         """
         logs, labels = self.log_probabilities, self._split.labels
-        sums = errors.site_sums(logs, labels, self._least, predicted)
-        return sums | calibration.site_sums(logs, labels, temperatures, self._least)
+        sums = predictions.error_sums(logs, labels, self._least, predicted)
+        return sums | predictions.calibration_sums(logs, labels, temperatures, self._least)
 
     def feature_sums(self, calibration: Calibration) -> Arrays:
         """The sums that need the features, which reveal more of the images than predictions do."""
         parts, labels = self._rows(slice(None))
-        sums = features.site_sums(parts)
+        sums = features.redundancy_sums(parts)
         if self._has_class_sums:
             sums |= features.class_moments(parts, labels, self._classes)
         if calibration.familiar:
@@ -110,8 +110,8 @@ class Examination:
         if not self._has_class_sums:
             return {}
         parts, labels = self._rows(slice(0, None, 2))
-        sums = familiarity.sums_to_fit(parts["features"], labels, self._classes)
-        return sums | probes.sums_to_fit(parts, labels, self._classes)
+        sums = features.pca_sums(parts["features"], labels, self._classes)
+        return sums | features.probe_sums(parts, labels, self._classes)
 
     def to_judge(self, fitted: Arrays, domain: int) -> Arrays:
         """From the other images, their distances from the `fitted` axes and each probe's hits.
@@ -120,8 +120,8 @@ class Examination:
         """
         parts, labels = self._rows(slice(1, None, 2))
         axes = select(fitted, "familiar")
-        distances = familiarity.distance_histogram(parts["features"], axes, self._least)
-        return {"distances": distances} | probes.count_hits(parts, labels, domain, fitted)
+        distances = features.distance_histogram(parts["features"], axes, self._least)
+        return {"distances": distances} | features.probe_hits(parts, labels, domain, fitted)
 
     def _rows(self, which: slice) -> tuple[dict[str, Tensor], NDArray[Any]]:
         """The parts and labels of these images, without the classes that are too small."""

@@ -11,7 +11,7 @@ from fedcausal_app.common.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.common.names import name_key, some_of, with_example
 from fedcausal_app.datasets.confounding import describe_confounding, find_confounding
 from fedcausal_app.datasets.one_site import SIMULATION_ONLY
-from fedcausal_app.diagnostics.errors import is_guessing
+from fedcausal_app.diagnostics.predictions import is_guessing
 from fedcausal_app.evaluation.tables import describe_backbone
 from fedcausal_app.methods.closed_form import folds_of
 from fedcausal_app.methods.fedavg import FedAvg

@@ -17,7 +17,7 @@ from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.names import counted, some_of
 from fedcausal_app.datasets.types import Indices
-from fedcausal_app.diagnostics.familiarity import fit_to_site
+from fedcausal_app.diagnostics.features import fit_flag_to_site
 from fedcausal_app.diagnostics.sums import Floats
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.goals import (
@@ -146,7 +146,7 @@ def fit_site(
 def familiar_at_site(site: SiteFit) -> Arrays:
     """The flag for unfamiliar images, fitted to the site's own. Empty if they are too few."""
     is_enough = len(site.references) >= _LEAST_FOR_THE_FLAG
-    return fit_to_site(torch.from_numpy(site.references)) if is_enough else {}
+    return fit_flag_to_site(torch.from_numpy(site.references)) if is_enough else {}
 
 
 def _fitted_classes(images: LabelledOutputs) -> Indices:

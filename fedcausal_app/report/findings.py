@@ -3,10 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcausal_app.diagnostics import omissions
-from fedcausal_app.diagnostics.errors import MOST_CLASSES, roc_curves_by_area
+from fedcausal_app.diagnostics.features import LATENTS
 from fedcausal_app.diagnostics.images import MOST_MAPPED, Pictures
-from fedcausal_app.diagnostics.probes import LATENTS
+from fedcausal_app.diagnostics.predictions import (
+    MOST_CLASSES,
+    Omission,
+    omitted_by_class,
+    omitted_from_calibration,
+    roc_curves_by_area,
+)
 from fedcausal_app.report import charts
 from fedcausal_app.report.page import Section
 
@@ -27,7 +32,7 @@ def groups_of(analysis: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def errors_section(groups: Analyses, classes: Sequence[str]) -> Section:
     """Confusion, ROC and calibration of the weakest few tests, or else of source validation."""
     tests = [name for name in groups if name != VALIDATION] or list(groups)
-    omitted = {name: omissions.by_class(group) for name, group in groups.items()}
+    omitted = {name: omitted_by_class(group) for name, group in groups.items()}
     tests.sort(key=lambda name: omitted[name].error_rate, reverse=True)
     section = Section("Errors")
     notes = []
@@ -45,7 +50,7 @@ def errors_section(groups: Analyses, classes: Sequence[str]) -> Section:
     how = "Below the diagonal, the model is overconfident. The legend gives the calibration error."
     shown = [VALIDATION] if VALIDATION in groups else []
     for name in dict.fromkeys(shown + tests[:_MOST_DETAILED]):
-        omission = omissions.of_calibration(groups[name])
+        omission = omitted_from_calibration(groups[name])
         bins = groups[name]["calibrated"]
         if omission.flatters:
             notes.append(_withheld(f"The calibration of {name}", omission))
@@ -61,12 +66,12 @@ def errors_section(groups: Analyses, classes: Sequence[str]) -> Section:
     return section
 
 
-def _withheld(figure: str, omission: omissions.Omission) -> str:
+def _withheld(figure: str, omission: Omission) -> str:
     return f"{figure}: withheld, since hiding small counts would leave out {omission.text}."
 
 
 def _charts_by_class(
-    name: str, group: Mapping[str, Any], classes: Sequence[str], omission: omissions.Omission
+    name: str, group: Mapping[str, Any], classes: Sequence[str], omission: Omission
 ) -> Iterator[charts.Chart]:
     left_out = f" Hiding small counts leaves out {omission.text}." if omission.text else ""
     how = "Rows are the true classes and columns the predicted. Off the diagonal are errors."
@@ -85,7 +90,7 @@ def causes_section(groups: Analyses, analysis: Mapping[str, Any]) -> Section:
     note = charts.cut_note(_MOST_BARS, len(groups), "groups of images")
     groups = dict(list(groups.items())[:_MOST_BARS])
     for name, group in groups.items():
-        if left_out := omissions.by_class(group).text:
+        if left_out := omitted_by_class(group).text:
             note += f" For {name}, the figures about features leave out {left_out}."
     section = Section("What the model relies on", note=note.strip())
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from itertools import islice
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings
-from fedcausal_app.diagnostics import omissions
+from fedcausal_app.diagnostics.predictions import (
+    hidden_errors,
+)
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.headline import TITLES, estimates_of
 from fedcausal_app.evaluation.intervals import Estimate
@@ -103,7 +105,7 @@ def weakest_facts(runs: list[FinishedRun], metric: str) -> list[Fact]:
     if site := weakest_site(runs, metric):
         detail = f"{site.name}, on {counted(site.images, 'image')}"
         facts.append(Fact("Weakest site", percent(site.score), detail))
-    if hidden := omissions.hidden_errors(runs):  # a class that a site hid may be the weakest
+    if hidden := hidden_errors(runs):  # a class that a site hid may be the weakest
         detail = f"Classes too small to show hold {counted(hidden, 'error')}"
         facts.append(Fact("Weakest class", "Withheld", detail))
     elif label := weakest_class(runs):

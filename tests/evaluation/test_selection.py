@@ -10,7 +10,7 @@ from scipy.stats import binom
 from support import QUICK, call_main, rounds_of
 
 import fedcausal_app
-from fedcausal_app.diagnostics.errors import is_guessing
+from fedcausal_app.diagnostics.predictions import is_guessing
 
 KEYS = {"auto": "balanced_accuracy", "accuracy": "accuracy", "auc": "auc"}
 

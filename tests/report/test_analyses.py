@@ -22,9 +22,9 @@ from support import FOLDER_RUN, TappedGrid, run_on_grid
 
 import fedcausal_app
 from fedcausal_app.datasets import open_data
-from fedcausal_app.diagnostics.errors import ODDS_EDGES
 from fedcausal_app.diagnostics.examination import counterfactuals
 from fedcausal_app.diagnostics.images import grad_cam
+from fedcausal_app.diagnostics.predictions import ODDS_EDGES
 from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.models.classifier import to_inputs
 from fedcausal_app.planning.presets import resolve

@@ -74,8 +74,8 @@ def _open_routes(needs_token: bool) -> APIRouter:
 
     @routes.get("/v2")
     async def server() -> dict[str, Any]:
-        release = version("fedcausal")
-        return {"name": "fedcausal", "version": release, "extensions": ["binary_tensor_data"]}
+        installed = version("fedcausal")
+        return {"name": "fedcausal", "version": installed, "extensions": ["binary_tensor_data"]}
 
     return routes
 
