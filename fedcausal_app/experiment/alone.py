@@ -11,7 +11,8 @@ from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.experiment.resuming import finished_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import json_sha256
-from fedcausal_app.stored.run_folder import has_begun, read_result
+from fedcausal_app.stored.result import read_result
+from fedcausal_app.stored.run_folder import has_begun
 
 RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it resumes
 
@@ -35,7 +36,7 @@ def train_each_alone(
         if event["event"] in ("status", "round", "job"):  # their warnings are gathered below
             report(event)
 
-    results = {}
+    results: dict[str, Mapping[str, Any]] = {}
     for site in sources:
         folder = folder_of(Path(settings.out), site)
         changes = {
@@ -63,7 +64,10 @@ def train_each_alone(
         "tests": {name: _mean_test([run["tests"][name] for run in runs]) for name in names},
         "absent_targets": sorted({name for run in runs for name in run["absent_targets"]}),
         "alone": {site: {key: run[key] for key in kept} for site, run in results.items()},
+        "undelivered": [],
         "choices": {},
+        "forecast": None,
+        "calibrated": all(run["calibrated"] for run in runs),
         "skipped": list(dict.fromkeys(text for run in runs for text in run["skipped"])),
         "warnings": [text for run in runs for text in run["warnings"]],
         "seconds": round(sum(run["seconds"] for run in runs), 1),

@@ -10,8 +10,7 @@ from scipy.stats import binom
 from support import QUICK, call_main, rounds_of
 
 import fedcausal_app
-from fedcausal_app.diagnostics.errors import is_guessing
-from fedcausal_app.report.charts import Chart
+from fedcausal_app.diagnostics.predictions import is_guessing
 
 KEYS = {"auto": "balanced_accuracy", "accuracy": "accuracy", "auc": "auc"}
 
@@ -42,7 +41,6 @@ def test_the_kept_round_is_the_best_by_the_chosen_score(rare, by):
 
 
 def test_a_model_of_one_answer_gets_warnings_and_balanced_accuracy_leads(rare, capsys, monkeypatch):
-    monkeypatch.setattr(Chart, "render", lambda chart: {"svg": b""})
     run = fedcausal_app.run(**rare | {"report": True, "progress": True}, method="fedavg")
     output = capsys.readouterr().out
     for fault in ("never predicts 'rare'", "is no better than guessing"):
