@@ -1,6 +1,6 @@
 """Rewrite the two lists of settings that derive from the code: `python docs/generate.py`.
 
-They are the table at the end of docs/settings.md, and the run config in pyproject.toml.
+They are the table at the end of docs/reference.md, and the run config in pyproject.toml.
 """
 
 from pathlib import Path
@@ -25,7 +25,7 @@ def main() -> None:
         keys.append(key)
         shown = f"`{default}`" if default else ""
         table.append(f"| `{key}` | {shown} | {meaning} |")
-    replace_block(ROOT / "docs/settings.md", "| Key | Default | Meaning |\n|---|---|---|", table)
+    replace_block(ROOT / "docs/reference.md", "| Key | Default | Meaning |\n|---|---|---|", table)
     declared = [f'{key} = ""' for key in keys]
     replace_block(ROOT / "pyproject.toml", "[tool.flwr.app.config]", declared)
 

@@ -1,110 +1,206 @@
+"""The manual's commands and programs do what it says, and its links lead somewhere.
+
+The examples run as written, except that the cells are digits, every pretrained encoder is a tiny
+CLIP, and the engine is `inline`. Each page starts from the files that the tutorial leaves.
+"""
+
+import io
 import re
 import runpy
 import shlex
 import shutil
+import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 
 import httpx
 import pytest
 import typer
 from served import serving
-from support import ROOT, call_main, example
+from support import ROOT
 
-from fedcausal_app.cli import app
+from fedcausal_app.cli import app, main
 from fedcausal_app.cli.catalogue import TOPICS
-from fedcausal_app.experiment import reports
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import shipped
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = shlex.split("--backbone mlp --image-size 8 --rounds 1 --engine inline --set report=false")
-EXAMPLES = [
-    pytest.param(code, id=page.name)
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+LABS = {"blue": "north", "grey": "west", "yellow": "east"}
+
+# Why a command is only checked against the real flags and settings here.
+DEPLOYED = "it needs a live federation, which tests/deployment/ has"
+REAL_DATA = "it needs real data and encoders, and takes hours"
+SERVED = "a test below runs it in a process of its own"
+
+# For each page, each of its examples in order: some of its text, and a pattern of its output.
+EXPECTED = {}
 
 
-@pytest.fixture(autouse=True)
-def _without_drawing(monkeypatch):
-    monkeypatch.setattr(reports, "write_page", lambda page, path: path.touch())  # it is slow
+def examples_of(page):
+    """The page's `fedcausal` commands and Python programs in order, and the files that it shows."""
+    text = PAGES[page].read_text().replace("\\\n", " ").replace("monocyte", "two")
+    examples, files = [], {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if named := re.match(r"# (\w+\.(py|yaml))\n", block):
+            files[named[1]] = block
+        if language == "python":
+            examples.append(block)
+        elif language == "sh":
+            examples += re.findall(r"^fedcausal .*", block, re.M)
+    return examples, files
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_python_examples_run(code, capsys):
-    Path("example.py").write_text(code)
-    runpy.run_path("example.py", run_name="__main__")
-    assert capsys.readouterr().out
+def words_of(command):
+    return shlex.split(command, comments=True)[1:]
 
 
-def test_the_settings_page_matches_the_schema():
-    rows = re.findall(
-        r"^\| `(.*?)` \| `?(.*?)`? \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.M
-    )
+def output_of(example, encoder):
+    """Run a command or a program in this process. Returns what it printed, in single spaces."""
+    output = io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("signal.signal", lambda *_: None)
+        if example.startswith("fedcausal "):
+            patch.setattr(sys, "argv", ["fedcausal", *at_small_scale(words_of(example), encoder)])
+            with pytest.raises(SystemExit) as stop:
+                main()
+            assert not stop.value.code, output.getvalue()
+        else:
+            Path("example.py").write_text(example)
+            runpy.run_path("example.py", run_name="__main__")
+    return " ".join(output.getvalue().replace("─", " ").split())
+
+
+def at_small_scale(words, encoder):
+    words = [encoder if word.startswith("hf:") else word for word in words]
+    if words[0] in ("run", "compare"):
+        words += ["--engine", "inline"]
+        words += ["--backbone", encoder] if "cells" in words and "--backbone" not in words else []
+        words += [] if "runs/cells" in words else ["--set", "report=false"]
+    return words
+
+
+def check_page(page, encoder):
+    examples, files = examples_of(page)
+    for name, content in files.items():
+        Path(name).write_text(content)
+    for example, (text, pattern) in zip(examples, EXPECTED.get(page, ()), strict=True):
+        assert text in example
+        if pattern in (DEPLOYED, REAL_DATA, SERVED):
+            check_flags_and_settings(words_of(example))
+        else:
+            output = output_of(example, encoder)
+            assert re.search(pattern, output), f"{example}\n{output}"
+
+
+def command_of(words):
+    """The real command that these words begin with, and the rest of them."""
+    command, words = typer.main.get_command(app), list(words)
+    while words and hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    return command, words
+
+
+def check_flags_and_settings(words):
+    command, arguments = command_of(words)
+    given = command.make_context("fedcausal", arguments).params
+    if command.name in ("run", "compare"):
+        keys = "method", "data", "preset", "backbone", "rounds"
+        assert resolve({key: given.get(key) for key in keys} | {"set": given["pairs"]}).out
+        recipe = given.get("recipe")
+        assert recipe in (None, *shipped("recipe")) or (ROOT / recipe).is_file()
+
+
+@pytest.fixture(scope="module")
+def encoder(clip):
+    return f"open_clip:local-dir:{clip}"
+
+
+@pytest.fixture(scope="module")
+def follow_tutorial(tmp_path_factory, domains, encoder):
+    """A function, so that it first runs within a test, where charts are quick."""
+
+    @cache
+    def follow():
+        with chdir(tmp_path_factory.mktemp("tutorial")):
+            for domain, lab in LABS.items():
+                shutil.copytree(domains / domain, f"cells/{lab}")
+            for folder in ("north-labelled", "north-test", "incoming"):
+                shutil.copytree("cells/north", folder)
+            shutil.copy("incoming/two/00.png", "one.png")
+            paths = sorted(Path("cells").glob("*/*/*.png"))
+            rows = [f"{p},{p.parent.name},{p.parts[1]},d{n // 2}" for n, p in enumerate(paths)]
+            Path("cells.csv").write_text("\n".join(["path,label,lab,donor", *rows]))
+            check_page("tutorial", encoder)
+            return Path.cwd()
+
+    return follow
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "tutorial"])
+def test_examples_give_what_they_should(page, follow_tutorial, encoder):
+    shutil.copytree(follow_tutorial(), ".", dirs_exist_ok=True)
+    Path("labels.csv").unlink()
+    if page == "security":
+        output_of(examples_of("deployment")[0][0], encoder)
+    check_page(page, encoder)
+
+
+def test_the_tutorial_ends_with_a_served_calibrated_model(follow_tutorial):
+    folder, serve = follow_tutorial(), examples_of("tutorial")[0][-1]
+    assert "<img" in (folder / "cells.html").read_text()
+    assert "north" in (folder / "runs/cells/report.html").read_text()
+    curl = rf"{serve}\ncurl --data-binary @(\S+) http://127.0.0.1:8000(\S+)"
+    image, route = re.search(curl, PAGES["models"].read_text()).groups()
+    with serving(*words_of(serve), "--port", "0", cwd=folder) as address:
+        content = (folder / image).read_bytes()
+        answer = httpx.post(f"http://{address}{route}", content=content, trust_env=False).json()
+    assert answer["label"] == "two"
+    assert "two" in answer["set"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_prose_names_real_commands_settings_and_scripts(page):
+    text = PAGES[page].read_text()
+    quoted = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    for span in quoted:
+        if span.startswith("fedcausal "):
+            command, arguments = command_of(words_of(span))
+            flags = {flag for parameter in command.params for flag in parameter.opts}
+            assert {word for word in arguments if word.startswith("--")} <= flags | {"--help"}
+    keys = {match[1] for span in quoted if (match := re.match(r"(?:--set )?([a-z.-]+)=", span))}
+    known = {row[0] for row in TOPICS["settings"]()} | {"set", "resume", "labels.mono"}
+    assert keys <= known
+    scripts = re.findall(r"(?:python benchmarks/|\| `)(\w+\.py) ", text)
+    assert [name for name in scripts if not (ROOT / "benchmarks" / name).is_file()] == []
+
+
+def test_the_reference_has_ten_everyday_settings_and_then_the_schemas():
+    everyday, _, rest = PAGES["reference"].read_text().partition("\n## All settings\n")
+    rows = re.findall(r"^\| `(.*?)` \| `?(.*?)`? \| (.*) \|$", rest, re.M)
     assert [list(row) for row in rows] == TOPICS["settings"](), "Run: python docs/generate.py"
+    first = re.findall(r"^\| `(.*?)` \|", everyday.split("\n\n")[2], re.M)
+    assert len(set(first) & {key for key, _, _ in rows}) == 10
 
 
-def test_links_lead_somewhere():
-    links = [
-        page.parent / link
-        for page in PAGES
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    ]
+def anchors_of(path):
+    """As GitHub makes them from the headings."""
+    text = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_their_anchors_lead_somewhere(page):
+    path = PAGES[page]
+    links = re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", path.read_text())
     assert links
-    assert [link for link in links if not link.exists()] == []
+    for name, anchor in links:
+        target = path.parent / name if name else path
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
-def commands_of(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", " "), re.DOTALL)
-    lines = (shlex.split(line, comments=True) for block in blocks for line in block.splitlines())
-    return [line[1:] for line in lines if line[:1] == ["fedcausal"]]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_have_real_flags_and_settings(page):
-    Path("smooth.py").write_text(example("extending.md"))
-    for words in commands_of(page):
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        given = command.make_context("fedcausal", words).params
-        if command.name in ("run", "compare"):
-            keys = "method", "data", "preset", "backbone", "rounds"
-            pairs = [pair for pair in given["pairs"] or () if not pair.startswith("smooth.")]
-            assert resolve({key: given.get(key) for key in keys} | {"set": pairs}).out
-            assert given.get("recipe") in (None, *shipped("recipe"))
-
-
-def test_the_tutorial_ends_with_a_served_calibrated_model(domains, succeed):
-    """On tiny images and a tiny network."""
-    shutil.copytree(domains, "cells")
-    Path("cells/blue").rename("cells/north")
-    for folder in ("north-labelled", "north-test", "incoming"):
-        shutil.copytree(domains / "blue", folder)
-    *steps, last = commands_of(ROOT / "docs/tutorial.md")
-    for words in steps:
-        small = {"run": SMALL, "inspect": ["--set", "backbone=mlp"]}
-        succeed(*words, *small.get(words[0], []))
-    with serving(*last, "--port", "0") as address:
-        image = (domains / "blue/two/00.png").read_bytes()
-        answer = httpx.post(f"http://{address}/predict", content=image, trust_env=False).json()
-    assert answer["label"] in answer["set"]
-
-
-@pytest.mark.parametrize("name", ["README.md", "docs/privacy.md", "docs/report.md"])
-def test_commands_run(name, domains, trained, capsys, monkeypatch):
-    """On tiny images and a tiny network."""
-    shutil.copytree(domains, "images")
-    held_out = "hospital-c" if name == "README.md" else "east"
-    Path("images/blue").rename(f"images/{held_out}")
-    for folder in ("new-images", "my-images"):
-        shutil.copytree(domains / "blue", folder)
-    for folder in ("RUN", "OTHER_RUN", "MODEL"):
-        shutil.copytree(trained, folder)
-    commands = commands_of(ROOT / name)
-    assert commands
-    for words in commands:
-        Path("RUN/report.html").unlink(missing_ok=True)
-        extra = SMALL if words[0] in ("run", "compare") else []
-        status, _, errors = call_main(capsys, monkeypatch, *words, *extra)
-        assert status == 0, errors
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(\w+)\.md\)", PAGES["README"].read_text(), re.M)
+    assert {*listed, "README"} == PAGES.keys()

@@ -4,7 +4,6 @@ import ast
 import inspect
 import re
 
-import pytest
 from support import ROOT
 
 from fedcausal_app.methods.fedavg import FedAvg
@@ -14,36 +13,42 @@ PAGE = (ROOT / "docs/extending.md").read_text()
 
 
 def documented(heading):
-    """The first column of the tables in a section."""
-    section = PAGE.split(f"# {heading}\n")[1].split("\n## ")[0]
-    return {cell.replace("\\|", "|") for cell in re.findall(r"^\| `(.*?)` \|", section, re.M)}
+    """All that the first column of a section's table has in backticks."""
+    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?`) \|", section, re.M)
+    return {member for cell in cells for member in re.findall(r"`(.*?)`", cell)}
 
 
 def declared(owner):
-    """A class's public attributes by name, and its functions as the source declares them."""
+    """A class's public attributes by name, and its functions with their arguments and defaults."""
     members = set()
     for node in ast.parse(inspect.getsource(owner)).body[0].body:
         if isinstance(node, ast.AnnAssign):
             members.add(node.target.id)
-        elif isinstance(node, ast.FunctionDef) and node.name != "__init__":
-            is_property = any("property" in ast.unparse(one) for one in node.decorator_list)
-            signature = f"{node.name}({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"
-            members.add(node.name if is_property else signature)
+        elif isinstance(node, ast.FunctionDef) and not re.match(r"_(?!_call__)", node.name):
+            for argument in ast.walk(node.args):
+                argument.annotation = None
+            is_property = any("property" in ast.unparse(each) for each in node.decorator_list)
+            members.add(node.name if is_property else f"{node.name}({ast.unparse(node.args)})")
     return members
 
 
-def test_every_hook_and_trait_is_there_with_its_real_signature():
+def test_every_hook_is_there_with_its_real_arguments_and_so_is_every_trait():
     assert documented("Hooks") | documented("Traits") == declared(FedAvg) | {"options_type"}
 
 
-@pytest.mark.parametrize(
-    ("name", "owner"), [("local", LocalRound), ("state", ServerState), ("update", Update)]
-)
-def test_all_that_an_argument_holds_is_there(name, owner):
-    assert documented(f"`{name}`") == {re.sub(r"self(, )?", "", one) for one in declared(owner)}
+def test_all_that_a_site_holds_is_there():
+    members = {re.sub(r"self(, )?", "", member) for member in declared(LocalRound)}
+    assert documented("`local`") == members
 
 
 def test_all_that_the_server_holds_is_there():
     (call,) = declared(Ask)
     ask = call.replace("__call__(self, ", "ask(")
     assert documented("`server`") == declared(ServerRound) - {"ask"} | {ask}
+
+
+def test_all_of_the_state_and_of_an_update_is_there():
+    members = {f"state.{name}" for name in declared(ServerState)}
+    members |= {f"update.{name}" for name in declared(Update)}
+    assert documented("`state` and `update`") == members
