@@ -33,8 +33,99 @@ DEPLOYED = "it needs a live federation, which tests/deployment/ has"
 REAL_DATA = "it needs real data and encoders, and takes hours"
 SERVED = "a test below runs it in a process of its own"
 
+COUNTS = "east north west one 20 20 20 two 20 20 20 zero 20 20 20"
+GOOD = r"([789]\d|100)(\.\d)?\b%?"  # a score of 70% or more
 # For each page, each of its examples in order: some of its text, and a pattern of its output.
-EXPECTED = {}
+EXPECTED = {
+    "README": [
+        ("inspect", COUNTS),
+        ("run", rf"2 sites, 96 training images.* test north {GOOD}"),
+        ("predict", "60 rows"),
+    ],
+    "tutorial": [
+        ("inspect", rf"{COUNTS}.* cells\.html"),
+        ("run", rf"tune=head.* interventions=\w.* test north {GOOD}.* Next: fedcausal predict"),
+        ("evaluate", rf"north-test {GOOD}.* Sensitivity.* two {GOOD}"),
+        ("calibrate", "60 labelled images.* at least 90% of its sets"),
+        ("evaluate", rf"north-test {GOOD}.* of the sets hold the true class"),
+        ("predict", "60 rows"),
+        ("monitor", "60 images show no drift"),
+        ("update", rf"3 sites, 144 training images.* source validation {GOOD}"),
+        ("serve", SERVED),
+    ],
+    "data": [
+        ("inspect cells ", COUNTS),
+        ("inspect cells.csv", '"north": 60.* "site": "lab", "group": "donor"'),
+        ("load_digits", rf"'east': 200, 'north': 100, 'west': 200.* test north {GOOD}"),
+        ("cache", r"images [\d.]+ .B.* features [\d.]+ .B"),
+        ("--trim", r"Removed 0 bytes.* images [\d.]+ .B"),
+    ],
+    "training": [
+        ("--dry-run", r"10 rounds.* tune=head: 96 training images.* interventions=\w(?!.* kept)"),
+        ("tune=lora", rf"with LoRA.* 4 rounds of 4 steps.* batches of 16.* test north {GOOD}"),
+        ("zero-shot", r"'a micrograph of one\.'.* test north \d"),
+        ("preserve", r"interventions=(?!\S*(stain|mirror|rotation))\S*blur"),
+        ("zoom:0.5", r"3 sites(?!.* interventions=mirror)"),
+        ("resume", rf"after round 4 .* of 6 .* test north {GOOD}"),
+        ("--remove", rf"still hold the data of west.* 1 site, 48 .* test north {GOOD}"),
+        ("start-from", rf"fedprox .* 3 sites.* source validation {GOOD}"),
+        ("--baseline", r"runs/cells/report\.html"),
+        ("--images", r"site-report\.html"),
+    ],
+    "models": [
+        ("predict", r"unfamiliar,label_2,confidence_2 incoming/.* one\.png,two,0\.\d+,,"),
+        ("evaluate", r'"accuracy": (0\.[789]|1).* "count": 60.* "sensitivity_interval".* "ppv"'),
+        ("calibrate", "95% confidence.* at least 80%.* 14 held-out positives"),
+        ("monitor", r'"drift": false, "distance": 0\.0.* "p_value"'),
+        ("model.predict", r"^two \(.*'two',.*\) \[\('two', 0\.\d+\), .*\] \[0\.\d+, [\d.]+\]$"),
+        ("export", r"Wrote model\.onnx"),
+        ("onnxruntime", "^two$"),
+        ("serve", SERVED),
+    ],
+    "compare": [
+        ("local,pooled", rf"fedcausal {GOOD} local {GOOD} pooled {GOOD}.* Against pooled.* gain"),
+        ("list recipes", "caufed-clip-table-8 .* feduni-table-6 .* results-privacy "),
+        ("feduni-table-3", "MNIST is not in .* 20 of 20 runs"),
+        ("ablation.yaml", r"feduni-pacs-cartoon\+photo-seed2.* 24 of 24 runs"),
+    ],
+    "deployment": [
+        ("deploy init", r"On fl\.example\.org.* port 8443"),
+        ("deploy server", DEPLOYED),
+        ("doctor", DEPLOYED),
+        ("deploy site", DEPLOYED),
+        ("inspect", DEPLOYED),
+        ("run", DEPLOYED),
+        ("status", DEPLOYED),
+        ("site models", "no model yet"),
+        ("keygen", r"site\.key\.pub"),
+        ("deploy add", r"federation/sites/south .* its own site\.key"),
+        ("revoke", "Revoked south"),
+        ("renew", "Renewed"),
+        ("pack", "--backbone open_clip:local-dir:.*/encoder"),
+    ],
+    "security": [
+        ("pending", "No run awaits approval"),
+        ("approve", DEPLOYED),
+        ("decline", DEPLOYED),
+        ("site log", "record is empty"),
+        ("restart-record", "record is whole"),
+        ("secure-aggregation", rf"under secure aggregation.* test north {GOOD}"),
+        ("dp.epsilon", r"test north \d.* ε = 8 and δ = 1e-06 for each image"),  # noise has no seed
+    ],
+    "results": [("compare", REAL_DATA)] * 6,
+    "extending": [
+        ("class Smooth", rf"Smooth, kept round \d of 2.* test p=1\.0 {GOOD}"),
+        ("smooth:Smooth", rf"fedavg {GOOD} smooth:Smooth {GOOD}.* smooth\.amount=0\.(05|2)"),
+        ("class Centred", rf"Centred, kept round \d of 2.* test p=1\.0 {GOOD}"),
+        ("new", "Wrote my-app"),
+        ("RobustFedAvg", r"tensor\(2\)$"),
+        ("OwnSite", r"0\.[5-9]\d* 3$"),
+    ],
+    "reference": [
+        ("mine.yaml", r"^feduni .* 30 rounds.* lr=0\.001"),
+        ("run.folder", r"runs/\S*feduni-colored-digits\S* 0\.[789]"),
+    ],
+}
 
 
 def examples_of(page):
@@ -167,7 +258,7 @@ def test_prose_names_real_commands_settings_and_scripts(page):
         if span.startswith("fedcausal "):
             command, arguments = command_of(words_of(span))
             flags = {flag for parameter in command.params for flag in parameter.opts}
-            assert {word for word in arguments if word.startswith("--")} <= flags | {"--help"}
+            assert {word for word in arguments if word.startswith("--")} <= flags
     keys = {match[1] for span in quoted if (match := re.match(r"(?:--set )?([a-z.-]+)=", span))}
     known = {row[0] for row in TOPICS["settings"]()} | {"set", "resume", "labels.mono"}
     assert keys <= known
@@ -181,6 +272,16 @@ def test_the_reference_has_ten_everyday_settings_and_then_the_schemas():
     assert [list(row) for row in rows] == TOPICS["settings"](), "Run: python docs/generate.py"
     first = re.findall(r"^\| `(.*?)` \|", everyday.split("\n\n")[2], re.M)
     assert len(set(first) & {key for key, _, _ in rows}) == 10
+
+
+def test_the_architecture_names_every_package_and_only_real_code():
+    text, package = PAGES["architecture"].read_text(), ROOT / "fedcausal_app"
+    packages = {path.parent.name for path in package.glob("*/__init__.py")}
+    assert set(re.findall(r"`(\w+)/`", text.split("## Layers")[1])) == packages
+    source = "\n".join(path.read_text() for path in package.rglob("*.py"))
+    tour = text.split("## Five types")[1].split("## Layers")[0]
+    names = set(re.findall(r"`(?:\w+\.)?(\w+)`", tour)) - {"auto", "json", "private"}
+    assert names <= set(re.findall(r"(?:def|class) (\w+)", source))
 
 
 def anchors_of(path):
