@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,7 +45,7 @@ class Deployment:
         """Without `sites`, the folder must hold a federation already."""
         self.folder, self.port, self.control_port = folder, free_port(), free_port()
         self._services: dict[str, subprocess.Popen[bytes]] = {}
-        ports = {"port": self.port, "control-port": self.control_port}
+        ports: dict[str, Any] = {"port": self.port, "control-port": self.control_port}
         if sites:
             provision.initialise(folder, sites, host=self.host, classes=classes, **ports)
 

@@ -194,7 +194,7 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
 
 def status(engine: str | os.PathLike[str]) -> dict[str, Any]:
     """A deployment's latest run and each site's state, as `fedcausal status --json` prints them."""
-    from fedcausal_app.deployment.status import read_status
+    from fedcausal_app.deployment.control import read_status
 
     return read_status(os.fspath(engine))
 

@@ -2,7 +2,7 @@
 
 import json
 
-from fedcausal_app._flower.secagg_site import pack_stage, unpack_stage
+from fedcausal_app._flower.secagg import pack_stage, unpack_stage
 from fedcausal_app.protocol import requests
 from fedcausal_app.protocol.packing import FlatArrays, pack, unpack
 from fedcausal_app.protocol.replies import MaskedReply

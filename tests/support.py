@@ -15,9 +15,9 @@ from sklearn.datasets import load_digits
 
 import fedcausal_app
 from fedcausal_app.cli import main
-from fedcausal_app.clients.deployed import DeployedSite
-from fedcausal_app.clients.routing import route
+from fedcausal_app.clients.router import route
 from fedcausal_app.clients.training import SiteRound
+from fedcausal_app.deployment.site.worker import DeployedSite
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.running import run_experiment

@@ -20,8 +20,8 @@ from support import QUICK, TappedGrid, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.datasets.manifest import read_manifest
+from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Settings

@@ -22,7 +22,7 @@ MAX_REQUEST_AGE = TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
 _SECONDS_FOR_A_LOG = 3
 
 
-class Node(NamedTuple):
+class NodeStatus(NamedTuple):
     """A SuperNode in the SuperLink's registry. Its `status` is "online" while it is connected."""
 
     node_id: int
@@ -32,7 +32,7 @@ class Node(NamedTuple):
     last_heard: float = 0  # seconds since 1970, if it has ever connected
 
 
-class Run(NamedTuple):
+class RunStatus(NamedTuple):
     """A run. Its `state` is pending, starting or running, or else completed, failed or stopped."""
 
     run_id: int
@@ -50,20 +50,19 @@ class Control:
         """Close the HTTP connection."""
         self._client.close()
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[NodeStatus]:
         """Return the registered nodes, whether or not they are connected."""
-        found = self._client.ListNodes(requests.ListNodesRequest()).nodes_info
-        nodes = (
-            Node(one.node_id, one.name, one.status, one.public_key, _last_heard(one))
-            for one in found
-        )
-        return [node for node in nodes if node.status != "unregistered"]
+        return [
+            NodeStatus(node.node_id, node.name, node.status, node.public_key, _last_heard(node))
+            for node in self._client.ListNodes(requests.ListNodesRequest()).nodes_info
+            if node.status != "unregistered"
+        ]
 
     def register(self, name: str, public_key: bytes) -> None:
         """Let the holder of a key, in PEM form, connect. A key can be registered only once."""
         self._client.RegisterNode(requests.RegisterNodeRequest(public_key=public_key, name=name))
 
-    def unregister(self, node: Node) -> None:
+    def unregister(self, node: NodeStatus) -> None:
         """Disconnect a node, and refuse its key from now on."""
         self._client.UnregisterNode(requests.UnregisterNodeRequest(node_id=node.node_id))
 
@@ -71,9 +70,8 @@ class Control:
         """Submit the Flower app in the folder `app`, and return the id of its run."""
         content = build_fab_from_disk(app)
         fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
-        return self._client.StartRun(
-            requests.StartRunRequest(fab=fab, federation=federation)
-        ).run_id
+        request = requests.StartRunRequest(fab=fab, federation=federation)
+        return self._client.StartRun(request).run_id
 
     def log_lines(self, run: int) -> Iterator[str]:
         """Yield the lines that the ServerApp prints, as they come and until the run ends."""
@@ -83,11 +81,11 @@ class Control:
             yield from lines
         yield unread
 
-    def latest_run(self) -> Run | None:
+    def latest_run(self) -> RunStatus | None:
         """The newest run that is still going, or else the newest."""
         runs = self._client.ListRuns(requests.ListRunsRequest()).run_dict.values()
-        run = max(runs, key=lambda one: (not one.finished_at, one.pending_at), default=None)
-        return Run(run.run_id, run.status.sub_status or run.status.status) if run else None
+        run = max(runs, key=lambda run: (not run.finished_at, run.pending_at), default=None)
+        return RunStatus(run.run_id, run.status.sub_status or run.status.status) if run else None
 
     def log_so_far(self, run: int) -> str:
         """What the ServerApp has printed. The stream's first piece holds it, but may never come."""
@@ -113,9 +111,6 @@ def _last_heard(node: NodeInfo) -> float:
     if not node.online_until:
         return 0
     beat = node.online_until - 2 * node.heartbeat_interval
-    left = (
-        datetime.fromisoformat(node.last_deactivated_at).timestamp()
-        if node.last_deactivated_at
-        else 0
-    )
+    signed_off = node.last_deactivated_at
+    left = datetime.fromisoformat(signed_off).timestamp() if signed_off else 0
     return float(left if beat < left < node.online_until - 1 else beat)

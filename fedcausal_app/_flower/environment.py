@@ -1,19 +1,28 @@
-"""The scratch folder and the environment in which Flower's and Ray's processes run."""
+"""The environment of Flower's and Ray's processes: private, on loopback, and without telemetry."""
 
 import os
+import secrets
 import socket
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from fedcausal_app.stored.files import cache_folder
 
-SUPERLINK = (sys.executable, "-P", "-m", "fedcausal_app._flower.superlink")
+SUPERLINK = (
+    *(sys.executable, "-P", "-m", "fedcausal_app._flower.superlink"),
+    *("--host", "127.0.0.1", "--disable-runtime-dependency-installation"),
+)
 # Ray's sockets lie 70 characters below the scratch folder, and their paths may have 103 at most.
 _LONGEST_TEMP_FOLDER = 14
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
 
 @contextmanager
@@ -26,16 +35,9 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-@contextmanager
-def using_environment(variables: Mapping[str, str]) -> Iterator[None]:
+def using_environment(variables: Mapping[str, str]) -> AbstractContextManager[object]:
     """Set environment variables for a block, and then undo every change that was made in it."""
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    return patch.dict(os.environ, variables)
 
 
 def proxy_bypass() -> dict[str, str]:
@@ -82,3 +84,38 @@ def child_environment(scratch: Path, gpus: Sequence[str]) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
+
+
+def quieten_ray_in_simulation() -> None:
+    """Call `quieten_ray` if this is Flower's simulation process, and do nothing in any other."""
+    if "flwr.simulation.app" in sys.modules and find_spec("ray"):
+        quieten_ray()
+
+
+def quieten_ray() -> None:
+    """Turn off Ray's usage reports, and keep it on loopback behind a token.
+
+    Call it before Ray is imported.
+    """
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if os.environ.get("RAY_ADDRESS", "local") == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
+        if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            os.environ["RAY_AUTH_MODE"] = "token"
+            os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
+            raylet = import_module("ray._raylet")
+            # Ray may have been imported already, and have read the variables then.
+            raylet.Config.initialize("")
+            raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+    from ray._private.node import Node
+
+    start_api_server = Node.start_api_server
+
+    # Without a dashboard this server only reports usage. It probes cloud metadata addresses even
+    # when reports are off, and no setting stops that. Flower pins the version of Ray.
+    def start_only_for_dashboard(node: Node, **arguments: Any) -> None:
+        if arguments.get("include_dashboard"):
+            start_api_server(node, **arguments)
+
+    setattr(Node, "start_api_server", start_only_for_dashboard)  # noqa: B010

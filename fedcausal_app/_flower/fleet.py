@@ -51,11 +51,11 @@ class Fleet:
     def receive(self) -> Message | None:
         """The next message, if one waits whose run is still going."""
         with suppress(RunNotRunningException):
-            found = self._call("PullMessages")(requests.PullMessagesRequest(node=self._node))
-            if not found.messages_list:
+            response = self._call("PullMessages")(requests.PullMessagesRequest(node=self._node))
+            if not response.messages_list:
                 return None
-            tree, place = found.message_object_trees[0], found.messages_list[0].metadata
-            where = self._node, place.run_id
+            tree, metadata = response.message_object_trees[0], response.messages_list[0].metadata
+            where = self._node, metadata.run_id
             confirm = self._call("ConfirmMessageReceived")
             message = inflatable_utils.pull_and_inflate_object_from_tree(
                 tree,
@@ -71,10 +71,10 @@ class Fleet:
     def submission(self, run_id: int) -> Submission | None:
         """The run's bundle and config, unless it has ended."""
         with suppress(RunNotRunningException):
-            found = self._call("GetRun")(GetRunRequest(node=self._node, run_id=run_id))
-            run = run_from_proto(found.run)
-            asked = GetFabRequest(node=self._node, hash_str=run.fab_hash, run_id=run_id)
-            bundle = self._call("GetFab")(asked).fab.content
+            response = self._call("GetRun")(GetRunRequest(node=self._node, run_id=run_id))
+            run = run_from_proto(response.run)
+            request = GetFabRequest(node=self._node, hash_str=run.fab_hash, run_id=run_id)
+            bundle = self._call("GetFab")(request).fab.content
             is_agent = run.primary_task_type == "flwr-agentapp"
             overrides = dict(run.override_config)
             return Submission(run_id, self._node.node_id, run.fab_id, bundle, overrides, is_agent)
@@ -96,11 +96,10 @@ class Fleet:
                 self._call("PushObject"), self._node, reply.metadata.run_id, taken.session_id
             )
             objects = inflatable_object.get_all_nested_objects(reply)
-            inflatable_utils.push_objects(
-                objects, push, object_ids_to_push={*taken.objects_to_push}
-            )
+            wanted = set(taken.objects_to_push)
+            inflatable_utils.push_objects(objects, push, object_ids_to_push=wanted)
 
-    def beat_until(self, stop: threading.Event) -> None:
+    def send_heartbeats(self, stop: threading.Event) -> None:
         """Tell the server that the node is alive, even during a long transfer."""
         beat = SendNodeHeartbeatRequest(
             node=self._node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
@@ -141,7 +140,7 @@ def connected(address: str, certificate: bytes, key: EllipticCurvePrivateKey) ->
         )
         node_id, stop = client.ActivateNode(request).node_id, threading.Event()
         fleet = Fleet(client, node_id)
-        threading.Thread(target=fleet.beat_until, args=(stop,), daemon=True).start()
+        threading.Thread(target=fleet.send_heartbeats, args=(stop,), daemon=True).start()
         try:
             yield fleet
         finally:

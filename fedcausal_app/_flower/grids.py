@@ -58,9 +58,8 @@ class InProcessGrid(Grid):
     is_sequential = True
 
     def __init__(self, nodes: int, app: ClientApp) -> None:
-        self._app = app
         run_id = ensure_identity()
-        self._run = Run.create_empty(run_id)
+        self._app, self._run = app, Run.create_empty(run_id)
         self._replies: dict[str, Message] = {}
         self._contexts = {
             node: Context(
@@ -101,9 +100,8 @@ class InProcessGrid(Grid):
             if NO_HANDLER not in str(error):
                 raise
             # A ClientApp that is not ours has no roll call. A real node would answer so too.
-            return Message(
-                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message
-            )
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error))
+            return Message(failure, reply_to=message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(key) for key in message_ids if key in self._replies]

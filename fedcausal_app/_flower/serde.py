@@ -26,7 +26,5 @@ def concatenated(parts: list[NDArray[Any]], dtype: str) -> Array:
     shape, header = (sum(map(len, parts)),), io.BytesIO()
     described = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, described)
-    content = b"".join(
-        [header.getvalue(), *(part.astype(dtype, copy=False).data for part in parts)]
-    )
-    return Array(dtype, shape, SType.NUMPY, content)
+    buffers = (part.astype(dtype, copy=False).data for part in parts)
+    return Array(dtype, shape, SType.NUMPY, b"".join([header.getvalue(), *buffers]))

@@ -46,7 +46,9 @@ def _as_in_kernel(address: Address) -> str:
 def _holds(process: psutil.Process, client: Address, server: Address) -> bool:
     with suppress(psutil.Error):
         if process.uids().real == os.getuid():
-            return (client, server) in [(one.laddr, one.raddr) for one in process.net_connections()]
+            return (client, server) in [
+                (link.laddr, link.raddr) for link in process.net_connections()
+            ]
     return False
 
 

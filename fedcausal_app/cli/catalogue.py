@@ -7,10 +7,8 @@ import typer
 
 from fedcausal_app.errors import unknown
 
-Rows = list[list[str]]
 
-
-def _methods() -> Rows:
+def _methods() -> list[list[str]]:
     from fedcausal_app.methods.registry import METHODS
     from fedcausal_app.settings.schema import REFERENCE_METHODS
 
@@ -18,25 +16,25 @@ def _methods() -> Rows:
     return [list(item) for item in summaries.items()]
 
 
-def _rules() -> Rows:
+def _rules() -> list[list[str]]:
     from fedcausal_app.methods.rules import RULES
 
     return [[name, summary] for name, (_, summary) in RULES.items()]
 
 
-def _backbones() -> Rows:
+def _backbones() -> list[list[str]]:
     from fedcausal_app.models import BACKBONES
 
     return [list(item) for item in BACKBONES.items()]
 
 
-def _shipped(kind: str) -> Rows:
+def _shipped(kind: str) -> list[list[str]]:
     from fedcausal_app.settings.files import read_shipped, shipped
 
     return [[name, read_shipped(kind, name)["description"]] for name in shipped(kind)]
 
 
-def _settings() -> Rows:
+def _settings() -> list[list[str]]:
     from fedcausal_app.methods.registry import describe_options
     from fedcausal_app.settings import Settings
 
@@ -49,7 +47,7 @@ def _settings() -> Rows:
     return [[key, spell(default), meaning] for key, (default, meaning) in described.items()]
 
 
-TOPICS: dict[str, Callable[[], Rows]] = {
+TOPICS: dict[str, Callable[[], list[list[str]]]] = {
     "methods": _methods,
     "rules": _rules,
     "data": lambda: _shipped("card"),

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedcausal_app.cli.flags import flag
-from fedcausal_app.common.names import printable
+from fedcausal_app.common.names import counted, printable
 from fedcausal_app.errors import RunError
 from fedcausal_app.stored.files import user_path
 
@@ -18,7 +18,9 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
-Accept = Annotated[str, flag("WHAT", "What the sites run: installed (default), approved or any.")]
+AcceptFlag = Annotated[
+    str, flag("WHAT", "What the sites run: installed (default), approved or any.")
+]
 Name = Annotated[str, typer.Argument(help="The site's name.")]
 
 
@@ -31,7 +33,7 @@ def init(
     control_port: Annotated[str | None, flag("N", "The SuperLink's, on loopback (8000).")] = None,
     listen: Annotated[str | None, flag("IP", "The address that the proxy binds to (all).")] = None,
     classes: Annotated[str | None, flag("A,B", "The classes that all sites agree on.")] = None,
-    accept: Accept = "installed",
+    accept: AcceptFlag = "installed",
 ) -> None:
     """Write the certificates, a bundle for each site, and the start commands."""
     from fedcausal_app.deployment.provision import initialise
@@ -51,7 +53,7 @@ def add(
     public_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The public half of the site's own key.")
     ] = None,
-    accept: Accept = "installed",
+    accept: AcceptFlag = "installed",
 ) -> None:
     """Register another site, and write its bundle. A running server takes it at once."""
     from fedcausal_app.deployment.provision import add_site
@@ -90,7 +92,7 @@ def renew(folder: Folder) -> None:
 @app.command()
 def server(folder: Folder) -> None:
     """Run the SuperLink behind its proxy."""
-    from fedcausal_app.deployment.services import serve_server
+    from fedcausal_app.deployment.server import serve_server
 
     serve_server(folder)
 
@@ -100,7 +102,7 @@ def site(
     bundle: Annotated[Path, typer.Argument(help="The site's folder, or its profile.")],
 ) -> None:
     """Run one site, and keep it connected."""
-    from fedcausal_app.deployment.services import serve_site
+    from fedcausal_app.deployment.site.node import serve_site
 
     serve_site(bundle)
 
@@ -111,7 +113,7 @@ def pack(
     out: Annotated[str, flag("FOLDER", "A new folder.")],
 ) -> None:
     """Put all files of an encoder into one folder, for sites without a network."""
-    from fedcausal_app.deployment.packing import pack_encoder
+    from fedcausal_app.deployment.encoder_pack import pack_encoder
     from fedcausal_app.settings.layers import absolute_backbone
 
     name = pack_encoder(absolute_backbone(backbone), user_path(out))
@@ -124,12 +126,12 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Show a deployment's run, its round, the time left, and what each site is doing."""
-    from fedcausal_app.deployment.status import describe_status, read_status
+    from fedcausal_app.deployment.control import describe_status, read_status
 
-    found = read_status(engine)
+    current = read_status(engine)
     if as_json:
-        return print(json.dumps(found, indent=2))
-    return print("\n".join(map(printable, describe_status(found))))
+        return print(json.dumps(current, indent=2))
+    return print("\n".join(map(printable, describe_status(current))))
 
 
 def doctor(
@@ -145,7 +147,6 @@ def doctor(
     for topic, is_ok, text in examine(site, engine, data, backbone):
         mark = "ok" if is_ok else "FAIL"
         print(f"{mark:<5}{topic:<13}{printable(text)}", flush=True)
-        if not is_ok:
-            failed += 1
+        failed += not is_ok
     if failed:
-        raise RunError(f"{failed} check(s) failed.")
+        raise RunError(f"{counted(failed, 'check')} failed.")

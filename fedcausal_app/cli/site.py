@@ -2,20 +2,18 @@
 
 import getpass
 import json
-import shlex
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcausal_app.common.names import printable
+from fedcausal_app.common.names import counted, printable
 from fedcausal_app.errors import InputError
 
 if TYPE_CHECKING:
-    from fedcausal_app.clients.profile import SiteProfile
-    from fedcausal_app.deployment.site.approvals import Decision, Proposal
+    from fedcausal_app.deployment.site.approvals import Consent
+    from fedcausal_app.deployment.site.profile import SiteProfile
 
 app = typer.Typer(
     help="At a site: decide on runs, read the record, and find the models.",
@@ -29,7 +27,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")]
 
 
 def _profile(site: Path) -> "SiteProfile":
-    from fedcausal_app.clients.profile import profile_path, read_profile
+    from fedcausal_app.deployment.site.profile import profile_path, read_profile
 
     return read_profile(profile_path(site))
 
@@ -46,40 +44,10 @@ def pending(site: Site, as_json: Json = False) -> None:
 
     proposals = Approvals(_profile(site).state).pending()
     if as_json:
-        return print(json.dumps([one.model_dump() for one in proposals], indent=2))
+        return print(json.dumps([proposal.model_dump() for proposal in proposals], indent=2))
     for proposal in proposals:
-        _print(_describe_proposal(proposal, site))
+        _print(proposal.describe(site))
     return None if proposals else print("No run awaits approval.")
-
-
-def _unusual(settings: dict[str, Any]) -> dict[str, Any]:
-    defaults = _defaults()
-    return {key: value for key, value in settings.items() if value not in (defaults.get(key), "")}
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    from fedcausal_app.settings import Settings
-
-    return Settings.from_flat({}).to_flat()
-
-
-def _describe_proposal(proposal: "Proposal", site: Path) -> Iterator[str]:
-    from fedcausal_app.deployment.site.approvals import SHORT
-
-    short = proposal.id[:SHORT]
-    yield f"Id {short}"
-    yield f"Asked by the server {proposal.server} at {proposal.time}, as {proposal.app}."
-    yield "Settings, where they are not the defaults:"
-    yield from (f"  {key}: {value}" for key, value in _unusual(proposal.settings).items())
-    yield "What would leave this site:"
-    yield from (f"  {line}" for line in proposal.leaving)
-    yield "How the run differs from what is installed and allowed:"
-    for what, diff in proposal.differences.items():
-        yield f"  {what}"
-        yield from (f"    {line}" for line in diff.expandtabs().splitlines())
-    yield f"To decide: fedcausal site approve|decline {shlex.quote(str(site))} {short}"
-    yield ""
 
 
 @app.command()
@@ -96,8 +64,9 @@ def decline(site: Site, run: Id = None) -> None:
     _decide(site, run, "declined")
 
 
-def _decide(site: Path, run: str | None, decision: "Decision") -> None:
-    from fedcausal_app.deployment.site.approvals import SHORT, Approvals
+def _decide(site: Path, run: str | None, decision: "Consent") -> None:
+    from fedcausal_app.deployment.site.approvals import Approvals
+    from fedcausal_app.deployment.site.record import SHORT
 
     approvals = Approvals(_profile(site).state)
     proposal = approvals.find(run)
@@ -108,76 +77,37 @@ def _decide(site: Path, run: str | None, decision: "Decision") -> None:
 @app.command()
 def log(site: Site, as_json: Json = False) -> None:
     """Read and verify the site's record of runs, decisions and replies."""
-    from fedcausal_app.deployment.site.record import Record
+    from fedcausal_app.deployment.site.record import SiteRecord, describe_entry
 
-    record = Record(_profile(site).state)
+    record = SiteRecord(_profile(site).state)
     if as_json:
         return print(json.dumps(list(record.read()), indent=2))
     entry = None
     for entry in record.read():
-        print(printable(f"{entry['time']}  {_describe_entry(entry)}"))
+        print(printable(f"{entry['time']}  {describe_entry(entry)}"))
     if not entry:
         return print("The record is empty.")
-    return print(f"Verified {entry['number']:,} entries. The last has the hash {entry['hash']}.")
+    count = counted(entry["number"], "entry", "entries")
+    return print(f"Verified {count}. The last has the hash {entry['hash']}.")
 
 
 @app.command("restart-record")
 def restart_record(site: Site) -> None:
     """Set a broken record aside, and begin a new one that names it."""
-    from fedcausal_app.deployment.site.record import Record
+    from fedcausal_app.deployment.site.record import SiteRecord
 
-    old = Record(_profile(site).state).restart(getpass.getuser())
+    old = SiteRecord(_profile(site).state).restart(getpass.getuser())
     print(printable(f"The broken record is kept as {old}." if old else "The record is whole."))
-
-
-def _describe_entry(entry: dict[str, Any]) -> str:
-    from fedcausal_app.deployment.site.approvals import SHORT
-    from fedcausal_app.deployment.site.replies import in_words
-
-    short = entry.get("proposal", "none")[:SHORT]
-    match entry["event"]:
-        case "start":
-            return f"The site started, with accept: {entry['accept']}."
-        case "run":
-            code = entry.get("code_sha256", "unread")[:SHORT]
-            verdict = f"{entry['decision']}: {entry['reason']}"
-            method = f"{entry['method']}, " if "method" in entry else ""
-            text = f"Run {entry['run']} ({method}id {short}, code {code}) is {verdict}."
-            asked, in_force = _unusual(entry.get("settings", {})), entry.get("in_force", {})
-            for title, settings in (("Asked", asked), ("In force", in_force)):
-                if settings:
-                    text += f" {title}: {' '.join(f'{k}={v}' for k, v in settings.items())}."
-            return text
-        case "decision":
-            return f"{entry['by']} {entry['decision']} {short}."
-        case "reply":
-            return f"{entry['kind']}: {in_words(entry)}"
-        case "end lost":
-            return "record-end.json was damaged, so a cut before this line would not show."
-        case "restart":
-            return f"{entry['by']} began this record. The broken one is {entry['kept_as']}."
-    return "The server revoked this site."
 
 
 @app.command()
 def models(site: Site, as_json: Json = False) -> None:
     """List the models that the site has received, with its own scores."""
-    from fedcausal_app.deployment.site.models import list_models
+    from fedcausal_app.deployment.site.models import describe_model, list_models
 
-    found = list_models(_profile(site).state)
+    received = list_models(_profile(site).state)
     if as_json:
-        return print(json.dumps(found, indent=2))
-    for one in found:
-        _print(_describe_model(one))
-    return None if found else print("The site has received no model yet.")
-
-
-def _describe_model(one: dict[str, Any]) -> Iterator[str]:
-    yield one["path"]
-    state = one["fault"] or f"Its weights have their hash, {one['weights_sha256'][:12]}."
-    yield f"  {one['method']}, received {one['time']}. {state}"
-    if scores := one.get("scores"):
-        figures = "{accuracy:.1%} accuracy, {balanced_accuracy:.1%} balanced".format(**scores)
-        yield f"  On {scores['count']:,} {one['images']} images here: {figures}."
-    if one["report"]:
-        yield f"  Report: {one['report']}"
+        return print(json.dumps(received, indent=2))
+    for model in received:
+        _print(describe_model(model))
+    return None if received else print("The site has received no model yet.")

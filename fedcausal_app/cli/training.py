@@ -74,7 +74,7 @@ def update(
 
 def new(folder: Annotated[str, typer.Argument(help="A new folder.")]) -> None:
     """Write a Flower app of your own, for `flwr run`."""
-    from fedcausal_app.engines.new_app import write_new_app
+    from fedcausal_app.engines.bundle import write_new_app
 
     write_new_app(user_path(folder))
     print(f"Wrote {folder}. Its README.md says how to run it.")

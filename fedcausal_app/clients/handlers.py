@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fedcausal_app.clients.noising import add_noise
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound, train
 from fedcausal_app.common import hardware
@@ -22,6 +21,7 @@ from fedcausal_app.methods import registry
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.privacy.noise import add_noise
 from fedcausal_app.privacy.policy import NOISED, SUMMED
 from fedcausal_app.protocol import replies, requests
 
@@ -37,7 +37,7 @@ def respond(runtime: SiteRuntime, request: requests.Request) -> replies.Reply:
         if request.frozen_sha256 and not isinstance(request, requests.FrozenWeightsRequest):
             request = _with_frozen_weights(runtime, request)
         if policy.fields(request.reply_type, SUMMED):
-            from fedcausal_app.clients.masking import answer_securely  # slow to import
+            from fedcausal_app.clients.secure_sum import answer_securely  # slow to import
 
             return answer_securely(runtime, request, _protected_reply)
         return _protected_reply(runtime, request)

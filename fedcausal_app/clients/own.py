@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.handlers import respond
-from fedcausal_app.clients.routing import route
+from fedcausal_app.clients.router import route
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.common.arrays import Arrays
@@ -34,7 +34,6 @@ from fedcausal_app.protocol.requests import REQUESTS, RollCall, SiteRequest
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.stored.files import cache_folder
 
-# Of (images, labels), or of dicts that hold them. Labels are positions in `classes`.
 Loader = Iterable[Any]
 _IMAGE_KEYS = ("image", "img", "images", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "y")
@@ -42,17 +41,29 @@ _LABEL_KEYS = ("label", "labels", "target", "y")
 
 @dataclass(frozen=True)
 class OwnSite:
-    """A site with your own parts. `network` maps images to features: the method adds its head."""
+    """A site with your own network and data loaders.
+
+    Attributes:
+        name: The site's name, which no other site of the run may have.
+        network: Maps a batch of images to features. The method adds its head.
+        train: Gives batches of (images, labels), or of dicts that hold them.
+        validation: The same, for the images that score each round.
+        classes: The class names. A label is a position in them, and sites may differ in order.
+        state: The folder for what a method keeps at the site from round to round.
+    """
 
     name: str
     network: nn.Module
     train: Loader
     validation: Loader
     classes: Sequence[str]
-    state: Path = field(default_factory=lambda: cache_folder() / "sites")  # private state
+    state: Path = field(default_factory=lambda: cache_folder() / "sites")
 
     def classifier(self, strategy: Any, arrays: ArrayRecord | None = None) -> nn.Module:
-        """The model, whose outputs are in the order of `strategy.federation.classes`."""
+        """The strategy's model on this network, with the weights `arrays` if they are given.
+
+        Its outputs are in the order of `strategy.federation.classes`.
+        """
         method: FedAvg = strategy.method
         model = method.build_model(_OwnBackbone(self), strategy.federation.classes)
         if arrays:
@@ -61,7 +72,10 @@ class OwnSite:
 
 
 def client_app(load: Callable[[Context], OwnSite]) -> ClientApp:
-    """A ClientApp for our strategies with `backbone="own"`. `load` runs for each message."""
+    """A ClientApp for our strategies with `backbone="own"`.
+
+    `load` takes a node's Flower `Context` and returns its site. It runs for each message.
+    """
 
     def answer(message: Message, context: Context) -> RecordDict:
         request = unpack(REQUESTS[message.metadata.message_type], message.content)
@@ -86,9 +100,8 @@ class _OwnBackbone(Backbone):
         with torch.no_grad():
             width = network.eval()(sample.to(device)).numel()
         trains = any(parameter.requires_grad for parameter in network.parameters())
-        super().__init__(
-            network if trains else nn.Identity(), width, Preprocessing(sample.size(-1))
-        )
+        registered = network if trains else nn.Identity()
+        super().__init__(registered, width, Preprocessing(sample.size(-1)))
         self._held, self._is_grey = [network], sample.shape[1] == 1
 
     def forward(self, images: Tensor) -> Tensor:
@@ -155,13 +168,13 @@ class _OwnRuntime(SiteRuntime):
     def counts(self, site: str) -> dict[str, dict[str, int]]:
         classes, counts = self._load(site).classes, {}
         for split, loader in self._loaders.items():
-            found = Counter(label for batch in loader for label in _as_pair(batch)[1].tolist())
-            if not found or not found.keys() <= set(range(len(classes))):
+            labels = Counter(label for batch in loader for label in _as_pair(batch)[1].tolist())
+            if not labels or not labels.keys() <= set(range(len(classes))):
                 raise InputError(
                     f"The {split} loader of site {site!r} must give (images, labels), with labels "
                     f"from 0 to {len(classes) - 1}."
                 )
-            counts[split] = {name: found[label] for label, name in enumerate(classes)}
+            counts[split] = {name: labels[label] for label, name in enumerate(classes)}
         return counts
 
     def _backbone(self) -> Backbone:
@@ -179,10 +192,10 @@ class _OwnRuntime(SiteRuntime):
     def validate(self, local: SiteRound) -> Scores:
         with seeded(local.seed("predict"), self.device):
             pairs = [(x.cpu().numpy(), y.cpu().numpy()) for x, y in local.batches("validation")]
-        found = local.model.log_probabilities((x for x, _ in pairs), self.views)
+        log_probs = local.model.log_probabilities((x for x, _ in pairs), self.views)
         labels = np.concatenate([y for _, y in pairs])
-        split = Split(found, np.arange(len(labels)), labels)
-        return score_validation(found, split, self.settings.select_by)
+        split = Split(log_probs, np.arange(len(labels)), labels)
+        return score_validation(log_probs, split, self.settings.select_by)
 
 
 def _as_pair(batch: Any) -> tuple[Tensor, Tensor]:
@@ -192,14 +205,14 @@ def _as_pair(batch: Any) -> tuple[Tensor, Tensor]:
 
     def find(what: str, keys: Sequence[str], is_flat: bool) -> Tensor:
         tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
-        found = [key for key in keys if key in tensors]
-        found = found or [key for key, value in tensors.items() if (value.ndim == 1) == is_flat]
-        if len(found) != 1:
+        matches = [key for key in keys if key in tensors]
+        matches = matches or [key for key, value in tensors.items() if (value.ndim == 1) == is_flat]
+        if len(matches) != 1:
             raise InputError(
                 f"Cannot tell which of a batch's {', '.join(map(repr, batch))} is a tensor of the "
                 f"{what}. Call it {keys[0]!r}, or give (images, labels)."
             )
-        return tensors[found[0]]
+        return tensors[matches[0]]
 
     return find("images", _IMAGE_KEYS, is_flat=False), find("labels", _LABEL_KEYS, is_flat=True)
 

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 
 from fedcausal_app.clients.encoding import SiteEncoder, with_views
-from fedcausal_app.clients.fingerprint import fingerprint
-from fedcausal_app.clients.frozen_weights import FrozenWeights
-from fedcausal_app.clients.received import keep_model
-from fedcausal_app.clients.state_store import StateStore
+from fedcausal_app.clients.state import FrozenWeights, StateStore, fingerprint
 from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.common import hardware
 from fedcausal_app.common.arrays import Arrays
@@ -65,7 +62,6 @@ class SiteRuntime:
         self.frozen_weights = FrozenWeights(state / folder_name(plan.run_id), self._own_weights)
         self.frozen_names: list[str] = []  # as the model was built, whatever a method does later
         self.examined: dict[tuple[str, str], Examination] = {}  # between an analysis's two passes
-        self.received: Path | None = None  # the folder of the run's model, once it has come
         self._room = hardware.room_for_data(self.device)
         self._state, self._secret = state, secret
         self._noted: set[str] = set()
@@ -199,7 +195,7 @@ class SiteRuntime:
 
     def keep_model(self, delivery: Delivery) -> None:
         """Store the run's model among the site's own."""
-        self.received = keep_model(delivery, self.settings, self.plan.run_id, self._state)
+        raise RefusalError("Only a deployed site keeps models.")
 
     def release(self) -> None:
         """Free the memory of its networks. They are built again if they are needed."""

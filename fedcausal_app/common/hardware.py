@@ -32,13 +32,13 @@ def choose_device(name: str = "auto") -> torch.device:
         return torch.device(next(kind for kind, count in available.items() if count))
     kind, _, index = name.partition(":")
     if not (index or "0").isdigit() or int(index or 0) >= available.get(kind, 0):
-        found = ", ".join(f"{count} {kind}" for kind, count in available.items() if count)
+        present = ", ".join(f"{count} {kind}" for kind, count in available.items() if count)
         fix = "Set 'device' to 'auto'."
         if kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray hid them
             fix += f" With `flwr run`, give the sites a GPU by adding {GPU_FLAG}"
         if kind == "cuda" and not available["cuda"] and (fault := gpu_fault()):
             fix = fault
-        raise InputError(f"Device {name!r} is not available (found: {found}). {fix}")
+        raise InputError(f"Device {name!r} is not available (found: {present}). {fix}")
     if kind == "cuda" and (fault := gpu_fault(name)):
         raise InputError(fault)
     return torch.device(name)

@@ -21,16 +21,13 @@ class Connection:
     federation: str = ""
     classes: tuple[str, ...] = ()  # those in a deployment's `server.yaml`
 
-    @classmethod
-    def to(cls, server: ServerFolder) -> "Connection":
-        """Return the connection to a deployment's SuperLink, from the server's own machine."""
-        return cls(server.control_address, server.path / "ca.crt", classes=server.config.classes)
-
 
 def find_connection(engine: str) -> Connection:
     """Look `engine` up as a deployment's folder, or else as a name in Flower's `config.toml`."""
     if user_path(engine).is_dir():
-        return Connection.to(ServerFolder.find(engine))
+        server = ServerFolder.find(engine)
+        certificate = server.path / "ca.crt"
+        return Connection(server.control_address, certificate, classes=server.config.classes)
     path = user_path(os.environ.get("FLWR_HOME") or "~/.flwr") / "config.toml"
     try:
         tables = tomllib.loads(decode_text(path.read_bytes())) if path.exists() else {}
@@ -45,6 +42,6 @@ def find_connection(engine: str) -> Connection:
         hint = f"Give 'ray' or 'inline', a deployment's folder, or a connection in {path}."
         raise unknown("engine", engine, [*LOCAL_ENGINES, *known], hint)
     table = known[engine]
-    certificate = Path(table["root-certificates"]) if "root-certificates" in table else None
+    trusted = Path(table["root-certificates"]) if "root-certificates" in table else None
     is_insecure = table.get("insecure") is True
-    return Connection(table["address"], certificate, is_insecure, table.get("federation", ""))
+    return Connection(table["address"], trusted, is_insecure, table.get("federation", ""))

@@ -17,9 +17,8 @@ import httpx
 from packaging.requirements import Requirement
 
 from fedcausal_app._flower.control import MAX_REQUEST_AGE, MIN_REQUEST_AGE
-from fedcausal_app.clients.encoder_folders import fault_in
-from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
 from fedcausal_app.common.hardware import choose_device, choose_precision, gpu_fault
+from fedcausal_app.common.names import counted
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.classes import unknown_labels
 from fedcausal_app.datasets.inspection import Inspection
@@ -28,8 +27,8 @@ from fedcausal_app.datasets.records import Collection
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
-from fedcausal_app.deployment.proxy import find_nginx
-from fedcausal_app.deployment.server_folder import ServerFolder
+from fedcausal_app.deployment.server_folder import ServerFolder, find_nginx
+from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, profile_path, read_profile
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
@@ -38,8 +37,7 @@ from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import absolute_backbone
 from fedcausal_app.stored.files import cache_folder, user_path
 
-Check = tuple[str, Callable[[], str]]
-_LEAST_FREE_GB = 1
+_Check = tuple[str, Callable[[], str]]
 _LEAST_DAYS = 30
 _PROTOBUF = {"content-type": "application/protobuf"}
 
@@ -57,13 +55,13 @@ def examine(
 ) -> Iterator[Finding]:
     """Check this machine and each argument that is given, and yield a finding for each check."""
     profile = read_profile(profile_path(site)) if site else None
-    checks: list[Check] = [
+    checks: list[_Check] = [
         ("versions", _versions),
         ("device", partial(_device, profile.device if profile else "auto")),
-        ("cache", partial(_room, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
+        ("cache", partial(_free_space, cache_folder(), "Set FEDCAUSAL_CACHE to another folder.")),
     ]
     if data:
-        checks.append(("data", lambda: _data_summary(resolve({"data": data}))))
+        checks.append(("data", partial(_data, data)))
     if backbone:
         checks.append(("weights", partial(_weights, absolute_backbone(backbone))))
     if profile:
@@ -79,10 +77,10 @@ def examine(
             yield Finding(topic, False, describe_os_error(error))
 
 
-def _site_checks(profile: SiteProfile) -> Iterator[Check]:
+def _site_checks(profile: SiteProfile) -> Iterator[_Check]:
     yield "data", partial(_site_data, profile)
     yield "accept", lambda: profile.accept
-    yield "state", partial(_room, profile.state, "Change 'state' in the profile.")
+    yield "state", partial(_free_space, profile.state, "Change 'state' in the profile.")
     for folder in profile.encoders:
         yield "weights", partial(_local_weights, folder)
     yield "key", partial(_site_key, profile.key)
@@ -90,7 +88,7 @@ def _site_checks(profile: SiteProfile) -> Iterator[Check]:
     yield "server", partial(_reach, profile)
 
 
-def _server_checks(engine: str) -> Iterator[Check]:
+def _server_checks(engine: str) -> Iterator[_Check]:
     if user_path(engine).is_dir():
         folder = ServerFolder.find(engine).path
         yield "nginx", find_nginx
@@ -102,13 +100,17 @@ def _server_checks(engine: str) -> Iterator[Check]:
 
 def _versions() -> str:
     try:
-        for one in map(Requirement, requires("fedcausal") or ()):
-            if not one.marker and not one.specifier.contains(version(one.name), prereleases=True):
-                raise InputError(f"{one.name} is {version(one.name)}. Run: pip install '{one}'")
+        for needed in map(Requirement, requires("fedcausal") or ()):
+            if not needed.marker and not needed.specifier.contains(
+                version(needed.name), prereleases=True
+            ):
+                raise InputError(
+                    f"{needed.name} is {version(needed.name)}. Run: pip install '{needed}'"
+                )
     except PackageNotFoundError as error:
         raise InputError(f"{error.name} is not installed. Install fedcausal again.") from None
-    found = ", ".join(f"{name} {version(name)}" for name in ("fedcausal", "flwr", "torch"))
-    return f"Python {platform.python_version()}, {found}"
+    installed = ", ".join(f"{name} {version(name)}" for name in ("fedcausal", "flwr", "torch"))
+    return f"Python {platform.python_version()}, {installed}"
 
 
 def _device(name: str) -> str:
@@ -118,13 +120,11 @@ def _device(name: str) -> str:
     return f"{device}, in {choose_precision('auto', device)}"
 
 
-def _room(folder: Path, fix: str) -> str:
+def _free_space(folder: Path, fix: str) -> str:
     existing = next(filter(Path.exists, [folder, *folder.absolute().parents]))
     free = shutil.disk_usage(existing).free / 1e9
-    if not (existing.is_dir() and os.access(existing, os.W_OK)) or free < _LEAST_FREE_GB:
-        raise InputError(
-            f"{folder} cannot be written, or has under {_LEAST_FREE_GB} GB free. {fix}"
-        )
+    if not (existing.is_dir() and os.access(existing, os.W_OK)) or free < 1:
+        raise InputError(f"{folder} cannot be written, or has under 1 GB free. {fix}")
     return f"{folder}, {free:.0f} GB free"
 
 
@@ -137,18 +137,20 @@ def _site_data(profile: SiteProfile) -> str:
     return _summary(collection, settings)
 
 
-def _data_summary(settings: Settings) -> str:
+def _data(data: str) -> str:
+    settings = resolve({"data": data})
     return _summary(read_collection(settings), settings)
 
 
 def _summary(collection: Collection, settings: Settings) -> str:
-    found = Inspection(collection, settings).summary()
-    domains = found["domains"].values()
+    summary = Inspection(collection, settings).summary()
+    domains = summary["domains"].values()
     if not (images := sum(sum(counts.values()) for counts in domains)):
         raise InputError("No image can be read. `fedcausal inspect` says why.")
     classes = len({name for counts in domains for name in counts})
-    counts = f"{images:,} images of {classes} classes, {len(found['skipped'])} file(s) skipped"
-    return " ".join([f"{counts}.", *found["warnings"]]) if found["warnings"] else counts
+    counts = f"{counted(images, 'image')} of {counted(classes, 'class', 'classes')}, "
+    counts += f"{counted(len(summary['skipped']), 'file')} skipped"
+    return " ".join([f"{counts}.", *summary["warnings"]]) if summary["warnings"] else counts
 
 
 def _weights(backbone: str) -> str:

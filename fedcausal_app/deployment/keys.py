@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -15,17 +16,17 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import decode_text
 
-Key = ec.EllipticCurvePrivateKey
+PrivateKey = ec.EllipticCurvePrivateKey
 _AUTHORITY_DAYS = 3650
 _SERVER_DAYS = 825
 
 
-def new_key() -> Key:
+def new_key() -> PrivateKey:
     """Return a new ECDSA key on P-384, a curve that Flower's node authentication takes."""
     return ec.generate_private_key(ec.SECP384R1())
 
 
-def pem(item: Key | ec.EllipticCurvePublicKey | x509.Certificate) -> bytes:
+def pem(item: PrivateKey | ec.EllipticCurvePublicKey | x509.Certificate) -> bytes:
     """Serialise a key or a certificate as PEM, with no passphrase."""
     if isinstance(item, ec.EllipticCurvePublicKey):
         return item.public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo)
@@ -34,7 +35,7 @@ def pem(item: Key | ec.EllipticCurvePublicKey | x509.Certificate) -> bytes:
     return item.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
 
 
-def openssh(key: Key | ec.EllipticCurvePublicKey) -> bytes:
+def openssh(key: PrivateKey | ec.EllipticCurvePublicKey) -> bytes:
     """Serialise a key in OpenSSH's format, in which a SuperNode reads it."""
     if isinstance(key, ec.EllipticCurvePublicKey):
         return key.public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH) + b"\n"
@@ -43,35 +44,29 @@ def openssh(key: Key | ec.EllipticCurvePublicKey) -> bytes:
 
 def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
     """Read a site's public key from an OpenSSH file, or raise `InputError`."""
-    try:
+    text, key = "", None
+    with suppress(ValueError, UnsupportedAlgorithm):
         text = decode_text(path.read_bytes()).strip()
-        if "PRIVATE KEY" in text:
-            raise InputError(f"{path} is a private key, which stays at its site. Give the .pub.")
         key = forms.load_ssh_public_key(text.encode())
-    except InputError:
-        raise
-    except (ValueError, UnsupportedAlgorithm):
-        key = None
+    if "PRIVATE KEY" in text:
+        raise InputError(f"{path} is a private key, which stays at its site. Give the .pub.")
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise InputError(f"{path} is no ECDSA public key. Make one with `fedcausal deploy keygen`.")
     return key
 
 
-def read_private_key(path: Path) -> Key:
+def read_private_key(path: Path) -> PrivateKey:
     """Read a site's private key from an OpenSSH file, or raise `InputError`."""
-    try:
-        key = forms.load_ssh_private_key(path.read_bytes(), None)
-    except (OSError, TypeError, ValueError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Key):
-        raise InputError(
-            f"{path} is no ECDSA key without a passphrase. Put the site's key there, or correct "
-            "'key' in the profile."
-        )
-    return key
+    with suppress(OSError, TypeError, ValueError, UnsupportedAlgorithm):
+        if isinstance(key := forms.load_ssh_private_key(path.read_bytes(), None), PrivateKey):
+            return key
+    raise InputError(
+        f"{path} is no ECDSA key without a passphrase. Put the site's key there, or correct "
+        "'key' in the profile."
+    )
 
 
-def authority_certificate(key: Key) -> x509.Certificate:
+def authority_certificate(key: PrivateKey) -> x509.Certificate:
     """Return the self-signed certificate of a new certificate authority."""
     name = x509.Name.from_rfc4514_string("CN=fedcausal authority")
     # Only key_cert_sign and crl_sign are set.
@@ -86,10 +81,10 @@ def authority_certificate(key: Key) -> x509.Certificate:
 
 
 def server_certificate(
-    key: Key, hosts: list[str], authority: x509.Certificate, authority_key: Key
+    key: PrivateKey, host: str, authority: x509.Certificate, authority_key: PrivateKey
 ) -> x509.Certificate:
-    """Return a TLS certificate for `hosts` and loopback, signed by the authority."""
-    names = [_subject(host) for host in dict.fromkeys([*hosts, "127.0.0.1"])]
+    """Return a TLS certificate for `host` and loopback, signed by the authority."""
+    names = [_subject(name) for name in dict.fromkeys([host, "127.0.0.1"])]
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     return (
         _builder(x509.Name.from_rfc4514_string("CN=fedcausal server"), key, _SERVER_DAYS)
@@ -117,7 +112,7 @@ def _subject(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _builder(subject: x509.Name, key: Key, days: int) -> x509.CertificateBuilder:
+def _builder(subject: x509.Name, key: PrivateKey, days: int) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return (
         x509.CertificateBuilder()

@@ -3,23 +3,30 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, get_args
 
+import tomli_w
 import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from fedcausal_app.clients.profile import Accept, check_site_name
 from fedcausal_app.common.names import name_key
 from fedcausal_app.deployment import keys
-from fedcausal_app.deployment.proxy import nginx_config
-from fedcausal_app.deployment.server_folder import ServerConfig, ServerFolder, join_address
+from fedcausal_app.deployment.server_folder import (
+    ServerConfig,
+    ServerFolder,
+    join_address,
+    nginx_config,
+)
+from fedcausal_app.deployment.site.profile import Accept, check_site_name
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.stored.files import FORMAT, atomic
+
+_START = '#!/bin/sh\nexec fedcausal deploy {} "$(dirname "$0")"\n'
 
 _PROFILE = """\
 # This site's own choices, which no run can override. Relative paths start at this folder.
@@ -52,12 +59,12 @@ Flower's own commands reach it with `FLWR_HOME=server/flwr` and the connection `
 """
 
 
-def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
+def initialise(out: Path, sites: Sequence[str], accept: str = "installed", **settings: Any) -> None:
     """Write a new federation to `out`: its authority, the server's folder and each site's.
 
-    `settings` are the keys of `ServerConfig`, and `accept` for the sites' profiles.
+    `accept` goes into the sites' profiles, and `settings` are the keys of `ServerConfig`.
     """
-    accept = _checked_accept(settings.pop("accept", "installed"))
+    _check_accept(accept)
     given = {key: value for key, value in settings.items() if value is not None}
     config = ServerConfig.parse(given)
     if "listen" not in given:
@@ -78,7 +85,11 @@ def initialise(out: Path, sites: Sequence[str], **settings: Any) -> None:
         _write(folder / "ca" / "ca.key", keys.pem(authority_key))
         _write(folder / "ca" / "ca.crt", authority)
         server = ServerFolder(folder / "server", config)
-        _write_server(server, authority, out.absolute() / "server")
+        content = {"format": FORMAT, **config.model_dump(mode="json", by_alias=True)}
+        _write(server.path / "server.yaml", yaml.safe_dump(content, sort_keys=False))
+        _write(server.path / "ca.crt", authority)
+        _write(server.path / "start.sh", _START.format("server"), 0o700)
+        write_configs(server, out.absolute() / "server")
         renew(folder)
         for name in sites:
             _write_site(server, folder / "sites" / name, name, None, accept)
@@ -96,13 +107,13 @@ def renew(folder: Path) -> None:
     try:
         signer = load_pem_private_key((folder / "ca" / "ca.key").read_bytes(), None)
         authority = x509.load_pem_x509_certificate((server.path / "ca.crt").read_bytes())
-        if not isinstance(signer, keys.Key) or signer.public_key() != authority.public_key():
+        if not isinstance(signer, keys.PrivateKey) or signer.public_key() != authority.public_key():
             raise ValueError("it is the key of another authority")
     except (OSError, ValueError):
         text = f"{folder / 'ca'} must hold this federation's ca.key. Put it back."
         raise InputError(text) from None
     key = keys.new_key()
-    certificate = keys.server_certificate(key, [server.config.host], authority, signer)
+    certificate = keys.server_certificate(key, server.config.host, authority, signer)
     _write(server.path / "server.key", keys.pem(key))
     _write(server.path / "server.crt", keys.pem(certificate))
 
@@ -113,7 +124,7 @@ def add_site(folder: Path, name: str, public_key: Path | None, accept: str = "in
     With `public_key` the site keeps its own private key, and the folder holds no secret.
     """
     server = ServerFolder.find(folder)
-    _checked_accept(accept)
+    _check_accept(accept)
     _check_new(name, list(server.public_keys))
     bundle = server.path.parent / "sites" / name
     if os.path.lexists(bundle):
@@ -139,9 +150,9 @@ def revoke_site(folder: Path, name: str) -> None:
 def make_key(path: Path) -> Path:
     """Write a site's own key, and return the path of its public half."""
     public = path.with_name(f"{path.name}.pub")
-    for one in (path, public):
-        if os.path.lexists(one):
-            raise InputError(f"{one} exists, and may be in use. Give another --out.")
+    for file in (path, public):
+        if os.path.lexists(file):
+            raise InputError(f"{file} exists, and may be in use. Give another --out.")
     _write(public, _write_new_key(path))
     return public
 
@@ -163,10 +174,9 @@ def _listen_for(host: str) -> str:
     return "::" if address.version == 6 else "0.0.0.0"
 
 
-def _checked_accept(accept: str) -> str:
+def _check_accept(accept: str) -> None:
     if accept not in (valid := get_args(Accept)):
         raise unknown("value of --accept", accept, valid)
-    return accept
 
 
 def _check_new(name: str, others: Sequence[str]) -> None:
@@ -178,36 +188,22 @@ def _check_new(name: str, others: Sequence[str]) -> None:
         raise InputError(f"There is a site called {name!r} already. Give another name.")
 
 
-def _write_server(server: ServerFolder, authority: bytes, final: Path) -> None:
-    content = {"format": FORMAT, **server.config.model_dump(mode="json", by_alias=True)}
-    _write(server.path / "server.yaml", yaml.safe_dump(content, sort_keys=False))
-    _write(server.path / "ca.crt", authority)
-    _write(server.path / "start.sh", _start_script("server"), 0o700)
-    write_configs(server, final)
-
-
 def write_configs(server: ServerFolder, place: Path) -> None:
     """Write the configs of nginx and Flower, for a server folder at the absolute path `place`."""
-    _write(server.path / "nginx.conf", nginx_config(server.config, _revoked(server)))
-    certificate = json.dumps(str(place / "ca.crt"), ensure_ascii=False)
-    _write(
-        server.path / "flwr" / "config.toml",
-        '[superlink]\ndefault = "fedcausal"\n\n[superlink.fedcausal]\n'
-        f'address = "{server.control_address}"\nroot-certificates = {certificate}\n',
-    )
+    revoked = _fingerprints(server.path.glob("revoked/*"))
+    put_back = _fingerprints(server.public_keys.values())
+    _write(server.path / "nginx.conf", nginx_config(server.config, revoked - put_back))
+    connection = {"address": server.control_address, "root-certificates": str(place / "ca.crt")}
+    flower = {"superlink": {"default": "fedcausal", "fedcausal": connection}}
+    _write(server.path / "flwr" / "config.toml", tomli_w.dumps(flower))
 
 
-def _revoked(server: ServerFolder) -> set[str]:
-    """The fingerprints of the keys that were revoked, and have not been put back."""
-
-    def fingerprints(paths: Iterable[Path]) -> Iterator[str]:
-        for path in paths:
-            with suppress(InputError, OSError):
-                yield keys.fingerprint(keys.read_public_key(path))
-
-    return {*fingerprints(server.path.glob("revoked/*"))} - {
-        *fingerprints(server.public_keys.values())
-    }
+def _fingerprints(key_files: Iterable[Path]) -> set[str]:
+    fingerprints = set()
+    for path in key_files:
+        with suppress(InputError, OSError):
+            fingerprints.add(keys.fingerprint(keys.read_public_key(path)))
+    return fingerprints
 
 
 def _write_site(
@@ -220,12 +216,8 @@ def _write_site(
     classes = f"classes: {names}" if server.config.classes else "# classes: [A, B]"
     _write(bundle / "site.yaml", _PROFILE.format(**values, classes=classes, accept=accept))
     _write(bundle / "ca.crt", (server.path / "ca.crt").read_bytes())
-    _write(bundle / "start.sh", _start_script("site"), 0o700)
+    _write(bundle / "start.sh", _START.format("site"), 0o700)
     _write(server.path / "sites" / f"{name}.pub", public)
-
-
-def _start_script(command: str) -> str:
-    return f'#!/bin/sh\nexec fedcausal deploy {command} "$(dirname "$0")"\n'
 
 
 def _write(path: Path, content: bytes | str, mode: int = 0o600) -> None:

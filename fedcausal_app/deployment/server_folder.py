@@ -1,7 +1,14 @@
-"""The server's part of a deployment's folder."""
+"""The server's folder in a deployment: its settings, and its reverse proxy's configuration.
+
+Flower's control and runtime routes share the SuperLink's port and take no credentials, so the proxy
+lets only the sites' routes through.
+"""
 
 import ipaddress
+import os
 import re
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
@@ -12,6 +19,46 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import Classes, Options
 from fedcausal_app.stored.files import user_path
 from fedcausal_app.stored.yaml_files import read_yaml
+
+_NGINX = """\
+# Written from server.yaml at each start. Paths start at this folder.
+daemon off;
+pid nginx.pid;
+error_log stderr error;
+events {{}}
+http {{
+    access_log off;
+    server_tokens off;
+    client_body_temp_path buffers;
+    proxy_temp_path buffers;
+    fastcgi_temp_path buffers;
+    scgi_temp_path buffers;
+    uwsgi_temp_path buffers;
+    upstream superlink {{
+        server 127.0.0.1:{control_port};
+        keepalive 32;
+        keepalive_timeout 3s;  # below the SuperLink's own, or a request could meet its closing
+    }}
+    server {{
+        listen {listen} ssl;
+        ssl_certificate server.crt;
+        ssl_certificate_key server.key;
+        ssl_protocols TLSv1.2 TLSv1.3;
+        client_max_body_size 32m;  # Flower sends arrays in pieces of 5 MB
+
+        location ~ "^/v1/fleet/[a-z-]+\\z" {{
+            limit_except POST {{ deny all; }}
+            # The path as it was matched, and not as it was sent.
+            proxy_pass https://superlink$uri;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_buffering off;
+            proxy_request_buffering off;
+        }}
+{revoked}        location / {{ return 403; }}
+    }}
+}}
+"""
 
 
 def _address(text: str) -> str:
@@ -73,3 +120,20 @@ class ServerFolder:
     def public_keys(self) -> dict[str, Path]:
         """The key file of each registered site, by the site's name."""
         return {path.stem: path for path in sorted((self.path / "sites").glob("[!.]*.pub"))}
+
+
+def nginx_config(config: ServerConfig, revoked: Iterable[str] = ()) -> str:
+    """Return the text of `nginx.conf`. It tells the `revoked` fingerprints that they are."""
+    gone = "".join(
+        f"        location = /v1/revoked/{key} {{ return 410; }}\n" for key in sorted(revoked)
+    )
+    listen = join_address(config.listen, config.port)
+    return _NGINX.format(listen=listen, control_port=config.control_port, revoked=gone)
+
+
+def find_nginx() -> str:
+    """Return the path of the nginx program, or raise `InputError`."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])
+    if program := shutil.which("nginx", path=path):
+        return program
+    raise InputError("The server needs nginx. Install it, as with `apt-get install nginx-light`.")

@@ -1,42 +1,68 @@
-"""The Flower app that one run submits.
+"""The Flower app that a run submits, and the one that `fedcausal new` writes for a user.
 
-It holds none of our code, which comes from each machine's environment, but does hold a user's own
-method.
+Neither holds our code, which comes from each machine's environment. Both hold a user's own method.
 """
 
-import json
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import tomli_w
+
+from fedcausal_app.deployment import COMPONENTS
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.settings import Settings
 
-_APP = """\
-[project]
-name = "{name}"
-version = "0.0.0"
-description = "A Flower app that trains with fedcausal"
-license = "Apache-2.0"
-requires-python = ">=3.11"
-dependencies = []
+_NO_SYNC = """
+# It lists no dependencies, so Flower downloads none, and uses the fedcausal that is installed.
+[tool.uv]
+default-groups = []
+"""
 
-[tool.flwr.app]
-publisher = "fedcausal"
+_METHOD = '''\
+"""A method of your own. Try it with --run-config "method='my_method:MyMethod'"."""
 
-[tool.flwr.app.components]
-serverapp = "fedcausal_app.server_app:app"
-clientapp = "fedcausal_app.client_app:app"
+from torch.nn.functional import cross_entropy
 
-[tool.flwr.app.config]
-{config}
+from fedcausal_app.methods.fedavg import FedAvg
+
+
+class MyMethod(FedAvg):
+    def loss(self, local, images, labels):
+        return cross_entropy(local.model(images), labels, label_smoothing=0.1)
+'''
+
+_README = """\
+# {name}
+
+A Flower app that trains with fedcausal. In this folder, with fedcausal's environment active:
+
+```sh
+export FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
+flwr run . --stream
+flwr run . --stream --run-config "data='/data/images' target='east' out='/runs/first'"
+```
+
+Give whole paths. `pyproject.toml` has every setting, and `fedcausal list settings` explains them.
+`my_method.py` is a method to start your own from.
 """
 
 
 def app_manifest(name: str, config: dict[str, str]) -> str:
     """Return the `pyproject.toml` of an app that uses our ServerApp and ClientApp."""
-    lines = (f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in config.items())
-    return _APP.format(name=name, config="\n".join(lines))
+    project = {
+        "name": name,
+        "version": "0.0.0",
+        "description": "A Flower app that trains with fedcausal",
+        "license": "Apache-2.0",
+        "requires-python": ">=3.11",
+        "dependencies": [],
+    }
+    app = {"publisher": "fedcausal", "components": COMPONENTS, "config": config}
+    return tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
 
 
 def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
@@ -68,3 +94,23 @@ def _files_of(method: str) -> list[tuple[Path, Path]]:
         return [(Path(str(module.__file__)), Path(f"{top}.py"))]
     roots = map(Path, module.__path__)
     return [(path, top / path.relative_to(root)) for root in roots for path in root.rglob("*.py")]
+
+
+def write_new_app(folder: Path) -> None:
+    """Write the app's files into a new or empty folder."""
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty. Give a new folder.")
+    words = re.findall(r"[a-z0-9]+", folder.absolute().name.lower())
+    if not (words and words[0][0].isalpha()):
+        words.insert(0, "app")
+    name = "-".join(words)[:32].rstrip("-")  # as Flower requires of an app's name
+    keys = ["config", "set", "resume", *Settings.describe(), *registry.describe_options()]
+    files = {
+        "pyproject.toml": app_manifest(name, dict.fromkeys(keys, "")) + _NO_SYNC,
+        "my_method.py": _METHOD,
+        "README.md": _README.format(name=name),
+        ".gitignore": "runs/\n",  # which also keeps them out of Flower's bundle
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, text in files.items():
+        (folder / file).write_text(text, encoding="utf-8")

@@ -10,8 +10,12 @@ from typing import Any
 
 import joblib
 
-from fedcausal_app._flower.environment import child_environment, scratch_folder, using_environment
-from fedcausal_app._flower.quiet_ray import quieten_ray
+from fedcausal_app._flower.environment import (
+    child_environment,
+    quieten_ray,
+    scratch_folder,
+    using_environment,
+)
 from fedcausal_app.common.hardware import choose_device
 from fedcausal_app.datasets.snapshot import Snapshot
 from fedcausal_app.engines import check_ray

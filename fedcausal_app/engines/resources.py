@@ -35,10 +35,8 @@ def divide(sites: int, cores: int, gpus: int, threads: int | None) -> Resources:
     limit = gpus * MOST_WORKERS_PER_GPU if gpus else MOST_WORKERS
     workers = max(1, min(sites, cores // (threads or 1), limit))
     share = math.floor(100 / math.ceil(workers / gpus)) / 100 if gpus else 0.0
-    return Resources(workers, threads or usual_threads(max(1, cores // workers)), share)
-
-
-def usual_threads(cores: int) -> int:
-    """Return the threads for a process with these cores: all, unless OMP_NUM_THREADS is lower."""
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+    available = max(1, cores // workers)
+    omp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if omp.isdecimal() and int(omp):
+        available = min(available, int(omp))
+    return Resources(workers, threads or available, share)

@@ -17,7 +17,6 @@ from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, div
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.planning.plan import make_plan
 from fedcausal_app.settings import Settings
-from fedcausal_app.settings.schema import HardwareSettings
 
 # Flower hands each node one message every 0.1 s, so a node for each site is quickest.
 _MOST_NODES = 64
@@ -41,7 +40,11 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         federation = federation_config(nodes, resources)
     else:
         settings = settings.model_copy(update={"threads": settings.threads or 1})
-        federation = _cluster_config(nodes, settings)
+        gpu_share = 1 / MOST_WORKERS_PER_GPU if settings.device.startswith("cuda") else 0.0
+        federation = (  # a Ray cluster knows its own cores and GPUs
+            f"num-supernodes={nodes} client-resources-num-cpus={settings.threads} "
+            f"client-resources-num-gpus={gpu_share}"
+        )
 
     with scratch_folder() as scratch:
         order = json.dumps({"settings": settings.to_flat(), "resume": resume, "given": given})
@@ -51,15 +54,6 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
             environment["RAY_ADDRESS"] = settings.cluster
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], environment["RAY_TMPDIR"]
         _follow(scratch, federation, environment, report)
-
-
-def _cluster_config(nodes: int, settings: HardwareSettings) -> str:
-    """Return the `--federation-config` for a Ray cluster, which knows its own cores and GPUs."""
-    gpu_share = 1 / MOST_WORKERS_PER_GPU if settings.device.startswith("cuda") else 0.0
-    return (
-        f"num-supernodes={nodes} client-resources-num-cpus={settings.threads} "
-        f"client-resources-num-gpus={gpu_share}"
-    )
 
 
 def federation_config(nodes: int, resources: Resources) -> str:

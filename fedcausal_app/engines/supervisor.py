@@ -15,13 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import tomli_w
 
 from fedcausal_app._flower.environment import SUPERLINK, free_port
 
 # Inherited by every descendant, so that one whose parent has died is still found.
 _MARK = "FEDCAUSAL_SUPERVISOR"
 _START_SECONDS = 300
-_SIMULATING = ("--insecure", "--simulation", "--disable-runtime-dependency-installation")
+_SIMULATING = ("--insecure", "--simulation")
 
 
 def _pause() -> None:
@@ -38,7 +39,7 @@ def _start(scratch: Path, *command: str) -> subprocess.Popen[bytes]:
 def _listens(pid: int, port: int) -> bool:
     with suppress(psutil.Error):
         sockets = psutil.Process(pid).net_connections()
-        return any(one.status == psutil.CONN_LISTEN and one.laddr[1] == port for one in sockets)
+        return any(link.status == psutil.CONN_LISTEN and link.laddr[1] == port for link in sockets)
     return False
 
 
@@ -47,9 +48,7 @@ def _start_superlink(scratch: Path) -> tuple[subprocess.Popen[bytes], int]:
     deadline = time.monotonic() + _START_SECONDS
     for _ in range(3):
         port = free_port()
-        superlink = _start(
-            scratch, *SUPERLINK, *_SIMULATING, "--host", "127.0.0.1", "--port", str(port)
-        )
+        superlink = _start(scratch, *SUPERLINK, *_SIMULATING, f"--port={port}")
         while superlink.poll() is None and time.monotonic() < deadline:
             if _listens(superlink.pid, port):
                 return superlink, port
@@ -61,7 +60,8 @@ def _run(scratch: Path, federation: str) -> None:
     superlink, port = _start_superlink(scratch)
     config = Path(os.environ["FLWR_HOME"], "config.toml")
     config.parent.mkdir(exist_ok=True)
-    config.write_text(f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
+    connection = {"address": f"127.0.0.1:{port}", "insecure": True}
+    config.write_text(tomli_w.dumps({"superlink": {"own": connection}}))
     command = ["flwr", "run", str(scratch / "app"), "own", "--stream"]
     flwr = _start(scratch, *command, "--federation-config", federation)
     while flwr.poll() is None and superlink.poll() is None:
@@ -72,7 +72,7 @@ def _descendants(scratch: Path) -> list[psutil.Process]:
     """Return the simulation's living processes, the oldest first."""
     me = psutil.Process()
     children = set(me.children(recursive=True))
-    found = []
+    alive = []
     for process in psutil.process_iter(["create_time"], ad_value=0):
         with suppress(psutil.Error, OSError):
             # Ray's workers overwrite their environment with a title, but stay in our session.
@@ -82,8 +82,8 @@ def _descendants(scratch: Path) -> list[psutil.Process]:
                 or process.environ().get(_MARK) == str(scratch)
             )
             if is_ours and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return sorted(found, key=lambda process: process.info["create_time"])
+                alive.append(process)
+    return sorted(alive, key=lambda process: process.info["create_time"])
 
 
 def _end_descendants(scratch: Path) -> None:

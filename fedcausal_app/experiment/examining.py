@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcausal_app.clients.fingerprint import fingerprint
+from fedcausal_app.clients.state import fingerprint
 from fedcausal_app.datasets import Split, open_data
 from fedcausal_app.datasets.cache import decode_all
 from fedcausal_app.diagnostics.analysis import summarise

@@ -15,7 +15,7 @@ from fedcausal_app.settings.schema import Privacy
 from fedcausal_app.stored.files import damaged, read_json, write_json
 
 LEDGER = "privacy.json"
-_CRUMB = 1e-9  # what rounding leaves of a budget
+_TOLERANCE = 1e-9  # of a budget, for rounding
 # Sites, or images of a class, for each unit of noise. docs/privacy.md has the scores around it.
 _LEAST_SIGNAL = 10
 
@@ -24,7 +24,7 @@ def whole_multiplier(dp: Privacy) -> float:
     """The noise, in sensitivities, of one release that spends the whole budget."""
     from dp_accounting import get_sigma_gaussian
 
-    return float(get_sigma_gaussian(dp.epsilon, dp.delta)) * (1 + _CRUMB)
+    return float(get_sigma_gaussian(dp.epsilon, dp.delta)) * (1 + _TOLERANCE)
 
 
 def epsilon_of(multipliers: Iterable[float], delta: float) -> float:
@@ -62,8 +62,10 @@ class Budget:
         if must_exist or ledger.exists():
             stored = read_json(ledger)
             try:
-                self.releases = [(float(all_), float(own)) for all_, own in stored["releases"]]
-                if not all(0 < own <= all_ < math.inf for all_, own in self.releases):
+                self.releases = [
+                    (float(total), float(hiding)) for total, hiding in stored["releases"]
+                ]
+                if not all(0 < hiding <= total < math.inf for total, hiding in self.releases):
                     raise ValueError("a multiplier is out of range")
             except (KeyError, TypeError, ValueError) as error:
                 raise damaged(ledger, error) from error
@@ -74,7 +76,7 @@ class Budget:
         """What is not yet spent, as a share of the whole budget."""
         whole = whole_multiplier(self._dp)
         left = 1 - sum((whole / multiplier) ** 2 for multiplier, _ in self.releases)
-        return left if left > _CRUMB else 0.0
+        return left if left > _TOLERANCE else 0.0
 
     def draw(self, fraction: float, hidden: float) -> float:
         """Spend this fraction of what is left, and return the release's noise multiplier.
@@ -104,6 +106,6 @@ class Budget:
             "unit": dp.unit,
             "budget": dp.epsilon,
             "clip": dp.clip,
-            "epsilon_at_server": epsilon_of((own for _, own in self.releases), dp.delta),
+            "epsilon_at_server": epsilon_of((hiding for _, hiding in self.releases), dp.delta),
             "noise_multipliers": multipliers,
         }

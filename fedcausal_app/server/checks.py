@@ -1,30 +1,28 @@
 """Checks on what a site sends, before any of it touches the model. Each says the fault."""
 
-import math
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.evaluation.metrics import COUNTS, RECALL
 
-Layout = frozenset[tuple[str, str, tuple[int, ...]]]
+K = TypeVar("K")
+ArrayLayout = frozenset[tuple[str, str, tuple[int, ...]]]
 NOT_FINITE = "is not finite"
 _SCORES = ("accuracy", "loss", "count", "balanced_accuracy")
 
 
-def layout_of(arrays: Arrays) -> Layout:
+def layout_of(arrays: Arrays) -> ArrayLayout:
     """The arrays' names, dtypes and shapes."""
     return frozenset((name, array.dtype.name, array.shape) for name, array in arrays.items())
 
 
 def fault_in_layout(weights: Arrays, expected: Arrays, optional: Container[str] = ()) -> str | None:
     """A name, dtype or shape that is not as `expected`. The `optional` names may be missing."""
-    expected = {
-        name: one for name, one in expected.items() if name in weights or name not in optional
-    }
+    expected = {n: array for n, array in expected.items() if n in weights or n not in optional}
     if difference := layout_of(weights) ^ layout_of(expected):
         return f"its weights are another model's: see {min(difference)}"
     return None
@@ -47,7 +45,7 @@ def fault_in_metrics(metrics: Mapping[str, Any]) -> str | None:
     for name, value in metrics.items():
         if type(value) not in (int, float):
             return f"the metric {name!r} is not a number"
-        if not abs(value) < math.inf or abs(value) > 1e300:
+        if not abs(value) <= 1e300:  # NaN too
             return f"the metric {name!r} {NOT_FINITE}"
     return None
 
@@ -70,7 +68,7 @@ def fault_in_scores(scores: Mapping[str, Any] | None, is_test: bool = False) -> 
     return None
 
 
-def odd_ones_out(layouts: Mapping[str, Hashable], usual: Hashable = None) -> list[str]:
+def odd_ones_out(layouts: Mapping[K, Hashable], usual: Hashable = None) -> list[K]:
     """The sites whose arrays are not shaped as most sites' are, or else as is `usual`."""
     counts = Counter(layouts.values())
     if 2 * max(counts.values(), default=0) <= len(layouts):

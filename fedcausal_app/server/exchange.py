@@ -18,8 +18,7 @@ from fedcausal_app.protocol.packing import FlatArrays, pack, unpack
 from fedcausal_app.server import checks
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.node_registry import DEPLOYED_TIMEOUT
-from fedcausal_app.server.replies import Replies
-from fedcausal_app.server.reply_store import ReplyStore
+from fedcausal_app.server.replies import Replies, ReplyStore
 from fedcausal_app.server.transport import Transport
 
 Requests = Mapping[str, requests.SiteRequest]  # by site
@@ -42,7 +41,7 @@ class Exchange:
         self._frozen = set(frozen)
         self._holds: dict[str, str] = {}  # site: the hash of the frozen weights that it has
         self._transport, self._away = Transport(), set[str]()
-        self._usual_extras: checks.Layout = frozenset()
+        self._usual_extras: checks.ArrayLayout = frozenset()
         self._faults: dict[str, dict[str, str]] = {"absent": {}, "rejected": {}}
 
     def take_log(self) -> dict[str, Any]:

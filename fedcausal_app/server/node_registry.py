@@ -16,8 +16,7 @@ from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, unpack_er
 from fedcausal_app.protocol.packing import VersionError, pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo
 from fedcausal_app.protocol.requests import RollCall
-from fedcausal_app.server.site_states import tell_states
-from fedcausal_app.server.transport import Reminder, Transport
+from fedcausal_app.server.transport import Reminder, Transport, tell_states
 
 DEPLOYED_TIMEOUT = 3600.0  # seconds
 _SECONDS_BETWEEN_ASKING = 3
@@ -71,9 +70,8 @@ class NodeRegistry:
                     f"Gave up waiting for {some_of(missing)} to connect after {patience:g} s. "
                     "Start what is missing, raise 'connect-timeout', or name fewer 'sites'."
                 )
-            reminder.remind(
-                missing, "to approve" if missing <= {*self._undecided} else "to connect"
-            )
+            why = "to approve" if missing <= self._undecided.keys() else "to connect"
+            reminder.remind(missing, why)
             time.sleep(_SECONDS_BETWEEN_ASKING if self._undecided else 0.2)
 
     def connected(self, grid: Grid, known: Collection[str]) -> set[str]:
@@ -93,10 +91,9 @@ class NodeRegistry:
             return {f"{short} of {self._partitions} nodes"} if short > 0 else set()
         if not (wanted or self.sites or self.declined or self._undecided):
             return {"the first site"}
-        heard = {*self.sites, *self.declined}
-        return {site for site in wanted - heard if site.partition("/")[0] not in self.declined} | {
-            *self._undecided
-        }
+        silent = wanted - self.sites.keys() - self.declined.keys()
+        awaited = {site for site in silent if site.partition("/")[0] not in self.declined}
+        return awaited | self._undecided.keys()
 
     def _decline(self, site: str, why: str) -> None:
         self._undecided.pop(site, None)
@@ -151,8 +148,7 @@ class NodeRegistry:
     def _admit(self, reply: Message, online: dict[int, str], wanted: Collection[str]) -> None:
         node = reply.metadata.src_node_id
         registered = online[node]
-        sender = f"Site {registered!r}" if registered else "The roll call"
-        answer = _read_answer(reply, sender, is_named=bool(registered))
+        answer = _read_answer(reply, registered)
         self._partitions = self._partitions or answer.partitions
         sites = [s for s in answer.sites if answer.partitions or _is_wanted(s.name, wanted)]
         for site in answer.sites:
@@ -176,7 +172,8 @@ def _is_wanted(site: str, wanted: Iterable[str]) -> bool:
     return not wanted or site.partition("/")[0] in wanted or site in wanted
 
 
-def _read_answer(reply: Message, sender: str, is_named: bool) -> RollCallReply:
+def _read_answer(reply: Message, registered: str) -> RollCallReply:
+    sender = f"Site {registered!r}" if registered else "The roll call"
     fault: Exception
     if reply.has_error():
         if NO_HANDLER in (reply.error.reason or ""):
@@ -190,6 +187,6 @@ def _read_answer(reply: Message, sender: str, is_named: bool) -> RollCallReply:
         except Exception as error:  # a node can send anything
             reason = one_line(error)[:200]
             raise RunError(f"{sender} got an answer that cannot be read ({reason}).") from error
-    if is_named and isinstance(fault, InputError) and sender not in str(fault):
+    if registered and isinstance(fault, InputError) and sender not in str(fault):
         raise InputError(f"{sender}: {fault}")
     raise fault

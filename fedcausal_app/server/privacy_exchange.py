@@ -74,18 +74,18 @@ class PrivacyExchange(Exchange):
         return replies
 
     def read(self, messages: Iterable[Message], shapes: Shapes | None = None) -> Replies[Any]:
-        found, dp = super().read(messages, shapes), self._policy.dp
-        missing = len(self._asked) - len(found.good)
-        if dp and self._noise and missing and found.good:  # make up for their parts of the noise
-            site, first = next(iter(found.good.items()))
-            own = first.arrays()
-            topped = noised(own, self._noise * sensitivity(dp) * missing**0.5)
-            topped = {name: np.asarray(array, own[name].dtype) for name, array in topped.items()}
-            found.good[site] = first.with_arrays(topped)
-        return found
+        replies, dp = super().read(messages, shapes), self._policy.dp
+        missing = len(self._asked) - len(replies.good)
+        if dp and self._noise and missing and replies.good:  # make up for their parts of the noise
+            site, first = next(iter(replies.good.items()))
+            arrays = first.arrays()
+            topped = noised(arrays, self._noise * sensitivity(dp) * missing**0.5)
+            topped = {name: np.asarray(array, arrays[name].dtype) for name, array in topped.items()}
+            replies.good[site] = first.with_arrays(topped)
+        return replies
 
     def _applies(self, rule: Rule) -> bool:
-        return any(self._policy.fields(one.reply_type, rule) for one in self._asked.values())
+        return any(self._policy.fields(asked.reply_type, rule) for asked in self._asked.values())
 
     def _optional_weights(self) -> Container[str]:
         return self._weights if self._policy.dp else self._frozen  # only what trains is noised

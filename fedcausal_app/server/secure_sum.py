@@ -7,20 +7,25 @@ from contextlib import suppress
 import numpy as np
 from flwr.app import Error, Message, RecordDict
 
-from fedcausal_app._flower import secagg_server
+from fedcausal_app._flower import secagg
 from fedcausal_app._flower.grids import NODE_LOST
-from fedcausal_app._flower.secagg_crypto import SCHEME
-from fedcausal_app._flower.secagg_site import Vectors
+from fedcausal_app._flower.secagg import SCHEME, Vectors
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import one_line
-from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, bytes_of_a_digit, from_bytes
-from fedcausal_app.privacy.summands import mean_fields
+from fedcausal_app.privacy.fixed_point import (
+    BASE,
+    FINE,
+    WIDE,
+    bytes_of_a_digit,
+    from_bytes,
+    mean_fields,
+)
 from fedcausal_app.protocol.failures import SITE_FAILED
 from fedcausal_app.protocol.packing import FlatArrays, pack, unpack, unpack_fields
 from fedcausal_app.protocol.replies import MaskedReply
 from fedcausal_app.protocol.requests import REQUESTS, SecureStage
 from fedcausal_app.server import checks
-from fedcausal_app.server.replies import TOO_FEW
+from fedcausal_app.server.replies import TOO_FEW, UNLIKE_OTHERS
 
 Send = Callable[[Sequence[Message]], Iterable[Message]]
 
@@ -38,7 +43,7 @@ class SecureSum:
     def __init__(
         self, requests: Sequence[Message], weights: Arrays, threshold: int, send: Send
     ) -> None:
-        self._requests = dict(enumerate(requests, secagg_server.FIRST_SEAT))
+        self._requests = dict(enumerate(requests, secagg.FIRST_SEAT))
         self._weights, self._threshold, self._send = weights, threshold, send
         self._width = bytes_of_a_digit(len(requests))
         self._errors: dict[int, Error | None] = {}  # of those that dropped out; None for silence
@@ -52,7 +57,7 @@ class SecureSum:
         try:
             while len(seats := self._requests.keys() - self._errors.keys()) >= self._threshold:
                 with suppress(_EarlyDropOutError):
-                    mean = secagg_server.unmasked_mean(
+                    mean = secagg.unmasked_mean(
                         sorted(seats), self._threshold, BASE, 256**self._width, self._run_stage
                     )
                     means = self._mean_replies(mean) if mean else {}
@@ -77,9 +82,9 @@ class SecureSum:
         return [self._requests[seat].metadata.group_id for seat in self._errors] if is_lost else []
 
     def _run_stage(self, stage: str, sent: dict[int, bytes]) -> dict[int, tuple[bytes, Vectors]]:
-        self._has_unmasked |= stage == secagg_server.UNMASK
+        self._has_unmasked |= stage == secagg.UNMASK
         messages = self._send([self._message(seat, stage, sent[seat]) for seat in sent])
-        by_site = {(one.metadata.src_node_id, one.metadata.group_id): one for one in messages}
+        by_site = {(m.metadata.src_node_id, m.metadata.group_id): m for m in messages}
         replies: dict[int, MaskedReply] = {}
         for seat in sent:
             to = self._requests[seat].metadata
@@ -92,17 +97,17 @@ class SecureSum:
             except Exception as error:  # a site can send anything
                 why = f"its reply cannot be read ({one_line(error)[:200]})"
                 self._errors[seat] = Error(SITE_FAILED, why)
-        if stage == secagg_server.COLLECT:
-            layouts = {str(seat): repr((one.layouts, one.dtypes)) for seat, one in replies.items()}
-            for seat in map(int, checks.odd_ones_out(layouts)):
-                self._errors[seat] = Error(SITE_FAILED, "its arrays are unlike the others'")
+        if stage == secagg.COLLECT:
+            layouts = {seat: repr((reply.layouts, reply.dtypes)) for seat, reply in replies.items()}
+            for seat in checks.odd_ones_out(layouts):
+                self._errors[seat] = Error(SITE_FAILED, UNLIKE_OTHERS)
                 del replies[seat]
-            self._summed = {seat: one.replace(masked={}) for seat, one in replies.items()}
-        elif stage != secagg_server.UNMASK and len(replies) < len(sent):
+            self._summed = {seat: reply.replace(masked={}) for seat, reply in replies.items()}
+        elif stage != secagg.UNMASK and len(replies) < len(sent):
             raise _EarlyDropOutError
         return {
-            seat: (one.stage, [from_bytes(one.masked[key]) for key in sorted(one.masked)])
-            for seat, one in replies.items()
+            seat: (reply.stage, [from_bytes(reply.masked[key]) for key in sorted(reply.masked)])
+            for seat, reply in replies.items()
         }
 
     def _message(self, seat: int, stage: str, record: bytes) -> Message:
@@ -111,15 +116,15 @@ class SecureSum:
         request = unpack_fields(REQUESTS[to.message_type], content)
         secure = SecureStage(seat=seat, width=self._width, record=record, scheme=SCHEME)
         request = request.replace(secure=secure)
-        flat = FlatArrays.within(content) if stage == secagg_server.COLLECT else None
+        flat = FlatArrays.within(content) if stage == secagg.COLLECT else None
         return Message(pack(request, flat), to.dst_node_id, request.kind, group_id=to.group_id)
 
     def _open(self, message: Message, stage: str, asked: bytes, seat: int) -> MaskedReply:
         reply = unpack(MaskedReply, message.content)
         if reply.scheme != SCHEME:
             raise ValueError(f"its masks are not {SCHEME}")
-        secagg_server.check_answer(stage, reply.stage, asked, seat)
-        if stage == secagg_server.COLLECT:
+        secagg.check_answer(stage, reply.stage, asked, seat)
+        if stage == secagg.COLLECT:
             fine, wide = (sum(math.prod(shape) for _, shape in part) for part in reply.layouts)
             shapes = [(1,), (FINE.digits, fine), (WIDE.digits, wide)]  # the first is Flower's
             expected = {(str(i), "uint8", (*shape, self._width)) for i, shape in enumerate(shapes)}
@@ -137,6 +142,6 @@ class SecureSum:
         means = mean_fields(kind, fine, wide, self._weights, first.dtypes)
         shared = FlatArrays.of(kind(**means).arrays())
         return {
-            seat: pack(kind.model_validate_json(one.public).replace(**means), shared)
-            for seat, one in self._summed.items()
+            seat: pack(kind.model_validate_json(reply.public).replace(**means), shared)
+            for seat, reply in self._summed.items()
         }

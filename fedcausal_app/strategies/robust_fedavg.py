@@ -1,6 +1,6 @@
 """Strategies for stock Flower clients, which send per-tensor `arrays` and `num-examples`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from logging import getLogger
 from typing import Any
 
@@ -24,10 +24,16 @@ _LARGEST_WEIGHT = 1e9
 class RobustFedAvg(FedAvg):
     """FedAvg that leaves out and names each bad reply, and keeps integer buffers integers.
 
-    `rule` is `mean`, `median` or `trimmed-mean`, which cuts the share `trim` from each end.
-    `clip_norm` shortens each update. A round below the `quorum` changes nothing, and the third in
-    a row raises `RunError`. Other arguments are those of Flower's FedAvg.
+    Args:
+        rule: How updates are aggregated: `mean`, `median` or `trimmed-mean`.
+        trim: The share of the updates that `trimmed-mean` cuts from each end.
+        clip_norm: The largest L2 norm of one update. Unset: updates are not clipped.
+        quorum: The share of good replies that a round needs, or above 1 their number. A round
+            with fewer changes nothing, and the third in a row raises `RunError`.
+        *args, **kwargs: Those of Flower's FedAvg.
     """
+
+    _rule_options: Mapping[str, float] = {}
 
     def __init__(
         self,
@@ -42,14 +48,11 @@ class RobustFedAvg(FedAvg):
         if rule not in _RULES:
             raise InputError(f"Unknown rule {rule!r}. Choose from: {', '.join(_RULES)}.")
         values = {"clip-norm": clip_norm, "quorum": quorum, "trimmed-mean.share": trim}
-        self._settings = Settings.from_flat(values | self._rule_options())
+        self._settings = Settings.from_flat({**values, **self._rule_options})
         self._rule = registry.load_rule(rule)(self._settings)
         self._before: Arrays = {}
         self._sent, self._failed_rounds = 0, 0
         self.rejected: dict[int, dict[int, str]] = {}  # round: node: why
-
-    def _rule_options(self) -> dict[str, float]:
-        return {}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -68,7 +71,7 @@ class RobustFedAvg(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Join the good replies by the rule. `rejected` says why each other was left out."""
         replies = list(replies)
-        good, asked = self._sift(server_round, replies, True), self._sent or len(replies)
+        good, asked = self._good_replies(server_round, replies, True), self._sent or len(replies)
         if not asked:
             return None, None
         if (quorum := self._settings.quorum or 0) > asked:
@@ -94,10 +97,10 @@ class RobustFedAvg(FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """The weighted mean of the good replies' metrics."""
-        contents = [reply.content for reply, _ in self._sift(server_round, replies, False)]
+        contents = [reply.content for reply, _ in self._good_replies(server_round, replies, False)]
         return self.evaluate_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
 
-    def _sift(
+    def _good_replies(
         self, number: int, replies: Iterable[Message], has_arrays: bool
     ) -> list[tuple[Message, Arrays]]:
         opened: list[tuple[Message, Arrays]] = []
@@ -105,11 +108,9 @@ class RobustFedAvg(FedAvg):
             try:
                 opened.append((reply, self._open(reply, has_arrays)))
             except Exception as error:  # a client can send anything
-                self._reject(
-                    number, reply, str(error) if type(error) is RunError else one_line(error)
-                )
-        shapes = {str(i): _shape_of(reply, arrays) for i, (reply, arrays) in enumerate(opened)}
-        odd = set(map(int, checks.odd_ones_out(shapes)))
+                why = str(error) if type(error) is RunError else one_line(error)
+                self._reject(number, reply, why)
+        odd = checks.odd_ones_out({index: _layout_of(*pair) for index, pair in enumerate(opened)})
         for index in odd:
             self._reject(number, opened[index][0], "its records are unlike the others'")
         return [pair for index, pair in enumerate(opened) if index not in odd]
@@ -122,9 +123,9 @@ class RobustFedAvg(FedAvg):
             raise RunError("it must hold one MetricRecord, and after training one ArrayRecord")
         arrays = from_record(next(iter(records.values()))) if has_arrays else {}
         values = {
-            f"{name}[{index}]" if isinstance(value, list) else name: one
+            f"{name}[{index}]" if isinstance(value, list) else name: number
             for name, value in next(iter(metrics.values())).items()
-            for index, one in enumerate(value if isinstance(value, list) else [value])
+            for index, number in enumerate(value if isinstance(value, list) else [value])
         }
         fault = checks.fault_in_metrics(values) or checks.fault_in_values(arrays)
         if has_arrays and self._before:
@@ -147,18 +148,19 @@ class RobustFedAvg(FedAvg):
 
 
 class FedOMG(RobustFedAvg):
-    """`RobustFedAvg` under FedOMG's gradient matching, with its κ and the server's rate."""
+    """`RobustFedAvg` under FedOMG's gradient matching.
+
+    `kappa` is how far the update may lie from the mean one, as a share of that one's norm. `lr` is
+    the server's learning rate. Other arguments are those of `RobustFedAvg`.
+    """
 
     def __init__(self, *args: Any, kappa: float = 0.5, lr: float = 1.0, **kwargs: Any) -> None:
-        self._options = {"fedomg.kappa": kappa, "fedomg.lr": lr}
+        self._rule_options = {"fedomg.kappa": kappa, "fedomg.lr": lr}
         super().__init__(*args, rule="fedomg", **kwargs)
 
-    def _rule_options(self) -> dict[str, float]:
-        return self._options
 
-
-def _shape_of(reply: Message, arrays: Arrays) -> checks.Layout:
+def _layout_of(reply: Message, arrays: Arrays) -> checks.ArrayLayout:
     """A metric that is a list in some replies only cannot be averaged."""
     ((_, metrics),) = reply.content.metric_records.items()
-    lists = {(name, "list", (len(one),)) for name, one in metrics.items() if isinstance(one, list)}
+    lists = {(name, "list", (len(v),)) for name, v in metrics.items() if isinstance(v, list)}
     return checks.layout_of(arrays) | lists

@@ -24,8 +24,8 @@ from fedcausal_app._flower.environment import (
     using_environment,
 )
 from fedcausal_app.deployment import keys, provision
+from fedcausal_app.deployment.server import superlink_command
 from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.deployment.services import superlink_command
 from fedcausal_app.engines.bundle import app_manifest
 
 APP = """

@@ -16,7 +16,7 @@ from flwr.server.superlink.linkstate import utils as link_utils
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from fedcausal_app import InputError
-from fedcausal_app._flower import grids, secagg_crypto, secagg_server, secagg_site, serde
+from fedcausal_app._flower import grids, secagg, serde
 
 
 def test_a_client_app_without_a_handler_says_so_in_known_words():
@@ -79,27 +79,27 @@ def secure_mean(threshold=2, lost_at=None):
         for seat, raw in sent.items():
             if (seat, name) != (4, lost_at):
                 own = [np.array(VECTORS[seat], float)]
-                result = secagg_site.answer_stage(raw, seat, secrets.get(seat), own.copy)
-                secagg_server.check_answer(name, result.answer, raw, seat)
+                result = secagg.answer_stage(raw, seat, secrets.get(seat), own.copy)
+                secagg.check_answer(name, result.answer, raw, seat)
                 secrets[seat] = lambda kept=result.secrets: kept
                 answers[seat] = result.answer, result.masked
         return answers
 
     grids.ensure_identity()
-    mean = secagg_server.unmasked_mean(list(VECTORS), threshold, BASE, 2**16, run_stage)
+    mean = secagg.unmasked_mean(list(VECTORS), threshold, BASE, 2**16, run_stage)
     return mean, stages
 
 
 def test_flowers_secure_sum_has_four_stages_and_passes_whole_numbers_exactly():
     (mean,), stages = secure_mean()
-    assert stages == ["setup", "share_keys", secagg_server.COLLECT, secagg_server.UNMASK]
+    assert stages == ["setup", "share_keys", secagg.COLLECT, secagg.UNMASK]
     np.testing.assert_allclose(mean * 3, np.sum(list(VECTORS.values()), axis=0), atol=1e-9)
 
 
 def test_it_unmasks_the_rest_when_a_site_leaves_after_sharing_its_keys():
-    (mean,), _ = secure_mean(lost_at=secagg_server.COLLECT)
+    (mean,), _ = secure_mean(lost_at=secagg.COLLECT)
     np.testing.assert_allclose(mean * 2, np.add(VECTORS[2], VECTORS[3]), atol=1e-9)
-    assert secure_mean(threshold=3, lost_at=secagg_server.COLLECT)[0] == []
+    assert secure_mean(threshold=3, lost_at=secagg.COLLECT)[0] == []
 
 
 def test_a_mask_is_aes_in_counter_mode_under_a_key_from_the_whole_seed():
@@ -108,15 +108,15 @@ def test_a_mask_is_aes_in_counter_mode_under_a_key_from_the_whole_seed():
     key = hmac.digest(extracted, b"fedcausal secure sum\1", "sha256")
     counters = b"".join(number.to_bytes(16) for number in range(4))
     stream = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(counters)
-    masks = secagg_crypto.make_masks(seed, 2**40, [(), (2, 3), (1,)])
+    masks = secagg.make_masks(seed, 2**40, [(), (2, 3), (1,)])
     assert [n for mask in masks for n in mask.ravel()] == list(np.frombuffer(stream, "<u8") % 2**40)
     swapped = seed[4:8] + seed[:4] + seed[8:]  # the same 32 bits, as Flower folds them
-    assert secagg_crypto.make_masks(swapped, 2**40, [()]) != masks[:1]
+    assert secagg.make_masks(swapped, 2**40, [()]) != masks[:1]
 
 
 def test_both_sides_use_our_masks_and_leave_flowers_in_place(monkeypatch):
-    seeds, real = [], secagg_crypto.make_masks
-    monkeypatch.setattr(secagg_crypto, "make_masks", lambda *a: (seeds.append(a[0]), real(*a))[1])
+    seeds, real = [], secagg.make_masks
+    monkeypatch.setattr(secagg, "make_masks", lambda *a: (seeds.append(a[0]), real(*a))[1])
     secure_mean()
     assert sorted(map(seeds.count, set(seeds))) == [2] * 6  # three own masks, and three pairs'
     workflow = sys.modules["flwr.server.workflow.secure_aggregation.secaggplus_workflow"]
@@ -125,16 +125,16 @@ def test_both_sides_use_our_masks_and_leave_flowers_in_place(monkeypatch):
 
 @pytest.mark.parametrize("secret", [b"\0\0key", bytes(range(200)), b"\xff" * 64])
 def test_enough_shares_give_the_secret_and_fewer_do_not(secret):
-    shares = secagg_crypto.split_secret(secret, 3, 5)
+    shares = secagg.split_secret(secret, 3, 5)
     for some in (*itertools.combinations(shares, 3), shares[::-1]):
-        assert secagg_crypto.join_secret(some) == secret
+        assert secagg.join_secret(some) == secret
     with suppress(ValueError):
-        assert secagg_crypto.join_secret(shares[:2]) != secret
-    assert shares != secagg_crypto.split_secret(secret, 3, 5)
+        assert secagg.join_secret(shares[:2]) != secret
+    assert shares != secagg.split_secret(secret, 3, 5)
 
 
 def test_a_site_refuses_to_be_both_present_and_gone():
-    keys = secagg_site.Key
+    keys = secagg.Key
     stage = {keys.STAGE: "unmask", keys.ACTIVE_NODE_ID_LIST: [2, 3], keys.DEAD_NODE_ID_LIST: [3]}
     with pytest.raises(InputError, match="both present and gone"):
-        secagg_site.answer_stage(secagg_site.pack_stage(stage), 2, bytes, list)
+        secagg.answer_stage(secagg.pack_stage(stage), 2, bytes, list)

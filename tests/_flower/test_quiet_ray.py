@@ -1,4 +1,4 @@
-"""What `_flower/quiet_ray.py` assumes of Ray and Flower. No test here starts Ray.
+"""What `_flower/environment.py` assumes of Ray and Flower. No test here starts Ray.
 
 `tests/engines/test_ray.py` checks the outcome on a real one.
 """
@@ -13,8 +13,11 @@ from unittest.mock import MagicMock
 import pytest
 from ray._private.node import Node
 
-from fedcausal_app._flower.environment import using_environment
-from fedcausal_app._flower.quiet_ray import quieten_ray, quieten_ray_in_simulation
+from fedcausal_app._flower.environment import (
+    quieten_ray,
+    quieten_ray_in_simulation,
+    using_environment,
+)
 
 ADDRESS_AND_REPORTS = """
 import flwr.simulation.app

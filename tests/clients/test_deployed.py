@@ -25,9 +25,9 @@ from support import (
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.clients.deployed import DeployedSite
-from fedcausal_app.deployment.packing import pack_encoder
+from fedcausal_app.deployment.encoder_pack import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
+from fedcausal_app.deployment.site.worker import DeployedSite
 from fedcausal_app.experiment.resuming import check_not_revoked, finished_result, stored_settings
 from fedcausal_app.experiment.running import run_experiment
 from fedcausal_app.experiment.updating import updated_settings
@@ -107,7 +107,7 @@ def test_no_file_name_leaves_a_site(domains):
     (root / "grey" / "one" / "patient-smith.png").write_text("not an image")
     grid = Profiled(root)
     run, _ = run_on_grid(grid, **FOLDER_RUN)
-    assert any("'grey' skipped 1 file(s)" in warning for warning in run.result["warnings"])
+    assert any("'grey' skipped 1 file and" in warning for warning in run.result["warnings"])
     assert "patient" not in json.dumps([reply["config"]["info"] for reply in grid.replies])
     shutil.rmtree(root / "grey")
     with pytest.raises(InputError, match="see its log") as caught:

@@ -7,7 +7,7 @@ from support import FOLDER_RUN, final_hash, quick_run, weights_of
 
 import fedcausal_app
 from fedcausal_app.clients.augment import crop_and_mirror, jitter_colours
-from fedcausal_app.clients.state_store import StateStore
+from fedcausal_app.clients.state import StateStore
 from fedcausal_app.clients.training import plan_batches, schedule
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.arrays import read_arrays

@@ -14,21 +14,20 @@ from support import ROOT, call_main
 
 from fedcausal_app._flower.fleet import Submission
 from fedcausal_app._flower.grids import ensure_identity
-from fedcausal_app.clients.encoder_folders import find_folder
-from fedcausal_app.clients.profile import read_profile
-from fedcausal_app.clients.progress import Progress
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.deployment.packing import pack_encoder
+from fedcausal_app.deployment.encoder_pack import pack_encoder
 from fedcausal_app.deployment.site.approvals import Approvals
 from fedcausal_app.deployment.site.gate import Gate
-from fedcausal_app.deployment.site.record import BrokenRecordError, Record
+from fedcausal_app.deployment.site.profile import find_folder, read_profile
+from fedcausal_app.deployment.site.record import BrokenRecordError, SiteRecord
+from fedcausal_app.deployment.site.relay import Progress
 from fedcausal_app.engines.bundle import app_manifest
 from fedcausal_app.models import SIGLIP, has_text, names_of
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.protocol.packing import pack
 from fedcausal_app.protocol.requests import RollCall
-from fedcausal_app.server.site_states import describe_status
+from fedcausal_app.server.transport import describe_status
 from fedcausal_app.settings import Settings
 
 MANIFEST = app_manifest("fedcausal-app", {"order": "{}"})
@@ -162,7 +161,7 @@ def test_an_approval_holds_for_the_same_code_and_settings_only(capsys, monkeypat
     ],
 )
 def test_a_changed_record_does_not_verify_even_after_more_entries(change):
-    record = Record(Path("state"))
+    record = SiteRecord(Path("state"))
     for number in range(3):
         record.append("test", n=number)
     assert [entry["n"] for entry in record.read()] == [0, 1, 2]
@@ -174,7 +173,7 @@ def test_a_changed_record_does_not_verify_even_after_more_entries(change):
 
 
 def test_a_record_outlives_a_crash_in_the_middle_of_an_entry():
-    record, end = Record(Path("state")), Path("state/record-end.json")
+    record, end = SiteRecord(Path("state")), Path("state/record-end.json")
     record.append("test", n=0)
     pinned = end.read_bytes()
     record.append("test", n=1)

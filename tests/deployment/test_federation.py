@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from deployed import Deployment, wait_for
+from other_user import needs_root, refused
 from support import BIN, CLASSES, FOLDER_RUN, call_main, example, final_hash
 
 import fedcausal_app
@@ -183,6 +184,12 @@ def test_only_the_fleet_routes_pass_the_proxy(deployment):
     for path in [*(f"/v1/{trick}{control}" for trick in tricks), "/v1/runtime/acquire-task", "/"]:
         assert post(deployment.port, path, deployment) == 403, path
     assert post(deployment.port, f"/v1/{control}/../../fleet/pull-messages", deployment) == 401
+
+
+@needs_root
+def test_its_superlink_gives_other_users_only_the_sites_routes(deployment):
+    assert refused(65534, deployment.control_port, True) == [True, True, True, True, False]
+    assert refused(0, deployment.control_port, True) == [False] * 5
 
 
 def test_a_revoked_site_is_shut_out_at_once(deployment):

@@ -8,9 +8,9 @@ from cryptography.x509.verification import PolicyBuilder, Store
 from support import ROOT, call_main
 
 from fedcausal_app import InputError
-from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.connection import find_connection
+from fedcausal_app.deployment.site.profile import read_profile
 
 INIT = ["deploy", "init", "--host", "fl.example.org", "--out", "fed"]
 

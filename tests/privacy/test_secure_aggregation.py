@@ -23,7 +23,7 @@ from support import FOLDER_RUN, QUICK, TappedGrid, quick_run, rounds_of, run_on_
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app._flower.secagg_site import unpack_stage
+from fedcausal_app._flower.secagg import unpack_stage
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
 from fedcausal_app.protocol.packing import pack

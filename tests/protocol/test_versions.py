@@ -8,7 +8,7 @@ from messages import ROLL_CALL
 from support import QUICK, TappedGrid, run_on_grid
 
 from fedcausal_app import InputError
-from fedcausal_app.clients.deployed import DeployedSite
+from fedcausal_app.deployment.site.worker import DeployedSite
 from fedcausal_app.protocol import VERSION, requests
 from fedcausal_app.protocol.packing import pack
 

@@ -12,7 +12,7 @@ from support import BIN, FOLDER_RUN, QUICK, call_main, contents, example
 
 import fedcausal_app
 from fedcausal_app import InputError
-from fedcausal_app.deployment.site.record import BrokenRecordError, Record
+from fedcausal_app.deployment.site.record import BrokenRecordError, SiteRecord
 from fedcausal_app.protocol import failures
 
 
@@ -114,7 +114,7 @@ def test_a_users_method_has_its_own_keys_in_a_comparison(domains, succeed, flag)
 
 @pytest.mark.parametrize("content", ["", "{}", '{"format": 1}'])
 def test_a_site_goes_on_after_its_records_end_is_damaged(content):
-    record = Record(Path("state"))
+    record = SiteRecord(Path("state"))
     record.append("start")
     Path("state/record-end.json").write_text(content)
     with pytest.raises(BrokenRecordError, match="restart-record"):
@@ -125,7 +125,7 @@ def test_a_site_goes_on_after_its_records_end_is_damaged(content):
 
 def test_a_broken_record_is_kept_and_another_begins(succeed):
     Path("site.yaml").write_text("name: north\ndata: images\n")
-    record = Record(Path("state"))
+    record = SiteRecord(Path("state"))
     for _ in range(3):
         record.append("revoked")
     assert "is whole" in succeed("site", "restart-record", ".")

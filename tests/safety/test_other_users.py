@@ -1,57 +1,26 @@
-"""Another user of the machine can submit nothing to our SuperLink or our Ray."""
+"""Another user of the machine can submit nothing to our SuperLink or our Ray.
 
-import os
+`tests/deployment/test_federation.py` checks the same of a deployment's SuperLink.
+"""
+
 import socket
 import subprocess
 import sys
 
 import pytest
-from deployed import Deployment, wait_for
+from deployed import wait_for
+from other_user import needs_root, refused
 
 from fedcausal_app._flower.environment import SUPERLINK, flower_environment, free_port
 from fedcausal_app._flower.superlink import is_own_connection
 
 pytestmark = pytest.mark.ray
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-
-ASK = """
-import http.client, os, ssl, sys
-user, port, has_tls, *paths = sys.argv[1:]
-trust = ssl._create_unverified_context()
-"".encode("idna")  # imports what the other user may not be able to read
-os.setuid(int(user))
-for path in paths:
-    own = {"context": trust} if has_tls else {}
-    kind = http.client.HTTPSConnection if has_tls else http.client.HTTPConnection
-    connection = kind("127.0.0.1", int(port), **own)
-    connection.request("POST", path, headers={"content-type": "application/protobuf"})
-    print(b"another user" in connection.getresponse().read())
-"""
-PATHS = ["/v1/control/start-run", "/v1/control/list-nodes", "/v1/runtime/pull-pending-tasks"]
-PATHS += ["/v1/fleet/../control/list-nodes", "/v1/fleet/pull-messages"]
-
-
-def refused(user, port, has_tls):
-    command = [sys.executable, "-c", ASK, str(user), str(port), "tls" * has_tls, *PATHS]
-    return [word == "True" for word in subprocess.check_output(command, text=True).split()]
-
-
-@needs_root
-def test_a_deployments_superlink_gives_other_users_only_the_sites_routes(tmp_path):
-    deployed = Deployment(tmp_path / "federation", ["north"])
-    try:
-        deployed.start("server")
-        wait_for(lambda: "Sites can connect" in deployed.log("server"))
-        assert refused(65534, deployed.control_port, True) == [True, True, True, True, False]
-        assert refused(0, deployed.control_port, True) == [False] * 5
-    finally:
-        deployed.close()
 
 
 @needs_root
 def test_a_simulations_superlink_gives_other_users_nothing():
     port = free_port()
-    command = [*SUPERLINK, "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+    command = [*SUPERLINK, "--insecure", "--simulation", "--port", str(port)]
     with subprocess.Popen(command, env=flower_environment()) as superlink:
         try:
             wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
@@ -72,7 +41,7 @@ def test_a_connection_whose_client_has_gone_is_nobodys():
 START_RAY = """
 import os, subprocess, sys
 import ray  # as a user's program may have done
-from fedcausal_app._flower.quiet_ray import quieten_ray
+from fedcausal_app._flower.environment import quieten_ray
 quieten_ray()
 address = ray.init("local", num_cpus=1, include_dashboard=False).address_info["gcs_address"]
 print(ray.get(ray.remote(lambda: "served").remote()))

@@ -21,7 +21,7 @@ from support import (
 import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app._flower.grids import NODE_LOST
-from fedcausal_app.clients.profile import read_profile
+from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.settings.schema import AT_SITES
 
 RUN = FOLDER_RUN | {"method": "fedavg", "out": "out", "optimizer": "sgd", "data": AT_SITES}

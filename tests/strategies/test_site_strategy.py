@@ -11,7 +11,7 @@ from support import TappedGrid, quick_run, rounds_of
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
-from fedcausal_app.server import reply_store, transport
+from fedcausal_app.server import replies, transport
 from fedcausal_app.strategies import FedUni, SiteStrategy
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
@@ -96,6 +96,6 @@ def test_every_source_validates_whether_or_not_it_trains():
 @pytest.mark.parametrize("method", ["scaffold", "fedomg", "fedsdr", "fedcausal", "fedavg+median"])
 def test_replies_that_wait_on_disk_give_the_same_weights(method, monkeypatch):
     in_memory = train(SiteStrategy(**SMALL, method=method), InlineGrid())
-    monkeypatch.setattr(reply_store, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(replies, "MOST_IN_MEMORY", 0)
     monkeypatch.setattr(transport, "_BYTES_AT_ONCE", 0)
     assert sha256(train(SiteStrategy(**SMALL, method=method), InlineGrid())) == sha256(in_memory)

@@ -1,16 +1,20 @@
-"""A site's own record of its runs, decisions and replies. Each line holds the last one's hash."""
+"""A site's record of its runs, decisions and replies. Each line holds the last one's hash."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from fedcausal_app.common.names import counted
 from fedcausal_app.errors import DamagedFileError, RunError
+from fedcausal_app.protocol import requests
+from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import (
     FORMAT,
     check_format,
@@ -22,23 +26,38 @@ from fedcausal_app.stored.files import (
     write_json,
 )
 
+SHORT = 12  # characters of an id, as people see and type it
 _START = "0" * 64
+_SENT = {
+    requests.RollCall.kind: "its name, classes and hardware",
+    requests.InitialWeightsRequest.kind: "its own network's weights",
+    requests.FrozenWeightsRequest.kind: "whether it has the frozen weights",
+    requests.CountRequest.kind: "its class counts",
+    requests.Question.kind: "sums over its images, for the method",
+    requests.TrainRequest.kind: "the weights that it trained",
+    requests.ValidationRequest.kind: "its validation scores",
+    requests.TestRequest.kind: "its test scores",
+    requests.AnalysisRequest.kind: "sums for the report",
+    requests.Delivery.kind: "a receipt for the model",
+    requests.StatusRequest.kind: "what it is busy with",
+}
 
 
 class BrokenRecordError(RunError):
     """The record is not as it was written."""
 
 
-class Record:
+class SiteRecord:
     """`record.jsonl` in a site's state. `record-end.json` pins its end, so that a cut shows."""
 
     def __init__(self, state: Path) -> None:
         self.path, self._end_path = state / "record.jsonl", state / "record-end.json"
+        self._lock_path = state / "record.lock"
 
     def append(self, event: str, **fields: Any) -> None:
         """Add an entry, and wait until it is on the disk."""
         make_private_folder(self.path.parent)
-        with self._lock():
+        with FileLock(self._lock_path):
             try:
                 self._end()
             except BrokenRecordError:  # as after a power cut. The record itself then says so
@@ -47,7 +66,7 @@ class Record:
 
     def restart(self, user: str) -> Path | None:
         """If the record is broken, set it aside and begin another. Returns the old one's path."""
-        with self._lock():
+        with FileLock(self._lock_path):
             with suppress(BrokenRecordError):
                 list(self.read())
                 return None
@@ -73,9 +92,8 @@ class Record:
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-            write_json(
-                self._end_path, {"count": count + 1, "hash": _hash(line), "size": file.tell()}
-            )
+            end = {"count": count + 1, "hash": _hash(line), "size": file.tell()}
+            write_json(self._end_path, end)
 
     def read(self) -> Iterator[dict[str, Any]]:
         """Each entry with its `hash`. Raises `BrokenRecordError` where the chain breaks."""
@@ -115,9 +133,6 @@ class Record:
         except (DamagedFileError, KeyError, TypeError):
             raise self._broken(f"{self._end_path.name} is damaged") from None
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.path.with_suffix(".lock"))
-
     def _broken(self, how: str) -> BrokenRecordError:
         return BrokenRecordError(
             f"The record {self.path} is broken: {how}. Compare it with a copy. "
@@ -127,3 +142,52 @@ class Record:
 
 def _hash(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
+
+
+def describe_sent(entry: dict[str, Any]) -> str:
+    """A reply's entry, as a sentence."""
+    if "error" in entry:
+        return f"Sent no data, but this: {entry['error']}"
+    what = _SENT.get(entry["kind"], f"a reply to {entry['kind']}")
+    if "scheme" in entry["fields"]:
+        what = f"{what}, under masks" if entry["arrays"] else "keys for a secure sum"
+    arrays = f"{counted(len(entry['arrays']), 'array')}, " if entry["arrays"] else ""
+    return f"Sent {what} ({arrays}{entry['bytes']:,} bytes)."
+
+
+def describe_entry(entry: dict[str, Any]) -> str:
+    """An entry of the record, in words."""
+    short = entry.get("proposal", "none")[:SHORT]
+    match entry["event"]:
+        case "start":
+            return f"The site started, with accept: {entry['accept']}."
+        case "run":
+            code = entry.get("code_sha256", "unread")[:SHORT]
+            verdict = f"{entry['decision']}: {entry['reason']}"
+            method = f"{entry['method']}, " if "method" in entry else ""
+            text = f"Run {entry['run']} ({method}id {short}, code {code}) is {verdict}."
+            asked, in_force = non_default(entry.get("settings", {})), entry.get("in_force", {})
+            for title, settings in (("Asked", asked), ("In force", in_force)):
+                if settings:
+                    text += f" {title}: {' '.join(f'{k}={v}' for k, v in settings.items())}."
+            return text
+        case "decision":
+            return f"{entry['by']} {entry['decision']} {short}."
+        case "reply":
+            return f"{entry['kind']}: {describe_sent(entry)}"
+        case "end lost":
+            return "record-end.json was damaged, so a cut before this line would not show."
+        case "restart":
+            return f"{entry['by']} began this record. The broken one is {entry['kept_as']}."
+    return "The server revoked this site."
+
+
+def non_default(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that differ from their defaults."""
+    defaults = _defaults()
+    return {key: value for key, value in settings.items() if value not in (defaults.get(key), "")}
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return Settings.from_flat({}).to_flat()

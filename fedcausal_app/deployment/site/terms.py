@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from fedcausal_app.clients.encoder_folders import find_folder
-from fedcausal_app.clients.profile import SiteProfile
+from fedcausal_app.deployment.site.profile import SiteProfile, find_folder
 from fedcausal_app.methods import registry
 from fedcausal_app.models import is_published
 from fedcausal_app.privacy.policy import NOISED, OPEN, SUMMED, WITHHELD, PrivacyPolicy

@@ -1,7 +1,8 @@
-"""A deployed site's profile: all that it decides for itself. No run can override it."""
+"""A deployed site's profile, which no run can override, and the encoder folders that it lists."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,8 +25,13 @@ from fedcausal_app.settings.schema import (
     split_commas,
     with_listing,
 )
-from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.files import file_sha256_once, json_sha256, user_path, visible_files
 from fedcausal_app.stored.yaml_files import read_yaml
+
+Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
+Accept = Literal["installed", "approved", "any"]
+_LARGEST_DELTA = 1e-5  # with a larger one, ε would promise little
 
 
 def check_site_name(name: str) -> str:
@@ -35,16 +41,6 @@ def check_site_name(name: str) -> str:
             f"{name!r} cannot name a site. Use up to 63 letters, digits, '.', '_' and '-'"
         )
     return name
-
-
-Folders = Annotated[tuple[Path, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-
-
-Modes = Annotated[tuple[Literal["secure-aggregation", "dp"], ...], BeforeValidator(split_commas)]
-
-_LARGEST_DELTA = 1e-5  # with a larger one, ε would promise little
-
-Accept = Literal["installed", "approved", "any"]
 
 
 class SiteProfile(Listing):
@@ -76,9 +72,9 @@ class SiteProfile(Listing):
 
         A run has no say in the listing: it could name the column of patients as the label.
         """
-        own = {"fit": self.fit or settings.fit, "window": self.window or settings.window}
+        reading = {"fit": self.fit or settings.fit, "window": self.window or settings.window}
         classes = {"classes": settings.classes or self.classes}
-        return settings.model_copy(update=self.listing() | own | classes)
+        return settings.model_copy(update=self.listing() | reading | classes)
 
     @property
     def requires_privacy(self) -> bool:
@@ -93,10 +89,12 @@ class SiteProfile(Listing):
         if "secure-aggregation" in self.require and not settings.secure_aggregation:
             return "it requires secure aggregation, among two or more sources"
         dp, most = settings.dp, self.max_epsilon
-        if ("dp" in self.require or most) and not (dp and dp.epsilon <= (most or dp.epsilon)):
+        if not ("dp" in self.require or most):
+            return None
+        if not dp or dp.epsilon > (most or dp.epsilon):
             limit = f" to {most:g} or less" if most else ""
             return f"it requires differential privacy. Set 'dp.epsilon'{limit}"
-        if ("dp" in self.require or most) and dp and dp.delta > _LARGEST_DELTA:
+        if dp.delta > _LARGEST_DELTA:
             return f"it requires differential privacy. Set 'dp.delta' to {_LARGEST_DELTA:g} or less"
         return None
 
@@ -132,3 +130,27 @@ def read_profile(path: str | os.PathLike[str]) -> SiteProfile:
     images = tuple(str(place(folder)) for folder in profile.images)
     encoders = tuple(map(place, profile.encoders))
     return profile.model_copy(update={**paths, "images": images, "encoders": encoders})
+
+
+def find_folder(folders: Iterable[Path], weights_sha256: str) -> Path | None:
+    """The first folder whose weights have this hash, as `Network.identify` gives it."""
+    for folder in folders:
+        hashes = [file_sha256_once(path) for path in visible_files(folder, "*.safetensors")]
+        if hashes and json_sha256(hashes) == weights_sha256:
+            return folder
+    return None
+
+
+def fault_in(folder: Path) -> str | None:
+    """Why no run's backbone is likely to match the folder, or could be built from it."""
+    names = [path.name for path in visible_files(folder, "*.safetensors")]
+    models = {re.sub(r"-\d+-of-\d+", "", name) for name in names}  # shards count as one
+    if not models:
+        fault = "has no .safetensors file"
+    elif len(models) > 1:
+        fault = f"has {len(models)} weight files ({', '.join(names)}), where a backbone has one"
+    elif not visible_files(folder, "*config.json"):
+        fault = "has weights but no config"
+    else:
+        return None
+    return f"{fault}. Make it again with `fedcausal deploy pack`"

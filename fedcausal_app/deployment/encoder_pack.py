@@ -35,14 +35,14 @@ def pack_encoder(name: str, out: Path) -> str:
 
 
 def _check_same(name: str, packed: str) -> None:
-    original, copy = (describe_encoder(one, None, True) for one in (name, packed))
+    original, copy = (describe_encoder(backbone, None, True) for backbone in (name, packed))
     is_same = (original.weights_sha256, original.width) == (copy.weights_sha256, copy.width)
     if not (is_same and np.allclose(original.probe, copy.probe, atol=1e-4)):
         raise RunError(f"A packed copy of {name} computes other features. Nothing was written.")
     if find_network(name).has_text:
         texts = ["a photo of a cell."]
-        own, packed_tokens = (
-            find_network(one).build_text(False).tokenize(texts) for one in (name, packed)
+        tokens, packed_tokens = (
+            find_network(backbone).build_text(False).tokenize(texts) for backbone in (name, packed)
         )
-        if not np.array_equal(own, packed_tokens):
+        if not np.array_equal(tokens, packed_tokens):
             raise RunError(f"A packed copy of {name} reads other words. Nothing was written.")

@@ -1,4 +1,4 @@
-"""The two long-running commands of a deployment: the server's, and a site's."""
+"""`fedcausal deploy server`: the SuperLink and its proxy, kept in step with the sites' keys."""
 
 import ctypes
 import os
@@ -14,17 +14,12 @@ from pathlib import Path
 import httpx
 
 from fedcausal_app._flower.control import Control
-from fedcausal_app._flower.environment import SUPERLINK, flower_environment, using_environment
-from fedcausal_app.clients.encoder_folders import fault_in
-from fedcausal_app.clients.profile import SiteProfile, profile_path, read_profile
-from fedcausal_app.common.names import printable
+from fedcausal_app._flower.environment import SUPERLINK, flower_environment
 from fedcausal_app.deployment import keys
-from fedcausal_app.deployment.connection import Connection
+from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.deployment.provision import write_configs
-from fedcausal_app.deployment.proxy import find_nginx
-from fedcausal_app.deployment.server_folder import ServerFolder
-from fedcausal_app.deployment.site.node import Node
+from fedcausal_app.deployment.server_folder import ServerFolder, find_nginx
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.stored.files import locked
 
@@ -48,13 +43,15 @@ def serve_server(folder: str | Path) -> None:
         superlink = stack.enter_context(_running(superlink_command(server), path / "flwr"))
         _wait_until_up(server, superlink)
 
-        control = stack.enter_context(controlling(Connection.to(server)))
-        registered = _follow_key_files(control, server, None)
+        control = stack.enter_context(controlling(find_connection(str(path))))
+        registered = _read_key_files(server)
+        _register_only(control, server.public_keys)
         command = [nginx, "-e", "stderr", "-p", str(path), "-c", "nginx.conf"]
         proxy = stack.enter_context(_running(command, path / "flwr"))
         print(f"Sites can connect to {config.host}, port {config.port}.", flush=True)
         while superlink.poll() is None and proxy.poll() is None:
-            if registered != (registered := _follow_key_files(control, server, registered)):
+            if registered != (registered := _read_key_files(server)):
+                _register_only(control, server.public_keys)
                 write_configs(server, path)
                 proxy.send_signal(signal.SIGHUP)
             time.sleep(1)
@@ -62,40 +59,15 @@ def serve_server(folder: str | Path) -> None:
         raise RunError(f"{ended} has ended. Its last lines above say why.")
 
 
-def serve_site(given: str | Path) -> None:
-    """Run the site's node, and keep it connected until it is stopped or revoked."""
-    path = profile_path(given)
-    profile = read_profile(path)
-    _check_site(profile, path)
-    for folder in profile.encoders:
-        if fault := fault_in(folder):
-            print(printable(f"Warning: {folder} {fault}."), flush=True)
-    os.umask(0o077)
-    profile.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    busy = f"Site {profile.name!r} is running already. Stop that one first."
-    with locked(profile.state, busy), using_environment(flower_environment()):
-        Node(path).serve()
-
-
 def superlink_command(server: ServerFolder) -> list[str]:
     """Return the command that starts a SuperLink on loopback, with TLS and node authentication."""
     return [
         *SUPERLINK,
-        *("--host", "127.0.0.1", "--port", str(server.config.control_port)),
+        *("--enable-supernode-auth", "--port", str(server.config.control_port)),
         *("--ssl-ca-certfile", str(server.path / "ca.crt")),
         *("--ssl-certfile", str(server.path / "server.crt")),
         *("--ssl-keyfile", str(server.path / "server.key")),
-        *("--enable-supernode-auth", "--disable-runtime-dependency-installation"),
     ]
-
-
-def _check_site(profile: SiteProfile, path: Path) -> None:
-    if not profile.server:
-        raise InputError(f"{path} names no server. Add a line `server: HOST:PORT`.")
-    if not profile.data.exists():
-        raise InputError(f"There is no folder or file {profile.data}. Correct 'data' in {path}.")
-    keys.read_private_key(profile.key)
-    keys.days_left(profile.certificate)
 
 
 def _check_free(address: tuple[str, int], folder: Path) -> None:
@@ -122,15 +94,11 @@ def _wait_until_up(server: ServerFolder, superlink: subprocess.Popen[bytes]) -> 
     raise RunError("The SuperLink did not start. Its last lines above say why.")
 
 
-def _follow_key_files(control: Control, server: ServerFolder, before: object) -> object:
-    """Update the registry if the key files differ from `before`, and return their content."""
-    files = server.public_keys
+def _read_key_files(server: ServerFolder) -> dict[str, bytes]:
     contents = {}
-    for name, path in files.items():
+    for name, path in server.public_keys.items():
         with suppress(OSError):  # it was revoked just now
             contents[name] = path.read_bytes()
-    if contents != before:
-        _register_only(control, files)
     return contents
 
 
@@ -174,7 +142,7 @@ def _running(command: Sequence[str], home: Path) -> Iterator[subprocess.Popen[by
     try:
         yield process
     finally:
-        process.terminate()  # a node then signs off, and can return at once
+        process.terminate()
         try:
             process.wait(15)
         except subprocess.TimeoutExpired:

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from fedcausal_app._flower.secagg_crypto import SCHEME
-from fedcausal_app._flower.secagg_site import Vectors, answer_stage
+from fedcausal_app._flower.secagg import SCHEME, Vectors, answer_stage
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.common.arrays import clip_change
 from fedcausal_app.errors import RefusalError
-from fedcausal_app.privacy.fixed_point import FINE, WIDE, to_bytes
+from fedcausal_app.privacy.fixed_point import FINE, WIDE, summands, to_bytes
 from fedcausal_app.privacy.policy import OPEN, SUMMED
-from fedcausal_app.privacy.summands import summands
 from fedcausal_app.protocol.replies import MaskedReply, Reply, TrainReply
 from fedcausal_app.protocol.requests import SiteRequest
 from fedcausal_app.stored.files import atomic
@@ -37,7 +35,7 @@ def answer_securely(
         summed, public = (runtime.policy.fields(type(reply), rule) for rule in (SUMMED, OPEN))
         fine, wide = summands(reply, summed, request.weights, share)
         described.update(
-            layouts=[[(name, one.shape) for name, one in part.items()] for part in (fine, wide)],
+            layouts=[[(name, part[name].shape) for name in part] for part in (fine, wide)],
             dtypes={name: array.dtype.name for name, array in reply.arrays().items()},
             public=reply.model_dump_json(include=set(public)),
         )
@@ -51,5 +49,5 @@ def answer_securely(
             scratch.write_bytes(result.secrets)
     else:
         path.unlink()  # so that the site can never give both kinds of share
-    masked = {str(index): to_bytes(one, stage.width) for index, one in enumerate(result.masked)}
+    masked = {str(i): to_bytes(vector, stage.width) for i, vector in enumerate(result.masked)}
     return MaskedReply(stage=result.answer, scheme=SCHEME, masked=masked, **described)
