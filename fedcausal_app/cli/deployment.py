@@ -18,9 +18,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(help="The deployment's folder.")]
-AcceptFlag = Annotated[
-    str, flag("WHAT", "What the sites run: installed (default), approved or any.")
-]
+Mode = Annotated[str, flag("WHAT", "What the sites run: installed (default), approved or any.")]
 Name = Annotated[str, typer.Argument(help="The site's name.")]
 
 
@@ -33,7 +31,7 @@ def init(
     control_port: Annotated[str | None, flag("N", "The SuperLink's, on loopback (8000).")] = None,
     listen: Annotated[str | None, flag("IP", "The address that the proxy binds to (all).")] = None,
     classes: Annotated[str | None, flag("A,B", "The classes that all sites agree on.")] = None,
-    accept: AcceptFlag = "installed",
+    accept: Mode = "installed",
 ) -> None:
     """Write the certificates, a bundle for each site, and the start commands."""
     from fedcausal_app.deployment.provision import initialise
@@ -53,7 +51,7 @@ def add(
     public_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The public half of the site's own key.")
     ] = None,
-    accept: AcceptFlag = "installed",
+    accept: Mode = "installed",
 ) -> None:
     """Register another site, and write its bundle. A running server takes it at once."""
     from fedcausal_app.deployment.provision import add_site

@@ -16,8 +16,14 @@ from fedcausal_app.engines.simulation import federation_config
         (2, 64, 8, None, Resources(2, 32, 1)),
     ],
 )
-def test_cores_and_gpus_are_shared_out(sites, cores, gpus, threads, expected):
+def test_cores_and_gpus_are_shared_out(sites, cores, gpus, threads, expected, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert divide(sites, cores, gpus, threads) == expected
+
+
+def test_omp_num_threads_lowers_only_the_default(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2,1")
+    assert [divide(2, 16, 0, threads).threads for threads in (None, 4)] == [2, 4]
 
 
 def test_flower_is_asked_for_the_gpu_share():

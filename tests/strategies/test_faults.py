@@ -25,7 +25,7 @@ from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.arrays import read_arrays
 
-RUN = QUICK | {"clients": 3, "method": "scaffold"}
+RUN = QUICK | {"clients": 3, "method": "scaffold", "test_p": 0}
 BIAS = "weights/head.bias"
 
 
@@ -151,14 +151,20 @@ def test_the_server_says_whom_it_waits_for_and_gives_up():
         run_on_grid(grid, **RUN, connect_timeout=0.3)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    out = tmp_path_factory.mktemp("undisturbed") / "run"
+    return final_hash(quick_run(method="scaffold", rounds=3, out=out))
+
+
 @pytest.mark.parametrize(("quorum", "lost"), [(0.5, 2), (3, 1), (1, 1)])
-def test_below_the_quorum_it_stops_with_a_checkpoint_and_loses_nothing(quorum, lost):
+def test_below_the_quorum_it_stops_with_a_checkpoint_and_loses_nothing(quorum, lost, undisturbed):
     sites = ["client-0", "client-1"][:lost]
     grid = spoiling(lambda reply: None, sites, when=lambda count: count == 2)
     with pytest.raises(RunError, match=f"Round 2 needs . of 3 sites, and has {3 - lost}. Site 'c"):
         run_on_grid(grid, **RUN | {"rounds": 3}, quorum=quorum, out="out")
     resumed = fedcausal_app.resume("out", progress=False)
-    assert final_hash(resumed) == final_hash(quick_run(method="scaffold", rounds=3))
+    assert final_hash(resumed) == undisturbed
     assert not (resumed.folder / "error.txt").exists()
 
 

@@ -1,5 +1,7 @@
 """Our strategies with other people's clients, and theirs with ours."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -97,6 +99,7 @@ def test_the_rules_for_stock_clients():
     assert bent["norm.num_batches_tracked"].dtype == np.int64
 
 
+@cache
 def trained(**settings):
     small = {
         "clients": 3,
@@ -119,7 +122,7 @@ def test_a_stock_strategy_aggregates_for_our_sites(theirs, rule):
 
 
 def test_a_servers_optimiser_leaves_running_statistics_alone():
-    adam, mean = trained(aggregator=stock.FedAdam(eta=1.0)), trained()
+    adam, mean = trained(aggregator=stock.FedAdam(eta=1.0)), trained(server_rule="mean")
     variances = [name for name in mean if name.endswith("running_var")]
     assert variances
     assert all(np.array_equal(adam[name], mean[name]) for name in variances)
