@@ -1,12 +1,11 @@
 """A client for the SuperLink's control routes, which Flower offers only through its CLI."""
 
 import hashlib
-import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 from flwr.cli.build import build_fab_from_disk
@@ -39,12 +38,26 @@ class RunStatus(NamedTuple):
     state: str
 
 
+class _StreamTimeout:
+    """Limits the wait for a stream's next piece, for which Flower has no argument."""
+
+    seconds: float | None = None
+
+    def intercept(self, context: Any, call_next: Callable[[Any], httpx.Response]) -> httpx.Response:
+        response = call_next(context)
+        context.request.extensions["timeout"]["read"] = self.seconds
+        return response
+
+
 class Control:
     """Manages a SuperLink's nodes and runs. A request that fails raises an `httpx.HTTPError`."""
 
     def __init__(self, address: str, certificate: Path | None, is_insecure: bool) -> None:
         trusted = certificate.read_bytes() if certificate else None
-        self._client = ControlHttpClient.from_server_address(address, is_insecure, trusted, [])
+        self._timeout = _StreamTimeout()
+        self._client = ControlHttpClient.from_server_address(
+            address, is_insecure, trusted, [self._timeout]
+        )
 
     def close(self) -> None:
         """Close the HTTP connection."""
@@ -75,7 +88,7 @@ class Control:
 
     def log_lines(self, run: int) -> Iterator[str]:
         """Yield the lines that the ServerApp prints, as they come and until the run ends."""
-        unread = ""
+        unread, self._timeout.seconds = "", None
         for piece in self._client.StreamLogs(requests.StreamLogsRequest(run_id=run)):
             *lines, unread = (unread + piece.log_output).split("\n")
             yield from lines
@@ -89,17 +102,11 @@ class Control:
 
     def log_so_far(self, run: int) -> str:
         """What the ServerApp has printed. The stream's first piece holds it, but may never come."""
-        pieces: list[str] = []
-
-        def read() -> None:
-            with suppress(httpx.HTTPError, RuntimeError, StopIteration):
-                stream = self._client.StreamLogs(requests.StreamLogsRequest(run_id=run))
-                pieces.append(next(iter(stream)).log_output)
-
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        reader.join(_SECONDS_FOR_A_LOG)
-        return "".join(pieces)
+        self._timeout.seconds = _SECONDS_FOR_A_LOG
+        stream = self._client.StreamLogs(requests.StreamLogsRequest(run_id=run))
+        with suppress(httpx.HTTPError, StopIteration), closing(stream):
+            return next(stream).log_output
+        return ""
 
     def stop(self, run: int) -> None:
         """Stop a run, and its ServerApp."""

@@ -1,7 +1,9 @@
 """What `_flower/control.py` assumes of a SuperLink, checked against a real one on loopback."""
 
+import socket
 import ssl
 import subprocess
+import threading
 from base64 import b64encode
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
@@ -129,5 +131,25 @@ def test_a_run_streams_whole_lines_until_it_is_stopped(control):
     for line in control.log_lines(run):
         lines.append(line)
         if line == text:
+            assert text in control.log_so_far(run)
             control.stop(run)
     assert lines[lines.index(text) - 1] == "first"
+
+
+def test_a_log_that_never_comes_leaves_no_reader_behind(monkeypatch):
+    """One that outlived its socket would read from the next connection with that descriptor."""
+    monkeypatch.setattr("fedcausal_app._flower.control._SECONDS_FOR_A_LOG", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as listener, using_environment(proxy_bypass()):
+
+        def stall():
+            with listener.accept()[0] as client:
+                client.sendall(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
+                while client.recv(4096):
+                    pass
+
+        server = threading.Thread(target=stall, daemon=True)
+        server.start()
+        with closing(Control(f"127.0.0.1:{listener.getsockname()[1]}", None, True)) as control:
+            assert control.log_so_far(1) == ""
+            server.join(10)
+            assert not server.is_alive()  # the client has hung up
