@@ -216,6 +216,15 @@ def test_a_site_that_was_away_gets_the_model_on_resume(domains):
         assert ([one.confidence for one in found], run.result["undelivered"]) == (expected, [])
 
 
+def test_a_site_scores_the_model_that_it_receives(domains, succeed):
+    grid = Profiled(domains)
+    grid.sites[0] = DeployedSite("blue.yaml", scores_models=True)
+    run, _ = run_on_grid(grid, **FOLDER_RUN)
+    accuracy = run.result["tests"]["blue"]["accuracy"]
+    shown = succeed("site", "models", "blue.yaml")
+    assert (f"{accuracy:.1%} accuracy" in shown, "report.html" in shown) == (True, True)
+
+
 def test_a_site_keeps_no_model_that_fails_its_hash_and_no_name_of_other_code(domains):
     grid, push = Profiled(domains), Profiled.push_messages
 

@@ -143,6 +143,8 @@ def test_an_approval_holds_for_the_same_code_and_settings_only(capsys, monkeypat
     assert "More than one run" in call_main(capsys, monkeypatch, "site", "approve", ".")[2]
     call_main(capsys, monkeypatch, "site", "decline", ".", short)
     assert answer() == "declined"
+    log = call_main(capsys, monkeypatch, "site", "log", ".")[1]
+    assert (f"approved {short}." in log, "Verified 2 entries" in log) == (True, True)
 
 
 @pytest.mark.parametrize(
