@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcausal_app.clients.fingerprint import fingerprint
+from fedcausal_app.clients.state import fingerprint
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.common.names import counted, without_example
