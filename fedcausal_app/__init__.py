@@ -18,7 +18,7 @@ from fedcausal_app.api import (
     update,
     write_report,
 )
-from fedcausal_app.compatibility import VERSION
+from fedcausal_app.version import VERSION
 from fedcausal_app.errors import InputError, RunError
 
 __version__ = VERSION

@@ -128,7 +128,11 @@ class SiteEncoder:
             hardware = [self._device.type, self._precision, software_behind(encoder.name)]
             if batch != self._batch:
                 hardware.append(f"batches of {batch}")
-            network = [encoder.files_sha256, encoder.compatibility, asdict(encoder.preprocessing)]
+            network = [
+                encoder.files_sha256,
+                encoder.image_tower_only,
+                asdict(encoder.preprocessing),
+            ]
             self._caches[key] = FeatureCache([_VERSION, *network, counterfactual, *hardware])
         return self._caches[key]
 

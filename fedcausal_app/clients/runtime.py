@@ -273,7 +273,8 @@ class SiteRuntime:
         if self.plan.encoder:
             return backbone_over(self.plan.encoder, self.settings)
         # The server sends the weights, so a site downloads none.
-        return build_backbone(self.settings.backbone, self.plan.preprocessing.size)
+        size, is_alone = self.plan.preprocessing.size, self.plan.image_tower_only
+        return build_backbone(self.settings.backbone, size, image_tower_only=is_alone)
 
     def _own_weights(self, classes: list[str]) -> Arrays:
         """The frozen weights, built here as the server builds them."""

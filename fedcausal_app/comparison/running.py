@@ -1,5 +1,6 @@
 """A whole comparison: plan it, do the runs that are missing, and keep its tables up to date."""
 
+from fedcausal_app.stored import migrations
 import os
 import time
 from collections.abc import Sequence
@@ -44,16 +45,16 @@ class Comparison:
     @property
     def records(self) -> list[dict[str, Any]]:
         """The rows of `table.csv`."""
-        tables = read_json(self.folder / "comparison.json")["tables"]
-        return [record for table in tables for record in table["records"]]
+        return [record for table in self._tables() for record in table["records"]]
 
     @property
     def gains(self) -> list[dict[str, Any]]:
         """With a row `local`: what each site gains by each method, with its interval."""
-        tables = read_json(self.folder / "comparison.json")["tables"]
-        return [
-            {"table": table["title"], **gain} for table in tables for gain in table.get("gains", ())
-        ]
+        tables = self._tables()
+        return [{"table": table["title"], **gain} for table in tables for gain in table["gains"]]
+
+    def _tables(self) -> list[dict[str, Any]]:
+        return migrations.comparison_tables(read_json(self.folder / "comparison.json"))
 
     def __fspath__(self) -> str:
         return str(self.folder)

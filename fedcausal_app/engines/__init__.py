@@ -133,9 +133,9 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
 
         registry.create(settings).check_backbone()
         if settings.start_from and not resume:
-            from fedcausal_app.inference.model_files import find_description
+            from fedcausal_app.experiment.starting import trained_on
 
-            find_description(Path(settings.start_from))
+            trained_on(Path(settings.start_from))
         announce_encoding([settings])
     if settings.engine == "inline":
         from fedcausal_app.engines.inline import run_inline

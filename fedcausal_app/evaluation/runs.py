@@ -16,7 +16,7 @@ from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
 from fedcausal_app.stored.files import read_json
-from fedcausal_app.stored.migrations_of_results import migrate_analysis
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.result import RunResult, RunSite, read_result, validation_by_site
 from fedcausal_app.stored.run_folder import read_config, read_rounds
 
@@ -140,7 +140,7 @@ def read_run(folder: Path) -> StoredRun:
         return StoredRun(folder, settings, records, origin.get("sites", {}))
     analysis: dict[str, Any] = {"validation": None, "tests": {}}
     if (path := folder / "analysis.json").exists():
-        analysis = migrate_analysis(read_json(path), result["tests"])
+        analysis = migrations.run_analysis(read_json(path), result["tests"])
     return FinishedRun(folder, settings, records, result["sites"], result, analysis)
 
 

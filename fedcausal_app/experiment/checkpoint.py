@@ -53,9 +53,9 @@ def load_origin(folder: Path) -> Origin:
     for path in (folder / "run.json", folder / "state.json"):
         if path.exists():
             try:
-                return TypeAdapter(Origin).validate_python(
-                    migrations.origin(read_json(path, migrations.ORIGIN_FORMAT))
-                )
+                content = read_json(path, migrations.ORIGIN_FORMAT)
+                has_rounds = (folder / "state.json").exists()
+                return TypeAdapter(Origin).validate_python(migrations.origin(content, has_rounds))
             except InputError:
                 raise
             except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -91,10 +91,11 @@ def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
         path.unlink()
 
 
-def kept_broadcast(folder: Path) -> Arrays:
-    """What went to the sites beside the weights of the round that the run kept."""
+def kept_state(folder: Path) -> ServerState:
+    """The weights of the best round so far, and what went to the sites beside them."""
     state = read_json(folder / "state.json")
-    return select(read_arrays(_arrays_of(folder, (state["kept"] or state)["round"])), "broadcast")
+    arrays = read_arrays(_arrays_of(folder, (state["kept"] or state)["round"]))
+    return ServerState(select(arrays, "weights"), select(arrays, "broadcast"))
 
 
 def load_checkpoint(folder: Path, initial: Arrays) -> History | None:

@@ -55,4 +55,4 @@ def _view_of(flags: Mapping[str, Any]) -> tuple[str, Preprocessing]:
 
         name = settings.backbone
         view = build_backbone(name, settings.image_size).preprocessing
-    return name, replace(view, fit=settings.fitting)
+    return name, replace(view, fit=settings.fit)

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedcausal_app.common.events import EventSink, listening, tell
 from fedcausal_app.common.names import without_example
-from fedcausal_app.compatibility import VERSION
+from fedcausal_app.version import VERSION
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
@@ -65,9 +65,10 @@ def run_experiment(
         if origin.caveat:
             tell("note", origin.caveat)
         strategy = SiteStrategy(settings)
+        start = None
         if settings.start_from and not (stored / "state.json").exists():
-            strategy.warm_start = read_warm_start(Path(settings.start_from))
-            origin = replace(origin, inherited=strategy.warm_start.trained_on)
+            strategy.warm_start = start = read_warm_start(Path(settings.start_from))
+            origin = replace(origin, inherited=start.trained_on)
             check_unseen(settings.target, origin.inherited)
         try:
             strategy.connect(grid, origin)
@@ -89,8 +90,8 @@ def run_experiment(
             if strategy.budget:  # first, so that a run with settings always has its ledger
                 strategy.budget.save()
             folder.claim(resolved.to_flat(), history.records if history else ())
-            if strategy.warm_start:
-                inherit_images(Path(str(settings.start_from)), folder.path)
+            if start and strategy.warm_start:
+                inherit_images(Path(str(settings.start_from)), start.weights, folder.path)
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
             origin = replace(strategy.federation.origin, settings=resolved.to_flat(), **kept)
             checkpoint.save_origin(stored, origin)

@@ -1,9 +1,14 @@
 """Read the run or model that `start-from` names. None of its code is imported."""
 
+from fedcausal_app.common.arrays import Arrays, sha256
+from typing import Any
+from fedcausal_app.settings.schema import AT_SITES, Settings
+from fedcausal_app.server.federation import Origin
+from fedcausal_app.protocol.replies import SiteInfo
+from fedcausal_app.common.names import spellings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.names import name_key
@@ -19,37 +24,65 @@ UNRECORDED = "an earlier model's sites"
 
 def read_warm_start(path: Path) -> WarmStart:
     """The model's weights, and what its run learnt beside them if that is still there."""
+    if _is_unfinished(path):
+        return _read_checkpoint(path)
     file = model_files.find_description(path)
-    description, run = model_files.read_description(file), file.parent.parent
-    weights = model_files.read_pinned(
-        file.with_name("model.safetensors"), description["weights_sha256"]
-    )
-    if description.get("site"):
+    spec, stored = model_files.read_description(file), file.parent.parent / "checkpoint"
+    weights = model_files.read_pinned(file.with_name("model.safetensors"), spec.weights_sha256)
+    if spec.site:
         tell("note", "'start-from' takes the model's weights, and not its calibration to a site.")
-    broadcast = {}
-    if file.parent.name == "model" and (run / "checkpoint" / "state.json").exists():
-        broadcast = checkpoint.kept_broadcast(run / "checkpoint")
-    encoder, settings = description["encoder"], description.get("settings", {})
-    is_tuned = settings.get("tune") in ("lora", "last-blocks")
-    tune = settings["tune"] if is_tuned else "head"
-    own: dict[str, Any] = {
-        "backbone": description["backbone"],
-        "image-size": description["preprocessing"]["size"],
-        "trains": f"tune={tune}" if encoder else "frozen=false",
-        "tune": tune,
-        "interventions": settings.get("interventions", []),
-        "average-views": settings.get("average-views") or 0,
+    has_checkpoint = file.parent.name == "model" and (stored / "state.json").exists()
+    broadcast = checkpoint.kept_state(stored).broadcast if has_checkpoint else {}
+    views = spec.views.predict if spec.views.with_image else 0
+    shape = _shape(spec.backbone, spec.preprocessing.size, spec.trains, spec.interventions, views)
+    pin = spec.encoder.weights_sha256 if spec.encoder else None
+    return WarmStart(weights, broadcast, spec.classes, pin, shape, trained_on(path))
+
+
+def _is_unfinished(run: Path) -> bool:
+    return (run / "checkpoint" / "state.json").exists() and not (run / "model").exists()
+
+
+def _read_checkpoint(run: Path) -> WarmStart:
+    origin = checkpoint.load_origin(run / "checkpoint")
+    kept, settings = checkpoint.kept_state(run / "checkpoint"), Settings.from_flat(origin.settings)
+    classes = spellings(name for site in _sources(origin) for name in site.classes).values()
+    network = settings.backbone, settings.image_size, settings.trained_part
+    shape = _shape(*network, settings.interventions, settings.average_views or 0)
+    pin = origin.encoder_sha256
+    return WarmStart(kept.weights, kept.broadcast, list(classes), pin, shape, trained_on(run))
+
+
+def _sources(origin: Origin) -> list[SiteInfo]:
+    return [site for site in (origin.sites or {}).values() if site.role == "source"]
+
+
+def _shape(
+    backbone: str, size: int | None, trains: str, interventions: Iterable[str], views: int
+) -> dict[str, Any]:
+    """The settings that shape a network, as users write them."""
+    return {
+        "backbone": backbone,
+        "image-size": size,
+        "trains": "frozen=false" if trains == "all" else f"tune={trains}",
+        "tune": "head" if trains == "all" else trains,
+        "interventions": list(interventions),
+        "average-views": views,
     }
-    pin = encoder and encoder["weights_sha256"]
-    return WarmStart(weights, broadcast, description["classes"], pin, own, trained_on(file))
 
 
-def trained_on(description: Path) -> list[str]:
-    """Whose data is in a model. Release 0.1 noted that only in the run's result."""
-    if names := model_files.read_description(description).get("trained_on"):
-        return list(names)
+def trained_on(start: Path) -> list[str]:
+    """Whose data is in this run or model. If a model does not say, its run may."""
+    if _is_unfinished(start):
+        origin = checkpoint.load_origin(start / "checkpoint")
+        is_deployed = origin.settings.get("data") == AT_SITES
+        names = {site.name if is_deployed else site.domain for site in _sources(origin)}
+        return sorted({*origin.inherited, *names})
+    file = model_files.find_description(start)
+    if recorded := model_files.read_description(file).trained_on:
+        return recorded
     with suppress(InputError):
-        return read_result(description.parent.parent)["trained_on"]
+        return read_result(file.parent.parent)["trained_on"]
     return [UNRECORDED]
 
 
@@ -63,9 +96,9 @@ def check_unseen(targets: Iterable[str], inherited: Iterable[str]) -> None:
         )
 
 
-def inherit_images(start: Path, run: Path) -> None:
-    """Note in the run's folder which images the model that it starts from has seen."""
-    file = model_files.find_description(start)
-    pin = model_files.read_description(file)["weights_sha256"]
-    if earlier := find_seen(file.parent, pin):
+def inherit_images(start: Path, weights: Arrays, run: Path) -> None:
+    """Note in the run's folder which images the `weights` that it starts from have seen."""
+    pin = sha256(weights)
+    model = start / "model" if _is_unfinished(start) else model_files.find_description(start).parent
+    if earlier := find_seen(model, pin):
         inherit_seen(earlier, run / SEEN, pin)

@@ -73,7 +73,14 @@ def train_and_test(
         scales = distinct_scales(federation.scales.values())
         fitted = analysis.calibration, analysis.skipped
         depth = federation.window, scales
-        save_model(folder.path / "model", *model, *fitted, depth, trained_on, federation.precision)
+        save_model(
+            folder.path / "model",
+            *model,
+            *fitted,
+            depth,
+            trained_on,
+            federation.precision,
+        )
         if not federation.is_deployed:
             remember_seen(folder.path / SEEN, sha256(kept.weights))
 

@@ -11,7 +11,6 @@ from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.starting import UNRECORDED, trained_on
-from fedcausal_app.inference.model_files import find_description
 from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
@@ -107,7 +106,7 @@ def _first_start(given: Mapping[str, Any], shunned: set[str]) -> str | None:
             given = load_origin(Path(given["start-from"], "checkpoint")).given
         if not (start := given.get("start-from")):
             return None
-        holds = trained_on(find_description(Path(start)))
+        holds = trained_on(Path(start))
         if UNRECORDED not in holds and shunned.isdisjoint(map(name_key, holds)):
             return str(start)
     tell("note", "The new run starts afresh, and not from the model that the old one did.")

@@ -11,10 +11,10 @@ from fedcausal_app.strategies import SiteStrategy
 
 def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     """The `zero_shot` part of a run's result: the figure to beat. Empty if there is none."""
-    settings = trained.settings
+    settings, plan = trained.settings, trained.federation.plan
     if settings.algorithm == "zero-shot" or settings.alone:
         return {}
-    if not (settings.pretrained and trained.method.has_text):
+    if not (settings.pretrained and trained.method.has_text) or plan.image_tower_only:
         return {}
     if settings.is_private:  # it would be a second run, of which the sites' terms know nothing
         tell("note", "In a privacy mode, zero-shot is not scored beside the run.")
@@ -23,7 +23,7 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
     plain |= {"start_from": None, "continuation": False}
-    strategy, plan = SiteStrategy(settings.model_copy(update=plain)), trained.federation.plan
+    strategy = SiteStrategy(settings.model_copy(update=plain))
     # The sites must still have the same images, and have approved the run that this goes with.
     origin = Origin(plan.run_id, trained.federation.sites, approved=plan.asked)
     strategy.start(grid, strategy.connect(grid, origin))

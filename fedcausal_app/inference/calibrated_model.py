@@ -1,9 +1,10 @@
 """Write a copy of a model that is calibrated to one site."""
 
+from fedcausal_app.inference.model_spec import ReaderSpec
 import os
 import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,8 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     scale = choose_scale(measure_scale(files.limits), model.reader.known) if files.limits else None
     model.reader = replace(model.reader, pinned=scale)
 
-    description = model_files.read_description(model.folder / "model.json")
     images = model.examine_labelled(files)
-    site = fit_site(images, model.classes, model_files.source_temperature(description), goals)
+    site = fit_site(images, model.classes, model.spec.temperature, goals)
     familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
 
     out = out.resolve()
@@ -64,14 +64,13 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         _copy_weights_and_code(model.folder, folder)
         if familiar:
             write_arrays(folder / "familiar.safetensors", familiar)
-        description |= _as_it_read(model, scale, familiar)
-        description |= model_files.write_site_fit(folder, site)
-        model_files.write_description(folder, description)
+        changes = _as_it_read(model, scale, familiar) | model_files.write_site_fit(folder, site)
+        model_files.write_description(folder, model.spec.model_copy(update=changes))
         with atomic(folder / "README.md") as card:
             card.write_text(_card(model.folder / "README.md", site), encoding="utf-8")
         folder.rename(out)
     if model.seen_folder:
-        remember_seen(model.seen_folder, description["weights_sha256"])
+        remember_seen(model.seen_folder, model.spec.weights_sha256)
 
 
 def _copy_weights_and_code(old: Path, new: Path) -> None:
@@ -90,8 +89,8 @@ def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str
     return {
         "adapt": False,
         "backbone": model.backbone_name,
-        "preprocessing": asdict(model.preprocessing),
-        "depth": {"window": model.reader.window, "scales": model.reader.known, "pinned": scale},
+        "preprocessing": model.preprocessing,
+        "reader": ReaderSpec.of(replace(model.reader, pinned=scale)),
         "precision": model.network.precision,
         "familiar_sha256": sha256(familiar) if familiar else None,
         "skipped": skipped,

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.inference.model import Model
-from fedcausal_app.models.resizing import FILTERS, crop_and_resize
+from fedcausal_app.models.resize import FILTERS, crop_and_resize
 from fedcausal_app.stored.files import FORMAT, atomic, check_not_input
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")

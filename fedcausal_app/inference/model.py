@@ -14,7 +14,6 @@ from PIL import Image
 
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.hardware import choose_device, is_quick_in
-from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.checks.seen import find_seen, read_seen
 from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.datasets.listing.user_data import list_images
@@ -67,11 +66,16 @@ class Prediction:
 class Model:
     """A trained classifier, loaded from a run's folder or from its `model/`.
 
-    It needs no training data. If its encoder is frozen it needs that encoder's files, and
-    `backbone` can say where they are on this machine. `adapt` overrides the run's setting.
-    `trust_code` lets it import a method from the model's own folder. Other keywords say how images
-    are found and read: `labels`, `columns`, `layout`, `finding`, `fit`, `window` and the like.
-    `precision` replaces that in which the model was tested.
+    It needs no training data. If its encoder is frozen or tuned, it needs that encoder's files.
+
+    Args:
+        path: The folder, or a `Model` to open again with other arguments.
+        device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
+        adapt: Whether predictions adapt to the images of a call. Unset: as in the run.
+        backbone: Where the encoder's files are on this machine, such as `hf:local-dir:PATH`.
+        trust_code: Allow importing a user's method from the model's own folder.
+        settings: How images are found and read: `labels`, `columns`, `layout`, `finding`, `fit`,
+            `window` and the like. `precision` replaces that in which the model was tested.
     """
 
     def __init__(
@@ -94,34 +98,29 @@ class Model:
         self._trusts: bool = trust_code
         self._given: dict[str, Any] = settings
         self.settings = reading_settings(settings)
-        description_path = model_files.find_description(user_path(path))
-        description = model_files.read_description(description_path)
-        self.folder = folder = description_path.parent
-        import_stored("method", description["method"], folder, trust_code)
+        file = model_files.find_description(user_path(path))
+        self.folder, self.spec = folder, spec = file.parent, model_files.read_description(file)
+        import_stored("method", spec.method, folder, trust_code)
+        if backbone and not (spec.encoder or is_published(spec.backbone)):
+            raise InputError("This model holds its own backbone. Leave out --backbone.")
+        self.backbone_name = absolute_backbone(backbone) if backbone else spec.backbone
+        self.classes, self.skipped = list(spec.classes), list(spec.skipped)
+        self.preprocessing, self.reader = spec.preprocessing, spec.reader.build()
+        self.adapt: bool = bool(spec.adapt if adapt is None else adapt)
+        weights = model_files.read_pinned(folder / "model.safetensors", spec.weights_sha256)
         try:
-            weights = model_files.read_pinned(
-                folder / "model.safetensors", description["weights_sha256"]
-            )
-            self.classes: list[str] = list(description["classes"])
-            self.preprocessing = Preprocessing(**description["preprocessing"])
-            self.reader = model_files.reader_of(description)
-            self.adapt: bool = bool(description["adapt"] if adapt is None else adapt)
-            if backbone and not (description["encoder"] or is_published(description["backbone"])):
-                raise InputError("This model holds its own backbone. Leave out --backbone.")
-            name = absolute_backbone(backbone) if backbone else description["backbone"]
-            self.backbone_name: str = name
             # Building draws random weights, and must keep the caller's random state.
-            with seeded(0), at_revision((description["encoder"] or {}).get("revision", "")):
-                self.network, self.views = model_files.rebuild(description, weights, name)
-            self.calibration = model_files.read_calibration(folder, description)
-            self.site = model_files.read_site_fit(folder, description)  # what `calibrate` added
-            self.decision = self.site.summary.decision(self.classes) if self.site else Decision()
-            self.seen_folder = find_seen(folder, description["weights_sha256"])
-            self.skipped = model_files.skipped_in(description)  # what its run could not fit
+            with seeded(0), at_revision(spec.encoder.revision if spec.encoder else ""):
+                here = spec.model_copy(update={"backbone": self.backbone_name})
+                self.network, self.views = here.build(weights)
+            self.calibration = model_files.read_calibration(folder, spec)
+            self.site = model_files.read_site_fit(folder, spec)  # what `calibrate` added
+            self.decision = spec.site.decision(self.classes) if spec.site else Decision()
+            self.seen_folder = find_seen(folder, spec.weights_sha256)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise damaged(description_path, error) from error
+            raise damaged(file, error) from error
         if self.site:
             self.network.refit = self.site.refit
             if self.adapt:
@@ -134,9 +133,8 @@ class Model:
             self.reader = Reader(window=self.settings.fixed_window)
         chosen = choose_device(device)
         self.network.to(chosen).eval()
-        self.network.precision = self._precision_on(chosen, description.get("precision", "fp32"))
-        if "precision" in description or self.network.precision != "fp32":
-            quicken(self.network.backbone, chosen, self.network.precision)
+        self.network.precision = self._precision_on(chosen, spec.precision)
+        quicken(self.network.backbone, chosen, self.network.precision)
         self.batch_size = inference_batch(self.preprocessing.size)
 
     def _precision_on(self, device: torch.device, tested: str) -> str:
@@ -181,7 +179,7 @@ class Model:
 
     def stream_sources(self, images: Iterable[ImageSource]) -> Iterator[Prediction]:
         """`stream`, for single images only. A file that is missing gets an `error`."""
-        return (replace(found, features=None) for _, found in self.examine(self.read(images)))
+        return (replace(result, features=None) for _, result in self.examine(self.read(images)))
 
     def read(self, images: Iterable[ImageSource]) -> Iterator[Read]:
         """Decode images as this model takes them."""
@@ -191,8 +189,8 @@ class Model:
         """Predict decoded images, with their features. Each `Read` comes back without pixels."""
         images = iter(images)
         size = None if self.adapt else self.batch_size  # adapting needs all features at once
-        while found := self._predict_together(islice(images, size)):
-            yield from found
+        while results := self._predict_together(islice(images, size)):
+            yield from results
 
     def top(self, prediction: Prediction, count: int) -> list[tuple[str, float]]:
         """The label and then the likeliest others, each with its probability."""
@@ -212,25 +210,26 @@ class Model:
 
         pixels = readable()
         batches = map(np.stack, iter(lambda: list(islice(pixels, self.batch_size)), []))
-        found = self.network.infer(batches, self.views, self.adapt, stride=1)
-        if np.isnan(found.log_probabilities).any():
+        inferred = self.network.infer(batches, self.views, self.adapt, stride=1)
+        if np.isnan(inferred.log_probabilities).any():
             raise RunError("The model gave scores that are not numbers. Restore its files.")
         if self.adapt and seen:
-            tell("note", describe_adaptation(found.adaptation))
-        labelled = self._labelled(found)
+            tell("note", describe_adaptation(inferred.adaptation))
+        labelled = self._labelled(inferred)
         return [
-            (one, Prediction(one.path, error=one.error))
-            if one.error
-            else (one, replace(next(labelled), path=one.path))
-            for one in seen
+            (image, Prediction(image.path, error=image.error))
+            if image.error
+            else (image, replace(next(labelled), path=image.path))
+            for image in seen
         ]
 
-    def _labelled(self, found: Inference) -> Iterator[Prediction]:
-        assert found.features is not None
-        rows, outliers = found.log_probabilities, found.outlier_scores
-        calibration, features = self.calibration, found.features.float().cpu()
-        logs = calibration.soften(torch.from_numpy(rows))
-        calibrated, labels = logs.exp().numpy(), self.decision.labels(logs).tolist()
+    def _labelled(self, inferred: Inference) -> Iterator[Prediction]:
+        assert inferred.features is not None
+        rows, outliers = inferred.log_probabilities, inferred.outlier_scores
+        calibration, features = self.calibration, inferred.features.float().cpu()
+        logs = self.network.task.log_probabilities(torch.from_numpy(rows) / calibration.temperature)
+        decide = self.decision.labels if self.site else self.network.task.decide
+        calibrated, labels = logs.exp().numpy(), decide(logs).tolist()
         flags = calibration.is_unfamiliar(features).tolist() if calibration.familiar else None
         sets = self.decision.sets(logs).tolist() if self.gives_sets else None
         for index, label in enumerate(labels):
@@ -244,7 +243,7 @@ class Model:
                 probabilities=calibrated[index],
                 set=tuple(compress(self.classes, sets[index])) if sets else None,
                 features=features[index].numpy(),
-                adapted=found.adaptation > 0,
+                adapted=inferred.adaptation > 0,
             )
 
     @property
@@ -261,10 +260,10 @@ class Model:
         """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target."""
         files = self.identify(self.list_labelled(folder)).to_score()
         images = self.examine_labelled(files, with_features=False)
-        found = evaluation_of(images, self.classes, self.calibration, self.decision)
+        evaluation = evaluation_of(images, self.classes, self.calibration, self.decision)
         ignored = [word for word, name in self.settings.labels.items() if name == IGNORE]
-        found.update(skipped=files.skipped, unknown_classes=ignored, left_out=files.left_out)
-        return found
+        evaluation.update(skipped=files.skipped, unknown_classes=ignored, left_out=files.left_out)
+        return evaluation
 
     def list_labelled(self, folder: Any) -> Collection:
         """The labelled files of a folder, a label file or a dataset. None is read yet."""
@@ -279,12 +278,12 @@ class Model:
         """The model's outputs for labelled files."""
         logs, features, is_adapted = [], [], False
         job = Job("Predicting", len(files))
-        for _, found in self.examine(self.read(files.paths)):
+        for _, result in self.examine(self.read(files.paths)):
             job.advance(1)
-            if found.error:
-                raise InputError(f"{found.path} changed while it was read ({found.error}).")
-            logs.append(found.log_probabilities)
-            features.append(found.features if with_features else ())
-            is_adapted = found.adapted
+            if result.error:
+                raise InputError(f"{result.path} changed while it was read ({result.error}).")
+            logs.append(result.log_probabilities)
+            features.append(result.features if with_features else ())
+            is_adapted = result.adapted
         outputs = np.array(logs), np.array(features)
         return LabelledOutputs(*outputs, files.labels, files.units, files.has_groups, is_adapted)

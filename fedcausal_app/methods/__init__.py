@@ -1,1 +1,1 @@
-"""One file for each method. `fedavg.FedAvg` is the base class, and documents every hook."""
+"""The methods and the server rules. `fedavg.FedAvg` is every method's base class."""

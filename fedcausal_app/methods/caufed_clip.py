@@ -6,40 +6,22 @@ the prompts' anchors are learnt directly. `docs/methods.md` says where we depart
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch import Tensor
 
 from fedcausal_app.common.arrays import total
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError, RefusalError
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import CauFedCLIPOptions
-from fedcausal_app.methods.prompts import SlowPrompt, first_release_rates, prompts_for, with_context
+from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.causal import CausalModule, standardise
+from fedcausal_app.models.causal import standardise
 from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.models.heads import CosineHead
-from fedcausal_app.settings import Settings
-
-
-class ConceptClassifier(Classifier):
-    """Infers the concept from the features, and scores it against each class's anchor."""
-
-    def __init__(self, backbone: Backbone, head: nn.Module, causal: CausalModule | None) -> None:
-        super().__init__(backbone, head)
-        self.causal = causal
-
-    def classify(self, features: Tensor) -> Tensor:
-        x = standardise(features)
-        return super().classify(self.causal(x) if self.causal else x)
-
-    def parts(self, features: Tensor) -> dict[str, Tensor]:
-        return self.causal.means(standardise(features)) if self.causal else {}
+from fedcausal_app.models.heads import ConceptClassifier, CosineHead
 
 
 class CauFedCLIP(FedAvg):
@@ -54,10 +36,6 @@ class CauFedCLIP(FedAvg):
     learnt_broadcast = ("context",)
     budget_shares: ClassVar = {"class sums": 0.1}
 
-    @classmethod
-    def default_settings(cls, settings: Settings) -> dict[str, Any]:
-        return super().default_settings(settings) | first_release_rates(settings)
-
     def check_settings(self) -> None:
         if self.settings.frozen and not (self.options.causal or self.options.learn_prompts):
             raise InputError(
@@ -67,9 +45,8 @@ class CauFedCLIP(FedAvg):
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         options = self.options
-        head = CosineHead(backbone.width, len(classes), options.learn_prompts and not self.has_text)
-        causal = CausalModule(backbone.width, options.hidden) if options.causal else None
-        return ConceptClassifier(backbone, head, causal)
+        learnt = options.learn_prompts and not self.has_text
+        return ConceptClassifier(backbone, len(classes), options.hidden, options.causal, learnt)
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         return {"sums": class_sums(local)}
@@ -100,13 +77,9 @@ class CauFedCLIP(FedAvg):
             contexts = {"g": local.broadcast["context"]}
             if options.l_prompt:
                 contexts["l"] = local.private.get("l-prompt", prompts.context())
-            every = options.prompt_step or (
-                "epoch" if self.settings.compatibility == FIRST else "round"
-            )
+            once = options.prompt_step != "epoch"
             for name, context in contexts.items():
-                self.prompts[name] = SlowPrompt(
-                    local, prompts, context, options.prompt_lr, every == "round"
-                )
+                self.prompts[name] = SlowPrompt(local, prompts, context, options.prompt_lr, once)
         elif not self.has_text and options.l_prompt:
             if "l-prompt" not in local.private:
                 local.private["l-prompt"] = standardise(class_sums(local))
@@ -128,7 +101,7 @@ class CauFedCLIP(FedAvg):
         if model.causal:
             s, z, c, negative_elbo = model.causal.sample(x, self.random)
             terms["elbo"] = options.elbo * negative_elbo
-        terms["label"] = cross_entropy(model.head(c, self.anchors["g"]), labels)
+        terms["label"] = model.task.loss(model.head(c, self.anchors["g"]), labels)
         for name, latent, weight in (("g", s, options.g_prompt), ("l", z, options.l_prompt)):
             if weight:
                 logits = model.head(latent, self.anchors[name])
@@ -157,7 +130,7 @@ class CauFedCLIP(FedAvg):
 def class_sums(local: LocalRound) -> Tensor:
     """The sum of the site's standardised training features for each class."""
     features, labels = local.features("train")
-    return one_hot(labels, len(local.classes)).float().T @ standardise(features)
+    return local.model.task.targets(labels, len(local.classes)).T @ standardise(features)
 
 
 def prompt_loss(logits: Tensor, labels: Tensor) -> Tensor:

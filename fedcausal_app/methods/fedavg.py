@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import InputError
@@ -14,8 +13,7 @@ from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, U
 from fedcausal_app.methods.rules import load_rule
 from fedcausal_app.models import has_text, is_published
 from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.classifier import Classifier, zero_linear
 from fedcausal_app.models.views import Mix, Views
 from fedcausal_app.settings import Settings
 
@@ -105,7 +103,7 @@ class FedAvg(Configurable):
     @cached_property
     def has_text(self) -> bool:
         """Whether the backbone has a text tower."""
-        return has_text(self.settings.backbone, self.settings.compatibility)
+        return has_text(self.settings.backbone)
 
     @property
     def wants_text(self) -> bool:
@@ -189,7 +187,7 @@ class FedAvg(Configurable):
         `images` are pixels, or cached features if the backbone is frozen; `local.model` takes
         either. `labels` are indices into `local.classes`.
         """
-        return cross_entropy(local.model(images), labels)
+        return local.model.task.loss(local.model(images), labels)
 
     def adjust_gradients(self, local: LocalRound) -> None:
         """Change the parameters' `.grad` in place.

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot, pad
+from torch.nn.functional import pad
 
 from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.common.events import tell
 from fedcausal_app.datasets.splits.partitions import cell_weights
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import averaging, closed_form, trial_round, vetoes
-from fedcausal_app.methods.causal_classifier import CausalClassifier
-from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.feduni import SiteGenerator
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes, Update
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, to_arrays
 from fedcausal_app.models.generator import PerImageGenerator
+from fedcausal_app.models.heads import CausalClassifier
 from fedcausal_app.models.text import PromptError
 from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Settings
@@ -128,7 +128,13 @@ class FedCausal(FedAvg):
         return replace(views, train=train, predict=predict, texture=self.options.texture)
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
-        return CausalClassifier(backbone, len(classes), self.options)
+        return CausalClassifier(
+            backbone,
+            len(classes),
+            self.options.hidden,
+            self.options.compressor,
+            self.options.causal,
+        )
 
     @property
     def _weight(self) -> float:
@@ -176,7 +182,7 @@ class FedCausal(FedAvg):
         if self.settings.balance == "cells":
             weights = torch.from_numpy(cell_weights(labels.cpu().numpy())).to(weights)
         if question == "class weights":
-            return {"weights": weights @ one_hot(labels, classes).float()}
+            return {"weights": weights @ local.model.task.targets(labels, classes)}
         share = float(local.broadcast["weight"])
         parts = [(1 - share, inputs(0))]
         if share and views.hides_image:
@@ -317,10 +323,9 @@ class FedCausal(FedAvg):
             terms["elbo"] = options.elbo * negative_elbo
         logits = model.head(concept).split(len(labels))
         smoothing = _LABEL_SMOOTHING if self.settings.is_tuned else 0.0
-        label_loss = cross_entropy(logits[0], labels, label_smoothing=smoothing)
-        terms["label"] = (1 - self.weight) * label_loss
+        terms["label"] = (1 - self.weight) * model.task.loss(logits[0], labels, smoothing)
         if self.weight:
-            terms["counterfactual"] = self.weight * cross_entropy(logits[1], labels)
+            terms["counterfactual"] = self.weight * model.task.loss(logits[1], labels)
             terms["consistency"] = self.weight * options.consistency * disagreement(*logits)
         loss = torch.stack(list(terms.values())).sum()
         local.descend(loss, self.optimizer)

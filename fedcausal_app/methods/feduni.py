@@ -7,19 +7,18 @@ Equation numbers are the paper's; `docs/methods.md` says where and why we depart
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.methods.counterfactuals import SiteGenerator
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.local_state import restore, stash
 from fedcausal_app.methods.options import FedUniOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.models.compressor import CompressedClassifier
 from fedcausal_app.models.generator import PerImageGenerator, PrintedGenerator
-from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.heads import CompressedClassifier
 
 
 class FedUni(FedAvg):
@@ -37,8 +36,9 @@ class FedUni(FedAvg):
             )
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
-        kind = CompressedClassifier if self.options.compressor else Classifier
-        return kind(backbone, zero_linear(backbone.width, len(classes)))
+        if self.options.compressor:
+            return CompressedClassifier(backbone, len(classes))
+        return super().build_model(backbone, classes)
 
     def start(self, local: LocalRound) -> None:
         model, options = local.model, self.options
@@ -78,11 +78,11 @@ class FedUni(FedAvg):
     ) -> Tensor:
         """Eq. 17, from the features of the images and, if there are any, their counterfactuals."""
         options, original = self.options, features[0]
-        terms = [cross_entropy(model.head(view), labels) for view in features]  # Eq. 15
+        terms = [model.task.loss(model.head(view), labels) for view in features]  # Eq. 15
         if isinstance(model, CompressedClassifier) and options.adversarial:
             with torch.no_grad():
                 mask = model.compressor(original)
-            terms.append(cross_entropy(model.head((1 - mask) * original), labels))  # Eq. 16
+            terms.append(model.task.loss(model.head((1 - mask) * original), labels))  # Eq. 16
         if options.generator and options.beta:
             contrast = contrastive_loss(original, features[1], options.temperature)
             terms.append(options.beta * contrast)
@@ -97,8 +97,8 @@ class FedUni(FedAvg):
 def contrastive_loss(original: Tensor, counterfactual: Tensor, temperature: float) -> Tensor:
     """Eq. 14, with the minus sign that the paper lacks: pick each image's own counterfactual."""
     similarity = normalize(original.float()) @ normalize(counterfactual.float()).T
-    own = torch.arange(len(original), device=original.device)
-    return cross_entropy(similarity / temperature, own)
+    diagonal = torch.arange(len(original), device=original.device)
+    return cross_entropy(similarity / temperature, diagonal)
 
 
 def compressor_loss(
@@ -106,5 +106,39 @@ def compressor_loss(
 ) -> Tensor:
     """Eq. 13: the kept features predict the label, and the rest do not."""
     mask = model.compressor(features)
-    kept = cross_entropy(model.head(mask * features), labels)
-    return kept - lambda_ * cross_entropy(model.head((1 - mask) * features), labels)
+    kept = model.task.loss(model.head(mask * features), labels)
+    return kept - lambda_ * model.task.loss(model.head((1 - mask) * features), labels)
+
+
+class SiteGenerator:
+    """A generator network with its optimiser, which learns at one site and never leaves it."""
+
+    def __init__(self, local: LocalRound, network: nn.Module, learns: bool, alpha: float) -> None:
+        self.network = network.to(local.device).requires_grad_(learns)
+        self._local, self._learns, self._alpha = local, learns, alpha
+        self._optimizer = local.optimizer(network.parameters())
+        self._random = local.random("counterfactuals")
+        restore(local.private, "generator", network, self._optimizer)
+
+    def step(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Make a counterfactual of each image, and train on them. Also returns the loss to log."""
+        counterfactuals = self.network(images, self._random)
+        losses = {}
+        if self._learns:
+            losses["generator"] = generator_loss(images, counterfactuals, self._alpha)
+            self._local.descend(losses["generator"], self._optimizer)
+        return counterfactuals.detach(), losses
+
+    def save(self) -> None:
+        """Keep the network and its optimiser for the site's next round."""
+        stash(self._local.private, "generator", self.network, self._optimizer)
+
+
+def generator_loss(images: Tensor, counterfactuals: Tensor, alpha: float) -> Tensor:
+    """FedUni's Eq. 5 to 7. Norms are means, so that α means the same at every image size."""
+
+    def norm(values: Tensor) -> Tensor:
+        return values.abs().mean(dim=(1, 2, 3))
+
+    diversity = norm(counterfactuals - images) / norm(counterfactuals).clamp(min=1e-6)
+    return (alpha * (norm(counterfactuals) - norm(images)).abs() - diversity).mean()

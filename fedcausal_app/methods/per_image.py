@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, pad
 
 from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.methods.fedavg import FedAvg
@@ -24,7 +24,7 @@ from fedcausal_app.models.classifier import Classifier, to_arrays
 
 # An image's unit length is split between its features and its count, which needs far less.
 _FEATURES, _COUNT = math.sqrt(0.9), math.sqrt(0.1)
-_PENALTY = 1.0  # fixed, since choosing among `closed_form.PENALTIES` would cost budget
+_PENALTY = 1.0  # fixed, since choosing one would cost budget
 _SCALE = 10.0  # turns ridge scores into logits
 
 
@@ -51,7 +51,7 @@ class PerImage(FedAvg):
         features, labels = local.features("train")
         unit = normalize(features.cpu().double())
         if question == "class sums":
-            members = one_hot(labels.cpu(), len(local.classes)).double()
+            members = local.model.task.targets(labels.cpu(), len(local.classes)).double()
             return {"sums": members.T @ pad(_FEATURES * unit, (0, 1), value=_COUNT)}
         offsets = unit - local.broadcast["centre"].cpu()
         centred = _shortened(offsets / float(local.broadcast["radius"]))
@@ -62,8 +62,8 @@ class PerImage(FedAvg):
         features, labels = local.features("train")
         assert self.settings.dp
         with torch.no_grad():
-            predicted = local.model.classify(features).softmax(dim=1)
-        errors = (predicted - one_hot(labels, len(local.classes))).cpu().double()
+            predicted = local.model.task.probabilities(local.model.classify(features))
+        errors = (predicted - local.model.task.targets(labels, len(local.classes))).cpu().double()
         inputs = standardise(features) if self._method.standardises_features else features
         inputs = pad(inputs.cpu().double(), (0, 1), value=1)
         lengths = errors.norm(dim=1) * inputs.norm(dim=1)

@@ -13,23 +13,13 @@ from torch import Tensor, nn
 
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.names import name_key
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import unknown
 from fedcausal_app.methods.rounds import LocalRound, ServerState
-from fedcausal_app.models import has_text
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.text import Prompts, load_prompts
-from fedcausal_app.settings.layers import Layer, absolute_backbone
 from fedcausal_app.settings.schema import ModelSettings
 
 _CPU = torch.device("cpu")
-
-
-def first_release_rates(settings: ModelSettings) -> Layer:
-    """The published optimiser settings for CLIP, under `compatibility=0.1`. Otherwise nothing."""
-    if settings.compatibility != FIRST or not has_text(absolute_backbone(settings.backbone), FIRST):
-        return {}
-    return {"lr": 5e-5, "lr-schedule": "constant", "adam-beta2": 0.98, "weight-decay": 0.02}
 
 
 def prompts_for(
@@ -105,9 +95,8 @@ class SlowPrompt:
             # Not finite after an overflow in half precision, which the head's optimiser skips.
             gradient = self.anchors.grad.nan_to_num(0, 0, 0) / self._steps
             if self._once:  # as far as a step for each pass would go
-                self._optimizer.param_groups[0]["lr"] *= math.ceil(
-                    self._seen / self._local.examples
-                )
+                passes = math.ceil(self._seen / self._local.examples)
+                self._optimizer.param_groups[0]["lr"] *= passes
             self._optimizer.zero_grad()
             self._encoded.backward(gradient)
             self._optimizer.step()

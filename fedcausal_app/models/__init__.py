@@ -1,6 +1,5 @@
 """Networks, in plain PyTorch. This file imports none, so that listing them is quick."""
 
-from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.stored.files import read_json, user_path
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
@@ -31,10 +30,10 @@ def names_of(backbone: str) -> list[str]:
     return [backbone, str(read_json(note).get("name"))] if is_packed else [backbone]
 
 
-def has_text(backbone: str, compatibility: Release = LATEST) -> bool:
+def has_text(backbone: str) -> bool:
     """Whether the backbone has a text tower. Its library is asked, which imports torch."""
     if not is_published(backbone):
         return False
     from fedcausal_app.models.libraries import find_network
 
-    return find_network(backbone, compatibility).has_text
+    return find_network(backbone).has_text

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 _NEIGHBOURS = 10
-_OWN_SHARE = 0.25  # an image's own scores count as this share of a full set of neighbours
+_SELF_WEIGHT = 0.25  # an image's own scores count as this share of a full set of neighbours
 _STEPS = 10
 _ROWS = 1024  # of the similarity matrix, at a time
 _LEAST_IMAGES = 5  # for each class. Fewer cannot tell a shift from chance
@@ -31,7 +31,7 @@ def adapt_predictions(features: Tensor, log_probabilities: Tensor) -> tuple[Tens
     mean = scores.mean(dim=0)
     centred = scores - mean
     # With few images of a class, the nearest ones would belong to other classes.
-    smoothed = smooth(features, centred, min(_NEIGHBOURS, count // (3 * classes)))
+    smoothed = _smooth(features, centred, min(_NEIGHBOURS, count // (3 * classes)))
 
     variance = centred.var(dim=0).sum().clamp(min=1e-12)
     shared = smoothed.var(dim=0).sum() / variance
@@ -57,8 +57,8 @@ def _ramp(value: Tensor, limits: tuple[float, float]) -> Tensor:
     return ((value - low) / (high - low)).clamp(0, 1)
 
 
-def smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
-    """Spread scores between images that are each among the other's nearest."""
+def _smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
+    """Label propagation on the graph of mutual nearest neighbours."""
     points = normalize(features - features.mean(dim=0))
     images = torch.arange(len(points), device=points.device)
     nearest = torch.cat(
@@ -68,9 +68,9 @@ def smooth(features: Tensor, scores: Tensor, neighbours: int) -> Tensor:
         ]
     )
     is_mutual = (nearest[nearest] == images[:, None, None]).any(dim=2, keepdim=True)
-    own = _OWN_SHARE * neighbours
+    self_weight = _SELF_WEIGHT * neighbours
     smoothed = scores
     for _ in range(_STEPS):
         around = (smoothed[nearest] * is_mutual).sum(dim=1)
-        smoothed = (own * scores + around) / (own + is_mutual.sum(dim=1))
+        smoothed = (self_weight * scores + around) / (self_weight + is_mutual.sum(dim=1))
     return smoothed

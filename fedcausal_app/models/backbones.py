@@ -1,10 +1,11 @@
 """Backbones by name. Each maps pixels in [0, 1] to one feature vector an image."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.models import small
 from fedcausal_app.models.libraries import find_network
@@ -23,10 +24,6 @@ class Backbone(nn.Module):
         super().__init__()
         self.network = network
         self.width = width
-        self.set_preprocessing(preprocessing)
-
-    def set_preprocessing(self, preprocessing: Preprocessing) -> None:
-        """Use this preprocessing from now on, including its mean and standard deviation."""
         self.preprocessing = preprocessing
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
@@ -49,16 +46,27 @@ class Backbone(nn.Module):
 
 
 def build_backbone(
-    name: str, size: int | None = None, pretrained: bool = False, compatibility: Release = LATEST
+    name: str,
+    size: int | Preprocessing | None = None,
+    pretrained: bool = False,
+    *,
+    image_tower_only: bool = False,
 ) -> Backbone:
-    """The backbone `name` for images of `size` pixels, or of its own size."""
+    """The backbone `name`, with its published weights if `pretrained`.
+
+    `size` is the images' side in pixels, or `None` for the backbone's own. A whole `Preprocessing`,
+    as a stored model has, replaces the library's. `find_network` explains `image_tower_only`.
+    """
+    stored, side = (size, size.size) if isinstance(size, Preprocessing) else (None, size)
     if name in small.NETWORKS:
-        size = size or _SMALL_SIZE
-        return Backbone(*small.NETWORKS[name](size), Preprocessing(size))
-    published = find_network(name, compatibility)
+        side = side or _SMALL_SIZE
+        return Backbone(*small.NETWORKS[name](side), stored or Preprocessing(side))
+    published = find_network(name, image_tower_only=image_tower_only)
     with published.building():
-        network, preprocessing = published.build(size, pretrained)
-    return Backbone(network, _measure_width(name, network, preprocessing.size), preprocessing)
+        network = published.build(side, pretrained)
+        preprocessing = stored or published.preprocessing(network)
+    side = side or preprocessing.size
+    return Backbone(network, _measure_width(name, network, side), replace(preprocessing, size=side))
 
 
 def _measure_width(name: str, network: nn.Module, size: int) -> int:

@@ -12,7 +12,7 @@ from fedcausal_app.common.arrays import Arrays
 
 NOT_CALIBRATED = "The model's confidence is not calibrated"
 NO_UNFAMILIAR_FLAG = "The model cannot flag unfamiliar images"
-# Without this key, as in release 0.1, a distance is divided by the length within the subspace.
+# Without this key in `familiar`, a distance is relative to the length within the subspace.
 IS_ABSOLUTE = "absolute"
 IMAGES_FOR_AN_AXIS = 4  # at least
 _MOST_SKETCHED = 512
@@ -37,20 +37,24 @@ class Calibration:
         return (scores / self.temperature).log_softmax(dim=1)
 
     def unexplained(self, features: Tensor) -> Tensor:
-        """The part of each image's sketch that lies outside the sources' PCA subspace."""
-        centred, axes = sketch(features) - self._own("mean", features), self._own("axes", features)
+        """The PCA residual: the part of each image's sketch outside the sources' subspace."""
+        centred, axes = self._centred_and_axes(features)
         return centred - centred @ axes.T @ axes
 
     def distance(self, features: Tensor) -> Tensor:
-        """Each image's squared length outside that subspace."""
+        """The squared length of each image's residual."""
         if IS_ABSOLUTE in self.familiar:
             return self.unexplained(features).square().sum(dim=1)
-        centred = sketch(features) - self._own("mean", features)
-        along = (centred @ self._own("axes", features).T).square().sum(dim=1)
+        centred, axes = self._centred_and_axes(features)
+        along = (centred @ axes.T).square().sum(dim=1)
         return (centred.square().sum(dim=1) - along).clamp(min=0) / (along + 1e-12)
 
-    def _own(self, key: str, features: Tensor) -> Tensor:
-        return torch.from_numpy(np.array(self.familiar[key], np.float32)).to(features.device)
+    def _centred_and_axes(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, axes = (
+            torch.from_numpy(np.array(self.familiar[key], np.float32)).to(features.device)
+            for key in ("mean", "axes")
+        )
+        return sketch(features) - mean, axes
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:
         """Whether each image's `distance` is above the limit that 99% of source images keep."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, normalize
 
-from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.classifier import zero_linear
 
 # Small beside the features' own variance of 1, so that the first samples are still the image's.
 _FIRST_LOG_VARIANCE = -4.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.hardware import autocast
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.models.adaptation import adapt_predictions
-from fedcausal_app.models.adaptation_0_1 import adapt_as_first_release
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.views import Views
+from fedcausal_app.tasks import SingleLabel, Task
 
 
 class Inference(NamedTuple):
@@ -31,14 +30,16 @@ class Inference(NamedTuple):
 class Classifier(nn.Module):
     """A backbone and a head. A method that predicts in another way overrides `classify`."""
 
-    compatibility: Release = LATEST  # whose way of adapting it uses
+    kind: ClassVar[str] = "linear"  # its name in `model.json`, if it is one of `heads.HEADS`
+    task: Task = SingleLabel()
     precision = "fp32"  # of the backbone, in a prediction
     refit: Refit | None = None  # of a model that is calibrated to a site
 
-    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
+    def __init__(self, backbone: Backbone, head: nn.Module, **arguments: int | None) -> None:
         super().__init__()
         self.backbone = backbone
         self.head = head
+        self.arguments = arguments  # of a built-in subclass, with which loading builds it again
 
     def classify(self, features: Tensor) -> Tensor:
         """Logits from the backbone's features."""
@@ -58,10 +59,11 @@ class Classifier(nn.Module):
         # An `autocast` that is off would switch off the caller's too.
         is_half = self.precision != "fp32"
         with autocast(images.device, self.precision) if is_half else nullcontext():
-            found = [
+            features = [
                 self.backbone.view(images, n, views.texture, views.mix) for n in views.predicted
             ]
-        features = [view.float() for view in found] if is_half else found
+        if is_half:
+            features = [view.float() for view in features]
         logits = torch.stack([self.classify(view) for view in features]).mean(dim=0)
         mean = torch.stack(features).mean(dim=0)
         return self.refit(logits, mean) if self.refit else logits, mean
@@ -98,7 +100,7 @@ class Classifier(nn.Module):
         seen = 0
         for batch in batches:
             logits, features = self.predict(to_inputs(batch, self.backbone.mean.device), views)
-            outputs.append(logits.float().log_softmax(dim=1))
+            outputs.append(self.task.log_probabilities(logits.float()))
             if (scores := self.outlier_scores(features)) is not None:
                 outliers.append(scores.float().cpu().numpy())
             if adapt:
@@ -110,8 +112,7 @@ class Classifier(nn.Module):
             return Inference(np.empty((0, 0), np.float32), None)
         predictions, extent = torch.cat(outputs), 0.0
         if adapt:
-            adapted = adapt_as_first_release if self.compatibility == FIRST else adapt_predictions
-            predictions, extent = adapted(torch.cat(embeddings), predictions)
+            predictions, extent = adapt_predictions(torch.cat(embeddings), predictions)
         return Inference(
             predictions.cpu().numpy(),
             np.concatenate(outliers) if outliers else None,
@@ -157,4 +158,12 @@ def inference_batch(size: int) -> int:
 def frozen_names(model: nn.Module) -> list[str]:
     """The model's weights that take no gradient. They stay in it, but need not travel."""
     parameters, weights = model.named_parameters(remove_duplicate=False), model.state_dict()
-    return [name for name, one in parameters if not one.requires_grad and name in weights]
+    return [name for name, value in parameters if not value.requires_grad and name in weights]
+
+
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A linear layer whose weights and bias start at zero."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

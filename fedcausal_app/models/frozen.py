@@ -1,6 +1,5 @@
 """A frozen encoder's description, and the backbone that replaces it with cached features."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import is_published
 from fedcausal_app.models.backbones import Backbone, build_backbone
@@ -34,7 +32,7 @@ class Encoder:
     probe: list[float]
     width: int
     preprocessing: Preprocessing
-    compatibility: Release = FIRST
+    image_tower_only: bool = False  # see `find_network`
     revision: str = ""  # ORG/NAME@COMMIT, if its files came from the hub
 
     @classmethod
@@ -45,18 +43,16 @@ class Encoder:
 
     def load(self) -> Backbone:
         """Build the frozen backbone. Raises `InputError` if its weights or features changed."""
-        size = self.preprocessing.size
         with at_revision(self.revision):
-            backbone = _build(self.name, size, self.pretrained, self.compatibility)
+            backbone = _build(self.name, self.preprocessing, self.pretrained, self.image_tower_only)
             weights_sha256 = _identify(self.name, self.pretrained, backbone)[0]
-        backbone.set_preprocessing(self.preprocessing)
         if weights_sha256 != self.weights_sha256:
             raise InputError(
                 f"The weights of {self.name} are not those that the run began with. "
                 "Restore them, or train again."
             )
-        found, expected = torch.tensor(_probe(backbone)), torch.tensor(self.probe)
-        if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
+        probe, expected = torch.tensor(_probe(backbone)), torch.tensor(self.probe)
+        if probe.shape != expected.shape or (probe - expected).norm() > 1e-3 * expected.norm():
             raise InputError(
                 f"{self.name} has the run's weights, but computes other features. "
                 "Restore its configuration and its library's version, or train again."
@@ -87,47 +83,38 @@ def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
 
 
 def describe_encoder(
-    name: str, size: int | None, pretrained: bool, compatibility: Release = LATEST
+    name: str, size: int | Preprocessing | None, pretrained: bool, *, image_tower_only: bool = False
 ) -> Encoder:
-    """The `Encoder` for a backbone's name. For a pretrained one, it is cached on disk."""
+    """The `Encoder` for `build_backbone`'s arguments. A pretrained one is cached on disk."""
 
     def describe() -> Encoder:
-        backbone = _build(name, size, pretrained, compatibility)
-        hashes = _identify(name, pretrained, backbone)
-        probe = _probe(backbone)
-        return Encoder(
-            name, pretrained, *hashes, probe, backbone.width, backbone.preprocessing, compatibility
-        )
+        backbone = _build(name, size, pretrained, image_tower_only)
+        identity = *_identify(name, pretrained, backbone), _probe(backbone), backbone.width
+        return Encoder(name, pretrained, *identity, backbone.preprocessing, image_tower_only)
 
     if not (pretrained and is_published(name)):
         return describe()
-    return replace(_cached(describe, name, size, compatibility), revision=find_revision(name))
-
-
-def find_revision(name: str) -> str:
-    """The `ORG/NAME@COMMIT` of a published backbone's files. Empty if they are not the hub's."""
-    return "" if ":local-dir:" in name else revision_of(find_network(name).files())
-
-
-def _cached(
-    describe: Callable[[], Encoder], name: str, size: int | None, compatibility: Release
-) -> Encoder:
-    files = find_network(name).identify()
-    key = json_sha256([name, size, compatibility, files, software_behind(name)])
+    network = find_network(name)
+    revision = "" if network.folder else revision_of(network.files())
+    key = json_sha256(
+        [name, str(size), image_tower_only, network.identify(), software_behind(name)]
+    )
     path = cache_folder() / "encoders" / f"{key}.json"
     with suppress(InputError, KeyError, TypeError):  # absent or damaged
         stored = read_json(path)
         if stored["check"] == json_sha256(stored["encoder"]):
-            return Encoder.from_dict(stored["encoder"])
+            return replace(Encoder.from_dict(stored["encoder"]), revision=revision)
     encoder = describe()
     with suppress(OSError):  # the feature cache will say what is wrong with the folder
         write_json(path, {"encoder": asdict(encoder), "check": json_sha256(asdict(encoder))})
-    return encoder
+    return replace(encoder, revision=revision)
 
 
-def _build(name: str, size: int | None, pretrained: bool, compatibility: Release) -> Backbone:
+def _build(
+    name: str, size: int | Preprocessing | None, pretrained: bool, image_tower_only: bool
+) -> Backbone:
     with seeded(0):  # untrained weights are then the same at every site and for every seed
-        return build_backbone(name, size, pretrained, compatibility)
+        return build_backbone(name, size, pretrained, image_tower_only=image_tower_only)
 
 
 def _identify(name: str, pretrained: bool, backbone: Backbone) -> tuple[str, str]:

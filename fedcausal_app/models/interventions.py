@@ -166,10 +166,10 @@ FAMILIES = {
 def intervene(images: Tensor, strengths: Strengths, draws: Tensor, always: bool = False) -> Tensor:
     """Apply each family, by its chance or `always`. `draws` are (image, family, `DRAWS`)."""
     with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-        for own, (name, family) in zip(draws.unbind(dim=1), FAMILIES.items(), strict=True):
+        for values, (name, family) in zip(draws.unbind(dim=1), FAMILIES.items(), strict=True):
             if strength := strengths.get(name):
-                is_chosen = _each(own[:, -1].abs() <= (1 if always else family.chance))
-                images = torch.where(is_chosen, family.apply(images, own, strength), images)
+                is_chosen = _each(values[:, -1].abs() <= (1 if always else family.chance))
+                images = torch.where(is_chosen, family.apply(images, values, strength), images)
     return images
 
 

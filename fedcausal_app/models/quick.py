@@ -1,22 +1,23 @@
-"""Make a backbone that no longer trains quicker on a CPU. `docs/performance.md` has the figures."""
+"""Make a backbone quicker on a CPU, where PyTorch's own kernels and layouts are slow."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
-from fedcausal_app.common.hardware import has_native_bf16
-from fedcausal_app.models.attention import quickest_attention
+from fedcausal_app.common.hardware import has_amx, has_native_bf16
 
 
 def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
     """Change the network in place, for inference under `autocast` at this precision."""
     if device.type != "cpu":
         return
-    mend_attention(network)
+    avoid_weight_copies(network)
     if precision != "bf16" or not has_native_bf16():
         return
     # A transformer keeps the layout that its first convolution gives, and adds slowly in any other.
@@ -36,7 +37,7 @@ def _with_quickest_attention(forward: Callable[[Tensor], Tensor], images: Tensor
         return forward(images)
 
 
-def mend_attention(network: nn.Module) -> None:
+def avoid_weight_copies(network: nn.Module) -> None:
     """Given frozen weights and the batch first, `MultiheadAttention` copies them for each token."""
     for layer in network.modules():
         if isinstance(layer, nn.MultiheadAttention) and layer.batch_first:
@@ -45,8 +46,8 @@ def mend_attention(network: nn.Module) -> None:
 
 def _with_tokens_first_in_memory(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     # A tensor that is given twice must stay one, which the layer then projects once.
-    moved = {id(one): one.transpose(0, 1).contiguous().transpose(0, 1) for one in inputs[:3]}
-    return (*(moved[id(one)] for one in inputs[:3]), *inputs[3:])
+    moved = {id(x): x.transpose(0, 1).contiguous().transpose(0, 1) for x in inputs[:3]}
+    return (*(moved[id(x)] for x in inputs[:3]), *inputs[3:])
 
 
 def _is_plain_linear(layer: Any) -> bool:
@@ -81,3 +82,28 @@ def _take_gelu(block: nn.Module) -> tuple[nn.Module, str] | None:
             setattr(block, name, nn.Identity())
             return first, form
     return None
+
+
+def quickest_attention(device: torch.device) -> AbstractContextManager[object]:
+    """The fused kernel's backward pass is slow on a CPU, and so is its bfloat16 without AMX."""
+    is_slow = torch.is_grad_enabled() or (torch.is_autocast_enabled("cpu") and not has_amx())
+    return _Unfused() if device.type == "cpu" and is_slow else nullcontext()
+
+
+class _Unfused(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if func is scaled_dot_product_attention and len(args) == 3:
+            scale = options.pop("scale", None)
+            if not any(isinstance(value, Tensor) or value for value in options.values()):
+                return _attend(scale, *args)  # with no mask, dropout or shared heads
+        return func(*args, **kwargs or {})
+
+
+def _attend(scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # The softmax ignores what all keys share, and half precision rounds smaller scores less.
+    key = key - key.detach().mean(dim=-2, keepdim=True)
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(-2, -1)
+    return scores.softmax(dim=-1) @ value

@@ -21,12 +21,14 @@ class Refit:
 
     def __call__(self, logits: Tensor, features: Tensor) -> Tensor:
         """The corrected logits."""
-        own = {
+        fitted = {
             name: torch.from_numpy(np.array(array, np.float32)).to(logits.device)
             for name, array in self.arrays.items()
         }
-        logits = own["scale"] * logits.float().log_softmax(dim=1) + own["bias"]
-        return logits + normalize(features.float()) @ own["weight"].T if "weight" in own else logits
+        logits = fitted["scale"] * logits.float().log_softmax(dim=1) + fitted["bias"]
+        if "weight" not in fitted:
+            return logits
+        return logits + normalize(features.float()) @ fitted["weight"].T
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch.nn.functional import normalize
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.models.libraries.text_tower import TextTower
-from fedcausal_app.models.quick import mend_attention
+from fedcausal_app.models.libraries.base import TextTower
+from fedcausal_app.models.quick import avoid_weight_copies
 from fedcausal_app.models.seeding import seeded
 
 _LEAST_DISTANCE = 1e-4  # between unit vectors; rounding alone gives about 1e-6
@@ -54,8 +54,8 @@ class Prompts:
         """A unit vector for each class, with `context` in place of the context's words."""
         if context is not None and len(context) != self._span.stop - self._span.start:
             raise PromptError(
-                "The run's learnt prompt covers its class names, as release 0.1 made it for this "
-                "tokenizer. Its classes cannot be told apart. Start a new run."
+                "The run's learnt prompt covers its class names, so its classes cannot be told "
+                "apart. Start a new run."
             )
 
         def substitute(layer: nn.Module, tokens: Any, vectors: Tensor) -> Tensor:
@@ -116,5 +116,5 @@ def _text_tower(backbone: str, identity: str, device: torch.device) -> TextTower
         tower = network.build_text(pretrained=bool(identity))
     tower.network.eval().requires_grad_(False).to(device)
     if device.type == "cpu":
-        mend_attention(tower.network)
+        avoid_weight_copies(tower.network)
     return tower

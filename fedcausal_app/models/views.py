@@ -88,7 +88,7 @@ def _fixed_interventions(images: Tensor, count: int, mix: Mix) -> Tensor:
     """
     pair, is_second = divmod(count - 1, 2)
     draws = _draws(images.device)[pair] * (-1 if is_second else 1)
-    strengths = {name: one for name, one in mix.strengths if FAMILIES[name].chance > 0.5}
+    strengths = {name: value for name, value in mix.strengths if FAMILIES[name].chance > 0.5}
     if "mirror" in dict(mix.strengths) and not is_second:
         strengths["mirror"] = 1.0
     return intervene(images, strengths, draws.expand(images.shape[0], -1, -1), always=True)

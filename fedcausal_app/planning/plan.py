@@ -27,6 +27,7 @@ class Plan:
     run_id: str = ""  # our own, because Flower's changes when a run is submitted again
     preprocessing: Preprocessing = _SMALLEST
     encoder: Encoder | None = None  # if the backbone is frozen or tuned
+    image_tower_only: bool = False  # see `find_network`
     weights_sha256: str = ""  # by which a deployed site finds its own copy of the backbone
     scales: tuple[tuple[float, ...], ...] = ()  # of the sources' deep images, for deployed targets
     # What a site's owner approves: the flat settings, with `auto` for those that the plan fills in.
@@ -64,10 +65,11 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
     if settings.backbone == OWN:
         return replace(plan, preprocessing=Preprocessing(settings.image_size or 1)), None
     named = settings.backbone, settings.image_size, settings.pretrained
+    part = {"image_tower_only": plan.image_tower_only}
     has_encoder = settings.frozen or settings.is_tuned or plan.vets_interventions
-    encoder = describe_encoder(*named) if has_encoder else None
+    encoder = describe_encoder(*named, **part) if has_encoder else None
     with seeded(derive_seed(settings.seed, "backbone")):
-        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*named)
+        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*named, **part)
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
@@ -78,4 +80,6 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
 
 def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:
     """The model's backbone where the pretrained weights stay frozen. It holds none of them."""
-    return TunedBackbone(encoder.load(), settings) if settings.is_tuned else CachedBackbone(encoder)
+    if not settings.is_tuned:
+        return CachedBackbone(encoder)
+    return TunedBackbone(encoder.load(), settings.tune, settings.lora_rank, settings.tuned_blocks)

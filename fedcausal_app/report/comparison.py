@@ -20,12 +20,12 @@ from fedcausal_app.report.run import (
     weakest_facts,
 )
 from fedcausal_app.stored.files import damaged, read_json
-from fedcausal_app.stored.migrations_of_results import migrate_comparison
+from fedcausal_app.stored import migrations
 
 
 def comparison_page(folder: Path) -> Page:
     """The page of the comparison in `folder`, with a section for each of its tables."""
-    tables = migrate_comparison(read_json(folder / "comparison.json"))["tables"]
+    tables = migrations.comparison_tables(read_json(folder / "comparison.json"))
     methods = counted(len({label for table in tables for label in table["runs"]}), "method")
     summary = f"{methods}. Tables give percent, ± the standard deviation over seeds."
     page = Page(f"Comparison on {', '.join(table['title'] for table in tables)}", summary)

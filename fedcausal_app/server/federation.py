@@ -35,6 +35,7 @@ class Origin:
     given: dict[str, Any] = field(default_factory=dict)  # the settings that it was asked for
     settings: dict[str, Any] = field(default_factory=dict)  # those of its plan
     inherited: list[str] = field(default_factory=list)  # whose data is in `start-from`
+    image_tower_only: bool = False  # of its plan
     caveat: str = ""  # for whoever resumes it
     approved: dict[str, Any] = field(default_factory=dict)  # `Plan.asked`, of a run beside it
 
@@ -90,8 +91,15 @@ class Federation:
         """What to store, so that a resumed run can check that nothing has changed."""
         pin = self.plan.encoder.weights_sha256 if self.plan.encoder else None
         sites = {name: site.without_file_names() for name, site in self.sites.items()}
-        reasons = list(self.plan.reasons)
-        return Origin(self.plan.run_id, sites, pin, self.class_counts, reasons, self.declined)
+        return Origin(
+            self.plan.run_id,
+            sites,
+            pin,
+            self.class_counts,
+            list(self.plan.reasons),
+            self.declined,
+            image_tower_only=self.plan.image_tower_only,
+        )
 
     @property
     def contributors(self) -> set[str]:

@@ -89,6 +89,7 @@ def _stored_plan(settings: Settings, origin: Origin, survey: Survey) -> Plan:
         scales=_source_scales(settings, sites),
         asked=origin.approved or approvable(settings) if survey.is_deployed else {},
         reasons=tuple(origin.reasons),
+        image_tower_only=origin.image_tower_only,
     )
 
 

@@ -34,20 +34,20 @@ class WarmStart:
             for name, array in self.weights.items()
             if name in initial
         }
-        weights = {name: one for name, one in weights.items() if one.shape == initial[name].shape}
+        weights = {name: old for name, old in weights.items() if old.shape == initial[name].shape}
         lost = self.weights.keys() - weights.keys()
         pins = {self.encoder_sha256, plan.encoder and plan.encoder.weights_sha256} - {None}
         if len(pins) > 1 or not weights or any(name.startswith("backbone.") for name in lost):
-            own = ", ".join(f"{key}={self.settings[key]}" for key in ("backbone", "image-size"))
+            shape = ", ".join(f"{key}={self.settings[key]}" for key in ("backbone", "image-size"))
             raise InputError(
-                f"The model in 'start-from' does not fit this run's. It has {own} and "
+                f"The model in 'start-from' does not fit this run's. It has {shape} and "
                 f"{self.settings['trains']}. Set the same, or unset 'start-from'."
             )
         if lost:
             tell("note", f"The run has no place for {some_of(lost, 3)} of 'start-from'.")
         if new := self.new_among(classes):  # beside trained rows, an empty one would never win
             tell("note", f"'start-from' does not know {some_of(new)}, so the head begins afresh.")
-            weights = {name: one for name, one in weights.items() if not name.startswith("head.")}
+            weights = {name: old for name, old in weights.items() if not name.startswith("head.")}
         return replace(self, weights=weights, has_head=not new)
 
     def new_among(self, classes: Sequence[str]) -> list[str]:
@@ -59,7 +59,7 @@ class WarmStart:
         is_by_class = name.startswith("head.") and array.shape[:1] == (len(self.classes),)
         if not is_by_class or initial.shape != (len(classes), *array.shape[1:]):
             return array
-        rows, known = initial.copy(), {name_key(one): n for n, one in enumerate(self.classes)}
+        rows, known = initial.copy(), {name_key(old): n for n, old in enumerate(self.classes)}
         for number, key in enumerate(map(name_key, classes)):
             if key in known:
                 rows[number] = array[known[key]]

@@ -20,7 +20,6 @@ from pydantic import (
 
 from fedcausal_app.common.names import spellings
 from fedcausal_app.common.preprocessing import Fit
-from fedcausal_app.compatibility import FIRST, LATEST, Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings import families
 from fedcausal_app.settings.layout import checked_layout
@@ -254,10 +253,6 @@ class CommonSettings(Options):
     # The keys with a dot, such as `feduni.beta` and `dp.epsilon`.
     options: dict[str, Any] = Field({}, exclude=True)
 
-    @property
-    def compatibility(self) -> Release:
-        return LATEST
-
     def options_of(self, prefix: str) -> dict[str, Any]:
         """The values given as `prefix.KEY`, by `KEY`, not yet validated."""
         return _below(prefix, self.options)
@@ -340,11 +335,6 @@ class DataSettings(Listing, CommonSettings):
         """The two numbers of `window`, if it has them."""
         low, _, high = self.window.partition(",")
         return (float(low), float(high)) if high else None
-
-    @property
-    def fitting(self) -> Fit:
-        """`fit`, as a `Preprocessing` holds it."""
-        return "own" if self.fit == "auto" and self.compatibility == FIRST else self.fit
 
 
 class ModelSettings(CommonSettings):

@@ -4,8 +4,11 @@ Releases 0.1 and 0.2 wrote every file in format 1, where a key `compatibility` t
 Each function here is pure, and no stored file is rewritten by it.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from fedcausal_app.stored.files import json_sha256
 
 Content = dict[str, Any]
 
@@ -56,12 +59,14 @@ def _without_removed_keys(content: Content) -> Content:
     if if_tuned := _if_tuned(content):  # the run had yet to decide, so these held only defaults
         removed |= {"frozen", *if_tuned, *(f"if-tuned.{key}" for key in if_tuned)}
     settings = {k: v for k, v in content.items() if k not in removed and v not in (None, "", [])}
+    for key in settings.keys() & {"method", "base-method"}:
+        settings[key] = _method_name(settings[key])
     if "dp.classes" in settings:
         settings["classes"] = settings.pop("dp.classes")
     return settings
 
 
-def origin(content: Content) -> Content:
+def origin(content: Content, has_rounds: bool) -> Content:
     """`checkpoint/run.json`. Before 0.1 there was none, and `state.json` had the run's id."""
     if content["format"] > 1:
         return content
@@ -73,6 +78,7 @@ def origin(content: Content) -> Content:
         "settings": run_settings(settings, 1) if settings else {},
         "given": run_settings(given, 1) if given else {},
         "reasons": content.get("decisions", {}).get("reasons", []),
+        "image_tower_only": has_rounds and _is_of_0_1(content.get("settings") or {}),
         "caveat": _CAVEAT,
     }
 
@@ -110,3 +116,151 @@ def run_identity(identity: Content, config: Content, old_origin: Content) -> Con
     if if_tuned := _if_tuned(old_origin.get("given", {})):
         values["if-tuned."] = if_tuned
     return dict(sorted(values.items()))
+
+
+# Results
+
+
+def run_result(result: Content) -> Content:
+    """A `result.json` with the keys that it lacks, as they were for the release that wrote it."""
+    sites = result["sites"]
+    lacking: Content = {
+        "tune": "head" if result["frozen"] else "all",
+        "interventions": [],
+        "average_views": 0,
+        "decisions": [],
+        "absent_targets": [],
+        "undelivered": [],
+        "forecast": None,
+        "calibrated": None,
+        "skipped": [],
+        "secure_aggregation": False,
+        "privacy": None,
+        "trained_on": sorted({s["domain"] for s in sites.values() if s["role"] == "source"}),
+        "declined": {},
+    }
+    sites = {n: {"notes": [], "scale": None, "window": ""} | site for n, site in sites.items()}
+    return result | {key: lacking[key] for key in lacking if key not in result} | {"sites": sites}
+
+
+def run_analysis(analysis: Content, tests: Mapping[str, Any]) -> Content:
+    """An `analysis.json` in which every group has `scored`: all of its images, and its errors.
+
+    `tests` are those of the run's result. In release 0.1, only they count what a site hid.
+    """
+    migrated: Content = analysis | {"tests": {}}
+    for name, group in analysis["tests"].items():
+        count, accuracy = tests[name]["count"], tests[name]["accuracy"]
+        migrated["tests"][name] = {"scored": [count, round(count * (1 - accuracy))]} | group
+    if group := analysis["validation"]:
+        count = sum(group["counts"])
+        migrated["validation"] = {"scored": [count, count - sum(group["hits"])]} | group
+    return migrated
+
+
+def comparison_tables(comparison: Content) -> list[Content]:
+    """The tables of a `comparison.json`, with what release 0.1 did not store."""
+    tables = []
+    for table in comparison["tables"]:
+        titles = [f"{table['title']}: {name}" for name in ("accuracy by test", "summary")]
+        lacking = {"metric": "accuracy", "intervals": [], "gains": []}
+        # It had both grids, or only the last.
+        tables.append(lacking | {"grid_titles": titles[-len(table["grids"]) :]} | table)
+    return tables
+
+
+# Models
+
+MODEL_FORMAT = 2
+CHANGED = "it has been changed since the run wrote it"
+# Code and encoders may move, and these others leave the network as it is.
+_UNCHECKED = {"format", "check", "method", "backbone", "encoder", "adapt", "skipped"}
+
+_CHECKED_1 = ["classes", "preprocessing", "options", "predict_views", "compatibility"]
+_CHECKED_1 += ["temperature", "weights_sha256", "familiar_sha256"]
+_CHECKED_1_IF_THERE = ["settings", "depth", "precision", "trained_on", "site", "site_sha256"]
+
+
+def model_checksum(content: Mapping[str, Any]) -> str:
+    """The `check` of a `model.json` in today's format. It finds accidents, not forgery."""
+    return json_sha256([(key, content[key]) for key in sorted(content.keys() - _UNCHECKED)])
+
+
+def model_description(content: Content) -> Content:
+    """The content in today's format. Raises `ValueError` if an older one fails its checksum."""
+    if content["format"] == MODEL_FORMAT:
+        return content
+    keys = [*_CHECKED_1, *(key for key in _CHECKED_1_IF_THERE if key in content)]
+    if "check" in content and content["check"] != json_sha256([content.get(key) for key in keys]):
+        raise ValueError(CHANGED)
+
+    rest = dict(content)
+    is_of_0_1 = _is_of_0_1(rest)
+    rest.pop("compatibility", None)
+    settings, depth = rest.pop("settings", {}), rest.pop("depth", {})
+    method, options = _method_name(rest["method"]), rest["options"]
+    tune = settings.get("tune") if settings.get("tune") in ("lora", "last-blocks") else "head"
+    if encoder := rest["encoder"]:
+        encoder = {key: value for key, value in encoder.items() if key != "compatibility"}
+        encoder["image_tower_only"] = is_of_0_1
+    if "skipped" not in rest and not rest.get("familiar_sha256"):
+        rest["skipped"] = ["The model cannot flag unfamiliar images: its run did not fit that."]
+    views = _views(options, settings, rest.pop("predict_views"))
+    migrated = rest | {
+        "format": MODEL_FORMAT,
+        "method": method,
+        "head": None if ":" in method else _head(method, options),
+        "encoder": encoder,
+        "image_tower_only": is_of_0_1,
+        "trains": tune if encoder else "all",
+        "lora_rank": settings.get("lora-rank", 16),
+        "tuned_blocks": settings.get("tuned-blocks", 2),
+        "interventions": settings.get("interventions", []),
+        "views": views,
+        "reader": depth | {"per_image_window": is_of_0_1, "eight_bit_colour": is_of_0_1},
+    }
+    return migrated | {"check": model_checksum(migrated)}
+
+
+def _method_name(name: str) -> str:
+    """A built-in method that was named by its `module:Class` gets its name, since modules moved."""
+    match = re.fullmatch(r"fedcausal_app\.methods\.(\w+):\w+", name)
+    return match[1].replace("_", "-") if match else name
+
+
+def _head(method: str, options: Mapping[str, Any]) -> Content:
+    def head(kind: str, *keys: str, **arguments: Any) -> Content:
+        return {"kind": kind, "arguments": {k: options[f"{method}.{k}"] for k in keys} | arguments}
+
+    match method:
+        case "fedcausal":
+            return head("causal", "hidden", "compressor", "causal")
+        case "feduni" if options["feduni.compressor"]:
+            return head("compressed")
+        case "caufed-clip":
+            return head("concept", "hidden", "causal")
+        case "zero-shot" | "promptfl":
+            return head("cosine")
+        case "fedclip" | "faa-clip":
+            return head("adapted", batch_norm=method == "faa-clip")
+        case "moon":
+            return head("projected", outputs=options["moon.projection"])
+        case "fedsr":
+            return head("gaussian", "width", "draws")
+        case "foogd":
+            return head("scored", "hidden")
+    return head("linear")
+
+
+def _views(
+    options: Mapping[str, Any], settings: Mapping[str, Any], without_image: int
+) -> Content:
+    names = (name.partition(":") for name in settings.get("interventions", []))
+    strengths = [(name, float(s or 1)) for name, _, s in names if name not in ("none", "recolour")]
+    with_image = settings.get("average-views") or 0
+    return {
+        "predict": without_image or with_image,
+        "texture": options.get("fedcausal.texture", 0.0),
+        "mix": {"strengths": strengths} if strengths else None,
+        "with_image": bool(with_image),
+    }

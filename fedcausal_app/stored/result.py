@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.stored.files import damaged, read_json, set_aside
-from fedcausal_app.stored.migrations_of_results import migrate_result
+from fedcausal_app.stored import migrations
 
 
 class ModelScores(TypedDict):
@@ -88,7 +88,7 @@ def read_result(folder: Path) -> RunResult:
     """The result of the run in `folder`. Raises `DamagedFileError` if it is not whole."""
     path = folder / "result.json"
     try:
-        result = migrate_result(read_json(path))
+        result = migrations.run_result(read_json(path))
         if missing := RunResult.__required_keys__ - result.keys():
             raise KeyError(min(missing))
     except KeyError as error:

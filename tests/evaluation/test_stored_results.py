@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 from fedcausal_app.errors import DamagedFileError
-from fedcausal_app.stored.migrations_of_results import migrate_analysis, migrate_comparison
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.result import RunResult, RunSite, read_result
 
 
@@ -39,7 +39,7 @@ def test_a_result_that_is_not_whole_is_damaged(trained, damage):
 def test_an_earlier_analysis_learns_from_the_result_what_a_site_hid():
     group = {"counts": [10, 0], "hits": [9, 0]}
     analysis = {"validation": group, "tests": {"a": group}}
-    migrated = migrate_analysis(analysis, {"a": {"count": 14, "accuracy": 9 / 14}})
+    migrated = migrations.run_analysis(analysis, {"a": {"count": 14, "accuracy": 9 / 14}})
     assert migrated["tests"]["a"]["scored"] == [14, 5]
     assert migrated["validation"]["scored"] == [10, 1]
     assert "scored" not in group
@@ -47,5 +47,5 @@ def test_an_earlier_analysis_learns_from_the_result_what_a_site_hid():
 
 def test_an_earlier_comparison_gains_titles_and_a_later_one_keeps_its_own():
     tables = [{"title": "t", "grids": [[]]}, {"title": "t", "grids": [[]], "grid_titles": ["own"]}]
-    migrated = migrate_comparison({"tables": tables})["tables"]
+    migrated = migrations.comparison_tables({"tables": tables})
     assert [table["grid_titles"] for table in migrated] == [["t: summary"], ["own"]]

@@ -102,3 +102,14 @@ def test_another_method_starts_from_a_models_weights_by_class_name(domains):
     assert warm < cold / 2
     with pytest.raises(InputError, match=r"does not fit this run's\. It has backbone=mlp"):
         fedcausal_app.run(**settings | {"backbone": "cnn"})
+
+
+def test_a_run_starts_from_the_checkpoint_of_one_that_did_not_finish(trained, domains):
+    unfinished = Path(shutil.copytree(trained.folder, "unfinished"))
+    shutil.rmtree(unfinished / "model")
+    (unfinished / "result.json").unlink()
+    settings = FOLDER_RUN | {"data": domains, "start_from": unfinished, "rounds": 0}
+    result = fedcausal_app.run(**settings).result
+    assert result["selected_weights_sha256"] == trained.result["selected_weights_sha256"]
+    with pytest.raises(InputError, match="was trained on 'grey'"):
+        fedcausal_app.run(**settings | {"target": "grey"})

@@ -14,7 +14,7 @@ from support import CLASSES, ROOT, call_main
 import fedcausal_app
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.images.resize import to_pixels
-from fedcausal_app.models.resizing import crop_and_resize
+from fedcausal_app.models.resize import crop_and_resize
 
 WITHOUT_US = """
 import json, sys

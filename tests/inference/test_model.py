@@ -47,7 +47,7 @@ def test_what_is_not_an_image_is_refused(trained, image):
         ("model.safetensors", lambda raw: raw[:-9], "model.safetensors"),
         ("model.safetensors", lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "its hash"),
         ("model.json", lambda raw: raw[:-9], "model.json"),
-        ("model.json", lambda raw: raw.replace(b'"format": 1', b'"format": 2'), "upgrade"),
+        ("model.json", lambda raw: raw.replace(b'"format": 2', b'"format": 3'), "upgrade"),
         ("model.json", lambda raw: raw.replace(b'"classes"', b'"labels"'), "classes"),
     ],
 )

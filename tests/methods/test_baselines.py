@@ -18,8 +18,10 @@ from torch.nn.functional import cross_entropy, one_hot, softplus
 import fedcausal_app
 from fedcausal_app.common.arrays import select
 from fedcausal_app.datasets.images.resize import to_pixels
-from fedcausal_app.methods import feddg_ga, fediir, fedln, fedomg, fedsdr, foogd, moon, registry
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.baselines import drift, fedsdr, generalisation, outliers
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
+from fedcausal_app.methods.rules import feddg_ga, fedomg
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import to_arrays, to_tensors
 from fedcausal_app.planning.presets import resolve
@@ -155,8 +157,8 @@ def test_moons_term_is_a_cross_entropy_and_is_flat_where_both_models_agree():
     own, received, last = torch.randn(3, 5, 4).unbind()
     cosines = torch.stack([torch.cosine_similarity(own, x) for x in (received, last)], dim=1)
     expected = cross_entropy(cosines / 0.5, torch.zeros(5, dtype=torch.int64))
-    torch.testing.assert_close(moon.model_contrast(own, received, last, 0.5), expected)
-    flat = moon.model_contrast(own.requires_grad_(), last, last, 0.5)
+    torch.testing.assert_close(drift.model_contrast(own, received, last, 0.5), expected)
+    flat = drift.model_contrast(own.requires_grad_(), last, last, 0.5)
     assert flat.item() == pytest.approx(math.log(2))
     assert torch.autograd.grad(flat, own)[0].abs().max() < 1e-7
 
@@ -190,7 +192,7 @@ def test_fedsrs_loss_matches_torchs_distributions():
 def test_fediirs_head_gradient_and_its_running_mean():
     head, z, labels = nn.Linear(4, 3), torch.randn(6, 4), torch.arange(6) % 3
     error = (head(z).softmax(dim=1) - one_hot(labels)) / 6
-    found = fediir.head_gradient(cross_entropy(head(z), labels), head)
+    found = generalisation.head_gradient(cross_entropy(head(z), labels), head)
     torch.testing.assert_close(found, torch.cat([(error.T @ z).flatten(), error.sum(dim=0)]))
 
     def ask(sites, question, state):
@@ -226,8 +228,8 @@ def test_fedsdrs_terms():
 
 def test_logit_norm_ignores_the_logits_length():
     logits, labels = torch.randn(6, 3, dtype=torch.float64, requires_grad=True), torch.arange(6) % 3
-    loss = fedln.logit_norm_loss(logits, labels, 0.04)
-    assert fedln.logit_norm_loss(9 * logits, labels, 0.04).item() == pytest.approx(loss.item())
+    loss = outliers.logit_norm_loss(logits, labels, 0.04)
+    assert outliers.logit_norm_loss(9 * logits, labels, 0.04).item() == pytest.approx(loss.item())
     (gradient,) = torch.autograd.grad(loss, logits)
     assert (gradient * logits).sum(dim=1).abs().max() < 1e-5 * gradient.abs().max()
 
@@ -248,13 +250,13 @@ def test_the_stein_kernel_matches_autograd():
         )
 
     expected = torch.stack([torch.stack([stein(x, y) for y in second]) for x in first])
-    torch.testing.assert_close(foogd.stein_kernel(first, second, score), expected)
+    torch.testing.assert_close(outliers.stein_kernel(first, second, score), expected)
 
 
 def test_the_stein_discrepancy_notices_a_shift():
     first, second = torch.randn(2, 400, 2).unbind()
-    assert abs(foogd.stein_kernel(first, second, torch.neg).mean()) < 0.03
-    assert foogd.stein_kernel(first + 2, second + 2, torch.neg).mean() > 0.5
+    assert abs(outliers.stein_kernel(first, second, torch.neg).mean()) < 0.03
+    assert outliers.stein_kernel(first + 2, second + 2, torch.neg).mean() > 0.5
 
 
 def test_foogds_mmd_and_views():
@@ -268,10 +270,10 @@ def test_foogds_mmd_and_views():
     expected = (
         mean_kernel(first, first) + mean_kernel(second, second) - 2 * mean_kernel(first, second)
     )
-    torch.testing.assert_close(foogd.squared_mmd(first, second), expected)
+    torch.testing.assert_close(outliers.squared_mmd(first, second), expected)
 
     images = 0.4 + 0.2 * torch.rand(4, 3, 7, 7)
-    mixed = foogd.mix_amplitudes(images, torch.Generator().manual_seed(0))
+    mixed = outliers.mix_amplitudes(images, torch.Generator().manual_seed(0))
     before, after = torch.fft.fft2(images), torch.fft.fft2(mixed)
     torch.testing.assert_close(after.sgn(), before.sgn(), atol=1e-3, rtol=0)
     assert not torch.allclose(mixed, images, atol=1e-3)

@@ -87,10 +87,8 @@ def test_one_step_in_a_round_goes_about_as_far_as_one_in_each_epoch(clip):
     assert (moves[0] - moves[1]).norm() < 0.05 * moves[1].norm()
 
 
-@pytest.mark.parametrize(("release", "epochs"), [("0.1", 3), (None, 1)])
-def test_the_text_encoder_runs_once_a_round_and_in_0_1_once_an_epoch(
-    release, epochs, on_clip, monkeypatch
-):
+@pytest.mark.parametrize(("step", "epochs"), [("epoch", 3), (None, 1)])
+def test_the_text_encoder_runs_once_a_round_or_once_an_epoch(step, epochs, on_clip, monkeypatch):
     calls, original = [], Prompts.anchors
 
     def counting(self, context=None):
@@ -104,7 +102,7 @@ def test_the_text_encoder_runs_once_a_round_and_in_0_1_once_an_epoch(
         local_steps=None,
         local_epochs=3,
         batch_size=8,
-        compatibility=release,
+        caufed_clip={"prompt-step": step},
     )
     sites, prompts = 2, 2
     assert sum(calls) == sites * prompts * epochs

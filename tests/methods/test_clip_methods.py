@@ -8,8 +8,8 @@ from PIL import Image
 from support import CLASSES, final_hash, rounds_of, site_round, weights_of
 
 import fedcausal_app
-from fedcausal_app.methods import faa_clip, registry
-from fedcausal_app.methods.fedclip import pairing_loss
+from fedcausal_app.methods import registry
+from fedcausal_app.methods.baselines.clip import pairing_loss
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.planning.presets import resolve
@@ -72,9 +72,8 @@ def test_a_prompt_that_leaves_no_room_for_the_class_is_refused(on_clip):
         on_clip(method="promptfl", promptfl={"tokens": 40})
 
 
-@pytest.mark.parametrize("older", [{"compatibility": "0.1"}, {"preset": "paper"}], ids=str)
-def test_the_published_values_stay_for_the_paper_and_for_release_0_1(clip, older):
-    given = {"backbone": f"open_clip:local-dir:{clip}"} | older
+def test_the_preset_paper_has_the_published_values(clip):
+    given = {"backbone": f"open_clip:local-dir:{clip}", "preset": "paper"}
     for method in ("caufed-clip", "fedclip", "faa-clip"):
         settings = resolve(given | {"method": method})
         assert (settings.lr, settings.lr_schedule) == (5e-5, "constant")
@@ -115,7 +114,9 @@ def test_faa_clips_adversary_pushes_the_adapter_the_other_way(monkeypatch):
         return model.adapter[3].weight.grad
 
     plain, reversed_ = gradients(0), gradients(0.5)
-    monkeypatch.setattr(faa_clip, "reverse_gradient", lambda values: values)
+    monkeypatch.setattr(
+        "fedcausal_app.methods.baselines.clip.reverse_gradient", lambda values: values
+    )
     assert (reversed_ - plain).abs().max() > 1e-4
     assert torch.allclose(reversed_ - plain, plain - gradients(0.5), atol=1e-6)
 

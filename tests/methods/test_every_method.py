@@ -1,13 +1,15 @@
-"""A method joins these tests by being registered."""
+"""A method joins these tests by being registered.
+
+Runs are costly, so each checks several things, and each of the three tests has its own precision.
+"""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import FOLDER_RUN, final_hash
+from support import FOLDER_RUN, final_hash, write_domains
 
 import fedcausal_app
 from fedcausal_app.experiment import checkpoint
@@ -18,7 +20,7 @@ KINDS = {"trained": ["mlp"], "frozen": ["clip"], "clip": ["clip"], "either": ["m
 FAMILIES = {name: registry.load(name).backbone_family for name in registry.METHODS}
 CASES = [(name, kind) for name, family in FAMILIES.items() for kind in KINDS[family]]
 CASES += [("caufed-clip", "mlp")]
-ON_CLIP_TOO = [name for name, family in FAMILIES.items() if family == "trained"]
+ON_CLIP = [(name, "clip") for name in FAMILIES] + [("fedcausal", "mlp"), ("caufed-clip", "mlp")]
 
 
 @pytest.fixture(params=CASES, ids="-".join)
@@ -32,14 +34,21 @@ def run(request, domains, clip):
     return lambda **changes: fedcausal_app.run(**settings | changes)
 
 
-def test_it_learns_and_its_saved_model_agrees(run, domains):
-    done = run()
-    test = done.result["tests"]["blue"]
+@pytest.mark.parametrize("run", ON_CLIP, ids="-".join, indirect=True)
+def test_it_learns_and_its_saved_model_agrees(run, domains, request):
+    method, kind = request.node.callspec.params["run"]
+    trains_tower = FAMILIES[method] == "trained"
+    done = run(rounds=4 if trains_tower else 6)
+    assert not (trains_tower and done.result["frozen"])
     assert done.result["validation"]["accuracy"] > 0.8
-    assert test["accuracy"] > (0.7 if done.result["frozen"] else 0.8)  # it has seen no blue
-    again = fedcausal_app.load(done).evaluate(domains / "blue")
+    test, again = done.result["tests"]["blue"], fedcausal_app.load(done).evaluate(domains / "blue")
+    assert test["accuracy"] > (0.7 if kind == "clip" else 0.8)  # it has seen no blue
     assert again["accuracy"] == test["accuracy"]
     assert again["loss"] == pytest.approx(test["loss"], rel=1e-3, abs=1e-5)
+
+
+def test_it_learns_in_half_precision(run):
+    assert run(precision="fp16").result["validation"]["accuracy"] > 0.8
 
 
 def stopped_and_resumed(run, settings, monkeypatch):
@@ -58,50 +67,45 @@ def stopped_and_resumed(run, settings, monkeypatch):
     return fedcausal_app.resume("stopped", progress=False)
 
 
-def test_it_repeats_and_resumes_exactly_on_a_stream_of_its_own(run, request, monkeypatch):
-    settings = {"rounds": 2, "clients": 4, "fraction_train": 0.75, "batch_size": 8}
-    if "feddg-ga" in request.node.name:  # it needs every site
-        del settings["fraction_train"]
-    if request.node.callspec.params["run"][1] == "mlp":
-        settings |= {"backbone": "cnn", "augment": "standard"}
-    first = run(**settings)
-    before = torch.manual_seed(123).get_state()
-    again = stopped_and_resumed(run, settings, monkeypatch)
-    assert torch.equal(torch.get_rng_state(), before)
-    assert final_hash(first) == final_hash(again)
-    if first.result["method"] != "zero-shot":
-        assert final_hash(first) != final_hash(run(**settings, seed=1))
-
-
-@pytest.mark.parametrize("method", ON_CLIP_TOO)
-def test_it_trains_a_clip_image_tower(on_clip, method):
-    result = on_clip(method=method, rounds=4, lr=2e-3).result
-    assert not result["frozen"]
-    assert result["validation"]["accuracy"] > 0.8
-
-
-def test_it_ignores_the_target(run, domains):
-    noisy, rng = Path(shutil.copytree(domains, "noisy")), np.random.default_rng(0)
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Two folders in which a source lacks a class. In the second, the target's images are noise."""
+    root, rng = tmp_path_factory.mktemp("uneven"), np.random.default_rng(0)
+    clean = write_domains(root / "clean", per_class=8)
+    shutil.rmtree(clean / "grey" / "one")
+    noisy = shutil.copytree(clean, root / "noisy")
     for path in noisy.glob("blue/*/*"):
         Image.fromarray(rng.integers(0, 255, (9, 9, 3), dtype=np.uint8)).save(path)
-    clean, other = (run(data=data, rounds=2).result for data in (domains, noisy))
+    return clean, noisy
+
+
+def test_it_resumes_exactly_ignores_the_target_and_takes_awkward_batches(
+    run, uneven, request, monkeypatch
+):
+    # A batch of three gives micro-batches of two images and of one.
+    settings = {"rounds": 2, "local_steps": 1, "batch_size": 3, "micro_batch": 2, "clients": 3}
+    settings |= {"precision": "bf16"}
+    method, kind = request.node.callspec.params["run"]
+    if method != "feddg-ga":  # it needs every site
+        settings |= {"fraction_train": 0.66}  # two of three, so one trains in both rounds
+    if kind == "mlp":
+        settings |= {"backbone": "cnn", "augment": "standard"}
+    first = run(**settings, data=uneven[0]).result
+    assert first["classes"] == ["one", "two", "zero"]
+    assert np.isfinite(first["tests"]["blue"]["loss"])
+
+    before = torch.manual_seed(123).get_state()
+    again = stopped_and_resumed(run, settings | {"data": uneven[1]}, monkeypatch).result
+    assert torch.equal(torch.get_rng_state(), before)
     for key in ("final_weights_sha256", "selected_weights_sha256", "validation", "choices"):
-        assert clean[key] == other[key]
-    assert clean["tests"] != other["tests"]
+        assert first[key] == again[key]
+    assert first["tests"] != again["tests"]
 
 
-def test_it_learns_in_mixed_precision(run):
-    results = [run(precision=precision).result for precision in ("bf16", "fp16")]
-    assert all(result["validation"]["accuracy"] > 0.8 for result in results)
-    assert len({(one["final_weights_sha256"], one["validation"]["loss"]) for one in results}) == 2
-
-
-def test_it_takes_one_image_at_a_time_and_a_site_that_lacks_a_class(run, domains):
-    uneven = Path(shutil.copytree(domains, "uneven"))
-    shutil.rmtree(uneven / "grey" / "one")
-    result = run(data=uneven, batch_size=2, micro_batch=1, rounds=2).result
-    assert result["classes"] == ["one", "two", "zero"]
-    assert np.isfinite(result["tests"]["blue"]["loss"])
+def test_the_seed_and_the_precision_each_change_the_weights(domains):
+    changes = [{}, {"seed": 1}, {"precision": "bf16"}, {"precision": "fp16"}]
+    runs = [fedcausal_app.run(**FOLDER_RUN | change, data=domains) for change in changes]
+    assert len(set(map(final_hash, runs))) == len(changes)
 
 
 @pytest.mark.gpu

@@ -189,7 +189,7 @@ def test_a_saved_model_predicts_from_the_same_views_in_any_batch(on_clip, domain
     assert loss == pytest.approx(run.result["tests"]["blue"]["loss"], rel=1e-3)
     alone, among = model.predict(paths[7])[0], model.predict(paths)[7]
     assert alone.log_probabilities == pytest.approx(among.log_probabilities, abs=1e-4)
-    assert json.loads((run.folder / "model/model.json").read_text())["predict_views"] == 3
+    assert json.loads((run.folder / "model/model.json").read_text())["views"]["predict"] == 3
 
 
 def test_training_does_not_destroy_a_start_that_rests_on_faint_differences():

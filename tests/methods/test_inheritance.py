@@ -10,7 +10,6 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import OPTIONS, FedProxOptions
-from fedcausal_app.models import RESNET
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.privacy import noise
 from fedcausal_app.strategies import SiteStrategy
@@ -107,16 +106,6 @@ def test_a_server_hook_of_its_own_needs_its_own_promise(hook, derive):
             registry.create(resolve(flags))
         derive("scaffold", *mixins, **members, sums_suffice=True)
         assert registry.create(resolve(flags)).name == "scaffold"
-
-
-def test_under_release_0_1_a_users_method_inherits_no_defaults(derive):
-    derive("fedcausal")
-    old = {"method": CHILD, "compatibility": "0.1"}
-    settings = resolve(old | {"data": "images"})
-    assert (settings.backbone, settings.frozen) == (RESNET, False)
-    assert resolve(old | FROZEN_DP).lr == 1e-3
-    assert resolve(old | {"data": "cmnist", "preset": "cpu"}).lr == 5e-3
-    assert (unit_of(**old), unit_of(method="fedcausal", compatibility="0.1")) == ("site", "image")
 
 
 def test_an_annotation_names_the_options_as_the_attribute_does(derive):

@@ -44,7 +44,7 @@ def pretrained(request, clip, hf_clip):
 @pytest.mark.parametrize("tune", KINDS)
 def test_it_starts_as_the_pretrained_network_and_holds_only_changes(pretrained, tune):
     plain = pretrained().eval()
-    tuned = TunedBackbone(pretrained(), Settings.from_flat({"tune": tune, "lora-rank": 2})).train()
+    tuned = TunedBackbone(pretrained(), tune, 2, 2).train()
     images = torch.rand(4, 3, *[plain.preprocessing.size] * 2)
     torch.testing.assert_close(tuned(images), plain(images), atol=1e-5, rtol=1e-4)
     assert not any(one.any() for one in tuned.state_dict().values())
@@ -57,7 +57,7 @@ def test_it_starts_as_the_pretrained_network_and_holds_only_changes(pretrained, 
 
 
 def test_features_and_gradients_are_those_of_pefts_own_layers(pretrained):
-    tuned = TunedBackbone(pretrained(), Settings.from_flat({"tune": "lora"}))
+    tuned = TunedBackbone(pretrained(), "lora", 16, 2)
     trained = [one for one in tuned.parameters() if one.requires_grad]
     for parameter in trained:
         parameter.data.normal_(std=0.05)
@@ -75,7 +75,7 @@ def test_features_and_gradients_are_those_of_pefts_own_layers(pretrained):
 
 def test_the_mean_of_loras_is_the_mean_of_their_layers(pretrained):
     def merged(changes):
-        tuned = TunedBackbone(pretrained(), Settings.from_flat({"tune": "lora"}))
+        tuned = TunedBackbone(pretrained(), "lora", 16, 2)
         tuned.load_state_dict(changes(tuned.state_dict()))
         tuned.merge()
         return torch.cat([p.flatten() for n, p in tuned.named_parameters() if "lora_" not in n])
@@ -95,7 +95,9 @@ def test_the_mean_of_loras_is_the_mean_of_their_layers(pretrained):
 
 def test_the_last_blocks_are_the_last():
     settings = Settings.from_flat({"tune": "last-blocks", "tuned-blocks": 3})
-    names = TunedBackbone(build_backbone("timm:resnet18", 32), settings).state_dict()
+    names = TunedBackbone(
+        build_backbone("timm:resnet18", 32), settings.tune, 16, settings.tuned_blocks
+    ).state_dict()
     assert {".".join(name.split(".")[1:3]) for name in names} == {
         "layer3.1",
         "layer4.0",

@@ -26,9 +26,17 @@ def accuracies(features, predictions, labels):
 
 
 def test_it_removes_a_sites_lean():
-    before, after = accuracies(*new_site([400, 400, 400, 400], lean=2.5))
+    before, after = accuracies(*new_site([400, 400, 400, 400], lean=2.25))
+    assert before < 0.8
+    assert after > 0.97
+
+
+def test_it_is_cautious_with_a_lean_so_strong_that_classes_might_be_missing():
+    features, predictions, labels = new_site([400, 400, 400, 400], lean=2.5)
+    before, after = accuracies(features, predictions, labels)
+    assert 0.2 < adapt_predictions(features, predictions)[1] < 0.6
     assert before < 0.75
-    assert after > 0.9
+    assert after > 0.94
 
 
 @pytest.mark.parametrize("counts", [[500, 20, 20, 20], [0, 300, 0, 0], [5, 300], [2, 2, 2, 2]])

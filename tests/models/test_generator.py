@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.ndimage import correlate
 
-from fedcausal_app.methods.counterfactuals import generator_loss
+from fedcausal_app.methods.feduni import generator_loss
 from fedcausal_app.models.generator import PerImageGenerator, PrintedGenerator
 
 

@@ -40,7 +40,7 @@ class Inspection:
 
     def __init__(self, collection: Collection, settings: DataSettings) -> None:
         self._collection, self._reader, self._settings = collection, Reader.of(settings), settings
-        smallest = Preprocessing(1, interpolation="nearest", fit=settings.fitting)
+        smallest = Preprocessing(1, interpolation="nearest", fit=settings.fit)
         self._domains = {
             name: decode_domain(name, records, smallest, self._reader)
             for name, records in collection.by_domain().items()

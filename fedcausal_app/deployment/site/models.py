@@ -31,13 +31,7 @@ def keep_model(delivery: Delivery, settings: Settings, folder: Path) -> None:
         raise RefusalError("The model that arrived does not have the hash that the server gave.")
     # The site's own settings name the code and the encoder, whatever the server wrote.
     description |= {"method": settings.algorithm, "backbone": settings.backbone}
-    code_keys = description["settings"].keys() & {
-        "method",
-        "base-method",
-        "base_method",
-        "backbone",
-    }
-    if code_keys or any("." not in key for key in description["options"]):
+    if any("." not in key for key in description["options"]):
         raise RefusalError("The model that arrived names other code than the run's.")
     if familiar:
         write_arrays(folder / "model" / "familiar.safetensors", familiar)
@@ -73,7 +67,7 @@ def list_models(state: Path) -> list[dict[str, Any]]:
     for receipt in (state / _MODELS).glob("*/receipt.json"):
         folder, fault = receipt.parent, None
         try:
-            pin = read_description(folder / "model" / "model.json")["weights_sha256"]
+            pin = read_description(folder / "model" / "model.json").weights_sha256
             read_pinned(folder / "model" / "model.safetensors", pin)
         except InputError as error:
             fault = str(error)

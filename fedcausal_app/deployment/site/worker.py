@@ -203,7 +203,7 @@ def _localise(plan: Plan, profile: SiteProfile) -> Plan:
         "micro_batch": min(limits, default=None),
     }
     encoder = plan.encoder and replace(plan.encoder, name=backbone)
-    preprocessing = replace(plan.preprocessing, fit=settings.fitting)
+    preprocessing = replace(plan.preprocessing, fit=settings.fit)
     settings = settings.model_copy(update=local)
     return replace(plan, settings=settings, preprocessing=preprocessing, encoder=encoder)
 

@@ -3,7 +3,6 @@
 import pkgutil
 from importlib.metadata import version
 
-from fedcausal_app.compatibility import LATEST, Release
 from fedcausal_app.errors import unknown
 from fedcausal_app.models import BACKBONES, small
 from fedcausal_app.models.libraries.base import Network
@@ -24,8 +23,11 @@ def software_behind(name: str) -> list[str]:
     return [version(package) for package in ["torch", *packages]]
 
 
-def find_network(name: str, compatibility: Release = LATEST) -> Network:
-    """The network called `library:model`. Nothing is downloaded or built yet."""
+def find_network(name: str, *, image_tower_only: bool = False) -> Network:
+    """The network called `library:model`. Nothing is downloaded or built yet.
+
+    With `image_tower_only`, an `hf:` model has neither its text tower nor CLIP's projection.
+    """
     library, _, model = name.partition(":")
     if library not in _LIBRARIES or not model:
         import timm
@@ -33,4 +35,4 @@ def find_network(name: str, compatibility: Release = LATEST) -> Network:
         known = [*small.NETWORKS, *(f"timm:{known}" for known in timm.list_models())]
         raise unknown("backbone", name, known, f"Choose from: {', '.join(BACKBONES)}.")
     kind: type[Network] = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library][1]}")
-    return kind(name, compatibility)
+    return kind(name, image_tower_only)

@@ -2,21 +2,35 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.models.libraries.hub import offline
-from fedcausal_app.models.libraries.text_tower import TextTower
 from fedcausal_app.stored.files import file_sha256_once, json_sha256, visible_files
 
 _SMALL_FILES = (".json", ".txt", ".model")
+
+
+@dataclass(frozen=True)
+class TextTower:
+    """A text encoder with its tokenizer.
+
+    The model's own logit for an image and a text is `scale` times their cosine, plus `bias`.
+    """
+
+    network: nn.Module  # holds the weights that `encode` uses
+    tokenize: Callable[[list[str]], Tensor]  # texts to token ids, as (text, position)
+    encode: Callable[[Tensor], Tensor]  # token ids to one feature vector a text
+    embedding: nn.Embedding  # of the tokens: learnt context replaces some of its outputs
+    scale: float
+    bias: float
 
 
 class Network(ABC):
@@ -24,8 +38,8 @@ class Network(ABC):
 
     offline_options: ClassVar[str]  # the advice for a machine without a network
 
-    def __init__(self, name: str, compatibility: Release) -> None:
-        self.name, self.compatibility = name, compatibility
+    def __init__(self, name: str, image_tower_only: bool) -> None:
+        self.name, self.image_tower_only = name, image_tower_only
         self.model = name.partition(":")[2]
         self.repository = _after("hf-hub:", self.model)
         path = _after("local-dir:", self.model)
@@ -36,8 +50,12 @@ class Network(ABC):
         """The weights and any configuration, downloaded if this machine lacks them."""
 
     @abstractmethod
-    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    def build(self, size: int | None, pretrained: bool) -> nn.Module:
         """The network without its classifier, for images of `size` px or of its own size."""
+
+    @abstractmethod
+    def preprocessing(self, network: nn.Module) -> Preprocessing:
+        """The preprocessing that the `network` from `build` was published with."""
 
     @property
     def has_text(self) -> bool:

@@ -12,11 +12,9 @@ import open_clip
 from torch import Tensor, nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.base import Network, TextTower
 from fedcausal_app.models.libraries.hub import from_hub
-from fedcausal_app.models.libraries.text_tower import TextTower
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _PIXEL_KEYS = ("mean", "std", "interpolation", "resize_mode")
@@ -32,8 +30,8 @@ class OpenClipNetwork(Network):
 
     offline_options = "give a folder as open_clip:local-dir:PATH"
 
-    def __init__(self, name: str, compatibility: Release) -> None:
-        super().__init__(name, compatibility)
+    def __init__(self, name: str, image_tower_only: bool) -> None:
+        super().__init__(name, image_tower_only)
         self.published: dict[str, Any] = {}
         if not (self.folder or self.repository):
             self.architecture, _, tag = self.model.partition("/")
@@ -71,16 +69,18 @@ class OpenClipNetwork(Network):
     def has_text(self) -> bool:
         return True
 
-    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    def build(self, size: int | None, pretrained: bool) -> nn.Module:
         clip = self._create(force_image_size=size)
         if pretrained:
             open_clip.load_checkpoint(clip, str(self._weights()))
-        config = clip.visual.preprocess_cfg | self.published
+        return _ImageTower(clip.visual)
+
+    def preprocessing(self, network: Any) -> Preprocessing:
+        config = network.visual.preprocess_cfg | self.published
         side = config["size"] if isinstance(config["size"], int) else config["size"][0]
         mean, std = config["mean"], config["std"]
         squeeze = config["resize_mode"] == "squash"
-        preprocessing = Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
-        return _ImageTower(clip.visual), preprocessing
+        return Preprocessing(side, 1, config["interpolation"], mean, std, squeeze)
 
     def build_text(self, pretrained: bool) -> TextTower:
         clip = self._create(vision_cfg=_TINY_VISION)
@@ -127,14 +127,14 @@ class OpenClipNetwork(Network):
         """A text tower from transformers has a configuration of its own, which can name code."""
         if self.published:  # open_clip's own list
             return
-        own = json.loads((self._weights().parent / "open_clip_config.json").read_bytes())
-        if name := own["model_cfg"].get("text_cfg", {}).get("hf_model_name"):
+        config = json.loads((self._weights().parent / "open_clip_config.json").read_bytes())
+        if name := config["model_cfg"].get("text_cfg", {}).get("hf_model_name"):
             is_folder = Path(name).is_dir()
             path = Path(name, "config.json") if is_folder else from_hub(name, ["config.json"])
-            if found := _NAMES_CODE.search(json.dumps(json.loads(path.read_bytes()))):
+            if key := _NAMES_CODE.search(json.dumps(json.loads(path.read_bytes()))):
                 raise InputError(
                     f"The text tower of {self.name} asks for code that is not installed, by "
-                    f"{found[1]!r}. Name another backbone."
+                    f"{key[1]!r}. Name another backbone."
                 )
 
     def _create(self, **changes: Any) -> Any:

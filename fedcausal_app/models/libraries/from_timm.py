@@ -10,7 +10,6 @@ from timm.models._hub import download_cached_file, load_model_config_from_path
 from torch import nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models.libraries.base import Network
 from fedcausal_app.models.libraries.hub import from_hub
@@ -23,8 +22,8 @@ class TimmNetwork(Network):
 
     offline_options = "give a folder as timm:local-dir:PATH"
 
-    def __init__(self, name: str, compatibility: Release) -> None:
-        super().__init__(name, compatibility)
+    def __init__(self, name: str, image_tower_only: bool) -> None:
+        super().__init__(name, image_tower_only)
         if self.folder or self.repository or timm.is_model_pretrained(self.model):
             return  # without the lists of all names, which are slow to make
         tagged, plain = timm.list_pretrained(), timm.list_models()
@@ -52,11 +51,11 @@ class TimmNetwork(Network):
             architecture = self.model.partition(".")[0]
             config = timm.models.get_pretrained_cfg(self.model)
             assert config is not None
-            own = config.to_dict(remove_source=True, remove_null=True)
-            content = {"architecture": architecture, "pretrained_cfg": own}
+            values = config.to_dict(remove_source=True, remove_null=True)
+            content = {"architecture": architecture, "pretrained_cfg": values}
             (folder / "config.json").write_text(json.dumps(content), encoding="utf-8")
 
-    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    def build(self, size: int | None, pretrained: bool) -> nn.Module:
         name = self.model
         arguments: dict[str, Any] = {"num_classes": 0}
         if self.folder or self.repository:
@@ -69,10 +68,12 @@ class TimmNetwork(Network):
                 arguments["pretrained_cfg_overlay"] = {"file": str(self.files()[0])}
         if size and is_fixed:
             arguments["img_size"] = size
-        network = timm.create_model(name, pretrained=pretrained, **arguments)
+        return timm.create_model(name, pretrained=pretrained, **arguments)
+
+    def preprocessing(self, network: nn.Module) -> Preprocessing:
         config = resolve_model_data_config(network)
-        return network, Preprocessing(
-            size or config["input_size"][-1],
+        return Preprocessing(
+            config["input_size"][-1],
             min(config["crop_pct"], 1.0),
             config["interpolation"],
             config["mean"],

@@ -7,7 +7,6 @@ from torch import nn
 from torchvision import models
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import Release
 from fedcausal_app.errors import unknown
 from fedcausal_app.models.libraries.base import Network
 
@@ -17,8 +16,8 @@ class TorchvisionNetwork(Network):
 
     offline_options = "copy them into $TORCH_HOME"
 
-    def __init__(self, name: str, compatibility: Release) -> None:
-        super().__init__(name, compatibility)
+    def __init__(self, name: str, image_tower_only: bool) -> None:
+        super().__init__(name, image_tower_only)
         if self.model not in (names := models.list_models(models)):
             hint = "`torchvision.models` has every name."
             raise unknown("torchvision model", self.model, names, hint)
@@ -30,16 +29,19 @@ class TorchvisionNetwork(Network):
             self.weights.get_state_dict(check_hash=True)
         return [path]
 
-    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    def build(self, size: int | None, pretrained: bool) -> nn.Module:
         arguments = {}
         if self.model in ("googlenet", "inception_v3"):  # they rescale with weights, so always do
             arguments = {"transform_input": True, "init_weights": False}
         weights = self.weights if pretrained else None
-        network = models.get_model(self.model, weights=weights, **arguments)
+        network: nn.Module = models.get_model(self.model, weights=weights, **arguments)
         _remove_classifiers(network)
+        return network
+
+    def preprocessing(self, network: nn.Module) -> Preprocessing:
         transform = self.weights.transforms()
-        return network, Preprocessing(
-            size or transform.crop_size[0],
+        return Preprocessing(
+            transform.crop_size[0],
             min(transform.crop_size[0] / transform.resize_size[0], 1.0),
             transform.interpolation.value,
             transform.mean,

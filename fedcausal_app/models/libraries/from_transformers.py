@@ -4,7 +4,6 @@ import inspect
 import json
 import string
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.compatibility import FIRST
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import image_processors
-from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.base import Network, TextTower
 from fedcausal_app.models.libraries.hub import from_hub, offline
-from fedcausal_app.models.libraries.text_tower import TextTower
 
 _FILES = (["model.safetensors", "pytorch_model.bin"], ["config.json"], ["preprocessor_config.json"])
 _TEXT_FAMILIES = ("clip", "siglip")  # by `model_type`; SigLIP 2 at a fixed size is a siglip
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
-_OWN_CODE_ONLY: dict[str, Any] = {"trust_remote_code": False}
+_NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False}
 
 
 class TransformersNetwork(Network):
@@ -35,18 +32,16 @@ class TransformersNetwork(Network):
 
     @property
     def has_text(self) -> bool:
-        if self.compatibility == FIRST or self._family() not in _TEXT_FAMILIES:
+        if self.image_tower_only or self._family() not in _TEXT_FAMILIES:
             return False
         return not self.folder or any((self.folder / name).exists() for name in _VOCABULARIES)
 
-    def build(self, size: int | None, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+    def build(self, size: int | None, pretrained: bool) -> nn.Module:
         model = self._load(pretrained)
-        preprocessing = self._preprocessing()
-        preprocessing = replace(preprocessing, size=size or preprocessing.size)
         # CLIP's image features meet its text features only after this layer.
-        is_projected = self.compatibility != FIRST and self._family() == "clip"
+        is_projected = not self.image_tower_only and self._family() == "clip"
         projection = model.visual_projection if is_projected else nn.Identity()
-        return _Pooled(getattr(model, "vision_model", model), projection), preprocessing
+        return _Pooled(getattr(model, "vision_model", model), projection)
 
     def build_text(self, pretrained: bool) -> TextTower:
         model, tokenizer = self._load(pretrained), self._tokenizer()
@@ -102,13 +97,13 @@ class TransformersNetwork(Network):
         if (folder / "adapter_config.json").exists():  # it names a base model to download
             raise InputError(f"{self.name} is a PEFT adapter. Merge it into its model, and save.")
         with offline():
-            config = transformers.AutoConfig.from_pretrained(folder, **_OWN_CODE_ONLY)
+            config = transformers.AutoConfig.from_pretrained(folder, **_NO_REMOTE_CODE)
             self._keep_to_installed_code(config)
-            own = {"dtype": "float32", **_OWN_CODE_ONLY}
+            options = {"dtype": "float32", **_NO_REMOTE_CODE}
             if not pretrained:
-                return transformers.AutoModel.from_config(config, **own)
+                return transformers.AutoModel.from_config(config, **options)
             model, report = transformers.AutoModel.from_pretrained(
-                folder, config=config, use_kernels=False, output_loading_info=True, **own
+                folder, config=config, use_kernels=False, output_loading_info=True, **options
             )
         missing = [key for key in report["missing_keys"] if not key.startswith("pooler.dense")]
         if missing:
@@ -127,13 +122,11 @@ class TransformersNetwork(Network):
             if hasattr(part, "sub_configs"):
                 self._keep_to_installed_code(part)
 
-    def _preprocessing(self) -> Preprocessing:
+    def preprocessing(self, network: nn.Module) -> Preprocessing:
         import transformers
 
         folder = self._configuration()
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, **_OWN_CODE_ONLY)
-        if self.compatibility == FIRST:
-            return image_processors.configured_preprocessing(processor.to_dict())
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **_NO_REMOTE_CODE)
         try:
             return image_processors.measured_preprocessing(processor)
         except image_processors.UnmatchedProcessorError as error:
@@ -152,7 +145,7 @@ class TransformersNetwork(Network):
                 config = json.loads(from_hub(self.model, ["tokenizer_config.json"]).read_bytes())
                 kind = getattr(transformers, config["tokenizer_class"])
                 _fetch_vocabulary(self.model, list(kind.vocab_files_names.values()))
-        return transformers.AutoTokenizer.from_pretrained(folder, **_OWN_CODE_ONLY)
+        return transformers.AutoTokenizer.from_pretrained(folder, **_NO_REMOTE_CODE)
 
 
 def _fetch_vocabulary(repository: str, names: list[str]) -> None:

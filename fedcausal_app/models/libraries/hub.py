@@ -28,8 +28,8 @@ def at_revision(revision: str) -> AbstractContextManager[None]:
 def revision_of(files: Iterable[Path]) -> str:
     """The `ORG/NAME@COMMIT` of files in the hub's cache. Empty for files from anywhere else."""
     for path in files:
-        if found := re.search(r"models--([^/]+)/snapshots/([0-9a-f]{40})/", path.as_posix()):
-            return f"{found[1].replace('--', '/')}@{found[2]}"
+        if match := re.search(r"models--([^/]+)/snapshots/([0-9a-f]{40})/", path.as_posix()):
+            return f"{match[1].replace('--', '/')}@{match[2]}"
     return ""
 
 

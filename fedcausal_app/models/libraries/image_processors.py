@@ -24,27 +24,6 @@ class UnmatchedProcessorError(Exception):
     """The processor does something that `Preprocessing` cannot. The message says what."""
 
 
-def configured_preprocessing(config: dict[str, Any]) -> Preprocessing:
-    """What a processor's configuration states. Release 0.1 took it for the whole truth."""
-
-    def side(sizes: dict[str, int]) -> int:
-        return sizes.get("shortest_edge") or sizes["height"]
-
-    resized = side(config["size"])
-    kept = side(config["crop_size"]) if config.get("do_center_crop") else resized
-    plain = (0, 0, 0), (1, 1, 1)
-    normalised = config.get("do_normalize", True)
-    mean, std = (config["image_mean"], config["image_std"]) if normalised else plain
-    return Preprocessing(
-        kept,
-        config.get("crop_pct") or min(kept / resized, 1.0),
-        Image.Resampling(config["resample"]).name.lower(),
-        mean,
-        std,
-        squeeze=not config["size"].get("shortest_edge"),
-    )
-
-
 def measured_preprocessing(processor: Any) -> Preprocessing:
     """What the processor does. Raises `UnmatchedProcessorError` if we cannot do the same."""
 
@@ -55,13 +34,15 @@ def measured_preprocessing(processor: Any) -> Preprocessing:
         return np.asarray(output)
 
     resampling = Image.Resampling(processor.to_dict().get("resample", Image.Resampling.BILINEAR))
-    found = _measure_colours(process, resampling.name.lower())
-    found = _measure_crop(process, found)
-    for picture in _test_pictures(found.size):
-        gap = np.abs(to_pixels(picture, found) / 255 - _as_rgb(process(picture), found)).mean()
+    measured = _measure_colours(process, resampling.name.lower())
+    measured = _measure_crop(process, measured)
+    for picture in _test_pictures(measured.size):
+        gap = np.abs(
+            to_pixels(picture, measured) / 255 - _as_rgb(process(picture), measured)
+        ).mean()
         if not gap < _TOLERANCE:
             raise UnmatchedProcessorError("does more than resize, crop and normalise")
-    return found
+    return measured
 
 
 def _measure_colours(process: Process, interpolation: str) -> Preprocessing:
@@ -80,24 +61,24 @@ def _measure_colours(process: Process, interpolation: str) -> Preprocessing:
     )
 
 
-def _measure_crop(process: Process, found: Preprocessing) -> Preprocessing:
+def _measure_crop(process: Process, measured: Preprocessing) -> Preprocessing:
     """From a picture twice as wide as high, whose red rises across it and whose green downward."""
-    size = found.size
+    size = measured.size
     rising = Image.linear_gradient("L").resize((1024, 1024))
     ramps = Image.merge("RGB", [rising.transpose(Image.Transpose.TRANSPOSE), rising, rising])
-    red, green, _ = _as_rgb(process(ramps.resize((2048, 1024))), found)
+    red, green, _ = _as_rgb(process(ramps.resize((2048, 1024))), measured)
     positions = np.arange(size) / size * 256 / 255  # a whole ramp passes through 256 levels
     across = np.polyfit(positions, red.mean(axis=0), 1)[0]
     down = np.polyfit(positions, green.mean(axis=1), 1)[0]
     # A processor resizes to a whole number of pixels before it crops.
     resized = max(round(size / down), size) if down < 0.99 else size
-    return replace(found, crop=size / resized, squeeze=bool(across > 0.75 * down))
+    return replace(measured, crop=size / resized, squeeze=bool(across > 0.75 * down))
 
 
-def _as_rgb(output: NDArray[np.float64], found: Preprocessing) -> NDArray[np.float64]:
+def _as_rgb(output: NDArray[np.float64], measured: Preprocessing) -> NDArray[np.float64]:
     """A processor's output as red, green and blue from 0 to 1."""
-    plain = output * np.reshape(found.std, (3, 1, 1)) + np.reshape(found.mean, (3, 1, 1))
-    return np.asarray(plain[::-1] if found.bgr else plain)
+    plain = output * np.reshape(measured.std, (3, 1, 1)) + np.reshape(measured.mean, (3, 1, 1))
+    return np.asarray(plain[::-1] if measured.bgr else plain)
 
 
 def _test_pictures(size: int) -> list[Image.Image]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
 from fedcausal_app.common.arrays import total
 from fedcausal_app.methods.fedavg import FedAvg
@@ -27,7 +27,7 @@ class Fed3R(FedAvg):
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         features, labels = local.features("train")
         z = pad(features.cpu().double(), (0, 1), value=1)  # the last column gives the bias
-        y = one_hot(labels.cpu(), len(local.classes)).double()
+        y = local.model.task.targets(labels.cpu(), len(local.classes)).double()
         return {"zz": fold(z.T @ z), "zy": z.T @ y}
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:

@@ -8,16 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import AdjustmentOptions
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import Mean
 from fedcausal_app.settings import Settings
-
-Floats = NDArray[np.float64]
 
 
 class Adjustment(Mean):
@@ -35,9 +31,9 @@ class Adjustment(Mean):
             raise InputError("feddg-ga weighs all sites in every round. Unset 'fraction-train'.")
 
     def before_training(self, local: LocalRound) -> None:
-        own = local.private.get("feddg-ga/loss")
-        self.is_known = own is not None
-        self.gap = torch.zeros(()) if own is None else _validation_loss(local) - own
+        last = local.private.get("feddg-ga/loss")
+        self.is_known = last is not None
+        self.gap = torch.zeros(()) if last is None else _validation_loss(local) - last
 
     def after_training(self, local: LocalRound) -> dict[str, Tensor]:
         local.private["feddg-ga/loss"] = _validation_loss(local)
@@ -52,7 +48,9 @@ class Adjustment(Mean):
     ) -> ServerState:
         sites = list(server.examples)
         shares = state.memory.get("feddg-ga/shares", np.full(len(sites), 1 / len(sites)))
-        if len(updates) == len(sites) and all(one.extras["feddg-ga/known"] for one in updates):
+        if len(updates) == len(sites) and all(
+            update.extras["feddg-ga/known"] for update in updates
+        ):
             gaps = np.array([update.extras["feddg-ga/gap"] for update in updates], np.float64)
             left = 1 - (server.number - 1) / self.settings.rounds
             shares = adjust(shares, gaps, self.options.step * left)
@@ -61,15 +59,9 @@ class Adjustment(Mean):
         return replace(state, memory=state.memory | {"feddg-ga/shares": shares})
 
 
-class FedDGGA(FedAvg):
-    """FedAvg under the server rule `Adjustment`."""
-
-    name = default_server_rule = "feddg-ga"
-    options: AdjustmentOptions
-    step_cost = 1.2
-
-
-def adjust(shares: Floats, gaps: Floats, step: float) -> Floats:
+def adjust(
+    shares: NDArray[np.float64], gaps: NDArray[np.float64], step: float
+) -> NDArray[np.float64]:
     """The sites' next weights: moved by at most `step` toward large gaps, and summing to 1."""
     centred = gaps - gaps.mean()
     if not step or gaps.min() == gaps.max():
@@ -81,4 +73,4 @@ def adjust(shares: Floats, gaps: Floats, step: float) -> Floats:
 @torch.no_grad()
 def _validation_loss(local: LocalRound) -> Tensor:
     features, labels = local.features("validation")
-    return cross_entropy(local.model.eval().classify(features), labels)
+    return local.model.task.loss(local.model.eval().classify(features), labels)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, one_hot, pad
+from torch.nn.functional import linear, one_hot, pad
 
 from fedcausal_app.common.arrays import join, select
 from fedcausal_app.errors import InputError
@@ -50,8 +50,8 @@ class FedSDR(FedAvg):
         self.shortcut.load_state_dict(select(local.broadcast, "shortcut"), strict=False)
         heads = select(local.broadcast, "heads")
         self.heads = torch.stack([heads[domain] for domain in sorted(heads)])
-        self.own_head = heads[local.domain].clone().requires_grad_()
-        self.discoverer = local.optimizer([*self.shortcut.parameters(), self.own_head])
+        self.domain_head = heads[local.domain].clone().requires_grad_()
+        self.discoverer = local.optimizer([*self.shortcut.parameters(), self.domain_head])
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         options, model = self.options, local.model
@@ -61,14 +61,14 @@ class FedSDR(FedAvg):
             shortcuts = self.shortcut.backbone(images)
             inputs = pad(shortcuts, (0, 1), value=1)
             reward = options.lambda_ * environments_disagreement(inputs @ self.heads.mT)
-            discovery = cross_entropy(self.shortcut.head(shortcuts), labels)
+            discovery = model.task.loss(self.shortcut.head(shortcuts), labels)
             discovery = discovery - reward.clamp(max=options.alpha)
-            fit = cross_entropy(linear(inputs.detach(), self.own_head), labels)
+            fit = model.task.loss(linear(inputs.detach(), self.domain_head), labels)
         local.descend(discovery + fit, self.discoverer)
 
         with local.autocast():
             features = model.backbone(images)
-            loss = cross_entropy(model.head(features), labels)
+            loss = model.task.loss(model.head(features), labels)
         if options.gamma:
             penalty = dependence(features, shortcuts.detach(), labels, len(local.classes))
             loss = loss + options.gamma * penalty
@@ -77,17 +77,19 @@ class FedSDR(FedAvg):
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
         frozen = frozen_names(self.shortcut)
-        changed = {n: one for n, one in self.shortcut.state_dict().items() if n not in frozen}
-        return join({"shortcut": changed}) | {"head": self.own_head}
+        changed = {n: value for n, value in self.shortcut.state_dict().items() if n not in frozen}
+        return join({"shortcut": changed}) | {"head": self.domain_head}
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         heads = {}
         for domain in {server.domains[update.site] for update in updates}:
-            members = [one for one in updates if server.domains[one.site] == domain]
-            own = [replace(one, extras={"head": one.extras["head"]}) for one in members]
-            heads[domain] = self.average(own, "extras")["head"]
+            members = [update for update in updates if server.domains[update.site] == domain]
+            members = [
+                replace(update, extras={"head": update.extras["head"]}) for update in members
+            ]
+            heads[domain] = self.average(members, "extras")["head"]
         shortcut = select(self.average(updates, "extras"), "shortcut")
         broadcast = state.broadcast | join({"shortcut": shortcut, "heads": heads})
         return replace(super().aggregate(state, updates, server), broadcast=broadcast)

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
     from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 
-# Each rule's `module:Class` in this package, and its line in `fedcausal list rules`.
+# Each rule's `module:Class` relative to this package, and its line in `fedcausal list rules`.
 RULES = {
-    "mean": ("rules:Mean", "The weighted mean."),
-    "median": ("robust:Median", "The median of each value."),
-    "trimmed-mean": ("robust:TrimmedMean", "The mean of each value without its extremes."),
-    "fedomg": ("fedomg:Matching", "FedOMG's gradient matching."),
-    "feddg-ga": ("feddg_ga:Adjustment", "FedDG-GA's learnt weights."),
+    "mean": (":Mean", "The weighted mean."),
+    "median": (".robust:Median", "The median of each value."),
+    "trimmed-mean": (".robust:TrimmedMean", "The mean of each value without its extremes."),
+    "fedomg": (".fedomg:Matching", "FedOMG's gradient matching."),
+    "feddg-ga": (".feddg_ga:Adjustment", "FedDG-GA's learnt weights."),
 }
 
 
@@ -32,7 +32,7 @@ def load_rule(name: str) -> type[Mean]:
     """The class of the server rule of this name."""
     if name not in RULES:
         raise unknown("server rule", name, RULES)
-    rule: type[Mean] = import_named("server rule", name, f"{__package__}.{RULES[name][0]}")
+    rule: type[Mean] = import_named("server rule", name, f"{__package__}{RULES[name][0]}")
     return rule
 
 

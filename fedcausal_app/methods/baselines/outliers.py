@@ -1,45 +1,51 @@
-"""FOOGD (Liao et al., NeurIPS 2024): a shared score network models the features' density.
-
-It aligns an image with a restyled view of it, and its length marks outliers.
-"""
+"""Baselines for detecting images that are out of distribution."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods.fedavg import FedAvg
-from fedcausal_app.methods.options import FOOGDOptions
+from fedcausal_app.methods.options import FedLNOptions, FOOGDOptions
 from fedcausal_app.methods.rounds import LocalRound
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
-from fedcausal_app.models.heads import zero_linear
+from fedcausal_app.models.heads import ScoredClassifier, linear_classifier
 
-Score = Callable[[Tensor], Tensor]
+
+class FedLN(FedAvg):
+    """FedAvg on LogitNorm's loss (Wei et al., ICML 2022), which ignores the logits' length."""
+
+    name = "fedln"
+    options: FedLNOptions
+
+    def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
+        # Logits that start at zero would have no direction, and an enormous gradient.
+        return linear_classifier(backbone, len(classes))
+
+    def loss(self, local: LocalRound, images: Tensor, labels: Tensor) -> Tensor:
+        return logit_norm_loss(local.model(images).float(), labels, self.options.temperature)
+
+
+def logit_norm_loss(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """The cross-entropy of logits that are scaled to the length 1 / `temperature`."""
+    return cross_entropy(logits / (temperature * (logits.norm(dim=1, keepdim=True) + 1e-7)), labels)
+
+
+ScoreFunction = Callable[[Tensor], Tensor]
 _NOISE_LEVELS = 100  # evenly spaced in logarithm, from 0.01 to 1
 _LANGEVIN_STEPS = 10
 
 
-class ScoredClassifier(Classifier):
-    """A linear classifier, and a score network on the same features."""
-
-    def __init__(self, backbone: Backbone, classes: int, hidden: int) -> None:
-        width = backbone.width
-        super().__init__(backbone, zero_linear(width, classes))
-        self.score = nn.Sequential(
-            nn.Linear(width, hidden), nn.LayerNorm(hidden), nn.ELU(), nn.Linear(hidden, width)
-        )
-
-    def outlier_scores(self, features: Tensor) -> Tensor:
-        lengths: Tensor = self.score(features).norm(dim=1)
-        return lengths
-
-
 class FOOGD(FedAvg):
-    """Each step trains the classifier on images and restyled copies, then the score network."""
+    """FOOGD (Liao et al., NeurIPS 2024): a shared score network models the features' density.
+
+    It aligns an image with a restyled view of it, and its length marks outliers. Each step trains
+    the classifier on both, then the score network.
+    """
 
     name = "foogd"
     options: FOOGDOptions
@@ -64,7 +70,7 @@ class FOOGD(FedAvg):
         both = torch.cat([images, mix_amplitudes(images, self.styles)])
         with local.autocast():
             features = local.model.backbone(both)
-            loss = cross_entropy(local.model.head(features), labels.repeat(2))
+            loss = local.model.task.loss(local.model.head(features), labels.repeat(2))
         z, restyled = features.float().chunk(2)
         if options.stein:
             loss = loss + options.stein * stein_kernel(z, restyled, self.score).mean()
@@ -87,18 +93,18 @@ def mix_amplitudes(images: Tensor, random: torch.Generator) -> Tensor:
     return mixed.clamp(0, 1)
 
 
-def stein_kernel(first: Tensor, second: Tensor, score: Score) -> Tensor:
+def stein_kernel(first: Tensor, second: Tensor, score: ScoreFunction) -> Tensor:
     """The Stein kernel of every pair, from a Gaussian kernel with the median bandwidth."""
     distances = _squared_distances(first, second)
     s1, s2 = score(first), score(second)
     bandwidth = (distances.detach().median() / math.log(len(first) + 1)).clamp(min=1e-6)
-    own = (s1 * first).sum(dim=1)[:, None] + (s2 * second).sum(dim=1)
-    along = own - s1 @ second.T - first @ s2.T  # (s1 - s2)·(first - second)
+    inner = (s1 * first).sum(dim=1)[:, None] + (s2 * second).sum(dim=1)
+    along = inner - s1 @ second.T - first @ s2.T  # (s1 - s2)·(first - second)
     trace = 2 * first.shape[1] - 4 * distances / bandwidth
     return (-distances / bandwidth).exp() * (s1 @ s2.T + (2 * along + trace) / bandwidth)
 
 
-def denoising_loss(z: Tensor, score: Score, random: torch.Generator) -> Tensor:
+def denoising_loss(z: Tensor, score: ScoreFunction, random: torch.Generator) -> Tensor:
     """The denoising score matching loss, at a random noise level for each row of `z`."""
     levels = torch.randint(_NOISE_LEVELS, (len(z), 1), generator=random, device=z.device)
     sigma = 0.01 ** (levels / (_NOISE_LEVELS - 1))
@@ -107,7 +113,7 @@ def denoising_loss(z: Tensor, score: Score, random: torch.Generator) -> Tensor:
     return error.square().sum(dim=1).mean() / 2
 
 
-def langevin(like: Tensor, score: Score, random: torch.Generator) -> Tensor:
+def langevin(like: Tensor, score: ScoreFunction, random: torch.Generator) -> Tensor:
     """Samples of the score's density, in the shape of `like`, by Langevin dynamics."""
     samples = _normal(like, random)
     for _ in range(_LANGEVIN_STEPS):

@@ -7,11 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcausal_app.common.arrays import Arrays, is_statistic, weighted_mean
-from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import MatchingOptions
 from fedcausal_app.methods.rules import Mean
-
-Floats = NDArray[np.float64]
 
 
 class Matching(Mean):
@@ -23,8 +20,8 @@ class Matching(Mean):
     def combine(
         self, before: Arrays, trained: Sequence[Arrays], weights: Sequence[float]
     ) -> Arrays:
-        def changes(name: str) -> Floats:
-            after = np.stack([one[name].ravel() for one in trained], dtype=np.float64)
+        def changes(name: str) -> NDArray[np.float64]:
+            after = np.stack([site[name].ravel() for site in trained], dtype=np.float64)
             return after - before[name].ravel()
 
         # Running statistics are averaged: a step beyond the sites could make a variance negative.
@@ -41,14 +38,7 @@ class Matching(Mean):
         return combined
 
 
-class FedOMG(FedAvg):
-    """FedAvg under the server rule `Matching`."""
-
-    name = default_server_rule = "fedomg"
-    options: MatchingOptions
-
-
-def matching_mixture(gram: Floats, kappa: float) -> Floats:
+def matching_mixture(gram: NDArray[np.float64], kappa: float) -> NDArray[np.float64]:
     """The step g₀ + κ‖g₀‖·g_λ/‖g_λ‖, as a weight for each update.
 
     `gram` holds the updates' inner products, and g₀ is their mean.
@@ -60,7 +50,7 @@ def matching_mixture(gram: Floats, kappa: float) -> Floats:
         return even
     gram = gram / (even @ gram @ even)  # g₀ now has length 1
 
-    def objective(mix: Floats) -> tuple[float, Floats]:
+    def objective(mix: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         length = np.sqrt(max(mix @ gram @ mix, 1e-18))
         return mix @ gram @ even + kappa * length, gram @ (even + kappa * mix / length)
 

@@ -1,0 +1,1 @@
+"""Published methods to compare with, by family. Each class cites its paper."""

@@ -1,0 +1,3 @@
+"""The package's version, also where Flower runs it from a bundle without installing it."""
+
+VERSION = "0.2.0"
