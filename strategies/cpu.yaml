@@ -1,4 +1,4 @@
-# docs/settings.md explains the rules, and docs/results.md says how these values were chosen.
+# docs/reference.md explains the rules, and docs/results.md says how these values were chosen.
 format: 1
 description: Budgets that take minutes on two cores.
 rules:

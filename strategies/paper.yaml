@@ -1,4 +1,4 @@
-# docs/settings.md explains the rules.
+# docs/reference.md explains the rules.
 format: 1
 description: FedUni's published settings, or CauFed-CLIP's on CLIP, a frozen backbone or a WideResNet.
 rules:

@@ -1,7 +1,7 @@
 """A frozen encoder's linear head, fitted so that each image has a bounded effect.
 
 All that a site sends is a sum over its images, to which one image adds a vector no longer than 1.
-The site's runtime adds the noise. `docs/privacy.md` describes the three sums.
+The site's runtime adds the noise. `docs/security.md` describes the three sums.
 """
 
 import math

@@ -16,7 +16,7 @@ from fedcausal_app.stored.files import damaged, read_json, write_json
 
 LEDGER = "privacy.json"
 _TOLERANCE = 1e-9  # of a budget, for rounding
-# Sites, or images of a class, for each unit of noise. docs/privacy.md has the scores around it.
+# Sites, or images of a class, for each unit of noise. docs/results.md has the scores around it.
 _LEAST_SIGNAL = 10
 
 

@@ -1,4 +1,4 @@
-"""A run's folder. `docs/runs.md` describes the files."""
+"""A run's folder. `docs/reference.md` describes the files."""
 
 import json
 import os

@@ -151,7 +151,7 @@ def test_the_manual_gives_the_same_table():
     words = {"open": OPEN, "summed": SUMMED, "noised": NOISED, "withheld": WITHHELD}
     row = r"^\| `(\w+)` \| ([^|]+) \| [^|]+ \| (\w+) \| (\w+) \|$"
     documented = {}
-    for kind, fields, *rules in re.findall(row, (ROOT / "docs/privacy.md").read_text(), re.M):
+    for kind, fields, *rules in re.findall(row, (ROOT / "docs/security.md").read_text(), re.M):
         for field in re.findall(r"`(\w+)`", fields):
             documented.setdefault(kind, {})[field] = tuple(words[rule] for rule in rules)
     wrappers = (replies.RollCallReply, replies.MaskedReply)
