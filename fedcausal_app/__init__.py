@@ -18,8 +18,8 @@ from fedcausal_app.api import (
     update,
     write_report,
 )
-from fedcausal_app.version import VERSION
 from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.version import VERSION
 
 __version__ = VERSION
 __all__ = [

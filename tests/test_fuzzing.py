@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from fedcausal_app.clients.profile import read_profile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from messages import (
@@ -20,9 +21,7 @@ from support import QUICK, TappedGrid, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import InputError, RunError
-from fedcausal_app.clients.profile import read_profile
 from fedcausal_app.datasets.listing.label_files import read_label_file
-from fedcausal_app.datasets.manifest import read_manifest
 from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.presets import resolve

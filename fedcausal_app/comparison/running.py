@@ -1,6 +1,5 @@
 """A whole comparison: plan it, do the runs that are missing, and keep its tables up to date."""
 
-from fedcausal_app.stored import migrations
 import os
 import time
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.evaluation.tables import html_sentences, html_table, percent
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import locked, read_json
 
 _ADOPTED = "An earlier release did some of these runs, with its own code and defaults."

@@ -15,8 +15,8 @@ from fedcausal_app.evaluation import headline
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.selection import selection_score
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Settings
-from fedcausal_app.stored.files import read_json
 from fedcausal_app.stored import migrations
+from fedcausal_app.stored.files import read_json
 from fedcausal_app.stored.result import RunResult, RunSite, read_result, validation_by_site
 from fedcausal_app.stored.run_folder import read_config, read_rounds
 

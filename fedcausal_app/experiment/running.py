@@ -10,7 +10,6 @@ from flwr.serverapp import Grid
 
 from fedcausal_app.common.events import EventSink, listening, tell
 from fedcausal_app.common.names import without_example
-from fedcausal_app.version import VERSION
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
@@ -31,6 +30,7 @@ from fedcausal_app.stored.files import atomic, write_json
 from fedcausal_app.stored.result import RunResult
 from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
+from fedcausal_app.version import VERSION
 
 
 def run_experiment(

@@ -1,22 +1,21 @@
 """Read the run or model that `start-from` names. None of its code is imported."""
 
-from fedcausal_app.common.arrays import Arrays, sha256
-from typing import Any
-from fedcausal_app.settings.schema import AT_SITES, Settings
-from fedcausal_app.server.federation import Origin
-from fedcausal_app.protocol.replies import SiteInfo
-from fedcausal_app.common.names import spellings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from fedcausal_app.common.arrays import Arrays, sha256
 from fedcausal_app.common.events import tell
-from fedcausal_app.common.names import name_key
+from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.datasets.checks.seen import SEEN, find_seen, inherit_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.experiment import checkpoint
 from fedcausal_app.inference import model_files
+from fedcausal_app.protocol.replies import SiteInfo
+from fedcausal_app.server.federation import Origin
 from fedcausal_app.server.warm_start import WarmStart
+from fedcausal_app.settings.schema import AT_SITES, Settings
 from fedcausal_app.stored.result import read_result
 
 UNRECORDED = "an earlier model's sites"

@@ -1,6 +1,5 @@
 """Write a copy of a model that is calibrated to one site."""
 
-from fedcausal_app.inference.model_spec import ReaderSpec
 import os
 import shutil
 import tempfile
@@ -16,6 +15,7 @@ from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.model_spec import ReaderSpec
 from fedcausal_app.inference.recalibration import (
     assign_roles,
     check_count,

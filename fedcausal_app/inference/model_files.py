@@ -27,9 +27,9 @@ from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.stored import migrations
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
 from fedcausal_app.stored.files import damaged, read_json, write_json
-from fedcausal_app.stored import migrations
 from fedcausal_app.stored.migrations import CHANGED, MODEL_FORMAT, model_checksum
 
 

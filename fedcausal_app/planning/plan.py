@@ -65,11 +65,14 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
     if settings.backbone == OWN:
         return replace(plan, preprocessing=Preprocessing(settings.image_size or 1)), None
     named = settings.backbone, settings.image_size, settings.pretrained
-    part = {"image_tower_only": plan.image_tower_only}
+    alone = plan.image_tower_only
     has_encoder = settings.frozen or settings.is_tuned or plan.vets_interventions
-    encoder = describe_encoder(*named, **part) if has_encoder else None
+    encoder = describe_encoder(*named, image_tower_only=alone) if has_encoder else None
     with seeded(derive_seed(settings.seed, "backbone")):
-        backbone = backbone_over(encoder, settings) if encoder else build_backbone(*named, **part)
+        if encoder:
+            backbone = backbone_over(encoder, settings)
+        else:
+            backbone = build_backbone(*named, image_tower_only=alone)
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""

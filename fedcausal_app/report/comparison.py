@@ -19,8 +19,8 @@ from fedcausal_app.report.run import (
     fact_to_compare,
     weakest_facts,
 )
-from fedcausal_app.stored.files import damaged, read_json
 from fedcausal_app.stored import migrations
+from fedcausal_app.stored.files import damaged, read_json
 
 
 def comparison_page(folder: Path) -> Page:

@@ -19,7 +19,6 @@ from pydantic import (
 )
 
 from fedcausal_app.common.names import spellings
-from fedcausal_app.common.preprocessing import Fit
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings import families
 from fedcausal_app.settings.layout import checked_layout

@@ -252,9 +252,7 @@ def _head(method: str, options: Mapping[str, Any]) -> Content:
     return head("linear")
 
 
-def _views(
-    options: Mapping[str, Any], settings: Mapping[str, Any], without_image: int
-) -> Content:
+def _views(options: Mapping[str, Any], settings: Mapping[str, Any], without_image: int) -> Content:
     names = (name.partition(":") for name in settings.get("interventions", []))
     strengths = [(name, float(s or 1)) for name, _, s in names if name not in ("none", "recolour")]
     with_image = settings.get("average-views") or 0

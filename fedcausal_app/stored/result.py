@@ -6,8 +6,8 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import DamagedFileError
-from fedcausal_app.stored.files import damaged, read_json, set_aside
 from fedcausal_app.stored import migrations
+from fedcausal_app.stored.files import damaged, read_json, set_aside
 
 
 class ModelScores(TypedDict):

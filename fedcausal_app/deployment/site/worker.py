@@ -29,8 +29,8 @@ from fedcausal_app.common.names import counted
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets import SiteData
 from fedcausal_app.datasets.checks.classes import unknown_labels
-from fedcausal_app.datasets.splits.sites import OneSite
 from fedcausal_app.datasets.checks.seen import SEEN
+from fedcausal_app.datasets.splits.sites import OneSite
 from fedcausal_app.deployment.site.models import folder_of_model, keep_model
 from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, find_folder, read_profile
 from fedcausal_app.deployment.site.relay import Progress, receive, send
@@ -68,8 +68,7 @@ class _DeployedRuntime(SiteRuntime):
 
     def score_model(self) -> None:
         """Score the model that has arrived on the site's held-out images. None of this leaves."""
-        from fedcausal_app.experiment.reports import report_at_site
-        from fedcausal_app.experiment.reports import report_quietly
+        from fedcausal_app.experiment.reports import report_at_site, report_quietly
         from fedcausal_app.inference.model_files import read_as_at_site
 
         assert isinstance(self.data, OneSite)
