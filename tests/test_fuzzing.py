@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from fedcausal_app.clients.profile import read_profile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from messages import (

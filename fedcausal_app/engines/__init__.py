@@ -125,7 +125,15 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets.splits.domains import DomainData
 
     with listening(report):  # opening a dataset card may download its data
-        data = open_data(settings)
+        try:
+            data = open_data(settings)
+        except InputError as error:
+            if not resume:
+                raise
+            from fedcausal_app.experiment.checkpoint import load_origin
+
+            caveat = load_origin(Path(settings.out, "checkpoint")).caveat
+            raise InputError(f"{error} {caveat}".strip()) from error
         if not resume and isinstance(data, DomainData) and data.class_faults:
             raise data.class_faults[0]  # the roll call would too, but only after Ray has started
         from fedcausal_app.clients.encoding_time import announce_encoding  # imports torch

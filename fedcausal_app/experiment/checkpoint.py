@@ -44,7 +44,9 @@ _RECORDS, _SCORES = TypeAdapter(list[_Record]), TypeAdapter(_Scores)
 
 def save_origin(folder: Path, origin: Origin) -> None:
     """Write `run.json`: what a resumed run must find unchanged."""
-    content = TypeAdapter(Origin).dump_python(origin, exclude={"caveat", "approved"})
+    content = TypeAdapter(Origin).dump_python(
+        origin, exclude={"preprocessing", "caveat", "approved"}
+    )
     write_json(folder / "run.json", {"format": migrations.ORIGIN_FORMAT, **content})
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from fedcausal_app.common.names import folder_name
 from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.inference.model_files import read_description
 from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.server.federation import Origin
@@ -85,6 +86,9 @@ def as_planned(asked: Settings, origin: Origin) -> tuple[Settings, Origin]:
         if key in given and _spelling(given[key]) != _spelling(planned.get(key))
     }
     settings = Settings.from_flat(planned | changes)
+    with suppress(InputError):  # it has no model yet, or one that will be written again
+        spec = read_description(Path(asked.out, "model", "model.json"))
+        origin = replace(origin, preprocessing=spec.preprocessing)
     return settings, replace(origin, given=origin.given and origin.given | changes)
 
 

@@ -64,7 +64,9 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
     settings = plan.settings
     if settings.backbone == OWN:
         return replace(plan, preprocessing=Preprocessing(settings.image_size or 1)), None
-    named = settings.backbone, settings.image_size, settings.pretrained
+    is_known = plan.preprocessing != _SMALLEST
+    size = replace(plan.preprocessing, fit="own") if is_known else settings.image_size
+    named = settings.backbone, size, settings.pretrained
     alone = plan.image_tower_only
     has_encoder = settings.frozen or settings.is_tuned or plan.vets_interventions
     encoder = describe_encoder(*named, image_tower_only=alone) if has_encoder else None
@@ -76,7 +78,8 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
     has_files = "local-dir:" in settings.backbone or settings.pretrained
     is_pinned = has_files and is_published(settings.backbone)
     pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
-    preprocessing = replace(backbone.preprocessing, fit=settings.fit)
+    fit = plan.preprocessing.fit if is_known else settings.fit
+    preprocessing = replace(backbone.preprocessing, fit=fit)
     described = replace(plan, preprocessing=preprocessing, encoder=encoder, weights_sha256=pin)
     return described, backbone
 

@@ -9,6 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings
+from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, describe_differences
 from fedcausal_app.datasets.checks.classes import unknown_labels
 from fedcausal_app.datasets.records import IGNORE
@@ -36,6 +37,7 @@ class Origin:
     settings: dict[str, Any] = field(default_factory=dict)  # those of its plan
     inherited: list[str] = field(default_factory=list)  # whose data is in `start-from`
     image_tower_only: bool = False  # of its plan
+    preprocessing: Preprocessing | None = None  # of its model, if it has one yet
     caveat: str = ""  # for whoever resumes it
     approved: dict[str, Any] = field(default_factory=dict)  # `Plan.asked`, of a run beside it
 

@@ -86,6 +86,7 @@ def _stored_plan(settings: Settings, origin: Origin, survey: Survey) -> Plan:
         settings = settings.model_copy(update={"classes": tuple(names.values())})
     return Plan(
         registry.create(settings).settings,
+        preprocessing=origin.preprocessing or Plan.preprocessing,
         scales=_source_scales(settings, sites),
         asked=origin.approved or approvable(settings) if survey.is_deployed else {},
         reasons=tuple(origin.reasons),

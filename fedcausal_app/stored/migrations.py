@@ -16,7 +16,7 @@ SETTINGS_FORMAT = ORIGIN_FORMAT = 2  # of config.yaml and requested.yaml; of che
 
 _CAVEAT = (
     "An earlier release began this run. It goes on with today's code, which may list and read "
-    "some images in another way."
+    "some images in another way. If that stops it, give its folder to a new run as 'start-from'."
 )
 
 

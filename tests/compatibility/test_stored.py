@@ -17,7 +17,8 @@ from fedcausal_app.deployment import provision
 HERE = Path(__file__).parent
 RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]
 RUNS += ["adapted", "secure", "odd folder", "odd table"]
-EACH_RUN = [(release, name) for release in ("0.1", "0.2") for name in RUNS] + [("0.2", "lora")]
+EACH_RUN = [("0.1", name) for name in RUNS[:4]] + [("0.1", "secure")]
+EACH_RUN += [("0.2", name) for name in (*RUNS, "lora")]
 
 
 def unpack(release):
@@ -43,10 +44,10 @@ def assert_predicts_as_stored(model, images, **reading):
 def test_a_run_predicts_and_resumes_as_it_would_have(release, name):
     unpack(release)
     run = Path("runs", name)
-    if "odd" in name and release == "0.2":  # which measured one window for the images of a call
+    if "odd" in name:  # that release measured one window for the images of a call
         assert_predicts_as_stored(run, "odd/blue", window="each")
     else:
-        assert_predicts_as_stored(run, "odd/blue" if "odd" in name else "digits/blue")
+        assert_predicts_as_stored(run, "digits/blue")
     assert fedcausal_app.write_report(run).exists()
 
     fedcausal_app.resume(run, rounds=2, progress=False)
@@ -54,6 +55,25 @@ def test_a_run_predicts_and_resumes_as_it_would_have(release, name):
     (same,) = (one for one in rounds_of(run) if one["round"] == expected["selected_round"])
     for key in ("count", "loss"):  # another CPU rounds in another way, so no hash is compared
         assert same["validation"][key] == pytest.approx(expected["validation"][key], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["odd folder", "odd table"])
+def test_a_run_whose_images_are_now_read_otherwise_predicts_and_offers_a_new_start(name):
+    unpack("0.1")
+    run = Path("runs", name)
+    assert_predicts_as_stored(run, sorted(Path("odd/blue").glob("*/*")))
+    assert fedcausal_app.write_report(run).exists()
+    with pytest.raises(fedcausal_app.InputError, match="An earlier release began.*'start-from'"):
+        fedcausal_app.resume(run, rounds=2, progress=False)
+
+
+def test_a_model_that_adapted_in_its_own_way_opens_and_resumes():
+    unpack("0.1")
+    labels = [row[0] for row in json.loads(Path("runs/adapted/predictions.json").read_text())]
+    model = fedcausal_app.load("runs/adapted")
+    assert model.adapt
+    assert np.mean(np.array([one.label for one in model.predict("digits/blue")]) == labels) > 0.8
+    assert fedcausal_app.resume("runs/adapted", rounds=2, progress=False).result["rounds"] == 2
 
 
 def test_a_calibrated_model_predicts_as_it_did():

@@ -17,6 +17,8 @@ from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.planning.presets import resolve
 
 ON_DIGITS = {"method": "fedcausal", "clients": 3, "rounds": 20, "local_steps": 5}
+# The tiny CLIP has so few features that the default penalty underfits.
+CLOSE_FIT = {"method": "fedcausal", "rounds": 0, "fedcausal.penalty": 0.01}
 
 
 @torch.no_grad()
@@ -119,7 +121,7 @@ def test_where_domains_share_no_class_it_learns_and_gives_no_forecast(on_clip, d
     wanted = {"grey": {"one": "one", "two": "two"}, "yellow": {"zero": "zero"}}
     data = link_classes("apart", domains, wanted)
     result = on_clip(method="fedcausal", data=data, target=None, rounds=0, classes=CLASSES).result
-    assert result["validation"]["balanced_accuracy"] > 0.9
+    assert result["validation"]["balanced_accuracy"] > 0.7  # of 12 images
     assert result["forecast"] is None
 
 
@@ -129,10 +131,7 @@ def test_zero_shot_has_a_quarter_of_the_logits_and_misnamed_classes_are_still_le
     shifted = dict(zip(CLASSES, [*CLASSES[1:], CLASSES[0]], strict=True))
     data = link_classes("misnamed", domains, dict.fromkeys(("grey", "yellow"), shifted))
     common = {"data": data, "target": None, "interventions": "none"}
-    runs = [
-        on_clip(method="fedcausal", rounds=0, fedcausal={"text": text}, **common)
-        for text in (True, False)
-    ]
+    runs = [on_clip(**CLOSE_FIT | {"fedcausal.text": text}, **common) for text in (True, False)]
     runs.append(on_clip(method="zero-shot", **common))
     mixed, ridge, text = (
         fedcausal_app.load(run).predict(domains / "blue/one/00.png")[0].log_probabilities

@@ -17,6 +17,9 @@ from fedcausal_app.planning.planner import make_plan
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.planning.survey import Survey
 
+# The tiny CLIP barely sees these labels, so the default penalty would shrink them away.
+FAINT = {"method": "fedcausal", "tune": "lora", "rounds": 4, "fedcausal": {"penalty": 0.01}}
+
 
 def families_of(run):
     return {name.partition(":")[0]: name for name in run.result["interventions"]}
@@ -35,11 +38,11 @@ def relabelled(domains, classes):
 
 def test_where_orientation_is_the_label_it_survives(on_clip, domains):
     classes = {"plain": lambda x: x, "mirrored": ImageOps.mirror, "upside": lambda x: x.rotate(180)}
-    run = on_clip(method="fedcausal", data=relabelled(domains, classes), tune="lora", rounds=4)
+    run = on_clip(data=relabelled(domains, classes), **FAINT)
     assert "mirror" not in families_of(run)
     assert families_of(run).get("rotation") != "rotation"
     assert "gamma" in families_of(run)
-    assert run.result["tests"]["blue"]["accuracy"] > 0.8
+    assert run.result["tests"]["blue"]["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("depth", [0.05, 0.15])
@@ -48,13 +51,13 @@ def test_where_colour_is_the_label_it_survives(on_clip, domains, depth):
         return lambda x: Image.fromarray(((60 + 0.7 * np.asarray(x)) * gains).astype(np.uint8))
 
     classes = {"warm": tint(1, 1 - depth, 1 - 2 * depth), "cold": tint(1 - 2 * depth, 1 - depth, 1)}
-    run = on_clip(method="fedcausal", data=relabelled(domains, classes), tune="lora", rounds=4)
+    run = on_clip(data=relabelled(domains, classes), **FAINT)
     assert families_of(run).get("stain") != "stain"
     if depth == 0.05:
         assert "sees too little of the label" in run.result["decisions"][0]
     else:
         assert "blur" in families_of(run)
-        assert run.result["tests"]["blue"]["accuracy"] > 0.75
+        assert run.result["tests"]["blue"]["accuracy"] >= 0.9
 
 
 def test_one_class_that_a_change_destroys_is_enough_to_refuse_it():
@@ -95,7 +98,7 @@ def test_it_chooses_lora_says_why_and_its_stored_settings_repeat_the_run(on_clip
         assert text in output
         assert text in page
     forecast = run.result["forecast"]["score"]
-    assert 0.5 < forecast < run.result["validation"]["balanced_accuracy"]
+    assert 0.5 < forecast < 0.95  # a left-out source cannot foresee the wrong labels
     assert f"At a new site, expect about {forecast:.0%}" in output
     assert "Forecast for a new site" in page
 
