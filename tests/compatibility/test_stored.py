@@ -63,7 +63,7 @@ def test_a_run_whose_images_are_now_read_otherwise_predicts_and_offers_a_new_sta
     run = Path("runs", name)
     assert_predicts_as_stored(run, sorted(Path("odd/blue").glob("*/*")))
     assert fedcausal_app.write_report(run).exists()
-    with pytest.raises(fedcausal_app.InputError, match="An earlier release began.*'start-from'"):
+    with pytest.raises(fedcausal_app.InputError, match=r"An earlier release began.*'start-from'"):
         fedcausal_app.resume(run, rounds=2, progress=False)
 
 
