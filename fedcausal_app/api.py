@@ -13,7 +13,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import check_not_input, free_path, user_path
 
 if TYPE_CHECKING:
-    from fedcausal_app.comparison.running import Comparison
+    from fedcausal_app.comparison.comparer import Comparison
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.inference.drift import Drift
     from fedcausal_app.inference.model import Model
@@ -25,10 +25,17 @@ def run(
 ) -> Run:
     """Train, select and test, as `fedcausal run` does.
 
-    Each keyword is a setting, with `_` for `-`. A method's own go in a dict:
-    `run(method="feduni", data="images", target="sketch", batch_size=16, feduni={"beta": 0.5})`.
-    `data` may also be a dataset of (image, label), or a dict of one for each site.
-    Raises `InputError` for bad input, before any training, and `RunError` if the run fails.
+    Args:
+        dry_run: Only print the plan and its reasons.
+        progress: Print the plan, the progress and the result.
+        trust_code: Let a stored `config` name a method in its own run's folder.
+        settings: Any setting, with `_` for `-`, as in `batch_size=16`. A method's own go in a dict,
+            as in `feduni={"beta": 0.5}`. `data` may also be a dataset of (image, label), or a dict
+            of one for each site.
+
+    Raises:
+        InputError: For bad input, before any training.
+        RunError: If the run fails.
     """
     from fedcausal_app.planning.presets import resolve
 
@@ -46,7 +53,10 @@ def run(
 def resume(
     run: str | os.PathLike[str], *, progress: bool = True, trust_code: bool = False, **changes: Any
 ) -> Run:
-    """Go on with a stopped run, as `fedcausal resume` does. `rounds=` extends it."""
+    """Go on with a stopped run, as `fedcausal resume` does.
+
+    `run` is its folder. `changes` are settings that leave its course alone, or more `rounds`.
+    """
     from fedcausal_app.engines import resume_run
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.settings.layers import gather
@@ -68,7 +78,16 @@ def update(
     trust_code: bool = False,
     **changes: Any,
 ) -> Run:
-    """Write a new run that sites have joined or left, as `fedcausal update` does."""
+    """Write a new run that sites have joined or left, as `fedcausal update` does.
+
+    Args:
+        run: The old run's folder, which stays as it is.
+        out: The new run's folder.
+        add: The names of sites that join.
+        remove: The names of sites whose data must not be in the new model.
+        reveal: Allow one site alone to change a secure run, which shows the server its sums.
+        changes: Settings that differ from the old run's.
+    """
     from fedcausal_app.settings.layers import gather
     from fedcausal_app.settings.schema import split_commas
 
@@ -111,10 +130,20 @@ def compare(
     trust_code: bool = False,
     **settings: Any,
 ) -> Comparison:
-    """Compare methods, as `fedcausal compare` does. Other keywords are settings of every run.
+    """Compare methods, as `fedcausal compare` does. A run that fails is counted in `failed`.
 
-    `compare(methods=["fedavg", "feduni"], data="images", target="each", grid={"lr": [1e-3, 1e-2]})`
-    A run that fails raises nothing: the result counts it in `failed`.
+    Args:
+        methods: The table's rows, such as `["fedavg", "feduni"]`.
+        target: The sites to hold out in turn, or `each`.
+        seeds: The seeds of each row.
+        grid: Values to tune on source validation, such as `{"lr": [1e-3, 1e-2]}`.
+        sweep: Values that each get a row, in the same form.
+        tune_on: Whether the grid runs on the `first-seed` or on `all-seeds`.
+        recipe: A shipped recipe's name, or a YAML file. The other arguments override it.
+        out: The comparison's folder. Runs that are in it already are not done again.
+        jobs: How many runs to do at once.
+        dry_run: Only print the runs and their expected time.
+        settings: Those of every run, as for `run`.
     """
     from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
     from fedcausal_app.settings import new_run_folder
@@ -132,7 +161,7 @@ def compare(
     recipes = read_recipes(os.fspath(recipe)) if recipe else [Recipe()]
     folder = Path(os.path.abspath(user_path(out or of_one_run["out"] or new_run_folder("compare"))))
 
-    from fedcausal_app.comparison.running import Comparer, Comparison
+    from fedcausal_app.comparison.comparer import Comparer, Comparison
 
     with _progress(progress) as report:
         with listening(report):
@@ -224,10 +253,12 @@ def load(
 ) -> Model:
     """Load the model of a finished run, from the run's folder or from its `model/`.
 
-    With `adapt`, each call of `predict` adapts to the images that it is given; unset, the run's
-    setting holds. `backbone` names the same encoder in another place. `trust_code` lets it
-    import a method from its own folder. Other keywords say how images are found and read, such
-    as `window` and `columns`.
+    Args:
+        device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
+        adapt: Whether each call of `predict` adapts to its images. Unset: as in the run.
+        backbone: The same encoder in another place, such as `hf:local-dir:PATH`.
+        trust_code: Allow importing a user's method from the model's own folder.
+        settings: How images are found and read, such as `window`, `labels` and `columns`.
     """
     from fedcausal_app.inference.model import Model
 
@@ -243,7 +274,10 @@ def evaluate(
     trust_code: bool = False,
     **settings: Any,
 ) -> Evaluation:
-    """Score a model on labelled images, and return what `fedcausal evaluate --json` prints."""
+    """Score a model on labelled images, and return what `fedcausal evaluate --json` prints.
+
+    `data` is a `<class>/<image>` folder, a label file or a dataset. The rest are as for `load`.
+    """
     return load(model, device, adapt, backbone, trust_code, **settings).evaluate(data)
 
 
@@ -262,7 +296,17 @@ def calibrate(
     trust_code: bool = False,
     **settings: Any,
 ) -> Model:
-    """Fit a copy of a model to a new site's labelled images, as `fedcausal calibrate` does."""
+    """Fit a copy of a model to a new site's labelled images, as `fedcausal calibrate` does.
+
+    Args:
+        data: The site's images, as for `evaluate`. The model must not have trained on them.
+        out: A new folder for the copy.
+        positive: The class that `sensitivity` is about.
+        sensitivity: The share of that class's images to find, at least.
+        confidence: The probability with which that holds.
+        coverage: The share of images whose `set` is to hold their true class.
+        seed: Splits the images between fitting and thresholds. The rest are as for `load`.
+    """
     from fedcausal_app.inference.goals import Goals
 
     goals = Goals.parse(
@@ -286,7 +330,10 @@ def monitor(
     trust_code: bool = False,
     **settings: Any,
 ) -> Drift:
-    """Test unlabelled images for drift, and return what `fedcausal monitor --json` prints."""
+    """Test unlabelled images for drift, and return what `fedcausal monitor --json` prints.
+
+    `images` are as for `Model.predict`, and the rest as for `load`.
+    """
     from fedcausal_app.inference.drift import find_drift
 
     return find_drift(load(model, device, False, backbone, trust_code, **settings), images)
@@ -302,7 +349,10 @@ def serve(
     trust_code: bool = False,
     **settings: Any,
 ) -> None:
-    """Serve a model over HTTP until the process is interrupted, as `fedcausal serve` does."""
+    """Serve a model over HTTP until the process is interrupted, as `fedcausal serve` does.
+
+    `token` is the bearer token that clients must send. The arguments after it are as for `load`.
+    """
     from fedcausal_app.inference.serving import server
 
     loader = partial(load, model, device, None, backbone, trust_code, **settings)
@@ -316,7 +366,7 @@ def export(
     backbone: str | None = None,
     trust_code: bool = False,
 ) -> Path:
-    """Write a model as ONNX, as `fedcausal export` does."""
+    """Write a model as the ONNX file `out`, as `fedcausal export` does. `overwrite` replaces it."""
     path = free_path(out, overwrite)
     from fedcausal_app.inference.export import export_onnx
 
@@ -334,7 +384,14 @@ def write_report(
     pictures: bool = False,
     **settings: Any,
 ) -> Path:
-    """Write the report of a run or a comparison, as `fedcausal report` does."""
+    """Write the report of a run or a comparison, as `fedcausal report` does.
+
+    Args:
+        out: The page's path. Unset: `report.html` in the folder.
+        images: Labelled images. The page is then of the folder's model on those.
+        baseline: Another run, to set beside this one.
+        pictures: Show some of the run's images. The rest are as for `load`.
+    """
     from fedcausal_app.experiment.reports import report_on
 
     page, site_images, other = (

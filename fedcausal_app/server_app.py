@@ -13,10 +13,10 @@ from fedcausal_app.clients.encoding_time import announce_encoding
 from fedcausal_app.common.events import listening
 from fedcausal_app.errors import InputError
 from fedcausal_app.experiment.census import take_census
+from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
 from fedcausal_app.experiment.progress import server_reporting
-from fedcausal_app.experiment.resuming import check_not_revoked, stored_settings
-from fedcausal_app.experiment.running import report_plan, run_experiment
-from fedcausal_app.experiment.updating import updated_settings
+from fedcausal_app.experiment.resume import check_not_revoked, stored_settings
+from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.planning.presets import resolve, with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather

@@ -14,8 +14,8 @@ from fedcausal_app.cli import (
     deployment,
     inference,
     inspection,
+    runs,
     site,
-    training,
 )
 from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError, RunError, describe_os_error
@@ -28,12 +28,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(training.run)
-app.command()(training.resume)
-app.command()(training.update)
+app.command()(runs.run)
+app.command()(runs.resume)
+app.command()(runs.update)
 app.command()(comparison.compare)
-app.command()(training.demo)
-app.command()(training.new)
+app.command()(runs.demo)
+app.command()(runs.new)
 app.command()(inference.predict)
 app.command()(inference.evaluate)
 app.command()(inference.calibrate)

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from fedcausal_app.common.hardware import autocast, choose_device, choose_precision, using_threads
-from fedcausal_app.comparison.survey import DataListing
+from fedcausal_app.comparison.listing import DataListing
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.comparison.folders import RunFolders
+from fedcausal_app.comparison.listing import DataListing
 from fedcausal_app.comparison.recipe import Recipe
-from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.presets import resolve

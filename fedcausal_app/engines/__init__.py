@@ -63,7 +63,7 @@ def resume_run(
     folder: Path, changes: dict[str, Any], report: EventSink, trust_code: bool = False
 ) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
-    from fedcausal_app.experiment.resuming import check_resumable, finished_result, stored_settings
+    from fedcausal_app.experiment.resume import check_resumable, finished_result, stored_settings
 
     if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
         connection = find_connection(changes["engine"])
@@ -103,7 +103,7 @@ def update_run(
                 connection, update | {"trust_code": trust_code, "reveal": reveal}, report
             )
         return
-    from fedcausal_app.experiment.updating import updated_settings
+    from fedcausal_app.experiment.update import updated_settings
 
     with listening(report):
         settings = updated_settings(folder, add, remove, changes, trust_code, reveal)
@@ -115,7 +115,7 @@ def _write_missing_report(settings: Settings) -> None:
     page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
     is_current = page.exists() and page.stat().st_mtime >= result.stat().st_mtime
     if settings.report and not is_current:
-        from fedcausal_app.experiment.running import write_report
+        from fedcausal_app.experiment.lifecycle import write_report
 
         write_report(settings)
 
@@ -141,7 +141,7 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
 
         registry.create(settings).check_backbone()
         if settings.start_from and not resume:
-            from fedcausal_app.experiment.starting import trained_on
+            from fedcausal_app.experiment.start_from import trained_on
 
             trained_on(Path(settings.start_from))
         announce_encoding([settings])

@@ -6,7 +6,7 @@ from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid
 from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.common.events import EventSink
-from fedcausal_app.experiment.running import report_plan, run_experiment
+from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
 from fedcausal_app.settings import Settings
 
 

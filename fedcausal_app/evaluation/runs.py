@@ -136,7 +136,8 @@ def read_run(folder: Path) -> StoredRun:
     result = read_result(folder) if (folder / "result.json").exists() else None
     records = read_rounds(folder) if (folder / "rounds.jsonl").exists() else []
     if not result or result["rounds"] != settings.rounds:  # or it is being extended
-        origin = read_json(path) if (path := folder / "checkpoint/run.json").exists() else {}
+        path = folder / "checkpoint" / "run.json"
+        origin = read_json(path, migrations.ORIGIN_FORMAT) if path.exists() else {}
         return StoredRun(folder, settings, records, origin.get("sites", {}))
     analysis: dict[str, Any] = {"validation": None, "tests": {}}
     if (path := folder / "analysis.json").exists():

@@ -3,10 +3,6 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fedcausal_app.datasets.types import Indices
 from fedcausal_app.evaluation.metrics import COUNTS, RECALL, Metrics
 
 # For each value of `select-by`, its score in words.
@@ -51,19 +47,6 @@ def selection_score(metrics: Metrics, by: str) -> float:
     if by == "auc" and "auc" in metrics:
         return float(metrics["auc"])
     return float(metrics["balanced_accuracy"])
-
-
-def image_weights(
-    labels: Indices, minority: NDArray[np.bool_] | None, by: str
-) -> NDArray[np.float64]:
-    """Each image's weight in the score that `by` names. `auc` takes the balanced weights."""
-    even = np.full(len(labels), 1 / len(labels))
-    if by == "minority" and minority is not None and minority.any():
-        return np.asarray((even + minority / minority.sum()) / 2)
-    if by in ("accuracy", "minority"):
-        return even
-    counts = np.bincount(labels)
-    return np.asarray(1 / (counts[labels] * np.count_nonzero(counts)))
 
 
 def rank(metrics: Metrics, by: str = "accuracy") -> tuple[float, float]:

@@ -8,7 +8,7 @@ from fedcausal_app.common.events import Event, EventSink
 from fedcausal_app.common.names import folder_name
 from fedcausal_app.evaluation.metrics import COUNTS, Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
-from fedcausal_app.experiment.resuming import finished_result
+from fedcausal_app.experiment.resume import finished_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import json_sha256
 from fedcausal_app.stored.result import read_result

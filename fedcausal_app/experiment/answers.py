@@ -1,6 +1,7 @@
 """Which images a simulated run's model got right. A comparison's intervals are made from this."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fedcausal_app.clients.simulated import simulated_runtime
@@ -8,7 +9,8 @@ from fedcausal_app.common.arrays import Arrays, join, select
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.intervals import Answers
 from fedcausal_app.experiment.checkpoint import load_origin
-from fedcausal_app.experiment.resuming import stored_settings
+from fedcausal_app.experiment.resume import stored_settings
+from fedcausal_app.inference.model_files import read_description
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
@@ -39,9 +41,10 @@ def _predict(folder: Path, classes: list[str]) -> dict[Scored, Answers]:
     settings = stored_settings(folder, {})
     settings = settings.model_copy(update={"method": settings.algorithm})  # unpools the sources
     origin = load_origin(folder / "checkpoint")
-    runtime = simulated_runtime(
-        with_backbone(Plan(registry.create(settings).settings, origin.run_id or ""))[0]
-    )
+    spec = read_description(folder / "model" / "model.json")
+    plan = Plan(registry.create(settings).settings, origin.run_id or "", spec.preprocessing)
+    plan = replace(plan, image_tower_only=spec.image_tower_only)
+    runtime = simulated_runtime(with_backbone(plan)[0])
     weights = read_arrays(folder / "model" / "model.safetensors")
 
     def predict(site: str) -> dict[str, Answers]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.preprocessing import Preprocessing
@@ -18,6 +19,8 @@ from fedcausal_app.models.libraries.hub import at_revision, revision_of
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.models.views import Mix
 from fedcausal_app.stored.files import cache_folder, json_sha256, read_json, write_json
+
+_VERSION = 2  # of the cached descriptions
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Encoder:
     width: int
     preprocessing: Preprocessing
     image_tower_only: bool = False  # see `find_network`
+    flops: float = 0.0  # for one image
     revision: str = ""  # ORG/NAME@COMMIT, if its files came from the hub
 
     @classmethod
@@ -90,14 +94,15 @@ def describe_encoder(
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, image_tower_only)
         identity = *_identify(name, pretrained, backbone), _probe(backbone), backbone.width
-        return Encoder(name, pretrained, *identity, backbone.preprocessing, image_tower_only)
+        facts = backbone.preprocessing, image_tower_only, _count_flops(backbone)
+        return Encoder(name, pretrained, *identity, *facts)
 
     if not (pretrained and is_published(name)):
         return describe()
     network = find_network(name)
     revision = "" if network.folder else revision_of(network.files())
     key = json_sha256(
-        [name, str(size), image_tower_only, network.identify(), software_behind(name)]
+        [_VERSION, name, str(size), image_tower_only, network.identify(), software_behind(name)]
     )
     path = cache_folder() / "encoders" / f"{key}.json"
     with suppress(InputError, KeyError, TypeError):  # absent or damaged
@@ -129,3 +134,11 @@ def _probe(backbone: Backbone) -> list[float]:
     size = backbone.preprocessing.size
     stripes = (torch.arange(3 * size**2) % 251 / 250).view(1, 3, size, size)
     return [float(part.sum()) for part in backbone.eval()(stripes)[0].chunk(16)]
+
+
+@torch.no_grad()
+def _count_flops(backbone: Backbone) -> float:
+    size = backbone.preprocessing.size
+    with FlopCounterMode(display=False) as counter:
+        backbone.eval()(torch.zeros(1, 3, size, size))
+    return float(counter.get_total_flops())

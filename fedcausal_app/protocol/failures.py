@@ -42,7 +42,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(one_line(error)))
 
 
-def discreet(error: Exception) -> Error:
+def redacted_error(error: Exception) -> Error:
     """Log the error at a site, and give the server only its kind. Its text may name a patient."""
     packed = pack_error(error)
     logging.getLogger("flwr").error("%s", packed.reason)

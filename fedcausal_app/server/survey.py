@@ -4,9 +4,7 @@ import uuid
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-import torch
 from flwr.serverapp import Grid
-from torch.utils.flop_counter import FlopCounterMode
 
 from fedcausal_app._flower.grids import is_remote
 from fedcausal_app.common.arrays import Arrays, total
@@ -18,7 +16,6 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.methods import closed_form, registry, vetoes
 from fedcausal_app.methods.rounds import ServerState, Shapes
 from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.frozen import Encoder
 from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.planning.planner import approvable, make_plan, tuning_is_open
 from fedcausal_app.planning.survey import Survey, images_to_probe, surviving_strengths
@@ -110,20 +107,12 @@ def _completed(
         survey = replace(survey, new_classes=tuple(start.new_among(federation.classes)))
     if plan.encoder and plan.is_draft and tuning_is_open(plan.settings):
         devices = frozenset(sites[name].device.partition(":")[0] for name in federation.sources)
-        images, flops = sum(federation.class_counts), _flops(plan.encoder)
+        images, flops = sum(federation.class_counts), plan.encoder.flops
         survey = replace(survey, training_images=images, devices=devices, encoder_flops=flops)
     if plan.vets_interventions:
         emit({"event": "status", "text": "Vetting the interventions"})
         survey = replace(survey, strengths=_vet_interventions(grid, federation))
     return survey
-
-
-@torch.no_grad()
-def _flops(encoder: Encoder) -> float:
-    network, size = encoder.load(), encoder.preprocessing.size
-    with FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, 3, size, size))
-    return float(counter.get_total_flops())
 
 
 def _vet_interventions(grid: Grid, federation: Federation) -> dict[str, float]:

@@ -101,15 +101,16 @@ def test_bad_input_gets_one_line_and_status_2(cli, domains, trained, arguments, 
 def test_every_flag_of_run_is_a_setting():
     options = typer.main.get_command(app).commands["run"].params
     flags = {option.name.replace("_", "-") for option in options}
-    assert flags - set(Settings.describe()) == {"config", "pairs", "trust-code"}
+    assert flags - set(Settings.describe()) == {"config", "pairs", "dry-run", "trust-code"}
 
 
-def test_a_run_shows_progress_and_results(cli):
+def test_a_run_shows_progress_and_results(cli, monkeypatch):
+    monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_TO_FIRST_LINE", -1)
     status, output, _ = cli("run", "--engine", "inline", "--rounds", 2, "--clients", 3)
     (result,) = (json.loads(path.read_text()) for path in Path("runs").glob("*/result.json"))
     assert status == 0
-    assert "Round 2/2: validation accuracy" in output
-    assert " left" in output
+    assert re.search(r"Round 1/2: .* left", output)
+    assert output.splitlines()[-1].startswith("Next: fedcausal predict ")
     (row,) = (line for line in output.splitlines() if "p=0.9" in line)
     assert row.split()[2] == f"{result['tests']['p=0.9']['accuracy']:.1%}"
 

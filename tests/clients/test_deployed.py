@@ -28,12 +28,11 @@ from fedcausal_app import InputError, RunError
 from fedcausal_app.deployment.encoder_pack import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
 from fedcausal_app.deployment.site.worker import DeployedSite
-from fedcausal_app.experiment.resuming import check_not_revoked, finished_result, stored_settings
-from fedcausal_app.experiment.running import run_experiment
-from fedcausal_app.experiment.updating import updated_settings
+from fedcausal_app.experiment.lifecycle import run_experiment
+from fedcausal_app.experiment.resume import check_not_revoked, finished_result, stored_settings
+from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.report.charts import Chart
 from fedcausal_app.settings.schema import AT_SITES
-from fedcausal_app.strategies import site_strategy
 
 
 def test_a_site_reads_and_writes_only_what_its_profile_names(domains):
@@ -119,7 +118,7 @@ def test_no_file_name_leaves_a_site(domains):
 def test_local_weights_are_found_through_the_profile_by_hash(
     domains, clip, on_clip, monkeypatch, tune
 ):
-    monkeypatch.setattr(site_strategy, "is_remote", lambda grid: True)
+    monkeypatch.setattr("fedcausal_app.server.survey.is_remote", lambda grid: True)
     settings = QUICK | {
         "target": "blue",
         "backbone": f"open_clip:local-dir:{clip}",
@@ -136,7 +135,7 @@ def test_local_weights_are_found_through_the_profile_by_hash(
 def test_a_trained_hub_backbone_needs_no_hub_at_a_site_that_has_it_packed(
     domains, hf_clip, monkeypatch
 ):
-    monkeypatch.setattr(site_strategy, "is_remote", lambda grid: True)
+    monkeypatch.setattr("fedcausal_app.server.survey.is_remote", lambda grid: True)
     cache = Path("hub/models--lab--tiny").absolute()
     shutil.copytree(hf_clip, cache / "snapshots" / ("0" * 40))
     (cache / "refs").mkdir()

@@ -182,7 +182,7 @@ def test_a_few_images_get_a_small_batch_whose_features_a_larger_set_does_not_tak
     assert passes == [(3, 32), (256, 256), (1, 32)]
 
 
-def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch):
+def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch, cold_cache):
     monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_TO_FIRST_LINE", -1)
     arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
     status, output, _ = call_main(capsys, monkeypatch, "run", *arguments, "--engine", "inline")

@@ -14,10 +14,10 @@ import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.events import listening
 from fedcausal_app.comparison.folders import RunFolders
+from fedcausal_app.comparison.listing import DataListing
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import overridden, parse_recipe, read_recipes
-from fedcausal_app.comparison.survey import DataListing
 from fedcausal_app.evaluation.tables import ALL
 from fedcausal_app.settings.files import shipped
 

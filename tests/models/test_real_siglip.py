@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 from support import command
 
-from fedcausal_app.comparison.running import Comparison
+from fedcausal_app.comparison.comparer import Comparison
 from fedcausal_app.experiment.preview import SIGLIP_VIEW
 
 METHODS = ["zero-shot", "fedclip", "promptfl", "faa-clip", "caufed-clip", "fedcausal"]

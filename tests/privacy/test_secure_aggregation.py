@@ -133,14 +133,11 @@ def test_peers_with_other_masks_are_refused(monkeypatch):
         quick_run(**SECURE)
 
 
-def test_sources_are_left_out_only_where_no_sum_is_one_sites(domains):
-    settings = FOLDER_RUN | {"data": domains, "method": "fedcausal", "rounds": 0}
-    secure = fedcausal_app.run(**settings | SECURE, clients=4)
-    plain = fedcausal_app.run(**settings, clients=4)
-    assert secure.result["forecast"]["score"] == pytest.approx(plain.result["forecast"]["score"])
+def test_the_closed_form_is_the_same_and_no_source_is_left_out_of_a_sum(domains):
+    settings = FOLDER_RUN | {"data": domains, "method": "fedcausal", "rounds": 0, "clients": 4}
+    secure, plain = fedcausal_app.run(**settings | SECURE), fedcausal_app.run(**settings)
     assert_alike(secure, plain, 1e-4)
-    few = fedcausal_app.run(**settings | SECURE, clients=3).result
-    assert few["forecast"] is None
+    assert (secure.result["forecast"], bool(plain.result["forecast"])) == (None, True)
 
 
 def test_the_server_receives_no_sites_update_counts_or_scores():

@@ -144,6 +144,9 @@ def test_a_broken_record_is_kept_and_another_begins(succeed):
     ],
 )
 def test_a_gpus_fault_is_the_machines_and_no_absent_site(text, is_memory):
-    for error in (failures.pack_error(RuntimeError(text)), failures.discreet(RuntimeError(text))):
+    for error in (
+        failures.pack_error(RuntimeError(text)),
+        failures.redacted_error(RuntimeError(text)),
+    ):
         assert error.code == failures.MACHINE_FAILED
         assert ("micro-batch" in error.reason) == is_memory

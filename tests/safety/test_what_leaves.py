@@ -58,7 +58,7 @@ def test_a_deployment_is_secure_and_gives_the_simulations_model(domains):
 def test_a_lone_source_trains_without_a_secure_sum(domains):
     run, events = run_on_grid(Profiled(domains), **RUN | {"target": "blue,grey"})
     assert run.result["secure_aggregation"] is False
-    assert any("One site trains" in one.get("text", "") for one in events)
+    assert any("one site trains" in one.get("text", "") for one in events)
 
 
 @pytest.mark.parametrize("settings", [{"server_rule": "median"}, {"fraction_train": 0.7}])

@@ -97,7 +97,7 @@ def test_a_silent_site_is_named_and_the_run_goes_on(without_client_0):
     run, events = without_client_0
     assert [r["absent"] for r in rounds_of(run)] == [{"client-0": "no reply came in time"}] * 2
     assert "'client-0' was absent in 2 rounds" in run.result["warnings"][0]
-    told = [event["text"] for event in events if event["event"] in ("warning", "note")][1:]
+    told = [event["text"] for event in events if event["event"] in ("warning", "note")][2:]
     assert told == [
         "Site 'client-0' is left out: no reply came in time.",
         "Site 'client-0' takes part again.",

@@ -33,7 +33,12 @@ from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, profile
 from fedcausal_app.deployment.site.record import SHORT, SiteRecord, describe_sent
 from fedcausal_app.deployment.site.relay import GATED, Progress, relay
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.protocol.failures import AWAITS_APPROVAL, DECLINED, MACHINE_FAILED, discreet
+from fedcausal_app.protocol.failures import (
+    AWAITS_APPROVAL,
+    DECLINED,
+    MACHINE_FAILED,
+    redacted_error,
+)
 from fedcausal_app.protocol.packing import FlatArrays, pack
 from fedcausal_app.protocol.requests import StatusRequest
 from fedcausal_app.stored.files import locked
@@ -139,7 +144,7 @@ class _Node:
             try:
                 reply = self._answer(message, gate)
             except Exception as error:
-                reply = Message(discreet(error), reply_to=message)
+                reply = Message(redacted_error(error), reply_to=message)
             self._progress.begin(None)
             self._busy_with = None
             self._answered.put((message, reply))

@@ -22,7 +22,7 @@ from fedcausal_app.common.events import Event
 from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.errors import DeclinedError, InputError
 from fedcausal_app.protocol import requests
-from fedcausal_app.protocol.failures import MACHINE_FAILED, discreet
+from fedcausal_app.protocol.failures import MACHINE_FAILED, redacted_error
 from fedcausal_app.protocol.replies import Activity, StatusReply
 from fedcausal_app.stored.files import atomic, read_json, write_json
 
@@ -60,7 +60,7 @@ def relay(
         text = "its worker ended. If its memory ran out, set 'micro-batch' in its profile."
         return Error(MACHINE_FAILED, text)
     except (InputError, OSError) as error:
-        return discreet(error)
+        return redacted_error(error)
 
 
 def send(connection: Connection, kind: str, content: RecordDict | Error) -> None:

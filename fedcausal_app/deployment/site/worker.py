@@ -40,7 +40,7 @@ from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
-from fedcausal_app.protocol.failures import discreet
+from fedcausal_app.protocol.failures import redacted_error
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo, StatusReply
 from fedcausal_app.protocol.requests import REQUESTS, Delivery, RollCall
@@ -126,7 +126,7 @@ class DeployedSite:
             return pack(reply)
         except Exception as error:
             self._held = None  # so that a mended folder or profile is read again
-            return discreet(error)
+            return redacted_error(error)
 
     def _runtime(self, profile: SiteProfile, asked: Plan, is_fresh: bool) -> _DeployedRuntime:
         if is_fresh or not self._held or self._held[0] != (asked, profile):

@@ -14,9 +14,9 @@ from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
-from fedcausal_app.experiment.resuming import as_planned, check_resumable
-from fedcausal_app.experiment.starting import check_unseen, inherit_images, read_warm_start
-from fedcausal_app.experiment.training import train_and_test
+from fedcausal_app.experiment.resume import as_planned, check_resumable
+from fedcausal_app.experiment.start_from import check_unseen, inherit_images, read_warm_start
+from fedcausal_app.experiment.train_and_test import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg

@@ -14,12 +14,12 @@ from fedcausal_app.common.names import counted
 from fedcausal_app.comparison.cost import Estimator
 from fedcausal_app.comparison.folders import RunFolders
 from fedcausal_app.comparison.gains import add_intervals
+from fedcausal_app.comparison.listing import DataListing
 from fedcausal_app.comparison.plan import plan_table
 from fedcausal_app.comparison.published import published_figures, shipped_recipes
 from fedcausal_app.comparison.recipe import Recipe, overridden
 from fedcausal_app.comparison.summary import Outcomes, TableSummary, summarise
-from fedcausal_app.comparison.survey import DataListing
-from fedcausal_app.comparison.writing import Grid, grids, notes, write_tables
+from fedcausal_app.comparison.tables import Grid, grids, notes, write_tables
 from fedcausal_app.engines.pool import Pool
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.selection import selection_score
