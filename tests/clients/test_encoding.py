@@ -1,6 +1,5 @@
 """Frozen encoders and their cache, through whole runs."""
 
-import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import call_main, final_hash
+from support import QUICK, TappedGrid, final_hash, run_on_grid
 
 import fedcausal_app
 from fedcausal_app import InputError
@@ -182,13 +181,11 @@ def test_a_few_images_get_a_small_batch_whose_features_a_larger_set_does_not_tak
     assert passes == [(3, 32), (256, 256), (1, 32)]
 
 
-def test_encoding_shows_its_progress(clip, domains, capsys, monkeypatch, cold_cache):
-    monkeypatch.setattr("fedcausal_app.experiment.progress._SECONDS_TO_FIRST_LINE", -1)
-    arguments = ["--data", domains, "--backbone", f"open_clip:local-dir:{clip}", "--rounds", 1]
-    status, output, _ = call_main(capsys, monkeypatch, "run", *arguments, "--engine", "inline")
-    assert status == 0
-    assert re.search(r"(Reading|Encoding) \w+.*: \d+/\d+ images, .* left", output)
-    assert "Zero-shot" in output
+def test_encoding_reports_its_progress(clip, domains, cold_cache):
+    settings = QUICK | {"data": domains, "backbone": f"open_clip:local-dir:{clip}", "rounds": 1}
+    _, events = run_on_grid(TappedGrid(), **settings)
+    jobs = [event for event in events if event["event"] == "job" and "Encoding" in event["text"]]
+    assert jobs[-1]["done"] == jobs[-1]["total"] > 0
 
 
 def test_a_frozen_backbone_without_trained_weights_gets_a_warning(on_clip):
