@@ -34,6 +34,11 @@ class FedUni(FedAvg):
             raise InputError(
                 "FedUni's generator changes what 'preserve' names. Set feduni.generator=false."
             )
+        if self.options.generator and self.settings.frozen:
+            raise InputError(
+                "FedUni's generator needs images, and a frozen backbone keeps only features. "
+                "Set tune=lora in place of 'frozen', or feduni.generator=false."
+            )
 
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         if self.options.compressor:

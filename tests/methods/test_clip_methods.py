@@ -140,3 +140,8 @@ def test_faa_clips_reference_is_the_pooled_gaussian_and_its_adversary_stays_home
     server = ServerRound(0, CLASSES, [], {}, {0: 10, 1: 40}, [], lambda *_: answers)
     root = method.begin(ServerState({}), server).broadcast["root"]
     assert root.T @ root == pytest.approx(np.cov(np.concatenate(parts).T, bias=True), abs=1e-5)
+
+
+def test_a_run_prints_zero_shot_beside_its_result(on_clip, capsys):
+    on_clip(method="fedclip", progress=True)
+    assert "Zero-shot" in capsys.readouterr().out

@@ -4,6 +4,7 @@ import torch
 from scipy.special import expit, logsumexp
 from support import final_hash, quick_run, rounds_of, site_round
 
+from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.planning.presets import resolve
@@ -111,3 +112,8 @@ def test_it_resists_a_colour_shortcut_that_fedavg_takes():
     )
     assert feduni["p=0.9"]["accuracy"] > 0.85
     assert feduni["p=0.0"]["accuracy"] > fedavg["p=0.0"]["accuracy"] + 0.2
+
+
+def test_its_generator_is_refused_on_cached_features(on_clip):
+    with pytest.raises(InputError, match="needs images"):
+        on_clip(method="feduni", frozen=True)
