@@ -104,10 +104,10 @@ def import_named(kind: str, name: str, path: str | None = None) -> Any:
     try:
         return pkgutil.resolve_name(path or name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise InputError(
-            f"Cannot load the {kind} {name!r} ({one_line(error)}). "
-            "Work in its folder, install its package, or add its folder to PYTHONPATH."
-        ) from error
+        fix = "Work in its folder, install its package, or add its folder to PYTHONPATH."
+        if name.startswith("__main__:"):
+            fix = "Only the script that defines it can. For any other, name it as FILE:NAME."
+        raise InputError(f"Cannot load the {kind} {name!r} ({one_line(error)}). {fix}") from error
 
 
 def as_run_error(error: Exception) -> RunError:

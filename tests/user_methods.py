@@ -139,3 +139,55 @@ class Thaw(FedAvg):
     def start(self, local):
         local.model.backbone.requires_grad_(local.number > 1)
         super().start(local)
+
+
+class Seeded(FedAvg):
+    """Its network and its checks depend on the run's settings."""
+
+    def check_settings(self):
+        assert self.settings.optimizer == "sgd"
+
+    def build_model(self, backbone, classes):
+        model = super().build_model(backbone, classes)
+        model.seed = self.settings.seed
+        return model
+
+
+class WarmUp(FedAvg):
+    def start(self, local):
+        if local.number == 1:
+            local.model.backbone.requires_grad_(False)
+        super().start(local)
+
+
+class InPlace(FedAvg):
+    """Ruins its second round, in the arrays that it was given."""
+
+    def aggregate(self, state, updates, server):
+        for name, array in self.average(updates).items():
+            state.weights[name] = array * (server.number == 1)
+        return state
+
+
+class Wide(FedAvg):
+    def aggregate(self, state, updates, server):
+        weights = {name: array.astype(np.float64) for name, array in self.average(updates).items()}
+        return replace(state, weights=weights)
+
+
+class Forgetful(FedAvg):
+    def aggregate(self, state, updates, server):
+        return replace(state, weights={"head.bias": state.weights["head.bias"]})
+
+
+class Ragged(FedAvg):
+    def finish(self, local):
+        return {"sums": np.zeros(1 if local.site == "client-2" else 3)}
+
+    def aggregate(self, state, updates, server):
+        return replace(state, memory=self.average(updates, "extras"))
+
+
+class Still(FedAvg):
+    def start(self, local):
+        self.optimizer = local.optimizer(local.model.parameters(), lr=0.0)

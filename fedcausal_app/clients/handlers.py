@@ -16,7 +16,6 @@ from fedcausal_app.datasets import Split
 from fedcausal_app.diagnostics.examination import MOST_VALIDATED, subsample
 from fedcausal_app.diagnostics.predictions import TEMPERATURES, find_mixed_up
 from fedcausal_app.errors import RefusalError
-from fedcausal_app.evaluation.metrics import auc, score, score_split
 from fedcausal_app.methods import registry
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import to_arrays
@@ -160,7 +159,7 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
                 of_predictions[str(number)] = examined.prediction_sums(temperatures)
                 of_features[str(number)] = examined.feature_sums(calibration)
         outputs = examined.log_probabilities
-        tests[name] = score_split(outputs, split) | {"auc": auc(outputs, split.labels)}
+        tests[name] = local.model.task.test_scores(outputs, split)
         if runtime.settings.adapt:
             tests[name]["adaptation"] = examined.adaptation
         if len(whole) - len(split) >= runtime.least_images:
@@ -179,8 +178,8 @@ def _with_copies(runtime: SiteRuntime, local: SiteRound, whole: Split) -> replie
     """The scores as most papers give them: on all of a test's images."""
     with seeded(local.seed("predict"), runtime.device):
         outputs = runtime.examine(local, whole, runtime.settings.adapt).log_probabilities
-    accuracy = score(outputs, whole.labels)["accuracy"]
-    return {"accuracy_with_copies": accuracy, "auc_with_copies": auc(outputs, whole.labels)}
+    scores = local.model.task.test_scores(outputs, whole)
+    return {f"{name}_with_copies": scores[name] for name in ("accuracy", "auc")}
 
 
 def _analyse(runtime: SiteRuntime, request: requests.AnalysisRequest) -> replies.AnalysisSums:

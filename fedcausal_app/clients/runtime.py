@@ -20,7 +20,6 @@ from fedcausal_app.datasets.splits.sites import PooledData
 from fedcausal_app.diagnostics.examination import Examination
 from fedcausal_app.errors import DataError, RefusalError
 from fedcausal_app.evaluation.intervals import Answers
-from fedcausal_app.evaluation.metrics import score_validation
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, frozen_names, to_tensors
@@ -67,6 +66,7 @@ class SiteRuntime:
         self._resident: dict[str, torch.Tensor] = {}
         self._fingerprints: dict[str, str] = {}
         self._models: dict[tuple[str, ...], Classifier] = {}
+        self._trains: dict[torch.nn.Parameter, bool] = {}  # as the models were built
 
     def check(self, site: str) -> None:
         """Raise `DataError` for a fault in the site's data that stops a new run."""
@@ -133,6 +133,8 @@ class SiteRuntime:
         splits, model = self.splits(request), self.model(classes)
         self._keep_seen(site)
         model.set_weights(request.weights)
+        for parameter, trains in self._trains.items():  # whatever a method did in an earlier round
+            parameter.requires_grad_(trains)
         model.zero_grad()
         model.eval()
         settings = self.settings
@@ -171,6 +173,7 @@ class SiteRuntime:
             if self.precision != "fp32" and self.settings.backbone != OWN:
                 model.to(memory_format=torch.channels_last)
             self._models[key] = model.to(self.device)
+            self._trains |= {parameter: parameter.requires_grad for parameter in model.parameters()}
         return self._models[key]
 
     def validate(self, local: SiteRound) -> Scores:
@@ -178,7 +181,8 @@ class SiteRuntime:
         with seeded(local.seed("predict"), self.device), local.autocast():
             outputs = local.model.log_probabilities(local.chunks("validation"), self.views)
         split = local.splits["validation"]
-        return score_validation(outputs, split, self.settings.select_by, local.least_images)
+        by, least = self.settings.select_by, local.least_images
+        return local.model.task.validation_scores(outputs, split, by, least)
 
     def examine(self, local: SiteRound, split: Split, adapt: bool = False) -> Examination:
         """Run the model over a split, for its scores and the report's sums."""
@@ -211,6 +215,7 @@ class SiteRuntime:
     def release(self) -> None:
         """Free the memory of its networks. They are built again if they are needed."""
         self._models.clear()
+        self._trains.clear()
         if self.encoder:
             self.encoder.release()
 
@@ -298,6 +303,6 @@ def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
 
 
 def _joined(splits: list[Split]) -> Split:
-    """Where nothing is validated, all images train. One more image then moves no other."""
+    """Where nothing is validated, all images train, so no image changes another's split."""
     rows, labels = (np.concatenate([getattr(s, key) for s in splits]) for key in ("rows", "labels"))
     return Split(splits[0].store, rows, labels)

@@ -120,7 +120,7 @@ class SiteRound:
         self, parameters: Iterable[Tensor], lr: float | None = None
     ) -> torch.optim.Optimizer:
         settings = self.settings
-        lr = (lr or settings.lr) * schedule(settings, self.number)
+        lr = (settings.lr if lr is None else lr) * schedule(settings, self.number)
         groups = [{"params": list(parameters)}]  # unlike a plain list, a group may be empty
         if settings.optimizer == "sgd":
             return torch.optim.SGD(

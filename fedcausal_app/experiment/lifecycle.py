@@ -15,8 +15,8 @@ from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.resume import as_planned, check_resumable
+from fedcausal_app.experiment.stages import train_and_test
 from fedcausal_app.experiment.start_from import check_unseen, inherit_images, read_warm_start
-from fedcausal_app.experiment.train_and_test import train_and_test
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
@@ -95,7 +95,9 @@ def run_experiment(
             kept: dict[str, Any] = {"given": origin.given, "inherited": origin.inherited}
             origin = replace(strategy.federation.origin, settings=resolved.to_flat(), **kept)
             checkpoint.save_origin(stored, origin)
-            result = _result_of(strategy, resolved, history, grid, folder, report, origin.inherited)
+            result = _finish_run(
+                strategy, resolved, history, grid, folder, report, origin.inherited
+            )
             write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
@@ -135,7 +137,7 @@ def write_report(settings: Settings) -> None:
         report_quietly(report_during_run, Path(settings.out))
 
 
-def _result_of(
+def _finish_run(
     strategy: SiteStrategy,
     resolved: Settings,
     resumed: History | None,
@@ -161,7 +163,7 @@ def _result_of(
         )
     try:
         outcome |= score_zero_shot(strategy, grid)
-    except (InputError, RunError) as error:  # which must not cost the run its own result
+    except (InputError, RunError) as error:  # a failed baseline must not fail the run
         outcome["warnings"].append(f"Zero-shot was not scored. {error}")
     later = [text for text in dict.fromkeys(outcome["warnings"]) if text not in warnings]
     for warning in later:

@@ -51,7 +51,7 @@ def _introduction(settings: Settings, federation: Federation) -> str:
     data = "the sites' own images" if federation.is_deployed else settings.data
     images = ""
     if federation.policy.allows(ClassCounts):
-        images = f"{sum(federation.examples.values()):,} training images, "
+        images = f"{sum(federation.class_counts):,} training images, "
     secure = ", under secure aggregation" if settings.secure_aggregation else ""
     return (
         f"{settings.method} on {data}: {counted(len(federation.sources), 'site')}, "
@@ -69,7 +69,8 @@ def _budget(settings: Settings) -> str:
         work = counted(settings.local_steps, "step")
     return (
         f"{counted(settings.rounds, 'round')} of {work} at each site, in batches of "
-        f"{settings.batch_size}, with {settings.optimizer} at lr={settings.lr:g}."
+        f"{settings.batch_size}, with {settings.optimizer} at lr={settings.lr:g}, "
+        f"{settings.lr_schedule}."
     )
 
 

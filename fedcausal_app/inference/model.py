@@ -215,15 +215,15 @@ class Model:
             raise RunError("The model gave scores that are not numbers. Restore its files.")
         if self.adapt and seen:
             tell("note", describe_adaptation(inferred.adaptation))
-        labelled = self._labelled(inferred)
+        predictions = self._predictions(inferred)
         return [
             (image, Prediction(image.path, error=image.error))
             if image.error
-            else (image, replace(next(labelled), path=image.path))
+            else (image, replace(next(predictions), path=image.path))
             for image in seen
         ]
 
-    def _labelled(self, inferred: Inference) -> Iterator[Prediction]:
+    def _predictions(self, inferred: Inference) -> Iterator[Prediction]:
         assert inferred.features is not None
         rows, outliers = inferred.log_probabilities, inferred.outlier_scores
         calibration, features = self.calibration, inferred.features.float().cpu()

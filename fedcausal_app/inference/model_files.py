@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedcausal_app.common.arrays import Arrays, join, select, sha256
-from fedcausal_app.common.windows import Scale, Window
+from fedcausal_app.common.windows import Scale
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model_spec import (
+    RUN_SETTINGS,
     HeadSpec,
     ModelSpec,
     NumberFormat,
@@ -37,24 +38,28 @@ def save_model(
     folder: Path,
     method: FedAvg,
     plan: Plan,
+    *,
     classes: Sequence[str],
     weights: Arrays,
     calibration: Calibration,
     skipped: Sequence[str],
-    depth: tuple[Window | None, Sequence[Scale]] = (None, ()),
-    trained_on: Sequence[str] = (),
-    precision: str = "fp32",
+    reader: ReaderSpec,
+    trained_on: Sequence[str],
+    precision: str,
 ) -> None:
     """Write the weights, the calibration and `model.json`, which describes and pins both."""
     if calibration.familiar:
         write_arrays(folder / "familiar.safetensors", calibration.familiar)
     write_arrays(folder / "model.safetensors", weights)
-    settings = plan.settings
+    settings, is_users = plan.settings, ":" in plan.settings.algorithm
+    stored = {key: value for key, value in settings.to_flat().items() if key in RUN_SETTINGS}
+    stored["rounds"] = settings.rounds or 1  # without its `start-from`, 0 would be refused
     spec = ModelSpec(
         classes=list(classes),
         method=settings.algorithm,
         options=method.flat_options(),
-        head=None if ":" in settings.algorithm else _head_of(method, plan, classes),
+        run_settings=stored if is_users else {},
+        head=None if is_users else _head_of(method, plan, classes),
         backbone=settings.backbone,
         image_tower_only=plan.image_tower_only,
         encoder=plan.encoder,
@@ -62,7 +67,7 @@ def save_model(
         lora_rank=settings.lora_rank,
         tuned_blocks=settings.tuned_blocks,
         precision=cast(NumberFormat, precision),
-        reader=ReaderSpec(window=depth[0], scales=tuple(depth[1])),
+        reader=reader,
         preprocessing=plan.preprocessing,
         interventions=settings.interventions,
         views=method.views,

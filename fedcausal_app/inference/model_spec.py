@@ -21,11 +21,16 @@ from fedcausal_app.models.heads import HEADS
 from fedcausal_app.models.interventions import FAMILIES
 from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
-from fedcausal_app.settings import Settings
+from fedcausal_app.settings.schema import Settings, TrainingSettings
 from fedcausal_app.tasks import SingleLabel
 
 TrainedPart = Literal["head", "lora", "last-blocks", "all"]
 NumberFormat = Literal["fp32", "bf16", "fp16"]
+# What a user's hooks may read while its model is loaded. None of them names code or a path.
+RUN_SETTINGS = TrainingSettings.describe().keys() - {
+    *("method", "base-method", "alone", "backbone", "descriptions", "start-from", "continuation"),
+    *("frozen", "tune", "predict-views", "average-views"),  # which other fields give
+}
 
 
 def _checked_preprocessing(value: Preprocessing) -> Preprocessing:
@@ -85,6 +90,7 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
     task: SingleLabel = SingleLabel()
     method: str  # a built-in method's name, or a user's `module:Class`
     options: dict[Annotated[str, Field(pattern=r"\.")], Any]  # that method's, as `NAME.KEY`
+    run_settings: dict[str, Any] = {}  # those of `RUN_SETTINGS`, for a user's method
     head: HeadSpec | None  # None for a user's method, whose `build_model` gives it
 
     backbone: str
@@ -154,7 +160,8 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
         return TunedBackbone(encoder.load(), self.trains, self.lora_rank, self.tuned_blocks)
 
     def _users_method(self) -> FedAvg:
-        """Its hooks may read any setting. They get those that shape the network."""
+        """With the settings of its run's model and training."""
+        stored = {key: value for key, value in self.run_settings.items() if key in RUN_SETTINGS}
         views = "average-views" if self.views.with_image else "predict-views"
         flat = {
             "method": self.method,
@@ -166,4 +173,4 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
             "interventions": self.interventions,
             views: self.views.predict,
         }
-        return registry.create(Settings.from_flat(flat | self.options))
+        return registry.create(Settings.from_flat(stored | flat | self.options))

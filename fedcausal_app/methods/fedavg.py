@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from fedcausal_app.common.arrays import Arrays
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.methods.configurable import Configurable
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import load_rule
@@ -42,7 +42,7 @@ class FedAvg(Configurable):
     chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
     learnt_broadcast: ClassVar[tuple[str, ...]] = ()  # its arrays that `start-from` carries over
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
-    # A subclass that overrides a hook loses these two, unless it sets them again.
+    # A subclass loses each of these if it overrides a hook that it vouches for, until it sets it.
     sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
     has_per_image_form: ClassVar[bool] = True  # `PerImage` may train in its place
 
@@ -266,10 +266,14 @@ class FedAvg(Configurable):
     def average(self, updates: Sequence[Update], part: str = "weights") -> Arrays:
         """The weighted mean of the updates' `weights` or `extras`, for use in `aggregate`.
 
-        Under a robust server rule it is that rule's median or trimmed mean.
+        Under a robust server rule it is that rule's median or trimmed mean. Integers are rounded.
         """
+        parts: list[Arrays] = [getattr(update, part) for update in updates]
+        for name in parts[0] if part == "extras" else ():
+            if len({arrays[name].shape for arrays in parts}) > 1:
+                raise RunError(f"Sites sent {name!r} in different shapes, so it has no mean.")
         weights = [self.weight_of_site(update.examples) for update in updates]
-        return self.server_rule.average([getattr(update, part) for update in updates], weights)
+        return self.server_rule.average(parts, weights)
 
     def weight_of_site(self, examples: int) -> int:
         """How much a site with this many training images counts in an average.

@@ -30,7 +30,7 @@ def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
     if not _trait_covers(method_type, "sums_suffice", {"begin", "prepare", "aggregate"}):
         raise InputError(
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
-            f"server only sums or averages, give its class `sums_suffice = True`.{way_out}"
+            f"server needs only their mean, give its class `sums_suffice = True`.{way_out}"
         )
     if settings.fraction_train < 1 and not settings.dp:
         raise InputError(

@@ -89,7 +89,7 @@ def check_key(key: str) -> None:
 def check_options(settings: Settings, method_type: "type[FedAvg] | None" = None) -> None:
     """Check the server rule's name and every method's keys, so that one file can serve several.
 
-    The keys of the class `own` are left out, since its instance checks them.
+    The keys of `method_type` are left out, since its instance checks them.
     """
     if settings.server_rule not in ("auto", *RULES):
         raise unknown("server rule", settings.server_rule, RULES)

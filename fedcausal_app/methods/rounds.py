@@ -114,7 +114,7 @@ class Ask(Protocol):
         shapes: Shapes | None = None,
         own: Mapping[str, Arrays] | None = None,
     ) -> dict[str, Arrays]:
-        """The answers by site, less those whose shapes are not `shapes` (unset: most sites')."""
+        """The answers by site, less any whose shapes are not the given `shapes`."""
 
 
 @dataclass(frozen=True)
@@ -128,4 +128,4 @@ class ServerRound:
     examples: dict[str, int]  # training images of every source, sampled or not
     sampled: list[str]  # the sources that train in this round
     ask: Ask
-    noise: Callable[[], float] = float  # under DP, the noise multiplier of the last answers' sum
+    noise: Callable[[], float] = lambda: 0.0  # the noise multiplier of the last answers' sum

@@ -138,7 +138,8 @@ def to_inputs(batch: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
     """Copy tensors to NumPy arrays. bfloat16, which NumPy lacks, becomes float32."""
     arrays = {}
-    for name, tensor in tensors.items():
+    for name, value in tensors.items():
+        tensor = torch.as_tensor(value)  # a user's method may give a number
         wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
         copy = wide.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         arrays[name] = copy.numpy()

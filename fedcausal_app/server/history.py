@@ -74,7 +74,9 @@ class History:
             for site, metrics in scores.items():
                 record["sites"].setdefault(site, {})["validation"] = without_recalls(metrics)
         if scores and self._beats_kept(scores, by, start_margin):
-            self.kept = KeptRound(record["round"], record["validation"], self.state.weights)
+            # A copy, since a user's method may change its state's arrays in place.
+            weights = {name: array.copy() for name, array in self.state.weights.items()}
+            self.kept = KeptRound(record["round"], record["validation"], weights)
         self.records.append(record)
 
     def keep_latest(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
@@ -14,6 +15,7 @@ from fedcausal_app.common.arrays import Arrays, clip_change
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.common.seeds import derive_rng
+from fedcausal_app.errors import RunError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.methods.fedavg import FedAvg
@@ -27,6 +29,7 @@ from fedcausal_app.protocol.requests import (
     TrainRequest,
     ValidationRequest,
 )
+from fedcausal_app.server.checks import fault_in_layout, layout_of
 from fedcausal_app.server.exchange import Exchange, Requests
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.history import History
@@ -64,15 +67,16 @@ class RoundLoop(Strategy):
         self.history = History(state)
         while True:
             try:
-                with using_threads(self.settings.threads):  # their number changes how sums round
-                    self.history.state = self.method.begin(state, self._open(grid, 0, present))
+                self.history.state = self._hook(
+                    "begin", state, self._server_round(grid, 0, present)
+                )
                 break
             except _SiteLostError as lost:
                 present = [site for site in present if site not in lost.args]
         if (warm := self.warm_start) and warm.has_head:
             self.history.state = warm.over(self.history.state, self.method.learnt_broadcast)
         if warm or self.method.starts_ready:
-            self._close(0, {})
+            self._log_round(0, {})
             self.after_round(self.history)
 
     def run_rounds(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
@@ -119,12 +123,14 @@ class RoundLoop(Strategy):
     ) -> Iterable[Message]:
         """A message to train for each sampled source, and to validate for each other."""
         history, sources, policy = self.history, self.federation.sources, self.federation.policy
-        self._started, self._round = time.monotonic(), self._open(grid, server_round, sources)
+        self._started, self._round = (
+            time.monotonic(),
+            self._server_round(grid, server_round, sources),
+        )
         history.state = replace(history.state, weights=from_record(arrays))
         if not policy.allows(ValidationReply) or (server_round - 1) % self.settings.validate_every:
             history.add_scores({})
-        with using_threads(self.settings.threads):
-            self._prepared = self.method.prepare(history.state, self._round)
+        self._prepared = self._hook("prepare", history.state, self._round)
         # Scores need a pass of their own if the sites are about to get other weights than those
         # that await them, or if a secure sum would mix sites that train with sites that do not.
         is_mixed = policy.is_secure and self._round.sampled != sources
@@ -152,14 +158,13 @@ class RoundLoop(Strategy):
             site: reply for site, reply in received.good.items() if isinstance(reply, TrainReply)
         }
         updates = [self._update(site, reply) for site, reply in trained.items()]
-        with using_threads(self.settings.threads):
-            self.history.state = self.method.aggregate(self._prepared, updates, self._round)
+        self.history.state = self._hook("aggregate", self._prepared, updates, self._round)
         self.history.with_state |= {
             site for site, reply in trained.items() if reply.has_private_state
         }
         is_own = self.federation.policy.reveals(TrainReply, "losses")
         logs = {site: {"train": reply.losses if is_own else {}} for site, reply in trained.items()}
-        self._close(server_round, logs, sum(reply.seconds for reply in trained.values()))
+        self._log_round(server_round, logs, sum(reply.seconds for reply in trained.values()))
         losses = mean_over_sites(reply.losses for reply in trained.values())
         return to_record(self.history.state.weights), MetricRecord(losses)
 
@@ -179,6 +184,21 @@ class RoundLoop(Strategy):
             for key, faults in (("absent", received.absent), ("rejected", received.rejected)):
                 record[key] = faults | record.get(key, {})
         return MetricRecord(mean_over_sites(self._add_scores(received).values()))
+
+    def _hook(self, name: str, state: ServerState, *arguments: object) -> ServerState:
+        """Call a server hook, and check that the weights it returns still fit the model."""
+        expected = dict(state.weights)
+        with using_threads(self.settings.threads):  # their number changes how sums round
+            after: ServerState = getattr(self.method, name)(state, *arguments)
+        if layout_of(after.weights) == layout_of(expected):
+            return after
+        weights = {  # NumPy's own means are float64
+            key: np.asarray(array, expected.get(key, array).dtype)
+            for key, array in after.weights.items()
+        }
+        if fault := fault_in_layout(weights, expected):
+            raise RunError(f"The hook `{name}` of {self.settings.algorithm} has a fault: {fault}.")
+        return replace(after, weights=weights)
 
     def _for_each(self, sites: Iterable[str], request: StatefulRequest) -> Requests:
         """The request for each site, naming the private state that it must go on from."""
@@ -200,7 +220,7 @@ class RoundLoop(Strategy):
         clipped = clip_change(weights, before, self.settings.clip_norm)
         return Update(site, clipped, examples, reply.extras)
 
-    def _open(self, grid: Grid, number: int, present: list[str]) -> ServerRound:
+    def _server_round(self, grid: Grid, number: int, present: list[str]) -> ServerRound:
         """What a method's server hooks get for this round."""
         federation, quorum_of = self.federation, self.exchange.quorum_of
 
@@ -215,9 +235,8 @@ class RoundLoop(Strategy):
             received: Replies[Answer] = self.exchange.gather(grid, asked, state, shapes, own)
             if number or self.budget:
                 received.require(quorum_of(len(asked)), list(asked), f"Round {number}")
-            elif (
-                lost := asked.keys() - received.good.keys()
-            ):  # a start's answers build on each other
+            elif lost := asked.keys() - received.good.keys():
+                # A start's answers build on each other, so it begins again without the lost.
                 is_few = len(present) - len(lost) < quorum_of(len(federation.sources))
                 if is_few or federation.policy.is_secure:  # two sums would differ by the lost one's
                     received.require(len(asked), list(asked), "The start")
@@ -235,7 +254,7 @@ class RoundLoop(Strategy):
             lambda: self.budget.releases[-1][0] if self.budget else 0.0,
         )
 
-    def _close(self, number: int, sites: dict[str, Any], at_sites: float = 0) -> None:
+    def _log_round(self, number: int, sites: dict[str, Any], at_sites: float = 0) -> None:
         """Log the round. Its scores come with the next."""
         times = {"seconds": time.monotonic() - self._started, "compute_seconds": at_sites}
         times = {name: round(seconds, 3) for name, seconds in times.items()}

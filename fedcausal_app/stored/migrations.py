@@ -36,7 +36,7 @@ def _if_tuned(settings: Mapping[str, Any]) -> Content:
 def config_file(content: Content, version: int) -> Content:
     """A file of settings for a new run. One that a run of format 1 wrote has every key."""
     is_stored = {"seed", "engine", "validation-share", "lr-schedule"} <= content.keys()
-    return _without_removed_keys(content) if version == 1 and is_stored else content
+    return _for_new_run(_without_removed_keys(content)) if version == 1 and is_stored else content
 
 
 def run_settings(content: Content, version: int) -> Content:
@@ -55,7 +55,7 @@ def run_settings(content: Content, version: int) -> Content:
 
 
 def _without_removed_keys(content: Content) -> Content:
-    removed = {"compatibility", "fedcausal.leave-out"}
+    removed = {"compatibility", "fedcausal.leave-out", "report-images"}  # the last was on unasked
     if if_tuned := _if_tuned(content):  # the run had yet to decide, so these held only defaults
         removed |= {"frozen", *if_tuned, *(f"if-tuned.{key}" for key in if_tuned)}
     settings = {k: v for k, v in content.items() if k not in removed and v not in (None, "", [])}
@@ -64,6 +64,12 @@ def _without_removed_keys(content: Content) -> Content:
     if "dp.classes" in settings:
         settings["classes"] = settings.pop("dp.classes")
     return settings
+
+
+def _for_new_run(settings: Content) -> Content:
+    """Format 1 does not say which keys the user set, so its unsafe defaults count as unset."""
+    unsafe = {"secure-aggregation": "false", "quorum": "0.5"}
+    return {key: value for key, value in settings.items() if unsafe.get(key) != str(value).lower()}
 
 
 def origin(content: Content, has_rounds: bool) -> Content:
@@ -76,7 +82,7 @@ def origin(content: Content, has_rounds: bool) -> Content:
         given = settings | {"clients": None} if len(set(domains)) == len(domains) else settings
     return content | {
         "settings": run_settings(settings, 1) if settings else {},
-        "given": run_settings(given, 1) if given else {},
+        "given": _for_new_run(run_settings(given, 1)) if given else {},
         "reasons": content.get("decisions", {}).get("reasons", []),
         "image_tower_only": has_rounds and _is_of_0_1(content.get("settings") or {}),
         "caveat": _CAVEAT,

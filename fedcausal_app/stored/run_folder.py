@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from fedcausal_app.common.names import counted
+from fedcausal_app.common.names import counted, without_example
 from fedcausal_app.errors import InputError, as_run_error
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import (
@@ -45,6 +45,7 @@ def record_failure(folder: Path, error: Exception) -> None:
     """Write `error.txt`: the message on its first line, and then the traceback."""
     failure = as_run_error(error)
     text = f"{error if isinstance(error, InputError) else failure}\n\n{failure.details}"
+    text = "\n".join(map(without_example, text.split("\n")))  # a run's folder may be shared
     # A full disk must not hide the first error.
     with suppress(OSError), atomic(folder / "error.txt", durable=False) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")

@@ -8,14 +8,15 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedcausal_app.evaluation.metrics import Metrics, score
+from fedcausal_app.datasets.types import Split
+from fedcausal_app.evaluation.metrics import Metrics, auc, score_split, score_validation
 
 
 class Task(BaseModel, ABC, frozen=True):
     """What a model's outputs mean. A method finds its own as `local.model.task`.
 
     Logits are (example, class). `labels` have one entry for each example, in the form that the task
-    defines, and `decide` answers in that form. A subclass's fields are stored in `model.json`.
+    defines, and `decide` answers in that form. `ModelSpec.task` names it in `model.json`.
     """
 
     @abstractmethod
@@ -39,8 +40,14 @@ class Task(BaseModel, ABC, frozen=True):
         """The labels that a model predicts, unless a site has calibrated a rule of its own."""
 
     @abstractmethod
-    def scores(self, log_probabilities: NDArray[Any], labels: NDArray[Any]) -> Metrics:
-        """The metrics of these predictions by name, such as `accuracy`."""
+    def test_scores(self, log_probabilities: NDArray[Any], split: Split) -> Metrics:
+        """A test's metrics by name, such as `accuracy`."""
+
+    @abstractmethod
+    def validation_scores(
+        self, log_probabilities: NDArray[Any], split: Split, by: str, least_images: int
+    ) -> Metrics:
+        """A source's metrics, which include `by`. None describes fewer than `least_images`."""
 
 
 class SingleLabel(Task, frozen=True):
@@ -63,5 +70,11 @@ class SingleLabel(Task, frozen=True):
     def decide(self, log_probabilities: Tensor) -> Tensor:
         return log_probabilities.argmax(dim=-1)
 
-    def scores(self, log_probabilities: NDArray[Any], labels: NDArray[Any]) -> Metrics:
-        return score(log_probabilities, labels)
+    def test_scores(self, log_probabilities: NDArray[Any], split: Split) -> Metrics:
+        area = auc(log_probabilities, split.labels)
+        return score_split(log_probabilities, split) | {"auc": area}
+
+    def validation_scores(
+        self, log_probabilities: NDArray[Any], split: Split, by: str, least_images: int
+    ) -> Metrics:
+        return score_validation(log_probabilities, split, by, least_images)

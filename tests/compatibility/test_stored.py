@@ -13,6 +13,8 @@ from support import rounds_of
 import fedcausal_app
 from fedcausal_app._flower.environment import free_port
 from fedcausal_app.deployment import provision
+from fedcausal_app.experiment.update import updated_settings
+from fedcausal_app.planning.presets import resolve
 
 HERE = Path(__file__).parent
 RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]
@@ -133,3 +135,14 @@ def test_a_model_that_averages_views_opens_whole_and_gives_nearly_its_old_answer
     assert model.views.predict == 2
     assert np.mean(np.array([one.label for one in model.predict("digits/blue")]) == labels) > 0.85
     assert fedcausal_app.resume("runs/views", rounds=2, progress=False).result["rounds"] == 2
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_new_run_from_an_old_one_has_todays_safe_defaults(release):
+    unpack(release)
+    old = Path("runs/private state")
+    repeated = resolve({"config": old / "config.yaml"})
+    updated = updated_settings(old, [], ["yellow"], {})
+    for settings in (repeated, updated):
+        assert (settings.secure_aggregation, settings.quorum) == (None, None)
+        assert not settings.report_images

@@ -156,7 +156,7 @@ def test_a_result_describes_the_model_beside_it_at_every_moment_of_an_extension(
     monkeypatch.setattr(Path, "replace", watched)
     before = run.result
     with monkeypatch.context() as patch:
-        patch.setattr("fedcausal_app.experiment.train_and_test.score_at_targets", failing)
+        patch.setattr("fedcausal_app.experiment.stages.score_at_targets", failing)
         with pytest.raises(KeyboardInterrupt):
             resume(run, rounds=8)
     assert run.result == before

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
+from fedcausal_app.datasets.types import Split
 from fedcausal_app.tasks import SingleLabel
 
 
@@ -13,6 +15,6 @@ def test_a_single_label_tasks_parts_agree():
         expected = -(targets.lerp(torch.tensor(1 / 3), smoothing) * logs).sum(dim=1).mean()
         torch.testing.assert_close(task.loss(logits, labels, smoothing), expected)
     assert task.decide(logs).tolist() == [0, 2, 0, 1]
-    scores = task.scores(logs.numpy(), labels.numpy())
+    scores = task.test_scores(logs.numpy(), Split(logs.numpy(), np.arange(4), labels.numpy()))
     assert scores["accuracy"] == 0.75
     assert scores["loss"] == pytest.approx(task.loss(logits, labels).item())

@@ -23,6 +23,7 @@ from fedcausal_app import InputError
 from fedcausal_app._flower.grids import NODE_LOST
 from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.settings.schema import AT_SITES
+from fedcausal_app.stored.run_folder import record_failure
 
 RUN = FOLDER_RUN | {"method": "fedavg", "out": "out", "optimizer": "sgd", "data": AT_SITES}
 PLAIN = {"secure_aggregation": False}
@@ -142,3 +143,15 @@ def test_an_update_that_would_show_one_site_as_a_difference_needs_its_word(domai
         fedcausal_app.update("out", add="blue", out="new", progress=False)
     new = fedcausal_app.update("out", add="blue", out="new", progress=False, reveal=True)
     assert new.result["trained_on"] == ["blue", "grey", "yellow"]
+
+
+def test_a_failed_runs_folder_names_no_image(domains):
+    root = Path(shutil.copytree(domains, "images"))
+    run = fedcausal_app.run(**FOLDER_RUN | {"rounds": 1}, data=root, out="out")
+    for path in root.glob("grey/*/*"):
+        path.rename(path.with_stem(f"Smith {path.stem}")).write_text("no image")
+    with pytest.raises(InputError, match="Smith") as caught:
+        fedcausal_app.resume(run, rounds=2)
+    record_failure(run.folder, caught.value)
+    assert "cannot be used" in (run.folder / "error.txt").read_text()
+    assert "Smith" not in (run.folder / "error.txt").read_text()

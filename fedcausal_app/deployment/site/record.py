@@ -33,6 +33,7 @@ _SENT = {
     requests.InitialWeightsRequest.kind: "its own network's weights",
     requests.FrozenWeightsRequest.kind: "whether it has the frozen weights",
     requests.CountRequest.kind: "its class counts",
+    requests.SurveyRequest.kind: "sums over its images, for the plan",
     requests.Question.kind: "sums over its images, for the method",
     requests.TrainRequest.kind: "the weights that it trained",
     requests.ValidationRequest.kind: "its validation scores",

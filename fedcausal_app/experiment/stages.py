@@ -19,6 +19,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.inference.model_files import save_model
+from fedcausal_app.inference.model_spec import ReaderSpec
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import AnalysisSums
 from fedcausal_app.server.delivery import deliver
@@ -69,17 +70,18 @@ def train_and_test(
 
     def save() -> None:
         folder.retire_result()
-        model = strategy.method, federation.plan, federation.classes, kept.weights
         scales = distinct_scales(federation.scales.values())
-        fitted = analysis.calibration, analysis.skipped
-        depth = federation.window, scales
         save_model(
             folder.path / "model",
-            *model,
-            *fitted,
-            depth,
-            trained_on,
-            federation.precision,
+            strategy.method,
+            federation.plan,
+            classes=federation.classes,
+            weights=kept.weights,
+            calibration=analysis.calibration,
+            skipped=analysis.skipped,
+            reader=ReaderSpec(window=federation.window, scales=scales),
+            trained_on=trained_on,
+            precision=federation.precision,
         )
         if not federation.is_deployed:
             remember_seen(folder.path / SEEN, sha256(kept.weights))
