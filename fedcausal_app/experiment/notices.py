@@ -101,8 +101,7 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield f"The sites trained on the CPU. {fault}"
     if settings.secure_aggregation and len(federation.sources) == 2:
         yield "With two sites, each can work out the other's update from the shared weights."
-    is_trained = settings.pretrained and is_published(settings.backbone)
-    if not is_trained and (settings.frozen or settings.is_tuned or not settings.rounds):
+    if not settings.is_pretrained and (settings.frozen or settings.is_tuned or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
     for name, count in zip(federation.classes, federation.class_counts, strict=True):
         if not count and settings.alone:

@@ -35,6 +35,7 @@ from fedcausal_app.settings.families import NONE
 _SCALE = 6.0  # turns ridge scores into logits
 _TEXT_SHARE = 0.25  # of zero-shot's logits, in the start
 _WEIGHT = 0.5  # the counterfactuals' share of the loss
+_UNTRAINED_PENALTY = 0.1  # random features hold the label in directions that vary little
 # Of a tuned model. A start that fits the sources closely leaves the encoder little to learn, and a
 # head that moves as fast as the encoder unsettles it.
 _TUNED_PENALTY, _HEAD_RATE, _LABEL_SMOOTHING, _TUNED_VIEWS = 10.0, 0.25, 0.1, 3
@@ -148,8 +149,11 @@ class FedCausal(FedAvg):
 
     @property
     def _penalty(self) -> float:
-        default = _TUNED_PENALTY if self.settings.is_tuned else closed_form.PENALTY
-        return self.options.penalty or default
+        if self.options.penalty:
+            return self.options.penalty
+        if not self.settings.is_pretrained:
+            return _UNTRAINED_PENALTY
+        return _TUNED_PENALTY if self.settings.is_tuned else closed_form.PENALTY
 
     @property
     def _may_veto_recolouring(self) -> bool:
@@ -207,7 +211,7 @@ class FedCausal(FedAvg):
         if self._may_veto_recolouring:
             head = {"head": closed_form.solve(total(sums.values()), self._penalty).numpy()}
             answers = ask("recolouring", vetoes.correlation_shapes(2, classes), head)
-            if not vetoes.every_class_survives(*vetoes.mean_correlations(total(answers.values()))):
+            if not vetoes.every_class_remains(*vetoes.mean_correlations(total(answers.values()))):
                 tell("note", "Recolouring destroys the label, so training goes without it.")
                 sent["weight"] = np.zeros((), np.float32)
                 sums = ask("moments", closed_form.moment_shapes(width, classes), sent)

@@ -27,7 +27,7 @@ class FedCausalOptions(BuiltInOptions, prefix="fedcausal"):
     closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
     trial_round: bool = Field(True, description="Lower `lr` if a trial round destroys that start.")
     penalty: float | None = Field(
-        None, ge=1e-3, description="The ridge penalty. Unset: 3, or 10 before tuning."
+        None, ge=1e-3, description="The ridge penalty. Unset: 3; 10 if tuned; 0.1 if untrained."
     )
     weight: float | None = Field(
         None, ge=0, le=1, description="Counterfactuals' share of the loss. Unset: 0.5."

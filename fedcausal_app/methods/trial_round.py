@@ -19,6 +19,7 @@ _SHARES = tuple(4.0**-power for power in range(7))  # of the run's rate
 # Shares of the start's accuracy. A backbone that learns from scratch gains from a rough first
 # round, so the rate is lowered only after a collapse, and then until the start is safe.
 _COLLAPSED, _SAFE = 0.25, 0.95
+_GOOD_START = 0.9  # the accuracy below which an untrained backbone has more to gain than to lose
 _SOFTER = 1 / 8
 
 
@@ -32,7 +33,9 @@ def answer(method: FedAvg, local: LocalRound) -> dict[str, Tensor]:
             parameter.data *= _SOFTER
     local.train(method)
     after = _accuracy(local)
-    return {"before": before, "after": after, "collapsed": (after < _COLLAPSED * before).float()}
+    is_worth_keeping = method.settings.is_pretrained or before > _GOOD_START
+    has_collapsed = (after < _COLLAPSED * before) & is_worth_keeping
+    return {"before": before, "after": after, "collapsed": has_collapsed.float()}
 
 
 def find_rate_share(state: ServerState, server: ServerRound) -> float:
@@ -44,8 +47,8 @@ def find_rate_share(state: ServerState, server: ServerRound) -> float:
         sums = total(answers.values())
         has_collapsed = 2 * np.rint(sums["collapsed"]) >= len(answers)
         if not has_collapsed and (share == 1 or sums["after"] >= _SAFE * sums["before"]):
-            break
-    return share if share == 1 else share / 4  # one that just passed can fail next time
+            return share if share == 1 else share / 4  # one that just passed can fail next time
+    return 1  # no rate saves the start, so the rate is not the cause
 
 
 @torch.no_grad()

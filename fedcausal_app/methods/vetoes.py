@@ -51,18 +51,22 @@ def mean_correlations(sums: Arrays) -> Correlations:
     return np.asarray(sums["correlation"][:, is_judged] / sums["judges"][is_judged], np.float64)
 
 
-def every_class_survives(before: Correlations, after: Correlations) -> bool:
-    """Whether no class loses over half of its correlation."""
+def _loses_half(before: Correlations, after: Correlations) -> NDArray[np.bool_]:
     share, chance = _CLASS_LOSS
-    return bool((before - after <= np.maximum(share * before, chance)).all())
+    return np.asarray(before - after > np.maximum(share * before, chance))
+
+
+def every_class_remains(before: Correlations, after: Correlations) -> bool:
+    """Whether no class falls to what chance could give. Removing a shortcut can cost half."""
+    return not (_loses_half(before, after) & (after < _CLASS_LOSS[1])).any()
 
 
 def label_survives(before: Correlations, after: Correlations) -> bool:
-    """Whether every class survives, and their mean correlation loses at most a fifth."""
+    """Whether no class loses half of its correlation, and their mean at most a fifth."""
     share, chance = _MEAN_LOSS
     chance /= math.sqrt(max(len(before) - 1, 1))  # it averages out over the classes
     allowed = max(share * before.mean(), min(chance, before.mean() / 2))
-    return (before - after).mean() <= allowed and every_class_survives(before, after)
+    return (before - after).mean() <= allowed and not _loses_half(before, after).any()
 
 
 def mean_shift(before: Tensor, after: Tensor) -> Tensor:

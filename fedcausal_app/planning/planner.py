@@ -7,7 +7,6 @@ from typing import Any
 from fedcausal_app.common.names import counted, some_of
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.models import is_published
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.planning.survey import Survey
@@ -85,7 +84,7 @@ def approvable(settings: Settings) -> dict[str, Any]:
 
 def _can_survey(settings: Settings) -> bool:
     """Under differential privacy, every sum would cost budget."""
-    return settings.pretrained and is_published(settings.backbone) and not settings.dp
+    return settings.is_pretrained and not settings.dp
 
 
 def tuning_is_open(settings: Settings) -> bool:

@@ -380,6 +380,11 @@ class ModelSettings(CommonSettings):
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
 
     @property
+    def is_pretrained(self) -> bool:
+        """Whether the backbone starts with published weights. Only a library's can."""
+        return self.pretrained and ":" in self.backbone
+
+    @property
     def is_tuned(self) -> bool:
         """Whether a few weights train inside the frozen pretrained ones. `frozen` is then false."""
         return self.tune in ("lora", "last-blocks")
