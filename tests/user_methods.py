@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.fedcausal import FedCausal
 from fedcausal_app.settings import Options
 
 
@@ -191,3 +192,14 @@ class Ragged(FedAvg):
 class Still(FedAvg):
     def start(self, local):
         self.optimizer = local.optimizer(local.model.parameters(), lr=0.0)
+
+
+class Stiff(FedCausal):
+    @classmethod
+    def default_settings(cls, settings):
+        own = (
+            {"fedcausal.penalty": 7, "fedcausal.views": 3}
+            if settings.is_tuned
+            else {"fedcausal.penalty": 1}
+        )
+        return super().default_settings(settings) | own

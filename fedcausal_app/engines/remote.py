@@ -89,7 +89,8 @@ def update_remotely(connection: Connection, update: dict[str, Any], report: Even
     """Update a run whose folder is only on the server, with `updated_settings`'s arguments."""
     with controlling(connection) as control:
         _with_sites(Settings.parse({"sites": update["add"]}), control)  # refuses a stranger
-        _submit(control, connection, "fedavg", {"order": json.dumps({"update": update})}, report)
+        order = json.dumps({"update": update | {"classes": connection.classes}})
+        _submit(control, connection, "fedavg", {"order": order}, report)
 
 
 def _submit(

@@ -18,12 +18,10 @@ from fedcausal_app.experiment.resume import as_planned, check_resumable
 from fedcausal_app.experiment.stages import train_and_test
 from fedcausal_app.experiment.start_from import check_unseen, inherit_images, read_warm_start
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
-from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.privacy.budget import LEDGER
-from fedcausal_app.server.federation import Federation, Origin
+from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.history import History
-from fedcausal_app.server.survey import plan_run
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
 from fedcausal_app.stored.files import atomic, write_json
@@ -112,10 +110,12 @@ def run_experiment(
 def report_plan(settings: Settings, grid: Grid, report: EventSink) -> None:
     """Survey the sites, and tell the user what the run would do, and why."""
     with listening(report):
-        registry.create(settings).check_backbone()
-        start = read_warm_start(Path(settings.start_from)) if settings.start_from else None
-        federation, _ = plan_run(grid, settings, Origin(), start, is_dry=True)
-        _announce(registry.create(federation.plan.settings), federation)
+        strategy = SiteStrategy(settings)
+        if settings.start_from:
+            strategy.warm_start = read_warm_start(Path(settings.start_from))
+            check_unseen(settings.target, strategy.warm_start.trained_on)
+        strategy.connect(grid, is_dry=True)
+        _announce(strategy.method, strategy.federation)
     report({"event": "planned"})
 
 
@@ -216,6 +216,8 @@ def _fully_resolved(strategy: SiteStrategy) -> Settings:
         "local_epochs": None if settings.local_steps else settings.local_epochs or 1,
         "options": method.flat_options(),
     }
+    if not settings.frozen:  # the rest now holds all that `continuation` has changed
+        update["continuation"] = False
     if dp := federation.policy.dp:
         update["options"] |= {f"dp.{k}": v for k, v in dp.model_dump(mode="json").items()}
     if federation.is_deployed:  # its sites choose for themselves

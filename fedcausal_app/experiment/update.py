@@ -31,10 +31,12 @@ def updated_settings(
     changes: Mapping[str, Any],
     trust_code: bool = False,
     reveal: bool = False,
+    classes: Sequence[str] = (),
 ) -> Settings:
     """The settings that `run` was given, before it chose anything, for the new set of sites.
 
-    With `reveal`, a single site may join or leave a run under secure aggregation.
+    With `reveal`, a single site may join or leave a run under secure aggregation. `classes` are the
+    federation's, for a run that names none.
     """
     if (stored := read_config(run)) is None:
         raise InputError(f"There is no run in {run}. Give the folder that `fedcausal run` wrote.")
@@ -44,8 +46,8 @@ def updated_settings(
     origin = load_origin(run / "checkpoint")
     sites: dict[str, Any] = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
-    given = origin.given or stored
-    asked = with_absolute_paths(Settings.from_flat(merge([given, dict(changes)])))
+    given, agreed = origin.given or stored, {"classes": list(classes)} if classes else {}
+    asked = with_absolute_paths(Settings.from_flat(merge([agreed, given, dict(changes)])))
     check_code_of(asked, run, trust_code)
     settings = with_defaults(asked.given())
     _check_budget(settings, changes)

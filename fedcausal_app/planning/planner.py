@@ -47,7 +47,8 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
         reasons.append(f"It goes on from the old model, for {counted(settings.rounds, 'round')}.")
 
     vets = interventions_are_open(settings)
-    if vets and start:
+    families = {name.partition(":")[0] for name in start.get("interventions", ())}
+    if vets and families and not any(map(settings.preserves, families & ASPECTS.keys())):
         settings, vets = settings.changed({"interventions": start["interventions"]}), False
     elif vets and survey.strengths is not None:
         names = write_strengths(survey.strengths)
@@ -56,12 +57,19 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
     if settings.average_views is None and (views := registry.create(settings).default_views):
         settings = settings.changed({"average-views": views})
 
-    if survey.is_deployed and settings.secure_aggregation is None and settings.is_federated:
+    is_auto = survey.is_deployed and settings.secure_aggregation is None and settings.is_federated
+    if is_auto:
         settings = settings.changed({"secure-aggregation": survey.sources != 1})
         if survey.sources == 1:
             reasons.append("secure-aggregation=false: one site trains, so no sum can hide it.")
+    try:
+        settings = registry.create(settings).settings
+    except InputError:
+        if not is_auto or survey.sources:
+            raise
+        is_undecided = True  # a method that refuses secure sums may yet have a lone source
     return Plan(
-        registry.create(settings).settings,
+        settings,
         scales=survey.scales,
         asked=shown if survey.is_deployed else {},
         reasons=tuple(reasons),
@@ -78,7 +86,7 @@ def approvable(settings: Settings) -> dict[str, Any]:
         undecided.append("interventions")
     if tuning_is_open(settings):
         tuned = with_defaults(settings.given() | {"tune": "lora"}).to_flat()
-        undecided += [key for key, value in flat.items() if tuned.get(key, value) != value]
+        undecided += [key for key, value in tuned.items() if flat.get(key) != value]
     return flat | dict.fromkeys(undecided, "auto")
 
 

@@ -544,6 +544,8 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
 
+    _defaulted: frozenset[str] = frozenset()  # keys with a dot that hold a default
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for pair in RIVALS:
@@ -593,7 +595,8 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
         return {
             key: value
             for key, value in self.to_flat().items()
-            if ("." in key or key in keys) and value not in (None, "", [])
+            if ("." in key or key in keys) and key not in self._defaulted
+            if value not in (None, "", [])
         }
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -603,9 +606,11 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
 
     def with_given(self, keys: Iterable[str]) -> Self:
         """The same values, of which only these keys count as set."""
-        return self.model_construct(
-            {key.replace("-", "_") for key in keys if "." not in key}, **dict(self)
-        )
+        keys = set(keys)
+        fields = {key.replace("-", "_") for key in keys if "." not in key}
+        copy = self.model_construct(fields, **dict(self))
+        copy._defaulted = frozenset(self.options.keys() - keys)
+        return copy
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:

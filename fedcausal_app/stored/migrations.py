@@ -36,7 +36,16 @@ def _if_tuned(settings: Mapping[str, Any]) -> Content:
 def config_file(content: Content, version: int) -> Content:
     """A file of settings for a new run. One that a run of format 1 wrote has every key."""
     is_stored = {"seed", "engine", "validation-share", "lr-schedule"} <= content.keys()
-    return _for_new_run(_without_removed_keys(content)) if version == 1 and is_stored else content
+    return (
+        _for_new_run(_without_removed_keys(_as_asked(content)))
+        if version == 1 and is_stored
+        else content
+    )
+
+
+def requested_settings(content: Content, version: int) -> Content:
+    """The settings that a stored run was asked for, before it had a plan."""
+    return run_settings(_as_asked(content), version)
 
 
 def run_settings(content: Content, version: int) -> Content:
@@ -54,10 +63,15 @@ def run_settings(content: Content, version: int) -> Content:
     return settings
 
 
+def _as_asked(content: Content) -> Content:
+    """Until a run of 0.2 chose what to tune, the keys that depend on that held only defaults."""
+    undecided = {"frozen", *if_tuned} if (if_tuned := _if_tuned(content)) else set()
+    return {key: value for key, value in content.items() if key not in undecided}
+
+
 def _without_removed_keys(content: Content) -> Content:
     removed = {"compatibility", "fedcausal.leave-out", "report-images"}  # the last was on unasked
-    if if_tuned := _if_tuned(content):  # the run had yet to decide, so these held only defaults
-        removed |= {"frozen", *if_tuned, *(f"if-tuned.{key}" for key in if_tuned)}
+    removed |= {f"if-tuned.{key}" for key in _if_tuned(content)}
     settings = {k: v for k, v in content.items() if k not in removed and v not in (None, "", [])}
     for key in settings.keys() & {"method", "base-method"}:
         settings[key] = _method_name(settings[key])
@@ -82,7 +96,7 @@ def origin(content: Content, has_rounds: bool) -> Content:
         given = settings | {"clients": None} if len(set(domains)) == len(domains) else settings
     return content | {
         "settings": run_settings(settings, 1) if settings else {},
-        "given": _for_new_run(run_settings(given, 1)) if given else {},
+        "given": _for_new_run(requested_settings(given, 1)) if given else {},
         "reasons": content.get("decisions", {}).get("reasons", []),
         "image_tower_only": has_rounds and _is_of_0_1(content.get("settings") or {}),
         "caveat": _CAVEAT,
@@ -100,8 +114,9 @@ _CLIP_DEFAULTS |= {"batch-size": {"32"}, "promptfl.tokens": {"16"}}
 
 def defaults_since_changed(config: Content) -> Content:
     """Those settings in a run's config.yaml of format 1 that were its release's defaults."""
-    if not _is_of_0_1(config):
-        return {}
+    if not _is_of_0_1(config):  # without a closed form, fedcausal had the rate that suits one
+        has_old_rate = config.get("dp.unit") == "site" and config.get("lr") == "0.0001"
+        return {"lr": config["lr"]} if has_old_rate else {}
     earlier = {"backbone": {"open_clip:ViT-B-32/openai"}}
     if {config.get("method"), config.get("base-method")} & {*_CLIP_METHODS}:
         earlier |= _CLIP_DEFAULTS
@@ -115,6 +130,12 @@ def run_identity(identity: Content, config: Content, old_origin: Content) -> Con
     values = {key: value for key, value in identity.items() if left_out.get(key, ()) != value}
     if "dp." in values:
         values["dp."] = values["dp."] | {"classes": values.pop("classes", [])}
+    if (
+        str(config.get("fedcausal.leave-out")).lower() == "false"
+    ):  # its place among the options counts
+        options = dict(values.get("fedcausal.", {}))
+        first = {key: options.pop(key) for key in options.keys() & {"closed_form"}}
+        values["fedcausal."] = first | {"leave_out": False} | options
     if not _is_of_0_1(config):
         values["compatibility"] = "0.2"
     elif values.get("tune") == "head":  # it had no such setting

@@ -56,7 +56,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     path = next((p for p in (folder / "config.yaml", folder / REQUESTED) if p.is_file()), None)
     if not path:
         return None
-    content = migrations.run_settings(*read_versioned_yaml(path, migrations.SETTINGS_FORMAT))
+    migrate = migrations.requested_settings if path.name == REQUESTED else migrations.run_settings
+    content = migrate(*read_versioned_yaml(path, migrations.SETTINGS_FORMAT))
     return {key: value for key, value in content.items() if value not in (None, "", [])}
 
 

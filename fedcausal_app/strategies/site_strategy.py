@@ -44,18 +44,21 @@ class SiteStrategy(RoundLoop):
         self._adopt(self._asked)
         self.after_round = lambda history: None
 
-    def connect(self, grid: Grid, origin: Origin | None = None) -> ArrayRecord:
+    def connect(
+        self, grid: Grid, origin: Origin | None = None, is_dry: bool = False
+    ) -> ArrayRecord:
         """Survey the sites, make the plan, and return the initial weights.
 
         Args:
             grid: Flower's grid of the nodes.
             origin: What a run that is resumed began with.
+            is_dry: No round will follow, so the sites prepare nothing.
         """
         origin = origin or Origin()
         self.method.check_backbone()
         if self.settings.start_from and not (self.warm_start or origin.sites):
             raise InputError("A strategy reads no 'start-from'. Give `start` the initial arrays.")
-        self.federation, backbone = plan_run(grid, self._asked, origin, self.warm_start)
+        self.federation, backbone = plan_run(grid, self._asked, origin, self.warm_start, is_dry)
         plan, classes, sources = (
             self.federation.plan,
             self.federation.classes,

@@ -15,6 +15,7 @@ from fedcausal_app._flower.environment import free_port
 from fedcausal_app.deployment import provision
 from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored import migrations
 
 HERE = Path(__file__).parent
 RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]
@@ -146,3 +147,16 @@ def test_a_new_run_from_an_old_one_has_todays_safe_defaults(release):
     for settings in (repeated, updated):
         assert (settings.secure_aggregation, settings.quorum) == (None, None)
         assert not settings.report_images
+
+
+def test_the_stored_settings_of_a_run_that_left_tuning_open_keep_their_values():
+    stored = {"compatibility": "0.2", "frozen": "true", "rounds": "20", "if-tuned.rounds": "24"}
+    assert migrations.run_settings(stored, 1).items() >= {("frozen", "true"), ("rounds", "20")}
+    assert not migrations.requested_settings(stored, 1).keys() & {"frozen", "rounds"}
+
+
+def test_a_private_run_of_fedcausal_is_found_under_its_old_name():
+    old = {"compatibility": "0.2", "fedcausal.leave-out": "false"}
+    today = {"fedcausal.": {"closed_form": False, "weight": 0.5}}
+    options = migrations.run_identity(today, old, {})["fedcausal."]
+    assert list(options.items()) == [("closed_form", False), ("leave_out", False), ("weight", 0.5)]

@@ -139,6 +139,7 @@ def test_an_approval_holds_for_the_same_code_and_settings_only(capsys, monkeypat
     assert answer() == answer(out="/elsewhere", order="[]") == "accepted"
     assert answer(code="x = 2") == answer(lr=0.5) == "awaiting approval"
     assert answer(sent={"lr": 0.5}) == "declined"
+    assert answer(sent={"secure-aggregation": True}) == "awaiting approval"  # though it was `auto`
     assert answer(sent={"tune": "head"}) == "accepted"  # which was `auto`
     assert answer(sent={"interventions": ["zoom"]}) == "declined"  # which was not
     assert "More than one run" in call_main(capsys, monkeypatch, "site", "approve", ".")[2]

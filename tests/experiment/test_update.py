@@ -38,6 +38,8 @@ def test_a_site_joins_with_a_short_continuation_and_can_leave_again(domains, suc
     new, whole = fedcausal_app.resume("new", progress=False), fedcausal_app.run(**settings)
     assert (new.result["rounds"], new.result["trained_on"]) == (4, ["blue", "grey", "yellow"])
     assert new.result["validation"]["accuracy"] >= whole.result["validation"]["accuracy"] - 0.03
+    again = fedcausal_app.run(config="new/config.yaml", out="again", progress=False)
+    assert again.result["final_weights_sha256"] == new.result["final_weights_sha256"]
     left = update(new, "left", remove="blue")
     assert left.result["selected_weights_sha256"] == old.result["selected_weights_sha256"]
 
@@ -53,8 +55,10 @@ def test_an_update_keeps_an_extension_and_an_unrelated_start(domains):
 
 
 def test_a_target_that_the_start_has_seen_is_not_passed_off_as_unseen(trained, domains):
-    with pytest.raises(InputError, match="was trained on 'grey'"):
-        fedcausal_app.run(**FOLDER_RUN | {"target": "grey"}, data=domains, start_from=trained)
+    settings = FOLDER_RUN | {"target": "grey", "data": domains, "start_from": trained}
+    for is_dry in (True, False):
+        with pytest.raises(InputError, match="was trained on 'grey'"):
+            fedcausal_app.run(**settings, dry_run=is_dry)
     swapped = update(trained, add="blue", target="grey")
     assert swapped.result["trained_on"] == ["blue", "yellow"]
 
@@ -113,3 +117,11 @@ def test_a_run_starts_from_the_checkpoint_of_one_that_did_not_finish(trained, do
     assert result["selected_weights_sha256"] == trained.result["selected_weights_sha256"]
     with pytest.raises(InputError, match="was trained on 'grey'"):
         fedcausal_app.run(**settings | {"target": "grey"})
+
+
+def test_an_update_vets_the_interventions_again_if_the_old_ones_do_not_fit(on_clip):
+    old = on_clip(method="fedcausal", domains="grey,yellow", target=None, out="old")
+    assert "stain" in old.result["interventions"]
+    kept = update(old, add="blue", preserve="colour").result["interventions"]
+    assert "blur" in kept
+    assert "stain" not in kept

@@ -168,3 +168,11 @@ def test_a_run_prints_a_screen_with_no_line_twice(on_clip, capsys):
     printed = [line for line in capsys.readouterr().out.splitlines() if line.strip(" ─")]
     assert len(set(printed)) == len(printed) <= 24
     assert printed[-1] == f"Next: fedcausal predict {run.folder} IMAGES --out labels.csv"
+
+
+def test_a_methods_own_defaults_follow_the_choice_to_tune_and_sites_are_told_so(clip):
+    flags = {"method": "user_methods:Stiff", "backbone": f"open_clip:local-dir:{clip}"}
+    survey = Survey(True, 2, 600, frozenset({"cpu"}), (), 1e9, {"zoom": 0.5})
+    plan = make_plan(resolve(flags, is_deployed=True), survey)
+    assert plan.settings.options == {"fedcausal.penalty": 7, "fedcausal.views": 3}
+    assert plan.asked["fedcausal.penalty"] == plan.asked["fedcausal.views"] == "auto"

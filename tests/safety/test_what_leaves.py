@@ -56,8 +56,9 @@ def test_a_deployment_is_secure_and_gives_the_simulations_model(domains):
         np.testing.assert_allclose(weights_of(run)[name], array, atol=1e-5)
 
 
-def test_a_lone_source_trains_without_a_secure_sum(domains):
-    run, events = run_on_grid(Profiled(domains), **RUN | {"target": "blue,grey"})
+@pytest.mark.parametrize("method", ["fedavg", "fedomg"])
+def test_a_lone_source_trains_without_a_secure_sum(method, domains):
+    run, events = run_on_grid(Profiled(domains), **RUN | {"target": "blue,grey", "method": method})
     assert run.result["secure_aggregation"] is False
     assert any("one site trains" in one.get("text", "") for one in events)
 

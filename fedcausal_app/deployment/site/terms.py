@@ -56,8 +56,9 @@ class Terms:
 
     @property
     def shown(self) -> dict[str, Any]:
-        """What an approval is tied to, beside the code."""
-        return self.asked | {"weights-sha256": self.weights_sha256}
+        """What an approval is tied to, beside the code. No `auto` may drop a secure sum later."""
+        is_secure = bool(self.settings.secure_aggregation)
+        return self.asked | {"secure-aggregation": is_secure, "weights-sha256": self.weights_sha256}
 
     @property
     def in_force(self) -> dict[str, Any]:
