@@ -40,14 +40,14 @@ pytest:
 # The fast tests, and one run of every method. They need no Ray, nginx, browser or download.
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q fedcausal_app
-	$(PYTEST) -m 'not ray' $(QUICK)
+	$(PYTEST) -m 'not ray' $(QUICK) --ignore tests/datasets/test_greyscale.py
 
-# The tests run a real proxy and a real browser.
+# The tests run a real proxy, a real browser and DCMTK's renderer.
 programs:
-	@PATH="$$PATH:/usr/sbin"; { command -v nginx && command -v chromium; } >/dev/null || { \
+	@PATH="$$PATH:/usr/sbin"; { command -v nginx && command -v chromium && command -v dcm2pnm; } >/dev/null || { \
 		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq \
-		&& $$sudo apt-get install -y -qq --no-install-recommends chromium nginx-light; } \
-		|| { echo "The tests need nginx and chromium. Install them, and put them on PATH."; exit 2; }
+		&& $$sudo apt-get install -y -qq --no-install-recommends chromium dcmtk nginx-light; } \
+		|| { echo "The tests need nginx, chromium and DCMTK. Install them, and put them on PATH."; exit 2; }
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))' \

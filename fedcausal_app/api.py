@@ -176,28 +176,35 @@ def inspect(
     data: Any = None,
     html: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    save: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Count and check a dataset's images, and return what `fedcausal inspect --json` prints.
 
     `html` names a file for a page that shows them as a run with these settings would see them.
+    `save` names one for the settings that read them so. `overwrite` replaces either file.
     With a deployment as `engine` in place of `data`, its sites count their own.
     """
     if data is None:
-        return _census(settings, html)
+        return _census(settings, html or save)
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.checks.inspection import Inspection
     from fedcausal_app.planning.presets import given_settings
+    from fedcausal_app.stored.yaml_files import write_yaml
 
     page = free_path(html, overwrite, "--html") if html else None
+    config = free_path(save, overwrite, "--save") if save else None
     flags = _with_exported_data(settings | {"data": data})
     given = given_settings(flags)
     collection = read_collection(given)
-    if page:
-        named = filter(None, [given.data, settings.get("config")])
-        check_not_input(page, [*named, *collection.files()], "--html")
+    for flag, out in (("--html", page), ("--save", config)):
+        if out:
+            named = filter(None, [given.data, settings.get("config")])
+            check_not_input(out, [*named, *collection.files()], flag)
     inspection = Inspection(collection, given)
     summary = inspection.summary()
+    if config:
+        write_yaml(config, inspection.worked_out(summary["verdict"]["ready"]))
     if page:
         from fedcausal_app.experiment.preview import write_preview
 
@@ -212,7 +219,9 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
 
     given = gather(flags)
     if html or given.get("engine", "ray") in LOCAL_ENGINES:
-        raise InputError("Name the data to inspect, or a deployment in --engine without --html.")
+        raise InputError(
+            "Name the data to inspect, or a deployment in --engine with no file to write."
+        )
     connection = find_connection(given["engine"])
 
     from fedcausal_app.engines.remote import count_remotely

@@ -23,36 +23,41 @@ def inspect(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page that shows the images.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --html.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the settings that read the data.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those files.")] = False,
     engine: Annotated[
         str | None, flag("NAME", "A deployment, whose sites count their own.")
     ] = None,
     config: Config = None,
     pairs: Pairs = None,
 ) -> None:
-    """Count the images, and find missing classes, unreadable files and duplicates."""
-    from fedcausal_app.datasets.checks.classes import describe_confounding
+    """Say whether the data is ready for a run, and what to mend in it."""
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.report.data import describe_findings, describe_ignored
+    from fedcausal_app.report.data import counts_of, describe_findings, describe_ignored
 
     if data and engine:
         raise InputError("Deployed sites read their own data. Give either DATA or --engine.")
     with showing(stderr=True) as report, listening(report):
         summary = api.inspect(
-            data, html=html, overwrite=overwrite, engine=engine, config=config, set=pairs
+            data, html=html, save=save, overwrite=overwrite, engine=engine, config=config, set=pairs
         )
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     console = plain_console()
-    domains = list(summary["domains"].items())
+    if data:
+        console.print(summary["verdict"]["text"], style="bold")
+    classes, counts = counts_of(summary)
+    domains = list(counts.items())
     for start in range(0, len(domains), _MOST_COLUMNS):
         some = dict(domains[start : start + _MOST_COLUMNS])
-        rows = [[c, *(f"{n.get(c, 0):,}" for n in some.values())] for c in summary["classes"]]
+        rows = [[c, *(f"{n.get(c, 0):,}" for n in some.values())] for c in classes]
         rows.append(["All", *(f"{sum(n.values()):,}" for n in some.values())])
         if data:
-            ratios = (f"{summary['imbalance'][name]:.1f}" for name in some)
+            ratios = (f"{summary['imbalance'][name]:.1f}" if some[name] else "" for name in some)
             rows.append(["Largest / smallest", *ratios])
         console.print(table(["Class", *map(printable, some)], rows))
     if not data:
@@ -62,9 +67,6 @@ def inspect(
     lines = [*summary["notes"], *describe_ignored(summary)]
     if summary["splits"].keys() != summary["domains"].keys():
         lines.append("Splits: " + ", ".join(f"{k} {n:,}" for k, n in summary["splits"].items()))
-    faults = [f"Warning: {text}" for text in summary["warnings"]]
-    faults += [describe_confounding(summary["confounding"])] if summary["confounding"] else []
-    faults += describe_findings(summary)
-    lines += faults or ["No missing classes, skipped files or duplicates."]
-    for line in lines + ([f"Wrote {html}"] if html else []):
+    lines += [*describe_findings(summary), *(f"Wrote {path}" for path in (html, save) if path)]
+    for line in lines:
         console.print(printable(line))

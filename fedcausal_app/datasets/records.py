@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.datasets.types import Pixels
@@ -70,6 +70,9 @@ class Collection:
     # A column, file or folder that is no image to learn from: why it was passed over.
     ignored: dict[str, str] = field(default_factory=dict)
     tables: list[Path] = field(default_factory=list)  # the label files that were read
+    layout: str = ""  # the folders' levels, if they were guessed
+    # The cells of a label file's unused columns, by column and image. They may tie images together.
+    unused_cells: dict[str, dict[Any, str]] = field(default_factory=dict)
 
     def files(self) -> list[Path]:
         """The label files, and every file that was listed as an image."""

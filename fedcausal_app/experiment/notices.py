@@ -89,9 +89,8 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
             yield describe_departure(name, "is not connected", settings.out)
     if federation.is_deployed:
         given = [key.replace("_", "-") for key in SIMULATION_ONLY if getattr(settings, key)]
-        given += [
-            key for key in ("images", "labels", "layout", "finding") if getattr(settings, key)
-        ]
+        of_listing = ("images", "labels", "layout", "group_pattern", "finding")
+        given += [key.replace("_", "-") for key in of_listing if getattr(settings, key)]
         given += [f"columns.{role}" for role, name in settings.columns if name]
         if ignored := given if settings.data == AT_SITES else ["data", *given]:
             yield f"Deployed sites read what their profiles name, and ignore: {', '.join(ignored)}."

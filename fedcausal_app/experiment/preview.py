@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets.checks.classes import describe_confounding
 from fedcausal_app.datasets.checks.inspection import Inspection
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import SIGLIP
@@ -33,9 +32,12 @@ def write_preview(
     view = f"As {backbone} sees them, at {preprocessing.size} px."
     if cells > _MOST_PICTURES:
         view += f" Only the first {_MOST_PICTURES:,} pairs of a site and a class are shown."
-    warnings = list(summary["warnings"])
-    warnings += [describe_confounding(summary["confounding"])] if summary["confounding"] else []
-    page = data_page(f"Images of {Path(flags['data']).name}", summary, samples, view, warnings)
+    cases = (case for finding in summary["findings"] for case in finding["cases"])
+    names = islice(
+        (name for case in cases for name in case["files"][:_MOST_IN_A_CLASS]), _MOST_PICTURES
+    )
+    concerned = inspection.pixels_of(names, preprocessing)
+    page = data_page(f"Images of {Path(flags['data']).name}", summary, samples, view, concerned)
     try:
         with atomic(out) as scratch:
             scratch.write_text(render_page(page), encoding="utf-8")

@@ -14,6 +14,7 @@ from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.events import EventSink, tell
 from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.datasets.checks.seen import SEEN, remember_seen
+from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
@@ -71,6 +72,7 @@ def train_and_test(
     def save() -> None:
         folder.retire_result()
         scales = distinct_scales(federation.scales.values())
+        ct_window = Reader.of(settings).ct_window
         save_model(
             folder.path / "model",
             strategy.method,
@@ -79,7 +81,7 @@ def train_and_test(
             weights=kept.weights,
             calibration=analysis.calibration,
             skipped=analysis.skipped,
-            reader=ReaderSpec(window=federation.window, scales=scales),
+            reader=ReaderSpec(window=federation.window, scales=scales, ct_window=ct_window),
             trained_on=trained_on,
             precision=federation.precision,
         )

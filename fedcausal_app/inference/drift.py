@@ -1,8 +1,9 @@
 """Whether unlabelled images have drifted from those that a model was trained or calibrated on."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from scipy.spatial.distance import cdist
 from scipy.stats import binom
 
 from fedcausal_app.common.events import Job, tell
+from fedcausal_app.datasets.groups import FOUND, with_dicom_groups
+from fedcausal_app.datasets.listing.user_data import groups_of_files
+from fedcausal_app.datasets.records import Record
 from fedcausal_app.diagnostics.sums import Floats
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import html_sentences, html_table
-from fedcausal_app.inference.inputs import ONE_PATIENT_ID, Read, each_image, read_each
+from fedcausal_app.inference.inputs import Read, each_image, read_each
 from fedcausal_app.inference.labelled_images import warn_of_skipped
 from fedcausal_app.inference.model import Model
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
@@ -73,13 +77,24 @@ def stuck_share(images: Sequence[Read]) -> float:
     return float(np.mean(is_stuck)) if len(images) >= _LEAST_IMAGES else 0.0
 
 
-def one_for_each_patient(images: Iterable[tuple[Read, Floats]]) -> Floats:
+def one_for_each_patient(
+    images: Iterable[tuple[Read, Floats]], groups: Mapping[Path, str] | None = None
+) -> Floats:
     """Of images with their features, the features of independent ones.
 
-    The digest picks a patient's image as if at random. The first might always be one kind of view.
+    Args:
+        images: The digest picks a patient's image as if at random. The first might always be one
+            kind of view.
+        groups: Those of the files. DICOM's ids are added to them.
     """
-    ordered = sorted(images, key=lambda pair: pair[0].digest + pair[0].patient)
-    chosen = {image.patient or image.digest: features for image, features in ordered}
+    ordered = sorted(images, key=lambda pair: (pair[0].digest, pair[0].ids))
+    named = [groups.get(image.path, "") if groups and image.path else "" for image, _ in ordered]
+    records = [Record(Path(), "", "", group=group and FOUND + group) for group in named]
+    records = with_dicom_groups(records, [image.ids for image, _ in ordered])[0]
+    chosen = {
+        record.group or image.digest: features
+        for record, (image, features) in zip(records, ordered, strict=True)
+    }
     return np.array(list(chosen.values()))
 
 
@@ -108,14 +123,18 @@ def find_drift(model: Model, images: Any) -> Drift:
             continue
         read.append(image)
         distances.append((_relative_distance(model, prediction.features), name))
-        sample[image.digest + image.patient] = image, prediction.features.copy()
+        sample[image.digest + "".join(image.ids)] = image, prediction.features.copy()
         if len(sample) > _MOST_TESTED:
             del sample[max(sample)]  # the keys are hashes, so the least are a random sample
     warn_of_skipped(skipped)
-    features = one_for_each_patient(sample.values())
-    if len(features) == 1 < len(sample):
-        tell("warning", ONE_PATIENT_ID)
-        features = np.array([row for _, row in sample.values()])
+    files = [image.path for image in read if image.path]
+    groups = groups_of_files(files, images, model.settings)
+    features = one_for_each_patient(sample.values(), groups)
+    if is_one := len(features) == 1 < len(sample):
+        tell("warning", "All images have one patient id, as after anonymising, so it is ignored.")
+    if is_one or not model.settings.has_groups:
+        nameless = ((image._replace(ids=()), row) for image, row in sample.values())
+        features = one_for_each_patient(nameless, groups)
     if not is_testable(features, stuck := stuck_share(read)):
         raise InputError(
             f"Monitoring needs {_LEAST_IMAGES} different images or patients, and there are "

@@ -40,14 +40,11 @@ class Read(NamedTuple):
     path: Path | None
     pixels: Pixels | None = None
     error: str | None = None
-    patient: str = ""  # a hash of a DICOM file's patient id
+    ids: tuple[str, ...] = ()  # as in `Picture`
     digest: str = ""  # of the pixels, by which copies are known
     is_blank: bool = False
 
 
-ONE_PATIENT_ID = (
-    "All DICOM files have one patient id, as after anonymising, so each counts as a patient."
-)
 _BLANK = 4  # levels, between which all of a blank image's pixels lie
 _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
 
@@ -75,7 +72,7 @@ def read_each(
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
         is_blank = bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK)
-        yield Read(path, pixels, None, picture.patient, digest, is_blank)
+        yield Read(path, pixels, None, picture.ids, digest, is_blank)
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
 

@@ -15,8 +15,9 @@ from fedcausal_app.common.windows import Window
 from fedcausal_app.datasets.cache.images import check_readable, lost_class
 from fedcausal_app.datasets.checks.classes import unknown_labels
 from fedcausal_app.datasets.checks.seen import NEW, TRAINED, VALIDATED, how_seen
-from fedcausal_app.datasets.groups import Groups, join_by_group, with_patients
+from fedcausal_app.datasets.groups import Groups, join_by_group, with_dicom_groups
 from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
+from fedcausal_app.datasets.images.picture import LOCALIZER
 from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError, hash_of_picture
 from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.listing.user_data import read_user_data
@@ -114,10 +115,14 @@ def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Coll
     if 0 < (training := len(listed.records) - len(others)) < len(listed.records):
         listed.notes.append(f"Left out the training split, of {counted(training, 'image')}.")
         listed.records = others
-    for kind, texts in (("note", listed.notes), ("warning", listed.warnings)):
+    _tell_all(listed.notes, listed.warnings)
+    return listed
+
+
+def _tell_all(notes: list[str], warnings: list[str]) -> None:
+    for kind, texts in (("note", notes), ("warning", warnings)):
         for text in texts:
             tell(kind, text)
-    return listed
 
 
 def identify(
@@ -130,29 +135,30 @@ def identify(
     """Read each file, to know its patient and whether the model's run has `seen` it."""
     records: list[Record] = []
     limits: list[Window] = []
-    patients, pictures, skipped = [], [], dict(listed.skipped)
+    ids, pictures, skipped = [], [], dict(listed.skipped)
     looks, job = np.zeros(len(listed.records), THUMBNAIL), Job("Reading", len(listed.records))
     for record in listed.records:
         job.advance(1)
         try:
             picture = reader.load(record.image)
         except UnreadableImageError as error:
-            skipped[str(record.image)] = error.reason
+            if error.reason != LOCALIZER:
+                skipped[str(record.image)] = error.reason
             continue
         image = reader.render(picture, None)[0]
         if seen:
             looks[len(records)] = thumbnail_of(image)
         records.append(record)
-        patients.append(picture.patient)
+        ids.append(picture.ids)
         pictures.append(hash_of_picture(picture, image))
         limits += filter(None, [reader.limits(picture)])
     _check_readable(listed.records, records, skipped, settings)
 
     number = {name_key(name): index for index, name in enumerate(classes)}
     labels = np.array([number[name_key(record.label)] for record in records], np.int64)
-    records, warnings = with_patients(records, patients)
-    for text in warnings:
-        tell("warning", text)
+    if settings.has_groups:
+        records, notes, warnings = with_dicom_groups(records, ids)
+        _tell_all(notes, warnings)
     groups = list(map(Groups(records, settings).key, records))
     hashes = np.array(pictures, "S32")
     units = join_by_group(np.unique(hashes, return_inverse=True)[1], groups)
@@ -167,7 +173,8 @@ def _check_readable(
     check_readable("the labelled images", len(readable), skipped, settings)
     known = {name_key(record.label) for record in readable}
     if lost := next((record for record in listed if name_key(record.label) not in known), None):
-        raise lost_class("this site", lost.label, f"{lost.image} ({skipped[str(lost.image)]})")
+        reason = skipped.get(str(lost.image), LOCALIZER)
+        raise lost_class("this site", lost.label, f"{lost.image} ({reason})")
     warn_of_skipped(skipped)
 
 

@@ -15,7 +15,6 @@ from PIL import Image
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.hardware import choose_device, is_quick_in
 from fedcausal_app.datasets.checks.seen import find_seen, read_seen
-from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.datasets.listing.user_data import list_images
 from fedcausal_app.datasets.records import IGNORE, Collection
 from fedcausal_app.datasets.types import Pixels
@@ -128,9 +127,9 @@ class Model:
         if "fit" in self.settings.model_fields_set:
             self.preprocessing = replace(self.preprocessing, fit=self.settings.fit)
         if self.settings.window == "each":  # the given images are one site's, with their own scale
-            self.reader = Reader(known=self.reader.known)
+            self.reader = replace(self.reader, window=None, pinned=None, measures=True)
         elif self.settings.fixed_window:
-            self.reader = Reader(window=self.settings.fixed_window)
+            self.reader = replace(self.reader, window=self.settings.fixed_window)
         chosen = choose_device(device)
         self.network.to(chosen).eval()
         self.network.precision = self._precision_on(chosen, spec.precision)

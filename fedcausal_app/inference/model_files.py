@@ -11,6 +11,7 @@ from torch import nn
 
 from fedcausal_app.common.arrays import Arrays, join, select, sha256
 from fedcausal_app.common.windows import Scale
+from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model_spec import (
     RUN_SETTINGS,
@@ -113,8 +114,10 @@ def read_description(path: Path) -> ModelSpec:
 def read_as_at_site(folder: Path, settings: DataSettings, scale: Scale | None) -> None:
     """Make a site's copy of a model read images as that site did in the run."""
     spec = read_description(folder / "model.json")
+    own = Reader.of(settings)
+    reading = {"window": own.window, "ct_window": own.ct_window, "pinned": scale}
     changes = {
-        "reader": spec.reader.model_copy(update={"window": settings.fixed_window, "pinned": scale}),
+        "reader": spec.reader.model_copy(update=reading),
         "preprocessing": replace(spec.preprocessing, fit=settings.fit),
     }
     write_description(folder, spec.model_copy(update=changes))

@@ -10,6 +10,7 @@ from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.names import spellings
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window
+from fedcausal_app.datasets.images.picture import CT_WINDOW
 from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.inference.site_fit import SiteSummary
 from fedcausal_app.methods import registry
@@ -63,6 +64,8 @@ class ReaderSpec(BaseModel, frozen=True, allow_inf_nan=False):
     window: Window | None = None
     scales: tuple[Scale, ...] = ()
     pinned: Scale | None = None
+    ct_window: Window | None = CT_WINDOW
+    follows_presentation_shape: bool = True
     per_image_window: bool = False
     eight_bit_colour: bool = False
 
@@ -78,6 +81,8 @@ class ReaderSpec(BaseModel, frozen=True, allow_inf_nan=False):
             self.scales,
             self.pinned,
             measures=False,
+            ct_window=self.ct_window,
+            follows_presentation_shape=self.follows_presentation_shape,
             per_image_window=self.per_image_window,
             eight_bit_colour=self.eight_bit_colour,
         )

@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,36 +12,31 @@ from PIL import Image
 from fedcausal_app.common.names import counted
 from fedcausal_app.report.page import Fact, Gallery, Page, Section, TextTable, data_url
 
-_MOST_LINES, _MOST_NAMES = 10, 4
-_SHARED = "{count:,} of the {total:,} images of {images_of} also appear in {also_in}."
+_MOST_CASES, _MOST_NAMES = 5, 4  # in a line of text. The page has them all
+_LEVELS = {"blocks": "Blocks a run", "harms": "Warning", "minor": "Minor"}
 _LARGEST = 160  # pixels
-Sample = tuple[str, str, str, NDArray[np.uint8]]  # its site, class, name and pixels
+
+Pixels = NDArray[np.uint8]
+Sample = tuple[str, str, str, Pixels]  # its site, class, name and pixels
 
 
 def describe_findings(summary: dict[str, Any]) -> Iterator[str]:
-    """The missing classes, the files that were not used, and the duplicates."""
-    duplicates = summary["duplicates"]
-    kinds = (
-        [f"{name} lacks {', '.join(absent)}." for name, absent in summary["missing"].items()],
-        [f"Skipped {file['path']} ({file['reason']})." for file in summary["skipped"]],
-        [_SHARED.format_map(overlap) for overlap in duplicates["shared"]],
-        [
-            f"{name} has {counted(count, 'repeat')} of its own images."
-            for name, count in duplicates["repeats"].items()
-        ],
-        [
-            f"{'Copies' if copies['exact'] else 'Near copies'}: {_some(copies['files'])}."
-            for copies in duplicates["sets"]
-        ],
-        [
-            f"One picture has several labels: {', '.join(labels.values())}."
-            for labels in duplicates["conflicts"]
-        ],
-    )
-    for lines in kinds:
-        yield from lines[:_MOST_LINES]
-        if len(lines) > _MOST_LINES:
-            yield f"... and {len(lines) - _MOST_LINES:,} more. --json lists them all."
+    """Each finding in lines of text, with its cost, its remedy and its first cases."""
+    for finding in summary["findings"]:
+        yield f"{_LEVELS[finding['level']]}: {finding['what']}"
+        if finding["fix"]:
+            yield "  " + f"{finding['cost']} {finding['fix']}".strip()
+        yield from (f"  - {case['text']}" for case in finding["cases"][:_MOST_CASES])
+        if (rest := len(finding["cases"]) - _MOST_CASES) > 0:
+            yield f"  - and {rest:,} more. --html and --json list them all."
+
+
+def counts_of(summary: dict[str, Any]) -> tuple[list[str], dict[str, dict[str, int]]]:
+    """The classes, and each site's images of each. Those with no image are among them."""
+    empty = summary.get("empty", {"sites": [], "classes": []})
+    return summary["classes"] + empty["classes"], summary["domains"] | {
+        n: {} for n in empty["sites"]
+    }
 
 
 def describe_ignored(summary: dict[str, Any]) -> Iterator[str]:
@@ -60,10 +55,20 @@ def _some(names: list[str]) -> str:
 
 
 def data_page(
-    title: str, summary: dict[str, Any], samples: Iterable[Sample], view: str, warnings: list[str]
+    title: str,
+    summary: dict[str, Any],
+    samples: Iterable[Sample],
+    view: str,
+    concerned: Mapping[str, Pixels],
 ) -> Page:
-    """`summary` is what `inspect` returns, and `view` says whose view of the images this is."""
-    domains, classes = summary["domains"], summary["classes"]
+    """The page of what `inspect` returns.
+
+    Args:
+        samples: Some images of each site and class.
+        view: Says whose view of the images this is.
+        concerned: The pictures that the findings name, as far as the page has room.
+    """
+    classes, domains = counts_of(summary)
     copies = sum(len(group["files"]) - 1 for group in summary["duplicates"]["sets"])
     facts = [
         Fact(
@@ -84,6 +89,8 @@ def data_page(
         TextTable("Sizes in pixels", [["Site", "Smallest", "Median", "Largest"], *sizes]),
     ]
     notes = " ".join([*summary["notes"], *describe_ignored(summary)])
+    unused = [[name, why] for name, why in summary["ignored"].items()]
+    rest = Section("Passed over", tables=[TextTable("All of it", [["Name", "Why"], *unused])])
     pictures = defaultdict(list)
     for site, label, name, pixels in samples:
         pictures[site, label].append((name, _link(pixels)))
@@ -91,11 +98,26 @@ def data_page(
     for (site, label), shown in pictures.items():
         caption = f"{label}: {counted(domains[site][label], 'image')}"
         sections[site].galleries.append(Gallery(caption, shown))
-    parts = [Section("Counts", tables=tables, note=notes), *sections.values()]
-    return Page(title, view, facts, [*warnings, *describe_findings(summary)], parts)
+    parts = [_finding_section(n, each, concerned) for n, each in enumerate(summary["findings"], 1)]
+    parts += [Section("Counts", tables=tables, note=notes), *sections.values()]
+    verdict = f"{summary['verdict']['text']} {view}"
+    return Page(title, verdict, facts, [], [*parts, rest] if unused else parts)
 
 
-def _link(pixels: NDArray[np.uint8]) -> str:
+def _finding_section(number: int, finding: dict[str, Any], pixels: Mapping[str, Pixels]) -> Section:
+    texts = finding["what"], finding["cost"], finding["fix"]
+    section = Section(f"{number}. {_LEVELS[finding['level']]}", note=" ".join(filter(None, texts)))
+    plain = []
+    for case in finding["cases"]:
+        if shown := [(name, _link(pixels[name])) for name in case["files"] if name in pixels]:
+            section.galleries.append(Gallery(case["text"], shown))
+        else:
+            plain.append([case["text"]])
+    section.tables += [TextTable("Each of them", [["Where"], *plain])] if plain else []
+    return section
+
+
+def _link(pixels: Pixels) -> str:
     image, file = Image.fromarray(pixels.transpose(1, 2, 0)), io.BytesIO()
     image.thumbnail((_LARGEST, _LARGEST))
     image.save(file, "JPEG", quality=90, subsampling=0)

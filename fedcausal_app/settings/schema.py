@@ -130,6 +130,17 @@ def _checked_classes(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(spelt.values())
 
 
+def _checked_pattern(pattern: str) -> str:
+    if pattern.lower() in ("none", "given"):
+        return pattern.lower()
+    try:
+        if re.compile(pattern).groups:
+            return pattern
+    except re.error as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+    raise ValueError(r"it needs brackets around the patient, as in (P\d+)_")
+
+
 def _auto_as_unset(value: object) -> object:
     return None if value == "auto" else value
 
@@ -215,12 +226,21 @@ class Listing(Options):
     layout: Annotated[str, AfterValidator(checked_layout)] | None = Field(
         None, description="A folder's levels, such as `site/class/group`. Unset: guessed."
     )
+    group_pattern: Annotated[str, AfterValidator(_checked_pattern)] | None = Field(
+        None,
+        description="A regex whose first group in a path is the patient; `given`; or `none`.",
+    )
     finding: str | None = Field(
         None, description="Of many findings, the one to tell from all the rest."
     )
     uncertain: Literal["skip", "positive", "negative"] = Field(
         "skip", description="What -1 means in the column of `finding`."
     )
+
+    @property
+    def has_groups(self) -> bool:
+        """False if `group-pattern=none` has turned all groups off."""
+        return self.group_pattern != "none"
 
     def listing(self) -> dict[str, Any]:
         """Just these settings, by their names in Python."""

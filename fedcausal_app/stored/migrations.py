@@ -14,6 +14,7 @@ Content = dict[str, Any]
 
 SETTINGS_FORMAT = ORIGIN_FORMAT = 2  # of config.yaml and requested.yaml; of checkpoint/run.json
 
+_AS_IT_GROUPED = {"shared-patient-numbers": True, "group-pattern": "given"}
 _CAVEAT = (
     "An earlier release began this run. It goes on with today's code, which may list and read "
     "some images in another way. If that stops it, give its folder to a new run as 'start-from'."
@@ -52,7 +53,7 @@ def run_settings(content: Content, version: int) -> Content:
     """A stored run's settings, with what its release did in place of keys that it lacked."""
     if version > 1:
         return content
-    settings = {"shared-patient-numbers": True} | _without_removed_keys(content)
+    settings = _AS_IT_GROUPED | _without_removed_keys(content)
     if settings.get("window", "auto") == "auto":
         settings["window"] = "each"
     if _is_of_0_1(content):
@@ -82,7 +83,7 @@ def _without_removed_keys(content: Content) -> Content:
 
 def _for_new_run(settings: Content) -> Content:
     """Format 1 does not say which keys the user set, so its unsafe defaults count as unset."""
-    unsafe = {"secure-aggregation": "false", "quorum": "0.5"}
+    unsafe = {"secure-aggregation": "false", "quorum": "0.5", "group-pattern": "given"}
     return {key: value for key, value in settings.items() if unsafe.get(key) != str(value).lower()}
 
 
@@ -233,6 +234,8 @@ def model_description(content: Content) -> Content:
     if "skipped" not in rest and not rest.get("familiar_sha256"):
         rest["skipped"] = ["The model cannot flag unfamiliar images: its run did not fit that."]
     views = _views(options, settings, rest.pop("predict_views"))
+    reading: Content = {"ct_window": None, "follows_presentation_shape": False}
+    reading |= {"per_image_window": is_of_0_1, "eight_bit_colour": is_of_0_1}
     migrated = rest | {
         "format": MODEL_FORMAT,
         "method": method,
@@ -244,7 +247,7 @@ def model_description(content: Content) -> Content:
         "tuned_blocks": settings.get("tuned-blocks", 2),
         "interventions": settings.get("interventions", []),
         "views": views,
-        "reader": depth | {"per_image_window": is_of_0_1, "eight_bit_colour": is_of_0_1},
+        "reader": depth | reading,
     }
     return migrated | {"check": model_checksum(migrated)}
 

@@ -1,4 +1,4 @@
-"""Read YAML as people write it."""
+"""Read YAML as people write it, and write it plainly."""
 
 import re
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.stored.files import FORMAT, check_format, decode_text
+from fedcausal_app.stored.files import FORMAT, atomic, check_format, decode_text
 
 
 class _Loader(yaml.SafeLoader):
@@ -63,3 +63,10 @@ def read_versioned_yaml(path: Path, latest: int) -> tuple[dict[str, Any], int]:
     version = content.pop("format", latest)
     check_format(version, path, latest)
     return content, int(version)
+
+
+def write_yaml(path: Path, content: dict[str, Any]) -> None:
+    """Write settings, as a file that holds nothing else."""
+    with atomic(path) as scratch:
+        text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        scratch.write_text(text, encoding="utf-8")

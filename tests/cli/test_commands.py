@@ -85,7 +85,7 @@ def cli(capsys, monkeypatch):
         ("--data {domains} --clients 2", "3 or more"),
         ("--data {domains} --clients 300", "lower 'clients'"),
         ("--data {domains}/blue/one", "<domain>/<class>/<image>"),
-        ("--data {trained}/result.json", "and no table"),
+        ("--data {trained}/result.json", "names images"),
         ("--out {trained}", "already holds a run"),
         ("--out {trained}/result.json/run", "not a folder"),
     ],

@@ -146,7 +146,7 @@ def test_a_new_run_from_an_old_one_has_todays_safe_defaults(release):
     updated = updated_settings(old, [], ["yellow"], {})
     for settings in (repeated, updated):
         assert (settings.secure_aggregation, settings.quorum) == (None, None)
-        assert not settings.report_images
+        assert (settings.report_images, settings.group_pattern) == (False, None)
 
 
 def test_the_stored_settings_of_a_run_that_left_tuning_open_keep_their_values():

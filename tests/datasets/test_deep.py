@@ -145,7 +145,7 @@ def test_further_pages_and_bands_are_counted():
     for path in Path("set/x").iterdir():
         assert np.array_equal(Reader().open(path), water), path
     save_image("set/x/cut out.png", np.dstack([noise(1), np.tri(32, dtype=np.uint8) * 255]))
-    pages, bands = inspect("set")["warnings"]
+    pages, bands, _ = inspect("set")["warnings"]  # the last is that one class blocks a run
     assert (pages[:10], "further pages" in pages) == ("1 of the 5", True)
     assert (bands[:10], "no transparency" in bands) == ("3 of the 5", True)
 

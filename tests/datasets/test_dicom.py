@@ -51,7 +51,7 @@ def test_every_compression_gives_the_same_picture(plain, others, tolerance):
 def test_the_rescale_the_window_and_monochrome1():
     units = pydicom.dcmread(SAMPLES / "CT_small.dcm").pixel_array - 1024.0
     expected = np.clip((units + 160) / 400, 0, 1)[..., None] * 255
-    windowed = changed("CT_small.dcm", WindowCenter=[40, 900], WindowWidth=[400, 10])
+    windowed = changed("CT_small.dcm", Modality="MR", WindowCenter=[40, 900], WindowWidth=[400, 10])
     assert np.abs(shown(windowed) - expected).max() < 1.5
     other = changed("CT_small.dcm", WindowCenter=0, WindowWidth=2)
     assert np.abs(shown(other, (-160, 240)) - expected).max() <= 0.51
@@ -85,12 +85,13 @@ def test_each_sample_is_read_or_refused_without_its_tags(caplog, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def write_patients(patient_of):
+def write_patients(patient_of, tags_of=lambda number: {}):
     rng = np.random.default_rng(0)
     for site in ("blue", "grey"):
         for number in range(20):
             pixels = rng.normal(1000 + 500 * (number % 2), 50, (16, 16)).astype(np.int16)
             tags = {"PatientID": patient_of(site, number), "PatientName": "Secret^Name"}
+            tags |= tags_of(number)
             changed("CT_small.dcm", f"set/{site}/{number % 2}/IM{number:02}", pixels, **tags)
 
 
@@ -109,8 +110,58 @@ def test_patients_stay_together_and_their_ids_stay_secret(capsys):
 
 
 def test_one_id_for_everyone_is_no_patient():
-    write_patients(lambda site, number: "REMOVED")
+    write_patients(lambda site, number: "Gone")
     assert "one patient id" in fedcausal_app.run(**FOLDER_RUN, data="set").result["warnings"][0]
+
+
+@pytest.mark.parametrize("patient", ["", "Anonymous", "Gone"])
+@pytest.mark.parametrize("tag", ["StudyInstanceUID", "SeriesInstanceUID"])
+def test_without_patients_a_study_or_a_series_stays_together(patient, tag):
+    write_patients(lambda site, number: patient, lambda number: {tag: f"2.25.{number // 4}"})
+    for pattern, units in ((None, 5), ("none", 20)):
+        data = open_data(resolve({"data": "set", "group_pattern": pattern, "domains": "grey"}))
+        train, validation = (
+            {*s.units} for s in data.load("grey", Preprocessing(8)).splits.values()
+        )
+        assert len(train) + len(validation) == len(train | validation) == units
+
+
+def test_ct_has_one_window_at_all_sites_and_in_the_model():
+    write_patients(lambda site, number: f"{site}{number}")
+    soft, lung = (
+        changed("CT_small.dcm", name, WindowCenter=centre, WindowWidth=width)
+        for name, centre, width in (("soft", 40, 400), ("lung", -600, 1500))
+    )
+    units = pydicom.dcmread(soft).pixel_array - 1024.0
+    assert np.abs(shown(lung)[..., 0] - np.clip((units + 1000) / 2000, 0, 1) * 255).max() <= 0.51
+    assert fedcausal_app.inspect("set")["windows"] == {"blue": [-1000, 1000], "grey": [-1000, 1000]}
+    model = fedcausal_app.load(fedcausal_app.run(**FOLDER_RUN, data="set"))
+    first, second = model.predict([soft, lung])
+    assert (model.spec.reader.ct_window, first.confidence) == ((-1000, 1000), second.confidence)
+    own = fedcausal_app.load(fedcausal_app.run(**FOLDER_RUN, data="set", window="each")).reader
+    assert own.open(soft) != own.open(lung)
+
+
+def test_localizers_are_passed_over_however_many():
+    kinds = ["ORIGINAL", "PRIMARY", "LOCALIZER"]
+    write_patients(lambda site, n: f"{site}{n}", lambda n: {"ImageType": kinds} if n < 8 else {})
+    found = fedcausal_app.inspect("set")
+    assert (found["splits"], found["skipped"]) == ({"blue": 12, "grey": 12}, [])
+    assert ["localizer" in why for why in found["ignored"].values()] == [True] * 16
+    run = fedcausal_app.run(**FOLDER_RUN, data="set")
+    assert run.result["tests"]["blue"]["count"] == fedcausal_app.evaluate(run, "set/blue")["count"]
+
+
+@pytest.mark.parametrize("is_implicit", [True, False])
+def test_a_file_with_neither_a_suffix_nor_a_preamble_is_found(is_implicit):
+    file = pydicom.dcmread(SAMPLES / "MR_small.dcm")
+    file.preamble = None
+    del file.file_meta
+    Path("set/x").mkdir(parents=True)
+    pydicom.dcmwrite("set/x/IM0001", file, implicit_vr=is_implicit, little_endian=True)
+    Path("set/x/notes").write_bytes(b"\x08\x00 no scan")
+    assert fedcausal_app.inspect("set")["splits"] == {"set": 1}
+    assert np.array_equal(shown(Path("set/x/IM0001").absolute()), shown("MR_small.dcm"))
 
 
 def test_heic_is_read_upright():

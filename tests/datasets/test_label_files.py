@@ -84,9 +84,10 @@ def test_json_lines_a_json_list_and_a_workbook(two):
     ],
 )
 def test_the_suggested_settings_read_the_file(two, text):
-    with pytest.raises(InputError, match=re.escape(text.split("\n")[0].replace(";", ","))) as error:
+    with pytest.raises(InputError, match="'mel' \\(") as error:
         labels(write(text))
-    assert labels("list.csv", set=shlex.split(str(error.value).split("Try: ")[1])[1::2]) == two
+    flag = shlex.split(str(error.value).splitlines()[1], comments=True)
+    assert labels("list.csv", set=flag[1:]) == two
 
 
 def test_columns_that_could_have_a_role_are_named(two, capsys, monkeypatch):
@@ -95,11 +96,13 @@ def test_columns_that_could_have_a_role_are_named(two, capsys, monkeypatch):
     assert found["columns"] == {"path": "path", "label": "label", "site": "hospital"}
     assert list(found["ignored"]) == ["site", "lesion_id", "part", "age"]
     advice = re.findall(r"--set (columns\S+)", " ".join(found["warnings"]))
-    assert advice == ["columns.site=site", "columns.group=lesion_id", "columns.split=part"]
-    assert listed("list.csv", set=advice)["part 2/b.png"] == ("y", "leg", "test", "2")
-    flags = [word for pair in [*advice[1:], "columns.site=none"] for word in ("--set", pair)]
+    assert advice == ["columns.split=part"]
+    advice.append("columns.group=lesion_id")
+    assert listed("list.csv", set=advice)["part 2/b.png"] == ("y", "s", "test", "2")
+    flags = [word for pair in [*advice, "columns.site=none"] for word in ("--set", pair)]
     found = json.loads(call_main(capsys, monkeypatch, "inspect", "list.csv", "--json", *flags)[1])
-    assert (found["warnings"], list(found["domains"])) == ([], ["train", "test"])
+    assert list(found["domains"]) == ["train", "test"]
+    assert [each["level"] for each in found["findings"]] == ["blocks", "minor"]  # it has two images
     with pytest.raises(InputError, match=r"Did you mean 'hospital'.*has the header 'path,label"):
         inspect("list.csv", columns={"site": "hospitl"})
 
@@ -143,7 +146,8 @@ def test_one_finding_of_several_columns():
     with pytest.raises(InputError, match="--set finding=Edema"):
         inspect(write("\n".join(rows)))
     found = [(label, group) for label, *_, group in listed("list.csv", finding="edema").values()]
-    assert found == [("no Edema", "patient0"), ("Edema", "patient0"), ("no Edema", "patient1")]
+    assert [label for label, _ in found] == ["no Edema", "Edema", "no Edema"]
+    assert found[0][1] == found[1][1] != found[2][1]
     assert "1 row with -1" in inspect("list.csv", finding="Edema")["warnings"][0]
     unsure = labels("list.csv", finding="Edema", uncertain="positive")
     assert list(unsure.values()) == ["no Edema", "Edema", "Edema", "no Edema"]
@@ -194,7 +198,7 @@ def test_metadata_beats_the_folders_but_keeps_their_sites():
     assert inspect("set")["domains"] == {"set": {"a!": 2, "b!": 2}}
     assert inspect("set", layout="site/class")["classes"] == ["x", "y"]
     write("file_name,caption\na/x/1.png,A cat\n", "set/metadata.csv")
-    assert "metadata.csv has no column for the label" in inspect("set")["warnings"][0]
+    assert "metadata.csv has no column that could be the label" in inspect("set")["warnings"][0]
 
 
 def test_data_frames_and_hugging_face_datasets(two):

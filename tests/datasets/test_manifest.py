@@ -60,7 +60,7 @@ def test_files_as_people_save_them(clean, change, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.png,cat\n", "no header row with the columns path, label"),
+        ("a.png\n", "no column that could be the label"),
         ("path,label\n", "no labelled image"),
         ("path,label,label\na.png,cat,dog\n", "two columns called 'label'"),
         ("path,label\na.png,cat\na.png,dog\n", "lines 2 and 3 disagree"),

@@ -14,12 +14,12 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedcausal_app.common.events import Job
-from fedcausal_app.common.names import name_key, set_flag, spellings, with_example
+from fedcausal_app.common.names import counted, name_key, set_flag, spellings, with_example
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale, spell_window
-from fedcausal_app.datasets.groups import join_by_group, with_patients
+from fedcausal_app.datasets.groups import join_by_group, with_dicom_groups
 from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
-from fedcausal_app.datasets.images.picture import Remark, Remarks
+from fedcausal_app.datasets.images.picture import LOCALIZER, Remark, Remarks
 from fedcausal_app.datasets.images.reader import (
     Reader,
     UnreadableImageError,
@@ -37,7 +37,7 @@ from fedcausal_app.stored import files
 from fedcausal_app.stored.cache import mark_used, writing_cache
 
 # Raise this whenever a row would differ for the same file.
-_READER_VERSION = 6
+_READER_VERSION = 7
 _ABSENT_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError)
 
 
@@ -81,11 +81,7 @@ def path_of_entry(name: str) -> Path:
 
 def _path_of(contents: list[str], preprocessing: Preprocessing, reader: Reader) -> Path:
     geometry = asdict(replace(preprocessing, mean=(), std=(), bgr=False))  # the model does these
-    # Stored runs name their entries, so the key of the usual reader must keep its old form.
-    reading = asdict(reader)
-    flags = reading.pop("per_image_window"), reading.pop("eight_bit_colour")
-    reading = {"release": flags if any(flags) else "0.2", **reading}
-    key = [_READER_VERSION, PIL.__version__, geometry, reading, *contents]
+    key = [_READER_VERSION, PIL.__version__, geometry, asdict(reader), *contents]
     return path_of_entry(files.json_sha256(key))
 
 
@@ -126,7 +122,7 @@ def _build(
     """
     size = preprocessing.size
     fields: list[Any] = [("pixels", "u1", (3, size, size)), ("look", THUMBNAIL), ("size", "<u4", 2)]
-    row_type = np.dtype([*fields, ("patient", "S16"), ("remarks", "?", len(Remark))])
+    row_type = np.dtype([*fields, ("ids", "S16", 3), ("remarks", "?", len(Remark))])
     contents, pictures = [""] * len(sources), [""] * len(sources)
     reasons: dict[int, str] = {}
     waiting: dict[int, Window] = {}  # deep images, which are decoded again once the scale is known
@@ -146,9 +142,10 @@ def _build(
         image, remarks = reader.render(picture, scale)
         pictures[row] = hash_of_picture(picture, image)
         cells["pixels"], cells["size"] = to_pixels(image, preprocessing), image.size
-        if picture.patient:  # salted, or trying every id would undo the hash
-            salted = hmac.new(files.secret_in(planned.parent), picture.patient.encode(), "sha256")
-            cells["patient"] = picture.patient[0] + salted.hexdigest()[:15]
+        for place, hashed in enumerate(picture.ids):
+            if hashed:  # salted, or trying every id would undo the hash
+                salted = hmac.new(files.secret_in(planned.parent), hashed.encode(), "sha256")
+                cells["ids"][place] = hashed[0] + salted.hexdigest()[:15]
         if isinstance(source, Path):  # a benchmark's arrays keep their published splits
             cells["look"] = thumbnail_of(image)
             remarks += [Remark.TWO_TONE] if image.getcolors(2) else []
@@ -185,13 +182,18 @@ class DecodedDomain:
     pictures: NDArray[np.bytes_]  # a hash of each image's pixels, equal for duplicates
     cached: Decoded  # in which `images.rows` are its rows
     skipped: dict[str, str]  # path: why it could not be read
+    ignored: dict[str, str]  # path: why it is no image to learn from
     warnings: list[str]
     notes: list[str]
     faults: list[DataError]  # that stop a new run
 
 
 def decode_domain(
-    domain: str, records: Sequence[Record], preprocessing: Preprocessing, reader: Reader
+    domain: str,
+    records: Sequence[Record],
+    preprocessing: Preprocessing,
+    reader: Reader,
+    uses_dicom_ids: bool = True,
 ) -> DecodedDomain:
     """Decode a domain's images through the cache, and number their classes."""
     cached = decode_all([record.image for record in records], preprocessing, domain, reader)
@@ -204,23 +206,28 @@ def decode_domain(
     if cached.scale:
         window = spell_window(cached.scale.window)
         notes.append(f"The high-bit-depth images of {domain!r} are read with window={window}.")
-    patients = [patient.decode() for patient in cached.table["patient"][rows].tolist()]
-    readable, warnings = with_patients([records[row] for row in rows.tolist()], patients)
-    warnings[:0] = remarks.warnings(f"of {domain!r}", preprocessing)
+    readable = [records[row] for row in rows.tolist()]
+    warnings = list(remarks.warnings(f"of {domain!r}", preprocessing))
+    if uses_dicom_ids:
+        ids = cached.table["ids"][rows].astype(str).tolist()
+        readable, on_groups, doubts = with_dicom_groups(readable, ids)
+        notes, warnings = notes + on_groups, warnings + doubts
     pictures = np.array(cached.pictures, dtype=np.bytes_)[rows]
     classes = spellings(record.label for record in readable)
     number = {key: index for index, key in enumerate(classes)}
     labels = np.array([number[name_key(record.label)] for record in readable], np.int64)
     images = Split(cached.store, rows, labels, units=_units(readable, pictures))
-    skipped, faults = {}, {}
+    skipped, ignored, faults = dict[str, str](), dict[str, str](), {}
     for row, reason in cached.unreadable.items():
         name, label = describe(records[row], row), records[row].label
-        skipped[name] = reason
+        (ignored if reason == LOCALIZER else skipped)[name] = reason
         if name_key(label) not in classes:
             faults[label] = lost_class(repr(domain), label, f"{name} ({reason})")
+    if ignored:
+        notes.append(f"Passed over at {domain!r}: {counted(len(ignored), 'localizer')}.")
     names, errors = tuple(classes.values()), list(faults.values())
     return DecodedDomain(
-        names, images, readable, pictures, cached, skipped, warnings, notes, errors
+        names, images, readable, pictures, cached, skipped, ignored, warnings, notes, errors
     )
 
 

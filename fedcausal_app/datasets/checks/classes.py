@@ -61,7 +61,7 @@ def _sources_that_differ(sources: ByDomain, classes: Sequence[str]) -> Iterator[
         yield DataError(
             f"{apart[0]!r} ({first}) and {apart[1]!r} ({other}) have no class in common. Map "
             f"their words, as in {set_flag(f'labels.{word}', 'CLASS')}. If those are patients or "
-            f"batches, set 'layout'. {as_they_are}"
+            f"batches, set 'layout', as in layout=class/group. {as_they_are}"
         )
     if pairs := _near_spellings(chain(*sources.values())):
         flags = " ".join(set_flag(f"labels.{rare}", usual) for rare, usual in pairs[:_MOST_FLAGS])

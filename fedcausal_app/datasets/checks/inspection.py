@@ -1,24 +1,34 @@
 """Summarise a dataset for `fedcausal inspect`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcausal_app.common.names import counted, name_key, some_of, spellings
+from fedcausal_app.common.names import name_key, set_flag, some_of, spellings
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import describe_differences
-from fedcausal_app.datasets.cache.images import DecodedDomain, decode_domain
-from fedcausal_app.datasets.checks.classes import class_faults, find_confounding
+from fedcausal_app.datasets.cache.images import DecodedDomain, check_readable, decode_domain
+from fedcausal_app.datasets.checks.classes import find_confounding
 from fedcausal_app.datasets.checks.duplicates import number_copies
-from fedcausal_app.datasets.groups import DICOM_GROUP, Groups
+from fedcausal_app.datasets.checks.findings import list_findings, verdict
+from fedcausal_app.datasets.groups import DICOM_GROUP, FOUND, LOCAL, Groups
+from fedcausal_app.datasets.images.picture import CT_WINDOW, Remark
 from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.datasets.images.resize import to_pixels
-from fedcausal_app.datasets.records import Collection, Record, describe
+from fedcausal_app.datasets.listing.folders import EMPTY
+from fedcausal_app.datasets.listing.tables import TABLE_SUFFIXES
+from fedcausal_app.datasets.records import IGNORE, Collection, Record, describe
+from fedcausal_app.datasets.splits.domains import DomainData
+from fedcausal_app.datasets.splits.partitioner import Partitioner
 from fedcausal_app.datasets.types import Pixels
-from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.errors import InputError
+from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.stored.files import FORMAT
+
+_DEEPEST = 6  # folders between an image and its site
 
 
 class _Image(NamedTuple):
@@ -38,18 +48,19 @@ class _Image(NamedTuple):
 class Inspection:
     """A collection with all its images read."""
 
-    def __init__(self, collection: Collection, settings: DataSettings) -> None:
+    def __init__(self, collection: Collection, settings: Settings) -> None:
         self._collection, self._reader, self._settings = collection, Reader.of(settings), settings
         smallest = Preprocessing(1, interpolation="nearest", fit=settings.fit)
         self._domains = {
-            name: decode_domain(name, records, smallest, self._reader)
+            name: decode_domain(name, records, smallest, self._reader, settings.has_groups)
             for name, records in collection.by_domain().items()
         }
         self._classes = spellings(name for d in self._domains.values() for name in d.classes)
         self._groups = Groups((r for d in self._domains.values() for r in d.records), settings)
+        self._copies = number_copies(self._domains, settings)
         self._images = [
             image
-            for name, copies in number_copies(self._domains, settings).items()
+            for name, copies in self._copies.items()
             for image in self._images_of(name, copies.tolist())
         ]
 
@@ -65,7 +76,7 @@ class Inspection:
             yield _Image(record, domain, row, label, column, split, copy)
 
     def summary(self) -> dict[str, Any]:
-        """The counts, and all that was skipped, ignored or copied."""
+        """The verdict and the findings, the counts, and all that was skipped, ignored or copied."""
         whole, domains = self._collection, self._domains.values()
         counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for image in self._images:
@@ -73,22 +84,8 @@ class Inspection:
         skipped = whole.skipped | {path: why for d in domains for path, why in d.skipped.items()}
         scales = {name: d.cached.scale for name, d in self._domains.items() if d.cached.scale}
         warnings = whole.warnings + [text for d in domains for text in d.warnings]
-        if empty := [name for name, d in self._domains.items() if not d.records]:
-            warnings.append(f"No file of {some_of(map(repr, empty))} can be read as an image.")
-        faults = [*class_faults(whole.by_domain(), {}, self._settings.classes)]
-        warnings += map(str, faults + [fault for d in domains for fault in d.faults])
-        if self._settings.window == "auto":
-            warnings += filter(None, [describe_differences(scales)])
-        if shared := self._shared_groups():
-            first = shared[0]
-            count = counted(len(shared), "patient or group is", "patients or groups are")
-            who = repr(first["group"]) if first["group"] else "that of " + first["files"][0]
-            warnings.append(
-                f"{count} at several sites or splits, such as {who} at "
-                f"{' and '.join(first['at'])}. A test leaves out those that a source has."
-            )
-        return {
-            "format": FORMAT,
+        refusals = list(dict.fromkeys(map(str, self._refusals())))
+        found = {
             "classes": list(self._classes.values()),
             "domains": {name: dict(row) for name, row in counts.items()},
             "splits": dict(Counter(image.split for image in self._images)),
@@ -97,18 +94,97 @@ class Inspection:
                 for name, row in counts.items()
                 if (absent := [label for label in self._classes.values() if label not in row])
             },
+            "empty": self._empty(),
             "imbalance": {name: max(c.values()) / min(c.values()) for name, c in counts.items()},
             "confounding": find_confounding(counts) if len(domains) > 1 else None,
             "sizes": {name: _sizes(d) for name, d in self._domains.items() if d.records},
-            "windows": {name: list(scale.window) for name, scale in scales.items()},
+            "windows": {name: list(CT_WINDOW) for name, d in self._domains.items() if _has_ct(d)}
+            | {name: list(scale.window) for name, scale in scales.items()},
             "columns": whole.columns,
-            "ignored": whole.ignored,
+            "ignored": whole.ignored | {p: why for d in domains for p, why in d.ignored.items()},
             "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
             "duplicates": self._duplicates(),
-            "shared_groups": shared,
-            "warnings": warnings,
+            "shared_groups": self._shared_groups(),
+            "warnings": warnings + refusals,
             "notes": [*whole.notes, *self._groups.notes(), *(n for d in domains for n in d.notes)],
         }
+        findings = list(list_findings(found, refusals, warnings))
+        advice = {"verdict": verdict(findings), "findings": [each.as_json() for each in findings]}
+        return {"format": FORMAT, **advice, **found}
+
+    def _refusals(self) -> Iterator[InputError]:
+        """What a run would stop with, by the checks that it makes."""
+        settings, domains = self._settings, self._domains
+        yield from (fault for d in domains.values() if d.records for fault in d.faults)
+        if unread := [name for name, domain in domains.items() if not domain.records]:
+            yield InputError(f"No file of {some_of(map(repr, unread))} can be read as an image.")
+        scales = {name: d.cached.scale for name, d in domains.items() if d.cached.scale}
+        if settings.window == "auto" and (differences := describe_differences(scales)):
+            yield InputError(differences)
+        try:
+            data = DomainData(self._collection, settings)
+            yield from data.class_faults
+            for name, domain in domains.items():
+                check_readable(name, len(domain.records), domain.skipped, settings)
+            sources = {name: domains[name] for name in data.sites_of}
+            sites = Partitioner(sources, data.sites_of, settings, self._copies).sites
+        except InputError as error:
+            yield error
+            return
+        trained = {
+            name_key(domains[name].records[row].label)
+            for name, its_sites in data.sites_of.items()
+            for site in its_sites
+            for row in sites[site]["train"].tolist()
+        }
+        classes = spellings(label for domain in sources.values() for label in domain.classes)
+        if len(classes) < 2:
+            yield InputError("The sources have only one class. Add images of another.")
+        for name in (name for key, name in classes.items() if key not in trained):
+            flag = set_flag(f"labels.{name}", IGNORE)
+            yield InputError(f"No image of {name!r} would train. Add some, or leave it out: {flag}")
+
+    def _empty(self) -> dict[str, list[str]]:
+        """The sites and the classes that are named, as by a folder, but have no readable image."""
+        records = {(r.domain, r.label): r for r in self._collection.records}.values()
+        folders = [Path(name) for name, why in self._collection.ignored.items() if why == EMPTY]
+
+        def unfilled(names: Iterable[tuple[str, Record]], filled: list[str]) -> list[str]:
+            named, homes = [], set()
+            for name, record in names:
+                named.append(name)
+                above = record.image.parents if isinstance(record.image, Path) else ()
+                homes |= {folder.parent for folder in above[:_DEEPEST] if folder.name == name}
+            named += [folder.name for folder in folders if folder.parent in homes]
+            return [n for key, n in spellings(named).items() if key not in map(name_key, filled)]
+
+        sites = [name for name, domain in self._domains.items() if domain.records]
+        has_sites = any(Path(self._settings.data).name != name for name in self._domains)
+        return {
+            "sites": unfilled(((r.domain, r) for r in records), sites) if has_sites else [],
+            "classes": unfilled(((r.label, r) for r in records), [*self._classes]),
+        }
+
+    def worked_out(self, is_ready: bool) -> dict[str, Any]:
+        """The settings that read the data in this way, for a run's `config` or a site's profile."""
+        whole, of_data = self._collection, (*DataSettings.describe(), "columns")
+        flat = {k: v for k, v in self._settings.given().items() if k.partition(".")[0] in of_data}
+        # Agreed classes would silence the refusals that concern them.
+        flat |= {"classes": list(self._classes.values())} if is_ready else {}
+        flat |= {"layout": whole.layout} if whole.layout else {}
+        if Path(self._settings.data).suffix.lower() in TABLE_SUFFIXES:
+            flat = {f"columns.{role}": name for role, name in whole.columns.items()} | flat
+        return flat
+
+    def pixels_of(self, names: Iterable[str], preprocessing: Preprocessing) -> dict[str, Pixels]:
+        """Those of the named images that can be read, as a model would see them."""
+        wanted = set(names)
+        return {i.name: self._pixels(i, preprocessing) for i in self._images if i.name in wanted}
+
+    def _pixels(self, image: _Image, preprocessing: Preprocessing) -> Pixels:
+        picture = self._reader.load(image.record.image)
+        rendered = self._reader.render(picture, self._domains[image.domain].cached.scale)[0]
+        return to_pixels(rendered, preprocessing)
 
     def samples(
         self, count: int, preprocessing: Preprocessing
@@ -120,9 +196,7 @@ class Inspection:
         for (column, label), images in cells.items():
             for place in np.unique(np.linspace(0, len(images) - 1, count).round().astype(int)):
                 image = images[place]
-                picture = self._reader.load(image.record.image)
-                rendered = self._reader.render(picture, self._domains[image.domain].cached.scale)[0]
-                yield column, label, image.name, to_pixels(rendered, preprocessing)
+                yield column, label, image.name, self._pixels(image, preprocessing)
 
     def _duplicates(self) -> dict[str, Any]:
         sizes = Counter(image.copy for image in self._images)
@@ -162,9 +236,13 @@ class Inspection:
         for by_split in homes.values():
             if len(images := list(by_split.values())) > 1:
                 group, files = images[0].record.group, [image.name for image in images]
-                name = None if group.startswith(DICOM_GROUP) else group
+                name = None if group.startswith((DICOM_GROUP, LOCAL)) else group.removeprefix(FOUND)
                 shared.append({"group": name, "at": [*by_split], "files": files})
         return shared
+
+
+def _has_ct(domain: DecodedDomain) -> bool:
+    return bool(domain.cached.table["remarks"][:, [*Remark].index(Remark.CT)].any())
 
 
 def _sizes(domain: DecodedDomain) -> dict[str, list[int]]:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-from contextlib import suppress
 from typing import Any
 
 import imagecodecs
@@ -12,15 +11,23 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.pixels.decoders.base import DecodeRunner, get_decoder
-from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi_lut
+from pydicom.pixels.processing import apply_color_lut
 from pydicom.pixels.utils import pixel_array
 
-from fedcausal_app.datasets.groups import hash_of_patient
-from fedcausal_app.datasets.images.picture import DecodingError, Deep, Picture, Remark, check_size
+from fedcausal_app.datasets.groups import hash_of_id
+from fedcausal_app.datasets.images import greyscale
+from fedcausal_app.datasets.images.picture import (
+    LOCALIZER,
+    DecodingError,
+    Deep,
+    Picture,
+    Remark,
+    check_size,
+)
 
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-_NO_PATIENT = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "na", "unknown"}
-_FAR = 2**30  # beyond both ends of any window
+_ID_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID")
+_LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
 # This module is also a pydicom plugin for the JPEG variants that Pillow cannot decode, because
 # pydicom's own plugin for them needs a library under the GPL.
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
@@ -43,6 +50,8 @@ def decode_dicom(raw: bytes) -> Picture:
 def _decode(file: Dataset) -> Picture:
     if not any(tag in file for tag in _PIXEL_TAGS):
         raise DecodingError("a DICOM file that holds no image, or is cut short")
+    if _LOCALIZERS & {str(word).upper() for word in np.ravel(file.get("ImageType"))}:
+        raise DecodingError(LOCALIZER)
     check_size(file.Columns, file.Rows)
     if "TransferSyntaxUID" not in file.file_meta:  # old scanners write no header
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
@@ -59,9 +68,9 @@ def _decode(file: Dataset) -> Picture:
     else:
         _lift_frame_tags(file, middle)
         image = _grey(values, file)
-    patient = str(file.get("PatientID") or "").strip()
-    hashed = "" if patient.lower() in _NO_PATIENT else hash_of_patient(patient)
-    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), hashed)
+    ids = tuple(hash_of_id(str(file.get(tag) or "")) for tag in _ID_TAGS)
+    is_reversed = values.ndim == 2 and greyscale.is_reversed(file)
+    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), ids, is_reversed)
 
 
 def _palette(index_type: np.dtype[Any], file: Dataset) -> NDArray[Any]:
@@ -80,26 +89,22 @@ def _lift_frame_tags(file: Dataset, frame: int) -> None:
 
 def _grey(stored: NDArray[Any], file: Dataset) -> Image.Image | Deep:
     is_inverted = file.PhotometricInterpretation == "MONOCHROME1"
-    is_rescaled = file.get("RescaleSlope") or file.get("ModalityLUTSequence")
-    values = (apply_modality_lut(stored, file) if is_rescaled else stored).astype(np.float32)
-    windowed = None
-    with suppress(ValueError, TypeError):  # a window without a width counts as none
-        windowed = _apply_window(values, file)
-    if stored.dtype == np.uint8 and file.BitsStored == 8 and windowed is None:
+    values = greyscale.modality_values(stored, file)
+    levels = greyscale.voi_levels(values, file)
+    if stored.dtype == np.uint8 and file.BitsStored == 8 and levels is None:
         return Image.fromarray(255 - stored if is_inverted else stored).convert("RGB")
     if isinstance(padding := file.get("PixelPaddingValue"), int):
         values[stored == padding] = np.nan
-    return Deep(values, is_inverted, windowed=windowed)
-
-
-def _apply_window(values: NDArray[np.float32], file: Dataset) -> NDArray[np.float32] | None:
-    """The values from 0 to 1 under the file's own window or lookup table, if it has one."""
-    has_table = bool(file.get("VOILUTSequence"))
-    if not (has_table or file.get("WindowWidth")):
-        return None
-    kind = np.int64 if has_table else np.float64
-    black, white = np.sort(apply_voi_lut(np.array([-_FAR, _FAR], kind), file)).astype(float)
-    return np.asarray((apply_voi_lut(values.astype(kind), file) - black) / (white - black), "f4")
+        levels = None if levels is None else np.where(stored == padding, np.nan, levels)
+    # A CT scanner's derived maps, as of perfusion, name other units.
+    units = str(file.get("RescaleType") or "HU").upper()
+    is_ct = file.get("Modality") == "CT" and "RescaleIntercept" in file and stored.itemsize > 1
+    return Deep(
+        values.astype(np.float32),
+        is_inverted,
+        windowed=None if levels is None else levels.astype(np.float32),
+        is_hounsfield=is_ct and units in ("HU", "US"),
+    )
 
 
 def is_available(syntax: str) -> bool:

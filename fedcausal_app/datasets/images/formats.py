@@ -1,6 +1,7 @@
 """Choose the decoder for a file's bytes, and turn its image into upright sRGB."""
 
 import io
+import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -27,6 +28,14 @@ def is_dicom(raw: bytes) -> bool:
     return raw[128:DICOM_PREAMBLE] == b"DICM"
 
 
+def is_bare_dicom(raw: bytes) -> bool:
+    """Whether a file starts with a DICOM element, as those of older scanners do, with no preamble.
+
+    Its first tag is of group 2 or 8, and is followed by a value's type or by a short length.
+    """
+    return bool(re.match(rb"[\x02\x08]\0[\0-\x20]\0([A-Z]{2}|[\0-\xff]\0\0\0)", raw))
+
+
 def decode(raw: bytes, suffix: str, eight_bit_colour: bool) -> Picture:
     """Decode by content. The suffix only marks a DICOM file that has no header."""
     if is_dicom(raw) and not (eight_bit_colour and imagecodecs.tiff_check(raw)):  # it can be both
@@ -38,7 +47,7 @@ def decode(raw: bytes, suffix: str, eight_bit_colour: bool) -> Picture:
             return _from_tiff(raw)
         if raw[4:8] == b"ftyp":
             return _from_heif(raw)
-        if suffix in DICOM_SUFFIXES:
+        if suffix in DICOM_SUFFIXES or is_bare_dicom(raw):
             return _from_dicom(raw)
         raise
     with image:

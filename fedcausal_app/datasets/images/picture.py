@@ -17,6 +17,8 @@ from fedcausal_app.common.preprocessing import LONGEST_CROPPED, Preprocessing
 from fedcausal_app.common.windows import Window
 
 MOST_PIXELS = 175_000_000
+LOCALIZER = "a localizer, which only plans a scan"
+CT_WINDOW = (-1000.0, 1000.0)  # Hounsfield units, from air to dense bone
 TOO_LARGE = f"over {MOST_PIXELS:,} pixels"
 # Scanners often store 8 or 12 bits in 16. Read as 16, those would be black.
 _WHITES = (255, 4095, 65535)
@@ -33,6 +35,7 @@ class Deep:
     orientation: int = 1  # as in EXIF
     profile: bytes | None = None
     windowed: NDArray[np.float32] | None = None  # from 0 to 1, under the file's own window
+    is_hounsfield: bool = False
 
     @classmethod
     def of(cls, image: Image.Image, bands: NDArray[Any] | None = None) -> Self:
@@ -112,6 +115,10 @@ class Remark(StrEnum):
     )
     TWO_TONE = "have only one or two colours, as masks do. If they are masks, move them out."
     LONG = f"are over {LONGEST_CROPPED:g} times as long as they are wide"
+    CT = (
+        "are CT slices, and are shown from {:g} to {:g} Hounsfield units at every site. For soft "
+        "tissue, set window=-160,240.".format(*CT_WINDOW)
+    )
 
 
 class Picture(NamedTuple):
@@ -119,7 +126,8 @@ class Picture(NamedTuple):
 
     image: Image.Image | Deep
     remarks: tuple[Remark, ...] = ()
-    patient: str = ""  # a hash of a DICOM file's patient id
+    ids: tuple[str, ...] = ()  # hashes of a DICOM file's patient, study and series, or blanks
+    is_reversed: bool = False  # a DICOM file's presentation shape swaps its black and white
 
 
 class DecodingError(Exception):
@@ -151,7 +159,7 @@ class Remarks:
         """What is lost. `whose` follows the word "images"."""
         for remark in filter(self.counts.get, Remark):
             is_usual = remark == Remark.TWO_TONE and self.counts[remark] > 0.8 * self.images
-            if remark != Remark.LONG and not is_usual:
+            if remark not in (Remark.LONG, Remark.CT) and not is_usual:
                 yield self._say(remark, whose)
         if self.counts[Remark.LONG] and not preprocessing.geometry(is_long=True)[0]:
             fix = "fit=squeeze or fit=pad keeps the whole picture."
@@ -159,6 +167,8 @@ class Remarks:
 
     def notes(self, whose: str, preprocessing: Preprocessing) -> Iterator[str]:
         """What was done so that nothing is lost."""
+        if self.counts[Remark.CT]:
+            yield self._say(Remark.CT, whose)
         if self.counts[Remark.LONG] and preprocessing.fit == "auto" and not preprocessing.squeeze:
             text = ", so they are squeezed, not cropped. 'fit' changes that."
             yield self._say(Remark.LONG, whose, text)

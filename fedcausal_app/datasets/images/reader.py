@@ -13,7 +13,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fedcausal_app.common.windows import Scale, Window, nearest_scale, spell_window
 from fedcausal_app.datasets.images.corruptions import corrupt
 from fedcausal_app.datasets.images.formats import DICOM_SUFFIXES, decode, from_pillow
-from fedcausal_app.datasets.images.picture import TOO_LARGE, DecodingError, Deep, Picture, Remark
+from fedcausal_app.datasets.images.picture import (
+    CT_WINDOW,
+    TOO_LARGE,
+    DecodingError,
+    Deep,
+    Picture,
+    Remark,
+)
 from fedcausal_app.datasets.images.resize import is_long
 from fedcausal_app.datasets.records import Collage, Corrupted, ImageSource
 from fedcausal_app.errors import InputError, one_line
@@ -58,14 +65,18 @@ class Reader:
     pinned: Scale | None = None  # that of a calibrated model's site, which no other may replace
     measures: bool = True  # the images' own shared scale. If not, each is read by itself
     refuses_other_scales: bool = True  # an image that the known scales would ruin
-    # Only stored models of release 0.1 set these two, because their training images were read so.
+    ct_window: Window | None = CT_WINDOW  # if not, a CT slice is read as other deep images are
+    # Only stored models change these, to read new images as their training images were read.
+    follows_presentation_shape: bool = True
     per_image_window: bool = False  # each deep image has its own window, by its depth
     eight_bit_colour: bool = False  # colour is cut to 8 bits, and a fourth band is alpha
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
         """The reader that these settings ask for."""
-        return cls(settings.fixed_window)
+        return cls(
+            settings.fixed_window, ct_window=None if settings.window == "each" else CT_WINDOW
+        )
 
     @property
     def windows(self) -> list[Window]:
@@ -110,7 +121,8 @@ class Reader:
         deep = picture.image
         if self.window or self.per_image_window or not isinstance(deep, Deep):
             return None
-        return deep.limits if deep.windowed is None else None
+        has_window = deep.windowed is not None or (deep.is_hounsfield and self.ct_window)
+        return None if has_window else deep.limits
 
     def _known_scale(self, picture: Picture) -> Scale | None:
         """The model's scale for a picture that is read by itself, if the model has one."""
@@ -123,6 +135,9 @@ class Reader:
         if isinstance(deep := image, Deep):
             if self.window:
                 window = self.window
+            elif deep.is_hounsfield and self.ct_window:
+                window = self.ct_window
+                remarks.append(Remark.CT)
             elif deep.windowed is not None:
                 deep, window = replace(deep, values=deep.windowed), (0, 1)
             else:
@@ -135,6 +150,8 @@ class Reader:
             rendered = from_pillow(deep.to_image(window), self.eight_bit_colour)
             image, remarks = rendered.image, [*remarks, *rendered.remarks]
         assert isinstance(image, Image.Image)
+        if picture.is_reversed and self.follows_presentation_shape:
+            image = ImageOps.invert(image)
         return image, [*remarks, Remark.LONG] if is_long(image.size) else remarks
 
     def open(self, source: ImageSource | Image.Image, read: ReadBytes = read_file) -> Image.Image:

@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedcausal_app.common.names import with_example
-from fedcausal_app.datasets.images.formats import DICOM_PREAMBLE, is_dicom
+from fedcausal_app.common.names import set_flag, with_example
+from fedcausal_app.datasets.images.formats import DICOM_PREAMBLE, is_bare_dicom, is_dicom
 from fedcausal_app.datasets.images.reader import FOREIGN_SUFFIXES, SUFFIXES
+from fedcausal_app.datasets.listing.patients import PERSON_NAME
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.layout import ANY
 
 DEEPEST = 32
@@ -28,6 +29,7 @@ _MASK_WORD, _IMAGE_WORD = (
 )
 _WRAPPERS = {"images", "imgs", "kfold"}
 _ANNOTATIONS = {"masks", "labels", "annotations"}  # where they lie beside `images`
+_MANY = 20  # folders, which are too many to be sites
 _LAYOUTS = "<domain>/<class>/<image> or <class>/<image>"
 
 _Folder = tuple[str, ...]  # the names from the root down to it
@@ -78,7 +80,8 @@ def _is_dicom_file(path: Path) -> bool:
     """Scanners name these files without a suffix, or by a number full of dots."""
     if os.path.isfile(path):  # a pipe would never answer
         with suppress(OSError), path.open("rb") as file:
-            return is_dicom(file.read(DICOM_PREAMBLE))
+            start = file.read(DICOM_PREAMBLE)
+            return is_dicom(start) or is_bare_dicom(start)
     return False
 
 
@@ -110,6 +113,12 @@ def find_masks(images: Sequence[Path]) -> dict[Path, Path]:
     return {mask: originals[key] for mask, key in suspects if key in originals}
 
 
+def without_masks(images: Sequence[Path]) -> list[Path]:
+    """The images, less those that are masks of others among them."""
+    masks = find_masks(images)
+    return [image for image in images if image not in masks]
+
+
 class _Leaf(NamedTuple):
     """A folder that holds images."""
 
@@ -119,12 +128,16 @@ class _Leaf(NamedTuple):
 
 
 def arrange(
-    root: Path, images: list[Path], has_domains: bool | None = None, layout: str | None = None
+    root: Path,
+    images: list[Path],
+    has_domains: bool | None = None,
+    layout: str | None = None,
+    classes: Sequence[str] = (),
 ) -> Collection:
     """Label the images by their folders: as `layout` says, or as `[<domain>/]<class>/<image>`.
 
     If `has_domains` is unset, the top folders are domains when most images lie two or more levels
-    down.
+    down. Folders that look like patients' are taken for neither, unless they are agreed `classes`.
     """
     listed = Collection([])
     named = layout.split("/") if layout else []
@@ -143,16 +156,11 @@ def arrange(
             "Give the folder above the domains' or the classes' folders."
         )
     _check_names(root, placed, depth)
+    _check_no_patients(root, placed, depth, classes)
     guess = ["site", "class"][-depth:]
     _by_layout(root, leaves, guess, listed)
-    listed.notes.append(f"The folders are read as {'/'.join(guess)}. 'layout' names other levels.")
-    deeper = [leaf for leaf in placed if len(leaf.levels) > depth and len(leaf.images) > 1]
-    if 2 * sum(len(leaf.images) for leaf in deeper) > len(listed.records):
-        text = (
-            "Most images lie in folders below their class. If those are patients, set "
-            f"layout={'/'.join(guess)}/group to keep each together."
-        )
-        listed.warnings.append(with_example(text, str(deeper[0].images[0].parent)))
+    listed.layout = "/".join(guess)
+    listed.notes.append(f"The folders are read as {listed.layout}. 'layout' names other levels.")
     return listed
 
 
@@ -260,3 +268,43 @@ def _check_names(root: Path, leaves: Sequence[_Leaf], depth: int) -> None:
             f"{root} is one level too high: its {', '.join(below)} look like domains, not "
             f"classes. Give {root / tops.pop()} instead."
         )
+
+
+def _check_no_patients(
+    root: Path, leaves: Sequence[_Leaf], depth: int, classes: Sequence[str]
+) -> None:
+    """Refuse patients' folders where the sites or the classes would be, and offer a layout."""
+    levels = [
+        {leaf.levels[level] for leaf in leaves if level < len(leaf.levels)}
+        for level in range(max(len(leaf.levels) for leaf in leaves))
+    ]
+
+    def are_patients(level: int) -> bool:
+        names = levels[level] - set(classes)
+        if len(names) > 1 and 2 * sum(bool(PERSON_NAME.fullmatch(n)) for n in names) > len(names):
+            return True
+        # Many numbered folders, with the same few names below them, or each at one "site" alone.
+        has_few_below = any(1 < len(below) <= len(names) / 5 for below in levels[level + 1 :])
+        homes = {leaf.levels[: level + 1] for leaf in leaves if level < len(leaf.levels)}
+        is_alone = level and len(levels[level - 1]) > 1 and len(homes) == len(levels[level])
+        are_numbered = len(names) >= _MANY and all(re.search(r"\d", name) for name in names)
+        return bool(are_numbered and (has_few_below or is_alone))
+
+    if (level := next(filter(are_patients, range(depth)), None)) is None:
+        return
+    above = ["site"] * level if depth == 2 else []
+    others = [n for n in range(len(levels)) if len(levels[n]) > 1 and not are_patients(n)]
+    if below := [n for n in others if n > level]:
+        named = [*above, "group", *[ANY] * (below[0] - level - 1), "class"]
+    elif level:
+        named = ["class", "group"]
+    else:
+        named = []
+    kind = "classes" if level == depth - 1 else "sites"
+    fix = f"Say so with {set_flag('layout', '/'.join(named))}" if named else "Give a label file"
+    as_they_are = "/".join(["site", "class"][-depth:])
+    text = (
+        f"The folders in {root} that would be its {kind} look like patients'. {fix}. If they are "
+        f"{kind}, set layout={as_they_are}."
+    )
+    raise DataError(with_example(text, min(levels[level])), "Its folders' layout is unclear.")

@@ -1,87 +1,192 @@
 """A label file: a table with a row for each image, labelled by one column or by several."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedcausal_app.common.names import counted, name_key, set_flag, with_example
-from fedcausal_app.datasets.groups import Groups
+from fedcausal_app.common.names import counted, name_key, set_flag, some_of, with_example
+from fedcausal_app.datasets.groups import LOCAL, Groups, is_given, is_placeholder
 from fedcausal_app.datasets.listing import tables
-from fedcausal_app.datasets.listing.columns import ColumnRoles, key_of, read_roles, unmarked
+from fedcausal_app.datasets.listing.columns import ColumnRoles, key_of, side_of, unmarked
 from fedcausal_app.datasets.listing.locator import Locator
+from fedcausal_app.datasets.listing.roles import read_roles
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.schema import DataSettings
 
-_UNCERTAIN = "its finding is uncertain"
-_PATIENT_FOLDER = re.compile(r"(?:^|[/\\])((?:patient|subject)[_-]?\d+)[/\\]", re.IGNORECASE)
+_UNCERTAIN, _TIED = "its finding is uncertain", "its readers are evenly divided"
+_MOST_UNUSED = 100  # columns, in which groups are sought
 
 
-def read_label_file(path: Path, settings: DataSettings) -> Collection:
-    """List the images of a label file. Rows without a path or a label are skipped."""
-    roles = read_roles(path, settings)
-    labels, notes = _read_labels(roles, settings), [roles.describe()]
-    texts, sites, parts, groups = (_cells(roles, r) for r in ("path", "site", "split", "group"))
-    if not any(groups) and not settings.columns.group:
-        groups = _patients_in(texts, notes)
-    files = Locator(path, settings.images).locate(texts, notes)
+class _Label(NamedTuple):
+    """A row's class, or else why it has none."""
+
+    name: str
+    why_not: str = ""
+
+
+class _Row(NamedTuple):
+    """What one row says of one image."""
+
+    place: int  # among the table's rows
+    label: _Label
+    reader: str
+    record: Record
+
+
+def read_label_file(path: Path, settings: DataSettings, needs_labels: bool = True) -> Collection:
+    """List the images of a label file. Rows without a path or a label are skipped.
+
+    Unless it `needs_labels`, all images are listed with none, in the table's order.
+    """
+    locator = Locator(path, settings.images)
+    roles = read_roles(path, settings, locator, needs_labels)
     ignored = dict.fromkeys(roles.ignored, "a column without a role")
-    notes += roles.table.notes
-    collection = Collection([], {}, roles.warnings, notes, roles.by_role(), ignored)
-    seen: dict[Path, tuple[int, Record]] = {}
-    rows = zip(roles.table.rows, texts, labels, sites, parts, groups, strict=True)
-    for (line, _), text, label, *others in rows:
-        if not text:
-            collection.skipped[f"{path}, line {line}"] = "no path"
-            continue
-        image = files[text]
-        if not label.name:
-            left_out = collection.ignored if label.why_not == _UNCERTAIN else collection.skipped
-            left_out[str(image)] = label.why_not
-            continue
-        record = Record(image, label.name, *others)
-        if record.part and not part_of(record.part):
+    listed = Collection([], {}, roles.warnings, [roles.describe()], roles.by_role(), ignored)
+    rows_of = _rows_by_image(roles, settings, locator, listed, needs_labels)
+    listed.notes += roles.table.notes
+    for name in roles.ignored[:_MOST_UNUSED]:
+        cells = ["" if tables.is_blank(cell) else cell for cell in roles.table.column(name)]
+        listed.unused_cells[name] = {image: cells[rows[0].place] for image, rows in rows_of.items()}
+    if not needs_labels:
+        listed.records = [rows[0].record for rows in rows_of.values()]
+        return listed
+
+    findings = tables.findings_of(row.label.name for rows in rows_of.values() for row in rows)
+    outvoted = 0
+    for image in sorted(rows_of):  # so that sorting the sheet changes no result
+        label, is_disputed = _agreed_label(rows_of[image], roles, settings, findings)
+        outvoted += is_disputed
+        if label.name:
+            listed.records.append(rows_of[image][0].record._replace(label=label.name))
+        else:
+            is_chosen = label.why_not in (_UNCERTAIN, _TIED)
+            (listed.ignored if is_chosen else listed.skipped)[str(image)] = label.why_not
+    if outvoted:
+        listed.warnings.append(
+            f"The readers differ on {counted(outvoted, 'image')}. The majority decides, and a tie "
+            "is left out. To decide otherwise, keep one row for each image."
+        )
+    if others := locator.others_beside(rows_of.keys()):
+        listed.ignored |= dict.fromkeys(map(str, others), f"not in {path.name}")
+        text = f"Left out: {counted(len(others), 'image')} not in {path.name}."
+        listed.notes.append(with_example(text, str(others[0])))
+    _check(listed.records, path)
+    group_of = Groups(listed.records, settings).key
+    part_of_group = {group_of(r): r.part for r in listed.records if r.part and is_given(r)}
+    listed.records = [
+        r._replace(domain=r.domain or "images", part=r.part or part_of_group.get(group_of(r), ""))
+        for r in listed.records
+    ]
+    return listed
+
+
+def _rows_by_image(
+    roles: ColumnRoles,
+    settings: DataSettings,
+    locator: Locator,
+    listed: Collection,
+    needs_labels: bool,
+) -> dict[Path, list[_Row]]:
+    table, rows_of = roles.table, defaultdict(list)
+    sites, parts, groups, readers = (
+        roles.cells(roles.first(role)) for role in ("site", "split", "group", "reader")
+    )
+    groups = ["" if is_placeholder(cell) and not cell.isdigit() else cell for cell in groups]
+    with_groups = {site for site, group in zip(sites, groups, strict=True) if group}
+    pairs = zip(sites, groups, strict=True)
+    if blanks := sum(site in with_groups and not group for site, group in pairs):
+        listed.warnings.append(
+            f"{roles.first('group')!r} is blank in {counted(blanks, 'row')}, whose "
+            "images may then both train and validate. Fill it in."
+        )
+
+    @cache
+    def labels_of(side: str | None) -> list[_Label]:
+        names = roles.labels_for(side) if needs_labels else []
+        blank = _Label("", f"no label for the side {side!r}")
+        return _read_labels(roles, names, settings) if names else [blank] * len(table.rows)
+
+    has_sides = (
+        needs_labels and len(roles.columns["label"]) == 1 and side_of(roles.columns["label"][0])
+    )
+    columns = [(side_of(name), roles.cells(name)) for name in roles.columns["path"]]
+    files = locator.locate([text for _, texts in columns for text in texts], listed.notes)
+    if any(len(each) > 1 for each in files.values()):
+        listed.warnings += [
+            f"Each row labels all images of its folder, whatever {name!r} says. To label one "
+            "image, write its path in the row."
+            for name in roles.ignored
+            if re.search(r"slice|frame|instance", name.lower())
+        ]
+    for place, (line, _) in enumerate(table.rows):
+        images = []
+        for side, texts in columns:
+            for image in (its_files := files.get(texts[place], [])):
+                is_open = has_sides and not side and len(its_files) > 1
+                if is_open and not side_of(image.stem):
+                    raise InputError(
+                        f"{table.path}, line {line}: the label is one side's, and the name of "
+                        f"{image.name} has no side. Give a column with each side's file."
+                    )
+                its_side = side_of(image.stem) if is_open else side
+                images.append((image, labels_of(its_side if has_sides else None)[place]))
+        if not images:
+            listed.skipped[f"{table.path}, line {line}"] = "no path"
+        elif needs_labels and parts[place] and not part_of(parts[place]):
             raise InputError(
-                f"{path}, line {line}: unknown split {record.part!r}. "
+                f"{table.path}, line {line}: unknown split {parts[place]!r}. "
                 "Write train, validation or test, or set columns.split=none."
             )
-        first_line, first = seen.setdefault(image, (line, record))
-        if first is not record and [*map(name_key, first[1:])] != [*map(name_key, record[1:])]:
-            raise InputError(
-                f"{path}: lines {first_line} and {line} disagree about {text}. Remove one."
-            )
-    # By path, so that sorting the sheet changes no result.
-    records = [seen[image][1] for image in sorted(seen)]
-    _check(records, path)
-    group_of = Groups(records, settings).key
-    part_of_group = {group_of(r): r.part for r in records if r.part and r.group}
-    for record in records:
-        part = record.part or part_of_group.get(group_of(record), "")
-        collection.records.append(record._replace(domain=record.domain or "images", part=part))
-    return collection
+        group = groups[place] or (f"{LOCAL}{images[0][0]}" if len(images) > 1 else "")
+        for image, label in images:
+            record = Record(image, label.name, sites[place], parts[place], group)
+            rows_of[image].append(_Row(place, label, readers[place], record))
+    return rows_of
 
 
-def list_files(path: Path, settings: DataSettings, notes: list[str]) -> list[Path]:
-    """The files that a table names, in its order, whether or not it labels them."""
-    roles = read_roles(path, settings, needs_labels=False)
-    column = roles.by_role()["path"]
-    notes += [f"The column {column!r} of {path} names the images.", *roles.warnings]
-    return list(Locator(path, settings.images).locate(_cells(roles, "path"), notes).values())
+def _agreed_label(
+    rows: list[_Row], roles: ColumnRoles, settings: DataSettings, findings: dict[str, list[str]]
+) -> tuple[_Label, bool]:
+    """The label that an image's rows give together, and whether its readers differ."""
+    if len(labelled := [row for row in rows if row.label.name]) < 2:
+        rows[:] = labelled or rows
+        return rows[0].label, False
 
+    def disagreement(row: _Row, other: _Row, fix: str) -> InputError:
+        lines = " and ".join(str(roles.table.rows[each.place][0]) for each in (row, other))
+        name = Path(str(row.record.image)).name
+        return InputError(f"{roles.table.path}: lines {lines} disagree about {name}. {fix}")
 
-def _cells(roles: ColumnRoles, role: str) -> list[str]:
-    return ["" if tables.is_blank(cell) else cell for cell in roles.cells(role)]
-
-
-def _patients_in(texts: list[str], notes: list[str]) -> list[str]:
-    """The patient that each path names, as `train/patient0007/study1/view1.jpg` does."""
-    patients = [match[1] if (match := _PATIENT_FOLDER.search(text)) else "" for text in texts]
-    if len(set(patients) - {""}) < 2:
-        return [""] * len(texts)
-    text = "The paths' folders give the groups. columns.group=none turns that off."
-    notes.append(with_example(text, repr(max(patients))))
-    return patients
+    rows[:], firsts = labelled, dict[str, _Row]()
+    names: defaultdict[str, dict[str, str]] = defaultdict(dict)  # each reader's, by their key
+    for row in rows:
+        places = [
+            [
+                *map(name_key, each.record[2:4]),
+                is_given(each.record) and name_key(each.record.group),
+            ]
+            for each in (rows[0], row)
+        ]
+        if places[0] != places[1]:
+            raise disagreement(rows[0], row, "Remove one.")
+        names[row.reader].setdefault(name_key(row.label.name), row.label.name)
+        first = firsts.setdefault(row.reader, row)
+        if len(names[row.reader]) > 1 and not settings.finding:
+            flag = set_flag("finding", findings[first.label.name][0])
+            fix = f"Remove one. If each row is a finding, pick one against the rest: {flag}"
+            raise disagreement(first, row, fix)
+    votes = defaultdict(list)
+    for its_names in names.values():
+        parts = [part for name in its_names.values() for part in (name, *findings[name])]
+        has_it = [part for part in parts if name_key(part) == name_key(settings.finding or "")]
+        label = next(iter(has_it), parts[0])
+        votes[bool(has_it) if settings.finding else name_key(label)].append(label)
+    best, *rest = sorted(votes.values(), key=len, reverse=True)
+    is_tied = rest and len(rest[0]) == len(best)
+    return _Label("", _TIED) if is_tied else _Label(best[0]), bool(rest)
 
 
 def _check(records: list[Record], where: Path) -> None:
@@ -96,7 +201,7 @@ def _check(records: list[Record], where: Path) -> None:
     sides: dict[str, str] = {}
     for record in records:
         side = part_of(record.part)
-        if not (record.group and side):
+        if not (is_given(record) and side):
             continue
         if (other := sides.setdefault(name_key(record.group), side)) != side:
             raise InputError(
@@ -105,22 +210,17 @@ def _check(records: list[Record], where: Path) -> None:
             )
 
 
-class _Label(NamedTuple):
-    """A row's class, or else why it has none."""
-
-    name: str
-    why_not: str = ""
-
-
-def _read_labels(roles: ColumnRoles, settings: DataSettings) -> list[_Label]:
-    """Each row's label. Warnings are added to those of `roles`."""
-    names, lines = roles.columns["label"], [line for line, _ in roles.table.rows]
+def _read_labels(roles: ColumnRoles, names: list[str], settings: DataSettings) -> list[_Label]:
+    """Each row's label, from the columns `names`. Warnings are added to those of `roles`."""
+    lines = [line for line, _ in roles.table.rows]
     for name in names:
         if settings.finding and key_of(name) == key_of(settings.finding):
             return _from_flags(roles, name, settings)
     if len(names) > 1:
         return _from_one_hot(roles, names)
-    column = roles.cells("label")
+    column = roles.table.column(names[0])
+    if not settings.finding:  # whose cells may have a line for each
+        roles.cells(names[0])
     if all(map(tables.is_flag, values := set(column))) and any(map(tables.is_uncertain, values)):
         roles.warnings.append(
             f"The column {names[0]!r} has -1 as a class. If that means uncertain, and a blank "
@@ -143,7 +243,8 @@ def _flags_of(roles: ColumnRoles, name: str) -> list[str]:
         row = next(row for row, cell in enumerate(column) if cell in strays)
         raise InputError(
             f"{roles.table.path}, line {roles.table.rows[row][0]}: the column {name!r} holds "
-            f"{column[row]!r}. Write 1, 0, -1 or nothing, or name it alone in 'columns.label'."
+            f"{column[row]!r}. Write 1, 0, -1 or nothing. Or unset 'finding', and name it alone "
+            "in 'columns.label'."
         )
     return column
 
@@ -187,13 +288,20 @@ def _from_one_hot(roles: ColumnRoles, names: list[str]) -> list[_Label]:
 def pick_finding(collection: Collection, finding: str) -> None:
     """Relabel the records as having this finding or not."""
     labels = {record.label for record in collection.records}
-    parts = {label: [label, *tables.findings_in(label)] for label in labels}
+    findings = tables.findings_of(labels)
+    parts = {label: [label, *findings[label]] for label in labels}
     spelt = {name_key(part): part for label in sorted(labels) for part in parts[label]}
     if not {name_key(finding), name_key(_absence(finding))} & spelt.keys():
-        known = sorted({part for label in labels for part in tables.findings_in(label)})
+        known = sorted({part for label in labels for part in findings[label]})
         raise unknown("finding", finding, known[:200])
     name = spelt.get(name_key(finding), finding)
     positive = {label for label in labels if name_key(name) in map(name_key, parts[label])}
+    word = re.compile(rf"(?<!\w)(?<!no ){re.escape(name)}(?!\w)", re.IGNORECASE)
+    if near := sorted(label for label in labels - positive if word.search(label)):
+        collection.warnings.append(
+            f"{some_of(map(repr, near), 4)} count as {_absence(name)!r}, since {name!r} is only a "
+            "part of a finding there. If that is wrong, put | between the findings."
+        )
     collection.records = [
         record._replace(label=name if record.label in positive else _absence(name))
         for record in collection.records
@@ -206,11 +314,11 @@ def describe_combined(collection: Collection) -> list[str]:
     counts = Counter(record.label for record in collection.records)
     if not (combined := tables.combined_labels(counts)):
         return []
-    total, example = sum(counts[label] for label in combined), tables.findings_in(combined[0])[0]
+    total, (first, findings) = sum(map(counts.__getitem__, combined)), next(iter(combined.items()))
     return [
-        f"There are several findings, such as {combined[0]!r}, in {counted(total, 'image')}. An "
+        f"There are several findings, such as {first!r}, in {counted(total, 'image')}. An "
         "image has one label, so each combination becomes a class of its own. To pick one finding "
-        f"against the rest: {set_flag('finding', example)}"
+        f"against the rest: {set_flag('finding', findings[0])}"
     ]
 
 

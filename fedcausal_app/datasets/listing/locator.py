@@ -3,7 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from unicodedata import normalize
@@ -11,11 +12,12 @@ from urllib.parse import unquote
 
 from fedcausal_app.common.names import counted, with_example
 from fedcausal_app.datasets.images.reader import SUFFIXES
-from fedcausal_app.datasets.listing.folders import find_images, is_mask_folder
+from fedcausal_app.datasets.listing.folders import find_images, is_mask_folder, without_masks
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import cache_folder, user_path
 
 _Parts = tuple[str, ...]
+_LONGEST_PATH = 4096
 
 
 class Locator:
@@ -32,9 +34,9 @@ class Locator:
                 raise InputError(f"There is no folder {folder}. Correct 'images'.")
         self._listing, self._endings = cache(_list_folder), cache(self._list_endings)
 
-    def locate(self, texts: Sequence[str], notes: list[str]) -> dict[str, Path]:
-        """Each text's file. For one that is not found, the path at which it was expected."""
-        paths, lost = {}, []
+    def locate(self, texts: Sequence[str], notes: list[str]) -> dict[str, list[Path]]:
+        """Each text's file, or its folder's. For a missing one, the path where it was expected."""
+        paths, folders, lost = {}, {}, []
         for text in dict.fromkeys(filter(None, texts)):
             places = [self._as_typed(root, text) for root in self._roots]
             if len(files := list(dict.fromkeys(filter(os.path.isfile, places)))) > 1:
@@ -43,10 +45,81 @@ class Locator:
             if not files and self._searches:
                 lost.append(text)
         by_name = self._search(lost, {paths[text] for text in paths.keys() - set(lost)})
+        if not by_name and len(lost) == len(paths):  # an id may be only the start of a name
+            started = {
+                text: self._started_by(text) for text in lost if not self._folders_named(text)
+            }
+            by_name = {text: self._only(text, files) for text, files in started.items() if files}
         if example := next(iter(by_name), None):
             note = f"{counted(len(by_name), 'file was', 'files were')} found by name."
             notes.append(with_example(note, f"{example} is {by_name[example]}"))
-        return paths | by_name
+        for text in (text for text in lost if text not in by_name):
+            if matches := self._folders_named(text):
+                folders[text] = without_masks(list(find_images(self._only(text, matches))))
+        if folders:
+            notes.append(f"{counted(len(folders), 'row names', 'rows name')} a folder of images.")
+        return {text: [path] for text, path in (paths | by_name).items()} | folders
+
+    def first_match(self, text: str) -> Path | None:
+        """A file or a folder that the text could mean, if there is one."""
+        if not 0 < len(text.strip("./\\")) < _LONGEST_PATH:
+            return None
+        places = [*filter(os.path.isfile, (self._as_typed(root, text) for root in self._roots))]
+        if not places and self._searches:
+            places = match[0] if (match := self._match(text)) else self._folders_named(text)
+            places = places or self._started_by(text)
+        return next(iter(places), None)
+
+    def others_beside(self, listed: Collection[Path]) -> list[Path]:
+        """The images that lie among the listed ones, but are none of them."""
+        parents = (
+            {*filter(os.path.isdir, {path.parent for path in listed})} if self._searches else ()
+        )
+        others = []
+        for root in self._roots:
+            if below := [parent for parent in parents if parent.is_relative_to(root)]:
+                with suppress(InputError):  # a folder that cannot be opened holds none of ours
+                    around = Path(os.path.commonpath(below))
+                    around = around if around == root else around.parent  # and its like
+                    others += without_masks(list(find_images(around)))
+        others = [path for path in dict.fromkeys(others) if path not in listed]
+        # A listed path may lead to one of them by another way, as through `..` or a link.
+        real = {os.path.realpath(parent) for parent in parents}
+        if others and real != set(map(str, parents)):
+            listed_really = set(map(os.path.realpath, filter(os.path.exists, listed)))
+            others = [path for path in others if os.path.realpath(path) not in listed_really]
+        return others
+
+    def _started_by(self, text: str) -> list[Path]:
+        """The files whose names go on after this id, as `20586908_MG_R.dcm` does."""
+        return without_masks(self._by_name.get(f"{_folded(text)}/", []))
+
+    def _only(self, text: str, files: list[Path]) -> Path:
+        if len(files) > 1:
+            raise self._ambiguous(text, files)
+        return files[0]
+
+    def _folders_named(self, text: str) -> list[Path]:
+        for parts in _spellings(text):
+            folders = self._folders_by_name.get(parts[-1], [])
+            ends = {folder: tuple(map(_folded, folder.parts[-len(parts) :])) for folder in folders}
+            if matches := [
+                folder for folder in folders if ends[folder] == parts or len(parts) == 1
+            ]:
+                exact = {self._as_typed(root, text) for root in self._roots}
+                return [folder for folder in matches if folder in exact] or matches
+        return []
+
+    @cached_property
+    def _folders_by_name(self) -> dict[str, list[Path]]:
+        """The folders below the roots that hold images, at any depth."""
+        parents = {file.parent for files in self._by_name.values() for file in files}
+        folders = defaultdict(list)
+        for folder in sorted({above for parent in parents for above in (parent, *parent.parents)}):
+            if any(root in folder.parents for root in self._roots):
+                for key in {_folded(folder.name), _without_zeros(folder.name)} - {""}:
+                    folders[key].append(folder)
+        return folders
 
     def _search(self, lost: list[str], taken: set[Path]) -> dict[str, Path]:
         """Match by the ends of paths. A file that is simply missing must not get its namesake."""
@@ -87,7 +160,9 @@ class Locator:
         files = defaultdict(list)
         for file in dict.fromkeys(file for root in self._roots for file in find_images(root)):
             stem, suffix = os.path.splitext(name := _folded(file.name))
-            for key in (name, stem) if suffix in SUFFIXES else (name,):
+            keys = (name, stem, _without_zeros(stem)) if suffix in SUFFIXES else (name,)
+            start = re.match(r"([^\W_]{5,})[_ -]", stem)
+            for key in filter(None, [*keys, start and f"{start[1]}/"]):
                 files[key].append(file)
         return files
 
@@ -126,6 +201,14 @@ def _spellings(text: str) -> Iterator[_Parts]:
         names = re.split(r"[/\\]", _folded(spelling))
         if parts := tuple(name for name in names if name.strip(".")):
             yield parts
+    if number := _without_zeros(text):
+        yield (number,)
+
+
+def _without_zeros(name: str) -> str:
+    """A key for an id of digits, whose leading zeros a spreadsheet drops. Others have none."""
+    match = re.fullmatch(r"0*([0-9]+)(\.0+)?", name)
+    return f"\0{match[1]}" if match else ""
 
 
 def _list_folder(folder: Path) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from fedcausal_app.datasets.images.formats import alpha_is_data, to_srgb
 from fedcausal_app.datasets.images.picture import Deep
 from fedcausal_app.datasets.listing.columns import is_known, marked, matching
 from fedcausal_app.datasets.records import part_of
-from fedcausal_app.errors import InputError, import_named, one_line
+from fedcausal_app.errors import InputError, as_input_error, import_named, one_line
 from fedcausal_app.stored.cache import writing_cache
 from fedcausal_app.stored.files import atomic, cache_folder, user_path
 
 _POSITIONS = ("image", "label", "site", "split", "group")  # in an item that is a tuple
+_MOST_BYTES = 2**34  # of an `.npz` file's arrays
 _LONGEST_CELL = 4096  # a longer one is a text or a vector, not a name
 
 
@@ -28,6 +30,29 @@ def import_dataset(name: str) -> Any:
     """Import `package.module:name`, which is a dataset or a function that returns one."""
     dataset = import_named("dataset", name)
     return dataset() if callable(dataset) else dataset
+
+
+def read_arrays_file(path: Path) -> dict[str, list[tuple[Any, str]]]:
+    """The splits of an `.npz` file such as MedMNIST's, from `train_images` and the like."""
+    splits = {}
+    fix = "Give one with arrays such as train_images and train_labels."
+    with as_input_error(lambda why: f"Cannot read {path} ({why}). {fix}"), np.load(path) as file:
+        if sum(entry.file_size for entry in file.zip.infolist()) > _MOST_BYTES:
+            raise ValueError(f"it unpacks to over {_MOST_BYTES:,} bytes")
+        for key in (key for key in file if key.endswith("images")):
+            images, labels = file[key], file[key.replace("images", "labels")]
+            if images.ndim != 3 and images.shape[3:] not in ((1,), (3,)):
+                raise ValueError(f"{key} holds no 2D images")
+            rows = labels.reshape(len(labels), -1)  # one number, or a 0 or 1 for each finding
+            names = [str(r[0]) if len(r) == 1 else _findings(r) for r in rows]
+            splits[key.removesuffix("images").strip("_")] = list(zip(images, names, strict=True))
+        if not splits:
+            raise ValueError("it has no images")
+    return splits
+
+
+def _findings(flags: NDArray[Any]) -> str:
+    return "|".join(map(str, np.flatnonzero(flags))) or "no finding"
 
 
 def export_dataset(dataset: Any) -> Path:
@@ -55,7 +80,7 @@ def export_dataset(dataset: Any) -> Path:
                 except (KeyError, IndexError, TypeError, ValueError) as error:
                     raise InputError(
                         f"Cannot read item {index} of the dataset ({one_line(error)}). Give "
-                        "(image, label), or a dict with an image and a label."
+                        "(image, label), (image, label, site), or a dict with an image and a label."
                     ) from error
                 kinds["path"] |= pictures
                 rows.append(row | ({role: row.get(role) or str(name)} if name != "" else {}))
@@ -93,6 +118,9 @@ def _items(dataset: Any) -> Iterator[Any]:
 def _cells(item: Any) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         image, label, *rest = item
+        for role, cell in zip(_POSITIONS[2:], rest, strict=False):
+            if isinstance(cell, Mapping) or np.size(cell) > 1:
+                raise ValueError(f"its {role} must be one name, and no vector or dict")
         return dict(zip(_POSITIONS, [image, label, *rest], strict=False))
     return {str(key): cell for key, cell in item.items()}
 
@@ -117,10 +145,24 @@ def _class_names(dataset: Any) -> dict[str, Any]:
         return _class_names(dataset.dataset)
     if parts := getattr(dataset, "datasets", None):  # a ConcatDataset
         first, *others = map(_class_names, parts)
-        if not all(np.array_equal(first.get("label", ()), o.get("label", ())) for o in others):
+        if any(other.get("label") != first.get("label") for other in others):
             raise InputError("The joined datasets number other classes. Give class names instead.")
         return first
-    return {"label": dataset.classes} if getattr(dataset, "classes", None) is not None else {}
+    if getattr(dataset, "classes", None) is None:
+        return {}
+    numbers = getattr(dataset, "class_to_idx", None) or {
+        n: i for i, n in enumerate(dataset.classes)
+    }
+    remap = getattr(dataset, "target_transform", None) or int
+    names = defaultdict(list)  # a transform may give several classes one number
+    try:
+        for name, number in numbers.items():
+            names[int(remap(number))].append(str(name))
+    except (KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The dataset's target_transform gives no class number ({one_line(error)}). Remove it."
+        ) from error
+    return {"label": {number: " or ".join(each) for number, each in names.items()}}
 
 
 def _label(cell: Any, classes: Any) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from fedcausal_app.common.events import assigned
 from fedcausal_app.common.names import name_key
 from fedcausal_app.common.seeds import derive_seed
+from fedcausal_app.datasets.groups import is_given
 from fedcausal_app.datasets.images.reader import content_hash
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.types import Indices
@@ -76,8 +77,11 @@ def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
 
 
 def _rows(images: Sequence[str], records: Sequence[Record]) -> list[tuple[str, ...]]:
-    """The records, with a text in place of each image."""
-    return [(image, *record[1:]) for image, record in zip(images, records, strict=True)]
+    """The records, with a text in place of each image, and only the groups that the user gave."""
+    return [
+        (image, record.label, record.domain, record.part, record.group if is_given(record) else "")
+        for image, record in zip(images, records, strict=True)
+    ]
 
 
 def _listing(records: Sequence[Record]) -> str:

@@ -1,17 +1,17 @@
-"""Tables as people save them (CSV, JSON Lines and workbooks), and what their cells mean."""
+"""Tables as people save them (CSV, JSON and workbooks), and what their cells mean."""
 
 import csv
 import io
-import json
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedcausal_app.common.names import name_key
+from fedcausal_app.datasets.listing.exports import read_objects
 from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.stored.files import decode_text
 
@@ -23,10 +23,11 @@ _LAST_HEADER_LINE = 50
 _SAMPLE_ROWS = 2000
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_SEPARATORS = re.compile(r"[|;,+/]")
+_WORDS = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
+_SEPARATORS = re.compile(r"[|;,+/&\n\t\uff0c\uff1b\u3001]| and ")
 
 _Row = tuple[int, Sequence[str]]  # its line, and a cell for each column
+_Line = TypeVar("_Line", tuple[int, str, list[str]], tuple[str, int, list[str]])
 HeaderScore = Callable[[list[str]], int]  # how many of the path and the label a header would name
 
 
@@ -38,11 +39,18 @@ class TextTable:
     names: list[str]
     rows: list[_Row]
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def column(self, name: str) -> list[str]:
         """The cells of the first column with this name."""
         place = self.names.index(name)
         return [cells[place] for _, cells in self.rows]
+
+    def without_header(self) -> "TextTable":
+        """The table with its header as the first row, and with numbered columns."""
+        names = [f"column {number}" for number in range(1, len(self.names) + 1)]
+        first = (self.rows[0][0] - 1 if self.rows else 1), self.names
+        return replace(self, names=names, rows=[first, *self.rows])
 
     def sample(self, name: str) -> list[str]:
         """Evenly spaced cells of that column, enough to tell what it holds."""
@@ -76,10 +84,18 @@ def _as_cell(value: Any) -> str:
     return "" if value is None else sys.intern(str(value).strip())
 
 
+def _header_among(lines: list[_Line], score: HeaderScore) -> _Line:
+    """The likeliest header, which lies below no image's row. A line's cells are its last part."""
+    rows = (
+        n for n, (*_, cells) in enumerate(lines) if len(cells) > 1 and any(map(is_file_name, cells))
+    )
+    return max(lines[: next(rows, len(lines)) + 1], key=lambda line: _header_rank(line[2], score))
+
+
 def _header_rank(names: list[str], score: HeaderScore) -> tuple[int, int]:
     """Of lines that name both columns, the first is the header. Of others, the widest."""
     named = score(names)
-    return named, 0 if named > 1 else sum(map(bool, names))
+    return named, 0 if named > 1 else sum(map(bool, names[1:])) + any(names)  # pandas's index
 
 
 def _from_csv(path: Path, text: str, score: HeaderScore) -> TextTable:
@@ -94,13 +110,24 @@ def _from_csv(path: Path, text: str, score: HeaderScore) -> TextTable:
         for number, line in enumerate(lines[:_LAST_HEADER_LINE], 1)
         for delimiter in ",;\t|"
     ]
-    start, delimiter, names = max(headers, key=lambda header: _header_rank(header[2], score))
+    if all(len(names) < 2 for *_, names in headers) and path.suffix.lower() == ".txt":
+        return _from_words(path, lines)
+    start, delimiter, names = _header_among(headers, score)
     numbered = ((start + line, cells) for line, cells in rows(lines[start:], delimiter))
     table = TextTable(path, names, list(_below(names, numbered)))
-    for line, cells in table.rows if score(names) else ():
+    for line, cells in table.rows:
         if any(cells[len(names) :]):
             raise broken_row(path, line, delimiter)
     return table
+
+
+def _from_words(path: Path, lines: list[str]) -> TextTable:
+    """Columns between spaces. The last has the rest of its line, as in `a.png no tumour`."""
+    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    width = min((len(line.split()) for _, line in filled), default=1)
+    rows = [(number, line.split(maxsplit=max(width - 1, 1))) for number, line in filled]
+    names = rows[0][1] if rows else []
+    return TextTable(path, names, list(_below(names, rows[1:])))
 
 
 def broken_row(path: Path, line: int, delimiter: str = ",") -> InputError:
@@ -124,12 +151,11 @@ def _from_workbook(path: Path, raw: bytes, score: HeaderScore) -> TextTable:
         lambda _: f"Cannot read {path} as a workbook. Save it as CSV, or unpack it."
     ):
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        sheets = {name: book.get_sheet_by_name(name).iter_rows() for name in book.sheet_names}
-        grids = {name: [list(map(_as_cell, row)) for row in rows] for name, rows in sheets.items()}
+        grids = {name: _grid(book.get_sheet_by_name(name)) for name in book.sheet_names}
     headers = [
-        (name, number, cells)
+        _header_among([(name, n, row) for n, row in enumerate(grid[:_LAST_HEADER_LINE], 1)], score)
         for name, grid in grids.items()
-        for number, cells in enumerate(grid[:_LAST_HEADER_LINE], 1)
+        if grid
     ]
     if not headers:
         return TextTable(path, [], [])
@@ -137,39 +163,32 @@ def _from_workbook(path: Path, raw: bytes, score: HeaderScore) -> TextTable:
     rows = list(_below(names, enumerate(grids[sheet][start:], start + 1)))
     others = ", ".join(repr(name) for name, grid in grids.items() if name != sheet and grid)
     note = f"Of {path.name}, the sheet {sheet!r} is read, and not {others}."
+    if any(name != sheet and cells == names for name, _, cells in headers):
+        return TextTable(path, names, rows, warnings=[f"{note} Join the sheets that have labels."])
     return TextTable(path, names, rows, [note] if others else [])
 
 
+def _grid(sheet: Any) -> list[list[str]]:
+    """A sheet's cells. One that is merged down its column counts for each of its rows."""
+    grid = [list(map(_as_cell, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in grid[top + 1 : bottom + 1]:
+            row[left : left + 1] = grid[top][left : left + 1]
+    return grid
+
+
 def _from_json(path: Path, text: str) -> TextTable:
-    """An object on each line, or one list of objects."""
-    is_list = text.lstrip().startswith("[")
-    if re.match(r"\s*\{\s*\n", text):
-        raise InputError(
-            f"{path} holds one object, and no table. Write one for each image, in a list."
-        )
-    objects: list[tuple[int, Any]] = []
-    for line, part in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):
-        try:
-            parsed = json.loads(part) if part.strip() else {}
-        except (ValueError, RecursionError) as error:
-            where, why = line - 1 + getattr(error, "lineno", 1), getattr(error, "msg", "too deep")
-            raise InputError(
-                f"{path}, line {where if is_list else line}: it is not JSON ({why}). Write one "
-                "object on each line, or one list of objects."
-            ) from None
-        objects += enumerate(parsed, 1) if is_list else [(line, parsed)]
-    for line, item in objects:
-        if not isinstance(item, dict):
-            raise InputError(f'{path}, line {line}: write an object, as {{"path": "a.png", ...}}.')
+    objects = read_objects(path, text)
     names = list(dict.fromkeys(key for _, item in objects for key in item))
     if len(names) > MOST_COLUMNS:
         raise InputError(f"{path} has over {MOST_COLUMNS:,} keys. Write one object for each image.")
-    cells = ((line, [_json_cell(item.get(name)) for name in names]) for line, item in objects)
+    cells = ((line, [_as_cell(item.get(name)) for name in names]) for line, item in objects)
     return TextTable(path, list(map(_as_cell, names)), list(_below(names, cells)))
 
 
-def _json_cell(value: Any) -> str:
-    return _as_cell(value.get("choices", value) if isinstance(value, dict) else value)
+def is_file_name(cell: str) -> bool:
+    """Whether it ends as an image's name does."""
+    return bool(re.search(r"\.(jpe?g|png|tiff?|bmp|dcm|webp|heic|gif)$", cell, re.IGNORECASE))
 
 
 def is_blank(cell: str) -> bool:
@@ -199,20 +218,35 @@ def is_flag(cell: str) -> bool:
     return is_blank(cell) or _number(cell) in (1, 0, -1)
 
 
-def findings_in(cell: str) -> list[str]:
-    """The parts of `a|b`, of `a, b`, or of a list as Python and Label Studio write it."""
+def findings_of(labels: Iterable[str]) -> dict[str, list[str]]:
+    """Each distinct label's parts: those of `a|b`, of `a, b`, or of a list as Python writes it.
+
+    Spaces part a label only where all words recur in other labels, unlike those of `no tumour`.
+    """
+    parts = {label: _parts(label) for label in sorted(set(labels))}
+    if any(len(findings) > 1 for findings in parts.values()):
+        return parts
+    words = {label: label.split() for label in parts}
+    uses = Counter(word for each in words.values() for word in set(each))
+    lists = [each for each in words.values() if len(each) > 1]
+    recurring = sum(all(uses[word] > 1 for word in each) for each in lists)
+    are_uneven = len(set(map(len, words.values()))) > 1
+    return words if are_uneven and 2 * recurring > len(lists) else parts
+
+
+def _parts(cell: str) -> list[str]:
     inner = re.sub(r'^(\{"choices": *)?\[(.*)\]\}?$', r"\2", cell)
     parts = inner.split("|") if "|" in inner else _SEPARATORS.split(inner)
     return [name for part in parts if (name := part.strip(" '\""))]
 
 
-def combined_labels(labels: Iterable[str]) -> list[str]:
-    """Those of the distinct labels that list several findings. `cat, domestic` alone does not."""
-    parts = {label: set(map(name_key, findings_in(label))) for label in sorted(set(labels))}
-    uses = Counter(part for findings in parts.values() for part in findings)
-    return [
-        label
+def combined_labels(labels: Iterable[str]) -> dict[str, list[str]]:
+    """The labels that list several findings, with those. `cat, domestic` alone lists none."""
+    parts = findings_of(labels)
+    uses = Counter(key for findings in parts.values() for key in set(map(name_key, findings)))
+    return {
+        label: findings
         for label, findings in parts.items()
-        if len(findings) > 1
-        and ("|" in label or "[" in label or all(uses[part] > 1 for part in findings))
-    ]
+        if len(set(findings)) > 1
+        and ("|" in label or "[" in label or all(uses[name_key(part)] > 1 for part in findings))
+    }

@@ -1,26 +1,33 @@
 """A user's own data: a folder, a label file, or a folder that holds its label files."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings, with_example
+from fedcausal_app.datasets.groups import Groups, is_given
 from fedcausal_app.datasets.listing.columns import MissingColumnError
+from fedcausal_app.datasets.listing.exports import UNANNOTATED
 from fedcausal_app.datasets.listing.folders import EMPTY, NO_IMAGE, arrange, find_images, find_masks
 from fedcausal_app.datasets.listing.label_files import (
     describe_combined,
-    list_files,
     pick_finding,
     read_label_file,
 )
+from fedcausal_app.datasets.listing.patients import add_groups
+from fedcausal_app.datasets.listing.python import export_dataset, read_arrays_file
 from fedcausal_app.datasets.listing.tables import TABLE_SUFFIXES
 from fedcausal_app.datasets.records import IGNORE, Collection, Record, part_of
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.stored.files import user_path
 
 # Label files within a folder, as Hugging Face and Roboflow name them.
 _METADATA_NAMES = {"metadata.csv", "metadata.jsonl", "_classes.csv"}
+_UNLABELLED = {"nolabel", "nolabels", "unlabeled", "unlabelled", "unannotated", "untagged"}
 
 
 def read_user_data(
@@ -33,13 +40,33 @@ def read_user_data(
     if path.is_dir():
         collection = _read_folder(path, settings, has_domains)
     else:
-        collection = read_label_file(path, settings)
+        table = export_dataset(read_arrays_file(path)) if path.suffix.lower() == ".npz" else path
+        collection = read_label_file(table, settings)
         collection.warnings += _unused(settings, ["layout"], "a folder")
+    _leave_out_unlabelled(collection, settings)
+    add_groups(collection, settings)
     if settings.finding:
         pick_finding(collection, settings.finding)
     collection.records = with_class_names(collection.records, settings)
     collection.warnings += describe_combined(collection)
     return collection
+
+
+def _leave_out_unlabelled(collection: Collection, settings: DataSettings) -> None:
+    """Labelling tools put untagged images into a folder such as `no_label`, which is no class."""
+    wanted = set(map(name_key, [*settings.classes, *settings.labels]))
+    wanted |= {UNANNOTATED} if settings.finding else set()  # nothing was found there
+    words = {record.label for record in collection.records}
+    words = {word for word in words if name_key(word) in _UNLABELLED - wanted}
+    if images := [str(r.image) for r in collection.records if r.label in words]:
+        collection.ignored |= dict.fromkeys(images, "unlabelled")
+        collection.records = [r for r in collection.records if r.label not in words]
+        collection.notes.append(
+            f"Left out: {counted(len(images), 'unlabelled image')}, of {min(words)!r}. If that is "
+            "a class, name it in 'classes'."
+        )
+    if not collection.records:
+        raise InputError(f"{settings.data} has no labelled image. Label some.")
 
 
 def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -> Collection:
@@ -59,17 +86,29 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
         beside = [path for path in tables if path.parent == root and path.suffix != ".json"]
         hint = f" If {beside[0]} holds the labels, give that file as the data." if beside else ""
         try:
-            collection = arrange(root, images, has_domains, settings.layout)
+            collection = arrange(root, images, has_domains, settings.layout, settings.classes)
+        except DataError:
+            raise
         except InputError as error:
             raise InputError(" ".join([f"{error}{hint}", *rest.warnings])) from None
         if beside and not rest.warnings and not settings.layout:
             rest.warnings.append(f"The folders' names are taken as the labels.{hint}")
         rest.warnings += _unused(settings, ["images", "columns"], "a label file")
         rest.warnings += _warn_of_empty_folders(root, rest.ignored)
+        for table in metadata:  # which gives no labels, but may name the patients
+            with suppress(InputError):
+                _add_cells(collection, read_label_file(table, settings, needs_labels=False))
     collection.ignored |= rest.ignored
     collection.warnings += rest.warnings
     collection.notes += rest.notes
     return collection
+
+
+def _add_cells(whole: Collection, table: Collection) -> None:
+    """Take over the cells of a table that may tie images together."""
+    patients = {record.image: record.group for record in table.records if is_given(record)}
+    for name, cells in (table.unused_cells | ({"patient": patients} if patients else {})).items():
+        whole.unused_cells.setdefault(name, {}).update(cells)
 
 
 def _images_in(root: Path, rest: Collection) -> list[Path]:
@@ -109,8 +148,9 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
         if path.is_dir():
             files = _images_in(path, rest)
         elif path.suffix.lower() in TABLE_SUFFIXES:
-            listing = Settings.parse({"data": str(path), **settings.listing()})
-            files = list_files(path, with_absolute_paths(listing), rest.notes)
+            listed = _unlabelled_table(path, settings)
+            files = [cast(Path, record.image) for record in listed.records]
+            rest.notes += [*listed.notes, *listed.warnings]
         else:
             files = [path]
         if not files:
@@ -120,6 +160,26 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
         count = counted(len(others), "file is not an image", "files are not images")
         rest.notes.append(f"{count}, such as {others[0]}.")
     return images, rest.notes
+
+
+def _unlabelled_table(path: Path, settings: DataSettings) -> Collection:
+    listing = with_absolute_paths(Settings.parse({"data": str(path), **settings.listing()}))
+    return read_label_file(path, listing, needs_labels=False)
+
+
+def groups_of_files(
+    files: Iterable[Path], given: object, settings: DataSettings
+) -> dict[Path, str]:
+    """The groups of unlabelled files. If what was `given` is their table, its columns count too."""
+    is_path = isinstance(given, str | os.PathLike)
+    if is_path and (path := user_path(str(given))).suffix.lower() in TABLE_SUFFIXES:
+        listed = _unlabelled_table(path, settings)
+    else:
+        listed = Collection([Record(file, "", "") for file in files])
+    if listed.records:
+        add_groups(listed, settings)
+    key = Groups(listed.records, settings).key
+    return {cast(Path, record.image): key(record) for record in listed.records}
 
 
 def _read_metadata(
@@ -148,10 +208,11 @@ def _read_metadata(
             domain = record.domain if "site" in rows.columns else site
             whole.records.append(record._replace(domain=domain, part=record.part or part))
         whole.skipped |= rows.skipped
-        whole.ignored |= rows.ignored
+        whole.ignored |= {name: why for name, why in rows.ignored.items() if "not in" not in why}
         whole.columns |= rows.columns
+        _add_cells(whole, rows)
         whole.warnings += [text for text in rows.warnings if text not in whole.warnings]
-        whole.notes += [text for text in rows.notes if text not in whole.notes]
+        whole.notes += [t for t in rows.notes if t not in whole.notes and " not in " not in t]
     whole.notes.insert(0, f"The labels are read from {tables[0]}, not from the folders' names.")
     listed = {str(record.image) for record in whole.records} | {*whole.skipped, *whole.ignored}
     if unlisted := [str(image) for image in images if str(image) not in listed]:

@@ -69,8 +69,8 @@ class DomainData:
                     "was made from the same originals."
                 )
         self._pools = {d: [r for r in self._records[d] if not r.is_test] for d in sources}
-        self._sites_of = self._name_sites(sources) if sources else {}
-        self._domain_of = {site: name for name, sites in self._sites_of.items() for site in sites}
+        self.sites_of = self._name_sites(sources) if sources else {}
+        self._domain_of = {site: name for name, sites in self.sites_of.items() for site in sites}
         self.sources = list(self._domain_of)
         self._domain_of |= {name: name for name in held_out}
         for name in sources:
@@ -134,8 +134,8 @@ class DomainData:
         domain = self._domain_of[site]
         decoded = self._decode(domain, preprocessing)  # first, so processes decode side by side
         if self._partitioner is None:
-            sources = {name: self._decode(name, preprocessing) for name in self._sites_of}
-            self._partitioner = Partitioner(sources, self._sites_of, self._settings)
+            sources = {name: self._decode(name, preprocessing) for name in self.sites_of}
+            self._partitioner = Partitioner(sources, self.sites_of, self._settings)
         if positions := self._partitioner.sites.get(site):
             splits = {name: decoded.images.take(rows) for name, rows in positions.items()}
             all_train = bool(self._settings.options_of("dp"))  # nothing is validated then
@@ -146,9 +146,9 @@ class DomainData:
             data = SiteData(decoded.classes, splits, domain=domain, seen=tuple(seen))
         else:
             data = self._load_test(site, decoded, self._partitioner)
-        if site == self._sites_of.get(domain, [domain])[0]:  # each file is reported once
+        if site == self.sites_of.get(domain, [domain])[0]:  # each file is reported once
             warnings, notes = decoded.warnings + data.warnings, decoded.notes + data.notes
-            if domain in self._sites_of:
+            if domain in self.sites_of:
                 notes = [*notes, *describe_near_copies(decoded, self._partitioner.copies[domain])]
             data = replace(data, skipped=decoded.skipped, warnings=warnings, notes=notes)
         if site == (self.sources or self.targets)[0]:
@@ -169,18 +169,19 @@ class DomainData:
     def _decode(self, domain: str, preprocessing: Preprocessing) -> DecodedDomain:
         if (domain, preprocessing) not in self._decoded:
             reader = self._reader
-            if domain not in self._sites_of:  # as the model will read them
+            if domain not in self.sites_of:  # as the model will read them
                 known = reader.known or distinct_scales(self._scales(preprocessing).values())
                 measures = self._settings.window == "each"
                 reader = replace(reader, known=known, measures=measures)
-            decoded = decode_domain(domain, self._records[domain], preprocessing, reader)
+            records, has_groups = self._records[domain], self._settings.has_groups
+            decoded = decode_domain(domain, records, preprocessing, reader, has_groups)
             check_readable(domain, len(decoded.records), decoded.skipped, self._settings)
             self._decoded[domain, preprocessing] = decoded
         return self._decoded[domain, preprocessing]
 
     def _scales(self, preprocessing: Preprocessing) -> dict[str, Scale]:
         """The scale of each source domain that has deep images."""
-        scales = {name: self._decode(name, preprocessing).cached.scale for name in self._sites_of}
+        scales = {name: self._decode(name, preprocessing).cached.scale for name in self.sites_of}
         return {name: scale for name, scale in scales.items() if scale}
 
     def _load_test(self, site: str, decoded: DecodedDomain, partitioner: Partitioner) -> SiteData:

@@ -28,7 +28,7 @@ class Partitioner:
     """Partitions decoded source domains among the sites that `sites_of` names for each.
 
     `sites` then holds each site's `train` and `validation` images, and `tests` each domain's test
-    images, both as positions in their `DecodedDomain`.
+    images, both as positions in their `DecodedDomain`. `copies` is `number_copies`, if known.
     """
 
     def __init__(
@@ -36,12 +36,14 @@ class Partitioner:
         domains: Mapping[str, DecodedDomain],
         sites_of: Mapping[str, list[str]],
         settings: DataSettings,
+        copies: Mapping[str, Indices] | None = None,
     ) -> None:
         self.domains, self._settings = domains, settings
         self._rng = partial(derive_rng, settings.seed)
-        self.copies = number_copies(domains, settings)
+        self.copies = copies or number_copies(domains, settings)
         self._units = number_units(domains, self.copies, settings)
-        self._side = np.full(1 + max((u.max() for u in self._units.values()), default=0), _FREE)
+        most = max((units.max(initial=0) for units in self._units.values()), default=0)
+        self._side = np.full(1 + most, _FREE)
         self._parts = {
             domain: np.array([part_of(record.part) or "" for record in decoded.records])
             for domain, decoded in domains.items()
