@@ -188,7 +188,7 @@ def inspect(
     if data is None:
         return _census(settings, html or save)
     from fedcausal_app.datasets import read_collection
-    from fedcausal_app.datasets.checks.inspection import Inspection
+    from fedcausal_app.datasets.inspection import Inspection
     from fedcausal_app.planning.presets import given_settings
     from fedcausal_app.stored.yaml_files import write_yaml
 

@@ -21,7 +21,7 @@ from fedcausal_app.common.hardware import choose_device, choose_precision, gpu_f
 from fedcausal_app.common.names import counted
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.checks.classes import unknown_labels
-from fedcausal_app.datasets.checks.inspection import Inspection
+from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.splits.sites import read_site
 from fedcausal_app.deployment import keys

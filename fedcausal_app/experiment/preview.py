@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.preprocessing import Preprocessing
-from fedcausal_app.datasets.checks.inspection import Inspection
+from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.errors import InputError
 from fedcausal_app.models import SIGLIP
 from fedcausal_app.planning.presets import given_settings, resolve

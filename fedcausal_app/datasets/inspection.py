@@ -13,7 +13,7 @@ from fedcausal_app.common.windows import describe_differences
 from fedcausal_app.datasets.cache.images import DecodedDomain, check_readable, decode_domain
 from fedcausal_app.datasets.checks.classes import find_confounding
 from fedcausal_app.datasets.checks.duplicates import number_copies
-from fedcausal_app.datasets.checks.findings import list_findings, verdict
+from fedcausal_app.datasets.findings import list_findings, verdict
 from fedcausal_app.datasets.groups import DICOM_GROUP, FOUND, LOCAL, Groups
 from fedcausal_app.datasets.images.picture import CT_WINDOW, Remark
 from fedcausal_app.datasets.images.reader import Reader
