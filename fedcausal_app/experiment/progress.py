@@ -53,7 +53,7 @@ class _ProgressLine:
         self._task, self._console = self.bar.add_task("", total=None), console
         self._started, self._due = time.monotonic(), _SECONDS_TO_FIRST_LINE
         self._jobs: dict[str, tuple[int, int]] = {}  # that are under way together: done, total
-        self._jobs_started = 0.0
+        self._jobs_started = 0.0, 0  # the time of their first event, and the steps done by then
 
     def show(self, text: str, done: int = 0, total: int | None = None) -> None:
         self.bar.update(self._task, description=text, completed=done, total=total)
@@ -71,12 +71,14 @@ class _ProgressLine:
     def show_job(self, event: Event) -> None:
         """Sites that work at once share the line."""
         if not self._jobs:
-            self._jobs_started = time.monotonic()
+            self._jobs_started = time.monotonic(), event["done"]
         self._jobs[event["text"]] = event["done"], event["total"]
         done, total = map(sum, zip(*self._jobs.values(), strict=True))
-        left = (time.monotonic() - self._jobs_started) * (total - done) / max(done, 1)
         text = f"{printable(event['text'])}: {done:,}/{total:,} {event['unit']}"
-        self.show(f"{text}, {duration(left)} left", done, total)
+        started, first = self._jobs_started
+        if done > first:  # one event shows no rate
+            left = (time.monotonic() - started) * (total - done) / (done - first)
+            self.show(f"{text}, {duration(left)} left", done, total)
         if done == total:
             self._jobs.clear()
 

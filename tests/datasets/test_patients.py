@@ -141,6 +141,11 @@ def test_a_long_id_is_one_patient_across_classes_and_splits():
     assert list(map(len, groups_in("set"))) == [3] * 20
 
 
+def test_a_python_datasets_copy_gives_no_groups():
+    notes = fedcausal_app.inspect([(noise(n, (4, 4)), n % 2) for n in range(300)])["notes"]
+    assert not [note for note in notes if "groups" in note]
+
+
 def test_a_merged_cell_counts_for_all_its_rows():
     book = openpyxl.Workbook()
     book.active["B2"], book.active["C2"], book.active["D2"] = "patient", "image", "label"

@@ -1,7 +1,6 @@
 """Find the column that is plainly the label, or stop and show those that could be."""
 
 import math
-import re
 from itertools import chain
 
 from fedcausal_app.common.names import name_key, set_flag
@@ -23,6 +22,7 @@ from fedcausal_app.datasets.listing.tables import (
     is_blank,
     is_file_name,
     is_flag,
+    is_fraction,
     is_one,
     is_uncertain,
 )
@@ -82,7 +82,7 @@ def _has_classes(table: TextTable, name: str, most: float = math.inf) -> bool:
     """Whether the column has several values, which recur and are no measurements."""
     cells = _filled(table, name)
     values = set(cells)
-    is_measured = len(values) > 10 and any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", v) for v in values)
+    is_measured = len(values) > 10 and any(map(is_fraction, values))
     is_unique = len(cells) >= 20 and len(values) > MOSTLY * len(cells)
     return 1 < len(values) <= most and not (is_measured or is_unique or is_file_name(cells[0]))
 

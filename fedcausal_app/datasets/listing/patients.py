@@ -15,10 +15,11 @@ from pathlib import Path
 from fedcausal_app.common.names import counted, name_key, some_of, with_example
 from fedcausal_app.datasets.groups import FOUND, LOCAL, is_given, joined
 from fedcausal_app.datasets.listing.columns import resembles
-from fedcausal_app.datasets.listing.tables import is_flag
+from fedcausal_app.datasets.listing.tables import is_flag, is_fraction
 from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.stored.files import cache_folder
 
 _PERSON = "patient|subject|participant|person|donor|animal|mouse|case|sub|pat|pt"
 _OWNER = rf"{_PERSON}|study|exam|lesion|slide|specimen|series|video|scan|volume"
@@ -173,11 +174,13 @@ def _is_plausible(keys: Sequence[str], records: Sequence[Record]) -> bool:
         return False
     units = [key or row for row, key in enumerate(keys)]
     cells = set(zip((record.label for record in records), units, strict=True))
-    spans, classes = Counter(label for label, _ in cells), Counter(unit for _, unit in cells)
-    are_splittable = 2 * sum(spans[r.label] >= _LEAST_OF_A_CLASS for r in records) > len(records)
-    are_pure = 2 * sum(count == 1 for count in classes.values()) > len(classes)
-    are_small = len(classes) >= _MANY_GROUPS or len(keys) <= _FEW_IMAGES * len(classes)
-    return len(classes) >= _LEAST_GROUPS and are_splittable and (are_pure or are_small)
+    units_of_class = Counter(label for label, _ in cells)
+    classes_of_unit = Counter(unit for _, unit in cells)
+    count = len(classes_of_unit)
+    splittable = sum(units_of_class[record.label] >= _LEAST_OF_A_CLASS for record in records)
+    are_pure = 2 * sum(classes == 1 for classes in classes_of_unit.values()) > count
+    are_small = count >= _MANY_GROUPS or len(keys) <= _FEW_IMAGES * count
+    return count >= _LEAST_GROUPS and 2 * splittable > len(records) and (are_pure or are_small)
 
 
 def _shared_folder(paths: Sequence[str]) -> str:
@@ -191,8 +194,10 @@ def _own_parts(records: Sequence[Record]) -> list[list[str]]:
     """Each path's folders and stem, less the shared ones and its class's, site's and split's."""
     paths = [os.path.splitext(str(r.image))[0].replace(os.sep, "/").lower() for r in records]
     start, parts = len(_shared_folder(paths)), []
+    cache = f"{cache_folder().absolute().as_posix().lower()}/"
     for record, path in zip(records, paths, strict=True):
-        *folders, name = path[start:].split("/")
+        # The copy of a Python dataset is named by hashes, which tie nothing together.
+        *folders, name = [""] if path.startswith(cache) else path[start:].split("/")
         roles = {name_key(record.label), name_key(record.domain), name_key(record.part)}
         parts.append([*(folder for folder in folders if name_key(folder) not in roles), name])
     return parts
@@ -222,14 +227,11 @@ def _are_dates(cells: list[str]) -> bool:
 
 def _other_columns(columns: Mapping[str, list[str]]) -> Iterator[_Candidate]:
     """Columns that may hold ids: those with the most values first, and dates last."""
-    for name in sorted(
-        columns, key=lambda name: (_are_dates(columns[name]), -len(set(columns[name])))
-    ):
+    ranks = {name: (_are_dates(cells), -len(set(cells))) for name, cells in columns.items()}
+    for name in sorted(columns, key=ranks.__getitem__):
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-        has_fractions = any(
-            re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell) for cell in set(columns[name])
-        )
-        if not (_MEASUREMENT.search(words) or has_fractions or resembles("label", name)):
+        is_measured = _MEASUREMENT.search(words) or any(map(is_fraction, set(columns[name])))
+        if not (is_measured or resembles("label", name)):
             yield _Candidate(f"the column {name!r}", columns[name])
 
 

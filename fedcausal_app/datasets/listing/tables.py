@@ -203,6 +203,11 @@ def _number(cell: str) -> float | None:
         return _WORDS.get(cell.lower())
 
 
+def is_fraction(cell: str) -> bool:
+    """Whether the cell holds a number that is not whole, as a measurement does."""
+    return bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell))
+
+
 def is_one(cell: str) -> bool:
     """Whether the cell says that a finding is there."""
     return _number(cell) == 1

@@ -11,11 +11,8 @@ from fedcausal_app.datasets.groups import Groups, is_given
 from fedcausal_app.datasets.listing.columns import MissingColumnError
 from fedcausal_app.datasets.listing.exports import UNANNOTATED
 from fedcausal_app.datasets.listing.folders import EMPTY, NO_IMAGE, arrange, find_images, find_masks
-from fedcausal_app.datasets.listing.label_files import (
-    describe_combined,
-    pick_finding,
-    read_label_file,
-)
+from fedcausal_app.datasets.listing.label_files import read_label_file
+from fedcausal_app.datasets.listing.labels import describe_combined, pick_finding
 from fedcausal_app.datasets.listing.patients import add_groups
 from fedcausal_app.datasets.listing.python import export_dataset, read_arrays_file
 from fedcausal_app.datasets.listing.tables import TABLE_SUFFIXES
