@@ -61,6 +61,7 @@ def test_files_as_people_save_them(clean, change, encoding):
     ("text", "message"),
     [
         ("a.png\n", "no column that could be the label"),
+        ("", "is empty"),
         ("path,label\n", "no labelled image"),
         ("path,label,label\na.png,cat,dog\n", "two columns called 'label'"),
         ("path,label\na.png,cat\na.png,dog\n", "lines 2 and 3 disagree"),

@@ -78,7 +78,7 @@ def _items(whole: Any) -> list[Any]:
 
 
 def _coco(whole: Item) -> list[Item]:
-    names = {category["id"]: category["name"] for category in whole.get("categories", ())}
+    names = {category["id"]: category["name"] or "" for category in whole.get("categories", ())}
     labels = defaultdict(set)
     for note in whole["annotations"]:
         labels[note["image_id"]].add(str(names.get(note["category_id"], note["category_id"])))

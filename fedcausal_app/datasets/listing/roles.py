@@ -58,6 +58,8 @@ def read_roles(
         )
 
     table = read_table(path, score_header)
+    if not any(table.names):
+        raise MissingColumnError(f"{path} is empty. Write a row for each image.")
     is_headless = any(map(is_file_name, table.names))
     is_headless |= not score_header(table.names) and _starts_with_data(table, locator)
     roles = ColumnRoles(table.without_header() if is_headless else table, {}, table.warnings)
