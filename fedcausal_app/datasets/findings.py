@@ -85,7 +85,7 @@ def list_findings(
         yield Finding(
             "harms",
             f"{counted(len(skipped), 'file is', 'files are')} skipped.",
-            "They neither train nor test.",
+            "Such an image neither trains nor tests.",
             "Repair, label or remove each.",
             [(f"{file['path']} ({file['reason']})", ()) for file in skipped],
         )
@@ -93,7 +93,7 @@ def list_findings(
         yield Finding(
             "minor",
             f"{counted(len(unlisted), 'image has', 'images have')} no row in the label file.",
-            "They neither train nor test.",
+            "Such an image neither trains nor tests.",
             "If they should, add their rows.",
             [(name, ()) for name in unlisted],
         )

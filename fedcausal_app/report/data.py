@@ -1,6 +1,7 @@
 """What `inspect` found: in sentences, and as a page with each site and class as a model sees it."""
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -70,7 +71,9 @@ def data_page(
     """
     classes, domains = counts_of(summary)
     copies = sum(len(group["files"]) - 1 for group in summary["duplicates"]["sets"])
+    headline, detail = re.split(r"[,.:] ", summary["verdict"]["text"], maxsplit=1)
     facts = [
+        Fact("Verdict", headline, detail),
         Fact(
             "Images",
             f"{sum(summary['splits'].values()):,}",
@@ -100,12 +103,12 @@ def data_page(
         sections[site].galleries.append(Gallery(caption, shown))
     parts = [_finding_section(n, each, concerned) for n, each in enumerate(summary["findings"], 1)]
     parts += [Section("Counts", tables=tables, note=notes), *sections.values()]
-    verdict = f"{summary['verdict']['text']} {view}"
-    return Page(title, verdict, facts, [], [*parts, rest] if unused else parts)
+    return Page(title, view, facts, [], [*parts, rest] if unused else parts)
 
 
 def _finding_section(number: int, finding: dict[str, Any], pixels: Mapping[str, Pixels]) -> Section:
     texts = finding["what"], finding["cost"], finding["fix"]
+    texts = texts if finding["fix"] else texts[::-1]  # a message ends in its remedy or an example
     section = Section(f"{number}. {_LEVELS[finding['level']]}", note=" ".join(filter(None, texts)))
     plain = []
     for case in finding["cases"]:

@@ -125,7 +125,7 @@ def _warn_of_empty_folders(root: Path, ignored: dict[str, str]) -> Iterator[str]
     tops = [path for path in empty if path.parent not in empty and root in path.parents[:2]]
     if tops:
         count = counted(len(tops), "folder holds", "folders hold")
-        text = f"{count} no image. `fedcausal inspect` lists what is there."
+        text = f"{count} no readable image. Convert or remove what is there."
         yield with_example(text, some_of(map(str, tops)))
 
 
