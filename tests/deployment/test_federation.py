@@ -67,6 +67,11 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
     assert all(text in shown for text in ("lr: 0.01", "it adds own_method.py", "+class Smooth"))
     assert "/grey/" not in Path("imported").read_text()
     assert not list(grey.rglob("own_method.py"))
+    assert "The weights that you train, in each round: only inside a secure sum." in shown
+    succeed("site", "approve", grey)
+    # It is now the only source, so no sum hides it, and its owner is asked again.
+    alone = "The weights that you train, in each round: as they are."
+    wait_for(lambda: alone in succeed("site", "pending", grey))
     succeed("site", "approve", grey)
 
     output = run.communicate()[0]

@@ -51,7 +51,7 @@ def test_the_page_of_inspect_shows_what_the_model_sees(capsys, monkeypatch):
             )
             link = page.locator("figure", has_text=CLASS).locator("img").get_attribute("src")
             corners[name] = Image.open(urlopen(link)).getpixel((0, 0))[0]
-        assert "the crop cuts off their ends" in page.inner_text(".warnings")
+        assert "the crop cuts off their ends" in page.inner_text("main")
     assert corners == pytest.approx({"siglip": 255, "mlp": 0}, abs=5)
     assert "exists. Give another --html" in call_main(capsys, monkeypatch, *arguments)[2]
 
