@@ -10,3 +10,4 @@ tables:
   - settings: {data: blood-cells}
   - settings: {data: breast-ultrasound.csv}
   - settings: {data: aerial}
+  - settings: {data: glaucoma}

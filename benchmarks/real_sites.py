@@ -2,7 +2,7 @@
 
     python benchmarks/real_sites.py DATA
 
-DATA holds the folders `blood-cells`, `breast-ultrasound` and `PACS`, each as
+DATA holds the folders `blood-cells`, `breast-ultrasound`, `aerial`, `glaucoma` and `PACS`, each as
 <site>/<class>/<image>.
 """
 
