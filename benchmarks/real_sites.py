@@ -1,4 +1,4 @@
-"""List the images of the recipes real_sites.yaml and new_site.yaml, as manifests beside the data.
+"""List the images of real_sites.yaml, and the skewed blood cells, as manifests beside the data.
 
     python benchmarks/real_sites.py DATA
 

@@ -3,7 +3,12 @@ description: SigLIP at real sites, each held out in turn. Run it in the folder t
 seeds: [0]
 methods: [zero-shot, fedclip, promptfl, faa-clip, caufed-clip, fed3r, fedcausal, local, pooled]
 settings:
-  {preset: cpu, data: breast-ultrasound.csv, tune: head, interventions: recolour, balance: none}
+  preset: cpu
+  data: breast-ultrasound.csv
+  backbone: hf:google/siglip-base-patch16-224
+  tune: head
+  interventions: recolour
+  balance: none
 targets: [each]
 grid: {fed3r.lambda: [0.01, 1, 100]}
 tables:

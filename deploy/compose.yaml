@@ -1,6 +1,6 @@
 # On the server:  BUNDLE=/srv/federation/server docker compose up -d server
 #                 docker compose exec server fedcausal run --engine /bundle --out /state/runs/first
-# At a site:      BUNDLE=/srv/north IMAGES=/data/scans ENCODER=/models/siglip docker compose up -d site
+# At a site:      BUNDLE=/srv/north IMAGES=/data/scans ENCODER=/models/dinov2 docker compose up -d site
 # The bundle must belong to user 1000. In a site's profile, set `data: /images`, `state: /state/site` and
 # `encoders: /encoder`. ENCODER is a folder from `fedcausal deploy pack`.
 name: fedcausal

@@ -4,6 +4,6 @@ name: north
 data: /data/scans
 classes: [benign, malignant]
 device: cuda
-encoders: [/models/siglip]
+encoders: [/models/dinov2]
 state: /var/lib/fedcausal
 server: fl.example.org:8443

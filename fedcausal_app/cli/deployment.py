@@ -107,7 +107,7 @@ def site(
 
 @app.command()
 def pack(
-    backbone: Annotated[str, typer.Argument(help="Such as hf:google/siglip-base-patch16-224.")],
+    backbone: Annotated[str, typer.Argument(help="Such as hf:facebook/dinov2-small.")],
     out: Annotated[str, flag("FOLDER", "A new folder.")],
 ) -> None:
     """Put all files of an encoder into one folder, for sites without a network."""

@@ -132,6 +132,7 @@ class SiteEncoder:
                 encoder.files_sha256,
                 encoder.image_tower_only,
                 asdict(encoder.preprocessing),
+                *encoder.depths,
             ]
             self._caches[key] = FeatureCache([_VERSION, *network, counterfactual, *hardware])
         return self._caches[key]

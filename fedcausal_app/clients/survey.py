@@ -16,6 +16,7 @@ def answer_survey(runtime: SiteRuntime, request: SurveyRequest) -> SurveySums:
     """The sums that the request asks for."""
     splits, encoder, least = runtime.splits(request), runtime.encoder, runtime.least_in_a_sum
     assert encoder
+    assert runtime.plan.encoder
     if request.families:
         split = balanced_sample(splits["validation"], request.most_images, least)
     elif runtime.policy.is_secure:  # a sample's sum, taken from the whole's, could show one site
@@ -23,17 +24,20 @@ def answer_survey(runtime: SiteRuntime, request: SurveyRequest) -> SurveySums:
     else:
         split = balanced_sample(splits["train"], closed_form.MOST_SAMPLED, least)
 
+    width = runtime.plan.encoder.widths[0]  # inner blocks see changes that leave the label
+
     def inputs(family: str | None = None) -> Tensor:
         views = Views(mix=Mix(((family, request.strength),), always=True)) if family else Views()
         features = encoder.features(request.site, split, 1 if family else 0, views)
-        return closed_form.head_inputs([torch.from_numpy(features)])
+        return closed_form.head_inputs([torch.from_numpy(features[:, :width])])
 
     plain, labels = inputs(), torch.from_numpy(split.labels)
     if not request.families:
         weights = torch.from_numpy(cell_weights(split.labels)).float()
-        sums = closed_form.moments(plain, labels, weights, len(request.classes))
+        sums = closed_form.moments(plain, labels, weights, len(request.classes), [width])
         return SurveySums(sums=to_arrays(sums))
     changed, head = list(map(inputs, request.families)), to_tensors(request.broadcast)["head"]
-    sums = vetoes.correlation_sums([each @ head.T for each in (plain, *changed)], labels, least)
+    scores = [closed_form.scores(each, head) for each in (plain, *changed)]
+    sums = vetoes.correlation_sums(scores, labels, least)
     sums["shift"] = torch.stack([vetoes.mean_shift(plain, each) for each in changed])
     return SurveySums(sums=to_arrays(sums | {"sites": torch.ones(())}))

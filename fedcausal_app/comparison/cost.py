@@ -11,7 +11,10 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import inference_batch
+from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.planning.planner import make_plan, tuning_is_open
+from fedcausal_app.planning.survey import Survey
 from fedcausal_app.settings import Settings
 
 _FORWARDS_IN_A_STEP = 3  # the backward pass costs about two
@@ -31,7 +34,25 @@ class Estimator:
         """
         if not (images := self._listing.images(settings)):
             return None
-        sources, tests = images
+        try:
+            return self._seconds(self._as_planned(settings, images[0]), *images)
+        except InputError as error:  # the configuration of a hub's model is not at hand
+            self._listing.missing[str(error)] = None
+            return None
+
+    def _as_planned(self, settings: Settings, images: int) -> Settings:
+        """The settings with `tune=auto` decided."""
+        if not tuning_is_open(settings):
+            return settings
+        survey = Survey(
+            sources=self._listing.sites(settings),
+            training_images=round(images * (1 - settings.validation_share)),
+            devices=frozenset({choose_device(settings.device).type}),
+            encoder_flops=_flops(settings.backbone, settings.image_size),
+        )
+        return make_plan(settings, survey).settings
+
+    def _seconds(self, settings: Settings, sources: int, tests: int) -> float:
         method = registry.create(settings)
         rounds = settings.rounds if method.trains else 0
         trained = sources * (1 - settings.validation_share) * (settings.local_epochs or 1)
@@ -50,11 +71,7 @@ class Estimator:
             predicted = len(method.views.predicted) * (validated + tests)
             forwards = _FORWARDS_IN_A_STEP * passes * trained + predicted
         hardware = settings.device, settings.precision, self._threads
-        try:
-            forward = _forward_seconds(settings.backbone, settings.image_size, *hardware)
-        except InputError as error:  # the configuration of a hub's model is not at hand
-            self._listing.missing[str(error)] = None
-            return None
+        forward = _forward_seconds(settings.backbone, settings.image_size, *hardware)
         return seconds + forwards * forward
 
     def _step_overhead(self) -> float:
@@ -79,3 +96,8 @@ def _forward_seconds(
                 backbone(images).sum().item()
             times.append(time.perf_counter() - started)
     return min(times) / count
+
+
+@cache
+def _flops(name: str, size: int | None) -> float:
+    return describe_encoder(name, size, pretrained=False).flops

@@ -7,6 +7,7 @@ from typing import Any
 from fedcausal_app.common.names import name_key
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.planning.planner import encoder_is_open
 from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored import migrations
@@ -28,6 +29,8 @@ def identity(settings: Settings) -> dict[str, Any]:
         values[f"{owner.name}."] = owner.options.model_dump(mode="json", exclude_defaults=True)
     if dp := method.settings.dp:
         values["dp."] = dp.model_dump(mode="json")
+    if encoder_is_open(settings):
+        values["backbone"] = "auto"
     values["target"] = sorted(map(name_key, settings.target))
     return {k: v for k, v in sorted(values.items()) if v != {} and k not in _NO_EFFECT}
 
@@ -69,7 +72,7 @@ class RunFolders:
     def _adopt(self, name: str, settings: Settings, folder: Path, fingerprint: str | None) -> None:
         config, version = read_versioned_yaml(folder / "config.yaml", migrations.SETTINGS_FORMAT)
         if version < migrations.SETTINGS_FORMAT:
-            defaults = migrations.defaults_since_changed(config)
+            defaults = migrations.defaults_since_changed(config, settings.is_tuned)
             today = identity(with_defaults(defaults | settings.given()))
             origin = read_json(folder / "checkpoint" / "run.json", migrations.ORIGIN_FORMAT)
             key = json_sha256([migrations.run_identity(today, config, origin), fingerprint])[:10]

@@ -1,7 +1,7 @@
 """From finished runs to a table's figures. Settings are picked on source validation data alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from fedcausal_app.comparison.plan import Cell, Row, Table
+from fedcausal_app.comparison.recipe import Recipe
 from fedcausal_app.errors import DamagedFileError
 from fedcausal_app.evaluation.headline import leading_metric_of, unseen_tests
 from fedcausal_app.evaluation.metrics import Metrics
@@ -154,7 +155,11 @@ def summarise(table: Table, outcomes: Outcomes) -> TableSummary:
     results = [run.result for row in rows for runs in row.by_seed for run in runs]
     caveats = filter(None, (registry.load(run.algorithm).caveat for run in table.runs()))
     warnings = dict.fromkeys(
-        [*caveats, *(text for result in results for text in result["warnings"])]
+        [
+            *caveats,
+            *_unlike_defaults(table.recipe, results),
+            *(text for result in results for text in result["warnings"]),
+        ]
     )
     for run in map(Path, dict.fromkeys(run.out for run in table.runs())):
         for aside in sorted([*run.parent.glob(f"{run.name}.damaged-*"), *run.glob("*.damaged-*")]):
@@ -232,3 +237,12 @@ def _figures_of_seed(
 def _worst_accuracy(scores: Metrics) -> float:
     worst = scores.get("worst_accuracy")
     return float(scores["accuracy"] if worst is None else worst)
+
+
+def _unlike_defaults(recipe: Recipe, results: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A warning if the methods' default backbones differ, which a reader would not expect."""
+    names = sorted({result["backbone"] for result in results})
+    layers = recipe.settings, recipe.grid, recipe.sweep, *recipe.methods
+    if len(names) < 2 or any("backbone" in layer for layer in layers):
+        return []
+    return [f"The methods' default backbones differ: {', '.join(names)}. Give one as --backbone."]

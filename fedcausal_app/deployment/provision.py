@@ -40,7 +40,7 @@ role: train  # or evaluate, which never trains
 device: auto
 # threads: 4
 # micro-batch: 8  # most images in memory at once
-# encoders: [/models/siglip]  # folders from `fedcausal deploy pack`, matched by hash
+# encoders: [/models/dinov2]  # folders from `fedcausal deploy pack`, matched by hash
 # require: [secure-aggregation, dp]  # refuse a run without them
 server: {server}
 """

@@ -19,7 +19,7 @@ from torch.nn.functional import one_hot, pad
 from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats, by_class, histogram
-from fedcausal_app.methods.closed_form import solve
+from fedcausal_app.methods.closed_form import ridge
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, IS_ABSOLUTE, Calibration, sketch
 from fedcausal_app.models.classifier import to_arrays
@@ -179,7 +179,7 @@ def fit_probes(
             summed = np.stack([unfold(sums[f"{name}/zz"])[-1].numpy() for sums in fits.values()])
             targets["site"] = summed.T @ np.eye(count)[list(labels.values())]
         for kind, zy in targets.items():
-            head = solve({"zz": total[f"{name}/zz"], "zy": zy}, _PROBE_PENALTY)
+            head = ridge({"zz": total[f"{name}/zz"], "zy": zy}, _PROBE_PENALTY)
             heads[f"{kind}/{name}"] = head.numpy()
     return heads
 

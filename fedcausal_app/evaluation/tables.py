@@ -12,13 +12,11 @@ from rich.text import Text
 from fedcausal_app.common.names import counted, printable
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import Metrics
-from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.stored.result import ModelScores, RunResult
 
 ScoreRows = Sequence[tuple[str, Metrics]]  # each row's name and scores
 
 ALL = "all tests"
-FORECAST_BASIS = "the sources' mean, each under a closed form fitted without it"
 _METRICS = {
     "accuracy": "Accuracy",
     "zero_shot": "Zero-shot",
@@ -122,16 +120,6 @@ def describe_backbone(name: str, trained_part: str) -> str:
         "last-blocks": "{} with its last blocks tuned",
     }
     return forms.get(trained_part, "{}").format(name)
-
-
-def describe_forecast(result: RunResult) -> str | None:
-    """What to expect at a new site, in a sentence. `None` if no source could be left out."""
-    if not (forecast := result["forecast"]):
-        return None
-    return (
-        f"At a new site, expect about {forecast['score']:.0%} {SCORE_NAMES[forecast['by']]}: "
-        f"{FORECAST_BASIS}" + (". Training may add to it." if result["tune"] != "head" else ".")
-    )
 
 
 def results_grid(result: RunResult) -> tuple[str, list[list[str]]]:

@@ -94,9 +94,14 @@ def save_checkpoint(folder: Path, run_id: str, history: History) -> None:
 
 
 def kept_state(folder: Path) -> ServerState:
-    """The weights of the best round so far, and what went to the sites beside them."""
+    """The weights of the best round so far, and what went to the sites beside them.
+
+    That is the latest round if no trained one has been scored yet.
+    """
     state = read_json(folder / "state.json")
-    arrays = read_arrays(_arrays_of(folder, (state["kept"] or state)["round"]))
+    records = read_rounds(folder.parent, state["round"] - (state["unscored"] is not None))
+    is_scored = any(record["round"] and record["validation"] for record in records)
+    arrays = read_arrays(_arrays_of(folder, (state["kept"] if is_scored else state)["round"]))
     return ServerState(select(arrays, "weights"), select(arrays, "broadcast"))
 
 

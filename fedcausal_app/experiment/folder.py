@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedcausal_app.evaluation.forecast import describe_forecast
 from fedcausal_app.evaluation.tables import (
-    describe_forecast,
     html_sentences,
     html_table,
     results_grid,

@@ -2,6 +2,7 @@
 
 from fedcausal_app.common.names import counted
 from fedcausal_app.evaluation import tables
+from fedcausal_app.evaluation.forecast import describe_forecast
 from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
 from fedcausal_app.evaluation.tables import as_markdown, describe_privacy
 from fedcausal_app.stored.result import RunResult
@@ -42,7 +43,7 @@ def model_card(result: RunResult, class_counts: list[int]) -> str:
         "## Results",
         "",
         tables.markdown_table(scores),
-        *(["", forecast] if (forecast := tables.describe_forecast(result)) else []),
+        *(["", forecast] if (forecast := describe_forecast(result)) else []),
         "",
         "## Limits",
         "",

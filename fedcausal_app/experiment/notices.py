@@ -42,7 +42,7 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
             f"Prompts read like {settings.prompt.replace('{}', first)!r}. "
             "The settings 'prompt' and 'descriptions' change them."
         )
-    elif method.wants_text:
+    elif method.wants_text and (method.backbone_family == "clip" or settings.descriptions):
         yield f"{settings.backbone} has no text tower, so {method.name} goes without prompts."
 
 

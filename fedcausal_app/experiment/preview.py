@@ -9,7 +9,7 @@ from typing import Any
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.errors import InputError
-from fedcausal_app.models import SIGLIP
+from fedcausal_app.models import DINOV2_SMALL, SMALL_SIZE
 from fedcausal_app.planning.presets import given_settings, resolve
 from fedcausal_app.report.data import data_page
 from fedcausal_app.report.page import render_page
@@ -18,7 +18,7 @@ from fedcausal_app.stored.files import atomic
 
 _MOST_PICTURES, _MOST_IN_A_CLASS = 2000, 8
 # Stated here, so that a look at the data needs no download.
-SIGLIP_VIEW = Preprocessing(224, interpolation="bicubic", squeeze=True)
+DEFAULT_VIEW = Preprocessing(SMALL_SIZE, 0.875, "bicubic")
 
 
 def write_preview(
@@ -48,10 +48,11 @@ def write_preview(
 def _view_of(flags: Mapping[str, Any]) -> tuple[str, Preprocessing]:
     settings = given_settings(flags)
     is_default = settings.backbone == settings.method == "auto" and settings.frozen is None
+    is_default &= not (settings.descriptions or "prompt" in settings.given())
     if not is_default or settings.preset or settings.data in shipped("card"):
         settings = resolve(flags)
-    if settings.backbone in ("auto", SIGLIP):
-        name, view = SIGLIP, replace(SIGLIP_VIEW, size=settings.image_size or SIGLIP_VIEW.size)
+    if settings.backbone == "auto" or (settings.backbone == DINOV2_SMALL and settings.image_size):
+        name, view = DINOV2_SMALL, replace(DEFAULT_VIEW, size=settings.image_size or SMALL_SIZE)
     else:
         from fedcausal_app.models.backbones import build_backbone
 

@@ -21,7 +21,8 @@ from fedcausal_app.common.events import (
 )
 from fedcausal_app.common.names import printable
 from fedcausal_app.errors import InputError, as_run_error
-from fedcausal_app.evaluation.tables import describe_forecast, results_table, table
+from fedcausal_app.evaluation.forecast import describe_forecast
+from fedcausal_app.evaluation.tables import results_table, table
 
 # Off a terminal. Each further line waits as long again as all before it.
 _SECONDS_TO_FIRST_LINE = 10.0

@@ -16,6 +16,7 @@ from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.datasets.checks.seen import SEEN, remember_seen
 from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.diagnostics.analysis import Analysis
+from fedcausal_app.evaluation.forecast import forecast_from
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
@@ -115,7 +116,7 @@ def train_and_test(
         "absent_targets": untested,
         "undelivered": undelivered,
         "choices": strategy.method.choices(strategy.history.state),
-        "forecast": None if forecast is None else {"score": forecast, "by": "balanced"},
+        "forecast": None if forecast is None else forecast_from(forecast, kept.validation),
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,
         "warnings": [

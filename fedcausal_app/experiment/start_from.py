@@ -32,8 +32,8 @@ def read_warm_start(path: Path) -> WarmStart:
         tell("note", "'start-from' takes the model's weights, and not its calibration to a site.")
     has_checkpoint = file.parent.name == "model" and (stored / "state.json").exists()
     broadcast = checkpoint.kept_state(stored).broadcast if has_checkpoint else {}
-    views = spec.views.predict if spec.views.with_image else 0
-    shape = _shape(spec.backbone, spec.preprocessing.size, spec.trains, spec.interventions, views)
+    depths = bool(spec.encoder and spec.encoder.depths)
+    shape = _shape(spec.backbone, spec.preprocessing.size, spec.trains, spec.interventions, depths)
     pin = spec.encoder.weights_sha256 if spec.encoder else None
     return WarmStart(weights, broadcast, spec.classes, pin, shape, trained_on(path))
 
@@ -47,7 +47,7 @@ def _read_checkpoint(run: Path) -> WarmStart:
     kept, settings = checkpoint.kept_state(run / "checkpoint"), Settings.from_flat(origin.settings)
     classes = spellings(name for site in _sources(origin) for name in site.classes).values()
     network = settings.backbone, settings.image_size, settings.trained_part
-    shape = _shape(*network, settings.interventions, settings.average_views or 0)
+    shape = _shape(*network, settings.interventions, settings.depths)
     pin = origin.encoder_sha256
     return WarmStart(kept.weights, kept.broadcast, list(classes), pin, shape, trained_on(run))
 
@@ -57,7 +57,7 @@ def _sources(origin: Origin) -> list[SiteInfo]:
 
 
 def _shape(
-    backbone: str, size: int | None, trains: str, interventions: Iterable[str], views: int
+    backbone: str, size: int | None, trains: str, interventions: Iterable[str], depths: bool
 ) -> dict[str, Any]:
     """The settings that shape a network, as users write them."""
     return {
@@ -66,7 +66,7 @@ def _shape(
         "trains": "frozen=false" if trains == "all" else f"tune={trains}",
         "tune": "head" if trains == "all" else trains,
         "interventions": list(interventions),
-        "average-views": views,
+        "depths": depths,
     }
 
 

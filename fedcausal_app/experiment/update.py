@@ -22,6 +22,7 @@ from fedcausal_app.stored.run_folder import read_config
 # `update` sets some of these itself, and the run's other settings follow from the rest.
 _FIXED = {"domains", "sites", "start-from", "continuation", "preset"}
 _FIXED |= {"method", "base-method", "backbone", "tune", "frozen"}
+_ENCODER = ("backbone", "image-size", "depths")  # which the sites hold, whatever the default is now
 
 
 def updated_settings(
@@ -47,7 +48,9 @@ def updated_settings(
     sites: dict[str, Any] = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
     given, agreed = origin.given or stored, {"classes": list(classes)} if classes else {}
-    asked = with_absolute_paths(Settings.from_flat(merge([agreed, given, dict(changes)])))
+    old = Settings.from_flat(stored)
+    encoder = {key: old.to_flat()[key] for key in _ENCODER if old.trained_part != "all"}
+    asked = with_absolute_paths(Settings.from_flat(merge([agreed, given, encoder, dict(changes)])))
     check_code_of(asked, run, trust_code)
     settings = with_defaults(asked.given())
     _check_budget(settings, changes)
@@ -77,7 +80,7 @@ def updated_settings(
         counts = dict(zip(sorted(sources, key=name_key), settings.clients_per_domain, strict=False))
         trained = sorted({*sources, *add} - {*leaving}, key=name_key)
         update["clients_per_domain"] = tuple(counts.get(name, 1) for name in trained)
-    if Settings.from_flat(stored).secure_aggregation and not (settings.dp or reveal):
+    if old.secure_aggregation and not (settings.dp or reveal):
         before = {name for name, role in roles.items() if role == "source"}
         held_out = set(map(name_key, update["target"]))
         freed = {name for name in roles if name_key(name) in map(name_key, given.get("target", ()))}

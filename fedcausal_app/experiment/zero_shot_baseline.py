@@ -22,7 +22,7 @@ def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     plain = {"frozen": True, "augment": "none", "predict_views": 0, "adapt": False, "options": {}}
     plain |= {"server_rule": "auto", "tune": "head", "interventions": (), "average_views": 0}
     plain |= {"base_method" if settings.method == "pooled" else "method": "zero-shot"}
-    plain |= {"start_from": None, "continuation": False}
+    plain |= {"start_from": None, "continuation": False, "depths": False}
     strategy = SiteStrategy(settings.model_copy(update=plain))
     # The sites must still have the same images, and have approved the run that this goes with.
     origin = Origin(plan.run_id, trained.federation.sites, approved=plan.asked)

@@ -18,8 +18,7 @@ from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import CauFedCLIPOptions
 from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
-from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.causal import standardise
+from fedcausal_app.models.backbones import Backbone, standardise
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import ConceptClassifier, CosineHead
 

@@ -1,40 +1,72 @@
-"""A linear head for all sites' features, by ridge regression on the totals of their sums."""
+"""A linear head for all sites' features, by ridge regression on the totals of their sums.
 
-from collections.abc import Iterable, Mapping, Sequence
+Each depth of the backbone gets a regression of its own, and the head is their mean. That is as
+accurate as one regression on all depths, and its sums are far smaller.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import linear, one_hot, pad
 
-from fedcausal_app.common.arrays import Arrays, total
+from fedcausal_app.common.arrays import Arrays, select, total
 from fedcausal_app.methods.rounds import Shapes
 from fedcausal_app.methods.symmetric import fold, unfold
-from fedcausal_app.models.causal import standardise
+from fedcausal_app.models.backbones import standardise
 
 PENALTY = 3.0  # in units of the features' mean variance, so that it suits any encoder
-MOST_SAMPLED = 512  # images of a site, for a head that only starts or probes a model
+MOST_SAMPLED = 512  # images of a site, where each costs a pass through the encoder
 _MOST_FOLDS = 4
 
 
 def head_inputs(views: Iterable[Tensor]) -> Tensor:
-    """The mean of the views' standardised features, with a column of ones for the bias."""
-    return pad(torch.stack([standardise(view) for view in views]).mean(dim=0), (0, 1), value=1)
+    """The mean of the views' standardised features."""
+    return torch.stack([standardise(view) for view in views]).mean(dim=0)
 
 
-def moments(inputs: Tensor, labels: Tensor, weights: Tensor, classes: int) -> dict[str, Tensor]:
-    """A site's sums ZᵀWZ and ZᵀWY, where W holds the images' `weights`."""
-    weighted = inputs.T * weights
-    return {"zz": fold(weighted @ inputs), "zy": weighted @ one_hot(labels, classes).float()}
+def scores(inputs: Tensor, head: Tensor) -> Tensor:
+    """What a head from `solve` gives, as (image, class)."""
+    return linear(inputs, head[:, :-1], head[:, -1])
 
 
-def moment_shapes(width: int, classes: int) -> Shapes:
-    """The shapes of `moments`, for a backbone with `width` features."""
-    return {"zz": ((width + 1) * (width + 2) // 2,), "zy": (width + 1, classes)}
+def moments(
+    inputs: Tensor, labels: Tensor, weights: Tensor, classes: int, widths: Sequence[int]
+) -> dict[str, Tensor]:
+    """A site's sums ZᵀWZ and ZᵀWY, for the features Z of each depth and the images' `weights` W."""
+    sums: dict[str, Tensor] = {}
+    members = one_hot(labels, classes).float()
+    for depth, features in enumerate(inputs.split(list(widths), dim=1)):
+        z = pad(features, (0, 1), value=1)  # for the bias
+        weighted = z.T * weights
+        sums |= {f"{depth}/zz": fold(weighted @ z), f"{depth}/zy": weighted @ members}
+    return sums
 
 
-def solve(sums: Arrays, penalty: float = PENALTY) -> Tensor:
-    """The head for the total of `moments`, as (class, feature). Its last column is the bias."""
+def moment_shapes(widths: Sequence[int], classes: int) -> Shapes:
+    """The shapes of `moments`."""
+    shapes: Shapes = {}
+    for depth, width in enumerate(widths):
+        shapes[f"{depth}/zz"] = ((width + 1) * (width + 2) // 2,)
+        shapes[f"{depth}/zy"] = (width + 1, classes)
+    return shapes
+
+
+def solve(sums: Arrays, penalty: float = PENALTY, depths: int | None = None) -> Tensor:
+    """The head for the total of `moments`, as (class, feature). Its last column is the bias.
+
+    It reads only the first `depths`, if that is given, and has zeros for the others.
+    """
+    heads = [ridge(select(sums, str(depth)), penalty) for depth in range(len(sums) // 2)]
+    read = depths or len(heads)
+    heads = [head * (depth < read) / read for depth, head in enumerate(heads)]
+    bias = torch.stack([head[:, -1:] for head in heads]).sum(dim=0)
+    return torch.cat([*(head[:, :-1] for head in heads), bias], dim=1)
+
+
+def ridge(sums: Arrays, penalty: float) -> Tensor:
+    """The regression for one total of `zz` and `zy`, with the bias as its last column."""
     zz, zy = unfold(sums["zz"]) / sums["zz"][-1], torch.from_numpy(sums["zy"] / sums["zz"][-1])
     mean, prevalence = zz[-1, :-1], zy[-1]
     covariance, cross = zz[:-1, :-1] - mean.outer(mean), zy[:-1] - mean.outer(prevalence)
@@ -46,7 +78,7 @@ def solve(sums: Arrays, penalty: float = PENALTY) -> Tensor:
 
 
 def left_out_heads(
-    sums: Mapping[str, Arrays], domains: Mapping[str, str], penalty: float
+    sums: Mapping[str, Arrays], domains: Mapping[str, str], solve: Callable[[Arrays], Tensor]
 ) -> dict[str, Tensor]:
     """For each site, a head that was solved without its domain.
 
@@ -56,18 +88,18 @@ def left_out_heads(
     count = min(len(names), _MOST_FOLDS)
     folds = [[site for site in sums if domains[site] in names[i::count]] for i in range(count)]
     totals = [total(sums[site] for site in sites) for sites in folds]
-    if (np.sum([fold_sums["zy"][-1] > 0 for fold_sums in totals], axis=0) < 2).any():
+    if (np.sum([fold_sums["0/zy"][-1] > 0 for fold_sums in totals], axis=0) < 2).any():
         return {}
     heads: dict[str, Tensor] = {}
     for index, sites in enumerate(folds):
-        heads |= dict.fromkeys(sites, solve(total(totals[:index] + totals[index + 1 :]), penalty))
+        heads |= dict.fromkeys(sites, solve(total(totals[:index] + totals[index + 1 :])))
     return heads
 
 
-def recalls(scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def recalls(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """A site's recall of each class, and whether it has that class."""
-    members = one_hot(labels, scores.shape[1]).float()
-    hits = (scores.argmax(dim=1) == labels).float() @ members
+    members = one_hot(labels, logits.shape[1]).float()
+    hits = (logits.argmax(dim=1) == labels).float() @ members
     return {"recall": hits / members.sum(dim=0).clamp(min=1), "sites": members.amax(dim=0)}
 
 

@@ -42,6 +42,8 @@ class FedAvg(Configurable):
     chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
     learnt_broadcast: ClassVar[tuple[str, ...]] = ()  # its arrays that `start-from` carries over
     budget_shares: ClassVar[dict[str, float]] = {}  # of the DP budget, for `begin`'s questions
+    # Of `begin`, asked again later. Their secure sums need every source, as the start's do.
+    repeated_questions: ClassVar[tuple[str, ...]] = ()
     # A subclass loses each of these if it overrides a hook that it vouches for, until it sets it.
     sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
     has_per_image_form: ClassVar[bool] = True  # `PerImage` may train in its place
@@ -58,6 +60,11 @@ class FedAvg(Configurable):
             raise InputError(
                 f"tune={settings.tune} needs a pretrained backbone, such as "
                 f"hf:facebook/dinov2-small. {settings.backbone} has none: unset 'tune'."
+            )
+        if settings.depths and (self.backbone_family == "clip" or settings.trained_part == "all"):
+            raise InputError(
+                "'depths' needs a frozen or tuned encoder, and a method that does not match its "
+                "features to text. Unset it."
             )
         default = self.default_server_rule
         rule = default if settings.server_rule == "auto" else settings.server_rule
@@ -142,11 +149,6 @@ class FedAvg(Configurable):
     def wants_interventions(self) -> bool:
         """Whether an unset `interventions` means all the families that the label survives."""
         return bool(self.settings.augment == "interventions" or self.settings.average_views)
-
-    @property
-    def default_views(self) -> int:
-        """What an unset `average-views` means."""
-        return 0
 
     def flat_options(self) -> dict[str, Any]:
         """The method's and its rule's settings, defaults included, as users write them."""

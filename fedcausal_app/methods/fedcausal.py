@@ -1,4 +1,4 @@
-"""fedcausal: a head in closed form, then training on counterfactuals of the images.
+"""fedcausal: a head in closed form, training on counterfactuals, and the closed form again.
 
 `docs/methods.md` explains it.
 """
@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcausal_app.common.arrays import Arrays, total
+from fedcausal_app.common.arrays import Arrays, join, total
 from fedcausal_app.common.events import tell
-from fedcausal_app.datasets.splits.partitions import cell_weights
-from fedcausal_app.errors import InputError
-from fedcausal_app.methods import averaging, closed_form, trial_round, vetoes
+from fedcausal_app.errors import InputError, RunError
+from fedcausal_app.methods import averaging, closed_form, solved_head, trial_round
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.feduni import SiteGenerator
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
-from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes, Update
+from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.classifier import Classifier, to_arrays
+from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.generator import PerImageGenerator
 from fedcausal_app.models.heads import CausalClassifier
 from fedcausal_app.models.text import PromptError
@@ -38,7 +37,7 @@ _WEIGHT = 0.5  # the counterfactuals' share of the loss
 _UNTRAINED_PENALTY = 0.1  # random features hold the label in directions that vary little
 # Of a tuned model. A start that fits the sources closely leaves the encoder little to learn, and a
 # head that moves as fast as the encoder unsettles it.
-_TUNED_PENALTY, _HEAD_RATE, _LABEL_SMOOTHING, _TUNED_VIEWS = 10.0, 0.25, 0.1, 3
+_PENALTY_BEFORE_TUNING, _HEAD_RATE, _LABEL_SMOOTHING = 10.0, 0.25, 0.1
 
 
 class FedCausal(FedAvg):
@@ -50,6 +49,7 @@ class FedCausal(FedAvg):
     step_cost = 2.2
     standardises_features = True
     chooses_tuning = True
+    repeated_questions = ("class weights", "moments")
     sums_suffice = True
     has_per_image_form = True
 
@@ -63,6 +63,11 @@ class FedCausal(FedAvg):
             defaults[f"{cls.name}.consistency"] = 0
         if settings.select_by in ("balanced", "auc"):
             defaults["balance"] = "cells"
+        if settings.is_tuned:  # each scored round has its head solved, which takes a pass
+            defaults["validate-every"] = defaults["rounds"]
+        has_noise = "dp.epsilon" in settings.options  # which grows with the number of features
+        if settings.is_pretrained and settings.trained_part != "all" and not has_noise:
+            defaults["depths"] = True
         return defaults
 
     @property
@@ -76,7 +81,7 @@ class FedCausal(FedAvg):
     @property
     def start_margin(self) -> float:
         # Tuning pays at a new site, which validation at the sources cannot show.
-        return 0.05 if self.settings.is_tuned else 0.0
+        return 0.1 if self.settings.is_tuned else 0.0
 
     @property
     def wants_text(self) -> bool:
@@ -102,12 +107,6 @@ class FedCausal(FedAvg):
         if settings.predict_views or not (settings.frozen or settings.is_tuned):
             return super().wants_interventions
         return self.options.weight != 0
-
-    @property
-    def default_views(self) -> int:
-        settings = self.settings
-        trains_on_families = settings.is_tuned and settings.strengths and self.options.weight != 0
-        return _TUNED_VIEWS if trains_on_families and not settings.predict_views else 0
 
     def prepare_for_privacy(self) -> None:
         if self.settings.dp and self.settings.dp.unit == "site":
@@ -151,9 +150,7 @@ class FedCausal(FedAvg):
     def _penalty(self) -> float:
         if self.options.penalty:
             return self.options.penalty
-        if not self.settings.is_pretrained:
-            return _UNTRAINED_PENALTY
-        return _TUNED_PENALTY if self.settings.is_tuned else closed_form.PENALTY
+        return closed_form.PENALTY if self.settings.is_pretrained else _UNTRAINED_PENALTY
 
     @property
     def _may_veto_recolouring(self) -> bool:
@@ -164,82 +161,42 @@ class FedCausal(FedAvg):
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         if question == trial_round.QUESTION:
             return trial_round.answer(self, local)
-        # A secure sum over a sample, taken from one over all images, could leave a single site's.
-        if self.settings.is_tuned and not self.settings.is_private:
-            local = local.sample(closed_form.MOST_SAMPLED)
-        split = "validation" if question == "recolouring" else "train"
-        features, labels = local.features(split)
-
-        def inputs(*numbers: int) -> Tensor:
-            views = (local.features(split, n)[0] if n else features for n in numbers)
-            return closed_form.head_inputs(views)
-
-        views, classes = self.views, len(local.classes)
-        as_predicted = views.stand_ins[: views.train + 1 - views.hides_image]
-        if question == "recall":
-            return closed_form.recalls(inputs(*as_predicted) @ local.broadcast["head"].T, labels)
-        if question == "recolouring":
-            scores = [inputs(number) @ local.broadcast["head"].T for number in (0, 1)]
-            return vetoes.correlation_sums(scores, labels, local.least_images)
-
-        weights = torch.ones_like(labels, dtype=torch.float32)
-        if self.settings.balance == "cells":
-            weights = torch.from_numpy(cell_weights(labels.cpu().numpy())).to(weights)
-        if question == "class weights":
-            return {"weights": weights @ local.model.task.targets(labels, classes)}
-        share = float(local.broadcast["weight"])
-        parts = [(1 - share, inputs(0))]
-        if share and views.hides_image:
-            parts.append((share, inputs(*as_predicted)))
-        elif share:
-            parts += [(share / views.train, inputs(n)) for n in range(1, views.train + 1)]
-        weights = weights / local.broadcast["class-weights"][labels]
-        sums = [closed_form.moments(z, labels, part * weights, classes) for part, z in parts]
-        return {name: torch.stack([each[name] for each in sums]).sum(dim=0) for name in sums[0]}
+        return solved_head.answer(local, question, self.settings)
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
-        classes, width = state.weights["head.weight"].shape
-
-        def ask(question: str, shapes: Shapes, sent: Arrays) -> dict[str, Arrays]:
-            return server.ask(server.domains, question, replace(state, broadcast=sent), shapes)
-
-        sent = {"weight": np.asarray(self._weight, np.float32)}
-        if self.asks_sites:
-            totals = total(ask("class weights", {"weights": (classes,)}, {}).values())
-            sent["class-weights"] = totals["weights"].astype(np.float32)
-            sums = ask("moments", closed_form.moment_shapes(width, classes), sent)
+        state = _with_weight(state, self._weight)
+        sums = solved_head.gather_moments(state, server) if self.asks_sites else {}
         if self._may_veto_recolouring:
-            head = {"head": closed_form.solve(total(sums.values()), self._penalty).numpy()}
-            answers = ask("recolouring", vetoes.correlation_shapes(2, classes), head)
-            if not vetoes.every_class_remains(*vetoes.mean_correlations(total(answers.values()))):
+            head = closed_form.solve(total(sums.values()), self._penalty)
+            if not solved_head.survives_recolouring(head, state, server):
                 tell("note", "Recolouring destroys the label, so training goes without it.")
-                sent["weight"] = np.zeros((), np.float32)
-                sums = ask("moments", closed_form.moment_shapes(width, classes), sent)
-        weight = {"weight": sent["weight"]}
-        state = replace(state, broadcast=weight, memory=weight)
+                state = _with_weight(state, 0)
+                sums = solved_head.gather_moments(state, server)
         if self.options.closed_form:
             state = self._with_solved_head(state, server, sums)
         return self.with_safe_rate(state, server)
 
     def _with_solved_head(
-        self, state: ServerState, server: ServerRound, sums: dict[str, Arrays]
+        self, state: ServerState, server: ServerRound, sums: solved_head.SumsBySite
     ) -> ServerState:
         """The state with the closed form as its head, and with its forecast for a new site."""
-        text = self.zero_shot_head(server.classes)
+        text, totals = self.zero_shot_head(server), total(sums.values())
 
-        def finished(ridge: Tensor) -> Tensor:
-            return _SCALE * ridge if text is None else torch.lerp(_SCALE * ridge, text, _TEXT_SHARE)
+        def solve(
+            sums: Arrays, penalty: float = self._penalty, depths: int | None = None
+        ) -> Tensor:
+            head = _SCALE * closed_form.solve(sums, penalty, depths)
+            return head if text is None else torch.lerp(head, text, _TEXT_SHARE)
 
-        head = finished(closed_form.solve(total(sums.values()), self._penalty))
-        start = to_arrays({"head.weight": head[:, :-1], "head.bias": head[:, -1]})
         memory = dict(state.memory)
+        if self.settings.is_tuned and not self.settings.start_from:
+            head = solve(totals, self.options.penalty or _PENALTY_BEFORE_TUNING, depths=1)
+            memory |= join({"latest": solved_head.as_weights(head)})
         if not self.settings.is_private:  # the forecast needs each domain's own sums
-            left_out = closed_form.left_out_heads(sums, server.domains, self._penalty)
-            if heads := {site: {"head": finished(h).numpy()} for site, h in left_out.items()}:
-                shapes: Shapes = dict.fromkeys(("recall", "sites"), (len(server.classes),))
-                answers = server.ask(heads, "recall", state, shapes, heads)
-                memory["forecast"] = np.asarray(closed_form.balanced_accuracy([*answers.values()]))
-        return replace(state, weights=state.weights | start, memory=memory)
+            score = solved_head.left_out_accuracy(sums, solve, state, server)
+            memory |= {} if score is None else {"forecast": np.asarray(score)}
+        weights = state.weights | solved_head.as_weights(solve(totals))
+        return replace(state, weights=weights, memory=memory)
 
     def with_safe_rate(self, state: ServerState, server: ServerRound) -> ServerState:
         """The state with a lower rate for the sites, if the run's would destroy the closed form."""
@@ -254,17 +211,18 @@ class FedCausal(FedAvg):
         broadcast = state.broadcast | {"rate": np.asarray(share, np.float32)}
         return replace(state, broadcast=broadcast, memory=state.memory | {"lr": np.asarray(lr)})
 
-    def zero_shot_head(self, classes: Sequence[str]) -> Tensor | None:
+    def zero_shot_head(self, server: ServerRound) -> Tensor | None:
         """The linear head that gives zero-shot's logits, if there is text to make it from."""
         if not (self.wants_text and self.has_text):
             return None
         try:
-            prompts = prompts_for(self.settings, classes)
+            prompts = prompts_for(self.settings, server.classes)
             anchors = prompts.distinct_anchors()
         except PromptError as error:  # the images alone still give a model
             tell("warning", f"{self.name} goes without text. {error}")
             return None
-        return pad(prompts.scale * anchors / math.sqrt(anchors.shape[1]), (0, 1))
+        head = prompts.scale * anchors / math.sqrt(anchors.shape[1])
+        return pad(head, (0, sum(server.widths[1:]) + 1))  # inner depths have no text
 
     def choices(self, state: ServerState) -> dict[str, float]:
         return {key: float(state.memory[key]) for key in ("weight", "lr") if key in state.memory}
@@ -272,19 +230,36 @@ class FedCausal(FedAvg):
     def forecast(self, state: ServerState) -> float | None:
         return float(state.memory["forecast"]) if "forecast" in state.memory else None
 
-    @property
-    def averages(self) -> bool:
-        """Whether the model is an average of the rounds' weights."""
-        return self.options.average and self.settings.is_tuned
-
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
-        return averaging.with_latest_weights(state) if self.averages else state
+        return averaging.with_latest_weights(state) if self.settings.is_tuned else state
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
+        settings, options = self.settings, self.options
         state = super().aggregate(state, updates, server)
-        return averaging.with_averaged_weights(state, server.number) if self.averages else state
+        if not settings.is_tuned:
+            return state
+        # Round n counts as n(n + 1). That needs no knowledge of the last, so a run can be extended.
+        share = 3 / (server.number + 2) if options.average else 1
+        state = averaging.with_averaged_weights(state, share)
+        is_scored = server.number == settings.rounds or not server.number % settings.validate_every
+        if is_scored and options.closed_form and not (options.compressor or options.causal):
+            return self._with_head_solved_again(state, server)
+        return state
+
+    def _with_head_solved_again(self, state: ServerState, server: ServerRound) -> ServerState:
+        """The state whose head is the mean of the trained one and a closed form after tuning."""
+        try:
+            sums = total(solved_head.gather_moments(state, server).values())
+        except RunError:
+            if not (self.settings.secure_aggregation and self.settings.quorum):
+                raise
+            tell("warning", f"A source is away, so round {server.number} has only a trained head.")
+            return state
+        solved = solved_head.as_weights(_SCALE * closed_form.solve(sums, self._penalty))
+        head = {name: (state.weights[name] + array) / 2 for name, array in solved.items()}
+        return replace(state, weights=state.weights | head)
 
     def start(self, local: LocalRound) -> None:
         settings, model = self.settings, local.model
@@ -332,13 +307,25 @@ class FedCausal(FedAvg):
             terms["counterfactual"] = self.weight * model.task.loss(logits[1], labels)
             terms["consistency"] = self.weight * options.consistency * disagreement(*logits)
         loss = torch.stack(list(terms.values())).sum()
-        local.descend(loss, self.optimizer)
+        local.descend(loss, self.optimizer, lambda: self.adjust_gradients(local))
         return {"loss": loss, **terms, **logged}
+
+    def adjust_gradients(self, local: LocalRound) -> None:
+        # The inner depths are left to the closed form, so that the two heads err differently.
+        gradient = local.model.head.get_parameter("weight").grad
+        if self.settings.is_tuned and self.options.closed_form and gradient is not None:
+            gradient[:, local.model.backbone.widths[0] :] = 0
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:
         if self.generator:
             self.generator.save()
         return {}
+
+
+def _with_weight(state: ServerState, weight: float) -> ServerState:
+    """The state with the counterfactuals' share, for the sites and for `choices`."""
+    arrays = {"weight": np.asarray(weight, np.float32)}
+    return replace(state, broadcast=arrays, memory=arrays)
 
 
 def disagreement(first: Tensor, second: Tensor) -> Tensor:

@@ -24,10 +24,12 @@ class BuiltInOptions(Options):
 class FedCausalOptions(BuiltInOptions, prefix="fedcausal"):
     """The settings that users write as `fedcausal.KEY`."""
 
-    closed_form: bool = Field(True, description="Start from the ridge solution, as round 0.")
+    closed_form: bool = Field(True, description="Solve for the head, as round 0 and after tuning.")
     trial_round: bool = Field(True, description="Lower `lr` if a trial round destroys that start.")
     penalty: float | None = Field(
-        None, ge=1e-3, description="The ridge penalty. Unset: 3; 10 if tuned; 0.1 if untrained."
+        None,
+        ge=1e-3,
+        description="Ridge penalty. Unset: 3; 10 before tuning; 0.1 if untrained.",
     )
     weight: float | None = Field(
         None, ge=0, le=1, description="Counterfactuals' share of the loss. Unset: 0.5."

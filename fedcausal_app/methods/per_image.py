@@ -18,8 +18,7 @@ from fedcausal_app.common.arrays import Arrays, total
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.symmetric import fold, unfold
-from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.causal import standardise
+from fedcausal_app.models.backbones import Backbone, standardise
 from fedcausal_app.models.classifier import Classifier, to_arrays
 
 # An image's unit length is split between its features and its count, which needs far less.

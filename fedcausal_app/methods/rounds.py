@@ -128,4 +128,5 @@ class ServerRound:
     examples: dict[str, int]  # training images of every source, sampled or not
     sampled: list[str]  # the sources that train in this round
     ask: Ask
+    widths: tuple[int, ...] = ()  # the backbone's. Empty if the sites bring their own
     noise: Callable[[], float] = lambda: 0.0  # the noise multiplier of the last answers' sum

@@ -3,6 +3,8 @@
 from fedcausal_app.stored.files import read_json, user_path
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
+DINOV2_SMALL, DINOV2_BASE = "hf:facebook/dinov2-small", "hf:facebook/dinov2-base"
+SMALL_SIZE = 154  # of the images, where the default is DINOv2-small. At 224 they cost twice as much
 RESNET = "timm:resnet18.a1_in1k"
 PACKED = "packed.json"  # in a folder from `deploy pack`
 BACKBONES = {
@@ -13,7 +15,7 @@ BACKBONES = {
     "torchvision:NAME": "A pretrained torchvision classifier, such as torchvision:resnet18.",
     "timm:NAME": "A pretrained timm model, such as timm:resnet18.a1_in1k.",
     "open_clip:NAME/PRETRAINED": "A CLIP model, such as open_clip:ViT-B-32/openai.",
-    "hf:ID": "A model of transformers, such as hf:google/siglip-base-patch16-224.",
+    "hf:ID": "A model of transformers, such as hf:facebook/dinov2-small.",
     "LIBRARY:local-dir:PATH": "A model in a folder, for open_clip, timm or hf.",
 }
 

@@ -1,21 +1,32 @@
 """Backbones by name. Each maps pixels in [0, 1] to one feature vector an image."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.models import small
+from fedcausal_app.models.depths import find_taps, read_taps
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.views import Mix, counterfactual_view
 
 _SMALL_SIZE = 32
 
 
+def standardise(features: Tensor) -> Tensor:
+    """Scale each feature vector so that its coordinates have a mean square of 1."""
+    return normalize(features.float()) * math.sqrt(features.shape[1])
+
+
 class Backbone(nn.Module):
-    """A network with its input normalisation. It maps images in [0, 1] to `width` features."""
+    """A network with its input normalisation. It maps images in [0, 1] to `width` features.
+
+    These are the network's own output, unless `read_depths` has added those of inner blocks.
+    """
 
     mean: Tensor
     std: Tensor
@@ -24,6 +35,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.network = network
         self.width = width
+        self.taps: list[str] = []  # the inner blocks that it reads
+        self.widths: tuple[int, ...] = (width,)  # of the network's own output, and of each tap's
         self.preprocessing = preprocessing
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
@@ -32,8 +45,20 @@ class Backbone(nn.Module):
         """Features as (image, width), from images as (image, 3, size, size)."""
         if self.preprocessing.bgr:
             images = images.flip(1)
-        features: Tensor = self.network((images - self.mean) / self.std)
-        return features.flatten(1)
+        depths = read_taps(self.network, self.taps, (images - self.mean) / self.std)
+        return torch.cat(list(map(standardise, depths)), dim=1) if self.taps else depths[0]
+
+    @torch.no_grad()
+    def read_depths(self) -> None:
+        """From now on, join the standardised features of several depths."""
+        self.taps = find_taps(self.network.eval(), self.blank().repeat(2, 1, 1, 1))
+        depths = read_taps(self.network, self.taps, self.blank())
+        self.widths = tuple(features.shape[1] for features in depths)
+        self.width = sum(self.widths)
+
+    def blank(self) -> Tensor:
+        """A batch of one black image."""
+        return self.mean.new_zeros(1, 3, self.preprocessing.size, self.preprocessing.size)
 
     def view(self, images: Tensor, number: int, texture: float, mix: Mix | None = None) -> Tensor:
         """The features of each image's counterfactual `number`. View 0 is the image itself."""

@@ -1,11 +1,10 @@
 """CauFed-CLIP's causal module: a concept c causes content s and style z, which cause features x."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss, normalize
+from torch.nn.functional import mse_loss
 
 from fedcausal_app.models.classifier import zero_linear
 
@@ -64,11 +63,6 @@ class _Prior(nn.Module):
 
     def forward(self, concept: Tensor) -> Gaussian:
         return Gaussian(concept + self.network(concept), self.log_variance)
-
-
-def standardise(features: Tensor) -> Tensor:
-    """Scale each feature vector so that its coordinates have a mean square of 1."""
-    return normalize(features.float()) * math.sqrt(features.shape[1])
 
 
 class CausalModule(nn.Module):

@@ -38,11 +38,18 @@ class Encoder:
     image_tower_only: bool = False  # see `find_network`
     flops: float = 0.0  # for one image
     revision: str = ""  # ORG/NAME@COMMIT, if its files came from the hub
+    depths: tuple[int, ...] = ()  # the widths that make up `width`, if it reads several depths
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """As `Backbone.widths`."""
+        return self.depths or (self.width,)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         values = values | {"preprocessing": Preprocessing(**values["preprocessing"])}
+        values["depths"] = tuple(values.get("depths", ()))
         return cls(**values)
 
     def load(self) -> Backbone:
@@ -55,6 +62,8 @@ class Encoder:
                 f"The weights of {self.name} are not those that the run began with. "
                 "Restore them, or train again."
             )
+        if self.depths:
+            backbone.read_depths()
         probe, expected = torch.tensor(_probe(backbone)), torch.tensor(self.probe)
         if probe.shape != expected.shape or (probe - expected).norm() > 1e-3 * expected.norm():
             raise InputError(
@@ -69,6 +78,7 @@ class CachedBackbone(Backbone):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(nn.Identity(), encoder.width, encoder.preprocessing)
+        self.widths = encoder.widths
 
     def forward(self, images: Tensor) -> Tensor:
         """The cached features of the images themselves."""
@@ -87,22 +97,42 @@ def chunk_size(backbone: Backbone, micro_batch: int | None) -> int:
 
 
 def describe_encoder(
-    name: str, size: int | Preprocessing | None, pretrained: bool, *, image_tower_only: bool = False
+    name: str,
+    size: int | Preprocessing | None,
+    pretrained: bool,
+    *,
+    image_tower_only: bool = False,
+    depths: bool = False,
 ) -> Encoder:
-    """The `Encoder` for `build_backbone`'s arguments. A pretrained one is cached on disk."""
+    """The `Encoder` for `build_backbone`'s arguments. A pretrained one is cached on disk.
+
+    With `depths`, it gives the features of several depths.
+    """
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, image_tower_only)
+        if depths:
+            backbone.read_depths()
         identity = *_identify(name, pretrained, backbone), _probe(backbone), backbone.width
         facts = backbone.preprocessing, image_tower_only, _count_flops(backbone)
-        return Encoder(name, pretrained, *identity, *facts)
+        return Encoder(
+            name, pretrained, *identity, *facts, depths=backbone.widths if backbone.taps else ()
+        )
 
     if not (pretrained and is_published(name)):
         return describe()
     network = find_network(name)
     revision = "" if network.folder else revision_of(network.files())
     key = json_sha256(
-        [_VERSION, name, str(size), image_tower_only, network.identify(), software_behind(name)]
+        [
+            _VERSION,
+            name,
+            str(size),
+            image_tower_only,
+            depths,
+            network.identify(),
+            software_behind(name),
+        ]
     )
     path = cache_folder() / "encoders" / f"{key}.json"
     with suppress(InputError, KeyError, TypeError):  # absent or damaged
@@ -138,7 +168,6 @@ def _probe(backbone: Backbone) -> list[float]:
 
 @torch.no_grad()
 def _count_flops(backbone: Backbone) -> float:
-    size = backbone.preprocessing.size
     with FlopCounterMode(display=False) as counter:
-        backbone.eval()(torch.zeros(1, 3, size, size))
+        backbone.eval()(backbone.blank())
     return float(counter.get_total_flops())

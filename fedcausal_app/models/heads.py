@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
-from fedcausal_app.models.backbones import Backbone
-from fedcausal_app.models.causal import CausalModule, Gaussian, standardise
+from fedcausal_app.models.backbones import Backbone, standardise
+from fedcausal_app.models.causal import CausalModule, Gaussian
 from fedcausal_app.models.classifier import Classifier, zero_linear
 
 

@@ -5,7 +5,6 @@ mean of the sites' changes gives exactly the mean of their layers.
 """
 
 import math
-from collections import defaultdict
 from functools import partial
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.backbones import Backbone
+from fedcausal_app.models.depths import layers_in_use, repeated_blocks
 from fedcausal_app.models.quick import quickest_attention
 
 
@@ -25,12 +25,13 @@ class TunedBackbone(Backbone):
 
     def __init__(self, pretrained: Backbone, tune: str, lora_rank: int, tuned_blocks: int) -> None:
         super().__init__(pretrained.network, pretrained.width, pretrained.preprocessing)
+        self.taps, self.widths = pretrained.taps, pretrained.widths
         self.eval().requires_grad_(False)
-        used = _layers_in_use(self)
+        used = layers_in_use(self.network, self.blank())  # LoRA on any other would be ignored
         if tune == "lora":
             _add_lora(self.network, used, lora_rank)
         else:
-            for block in _blocks(self.network, used)[-tuned_blocks:]:
+            for block in repeated_blocks(self.network, used)[-tuned_blocks:]:
                 _add_changes(block)
         trained = {name for name, value in self.named_parameters() if value.requires_grad}
         if not trained:
@@ -73,36 +74,6 @@ def _excuse_fixed(backbone: TunedBackbone, report: Any) -> None:
         return key[key.find("network.") :] in backbone._fixed
 
     report.missing_keys[:] = [key for key in report.missing_keys if not is_fixed(key)]
-
-
-@torch.no_grad()
-def _layers_in_use(backbone: Backbone) -> list[nn.Module]:
-    """The modules that a forward pass calls, in order. A wrapper on any other would be ignored."""
-    used: dict[nn.Module, None] = {}
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, _: used.setdefault(layer))
-        for layer in backbone.network.modules()
-    ]
-    size = backbone.preprocessing.size
-    Backbone.forward(backbone, torch.zeros(1, 3, size, size))
-    for hook in hooks:
-        hook.remove()
-    return list(used)
-
-
-def _blocks(network: nn.Module, used: list[nn.Module]) -> list[nn.Module]:
-    """The network's repeated unit: of the kinds that stand in lists, that with most parameters."""
-    lists = [part for part in network.modules() if isinstance(part, nn.ModuleList | nn.Sequential)]
-    listed = {child for part in lists for child in part}
-    kinds: defaultdict[type, list[nn.Module]] = defaultdict(list)
-    for layer in used:
-        if layer in listed and any(layer.children()):
-            kinds[type(layer)].append(layer)
-
-    def size(blocks: list[nn.Module]) -> tuple[int, int]:
-        return sum(value.numel() for value in nn.ModuleList(blocks).parameters()), len(blocks)
-
-    return max(kinds.values(), key=size, default=[])
 
 
 class _Change(nn.Module):

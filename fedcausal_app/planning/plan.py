@@ -69,7 +69,9 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
     named = settings.backbone, size, settings.pretrained
     alone = plan.image_tower_only
     has_encoder = settings.frozen or settings.is_tuned or plan.vets_interventions
-    encoder = describe_encoder(*named, image_tower_only=alone) if has_encoder else None
+    encoder = None
+    if has_encoder:
+        encoder = describe_encoder(*named, image_tower_only=alone, depths=settings.depths)
     with seeded(derive_seed(settings.seed, "backbone")):
         if encoder:
             backbone = backbone_over(encoder, settings)

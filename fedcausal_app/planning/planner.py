@@ -7,6 +7,7 @@ from typing import Any
 from fedcausal_app.common.names import counted, some_of
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.planning import encoders
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.planning.survey import Survey
@@ -18,12 +19,25 @@ _MOST_SECONDS = 20 * 60  # of training at the slowest site
 # FLOPS of a modest machine of each kind. Measured times would let one seed give two models.
 _NOMINAL_SPEED = {"cpu": 5e10, "mps": 1e12, "cuda": 1e13}
 _PASSES_IN_A_STEP = 3  # the backward pass costs about two forward passes
+_UNDER_NOISE = (
+    "Under differential privacy the encoder stays frozen and gives only its output, which costs "
+    "accuracy before any noise does."
+)
 
 
 def make_plan(asked: Settings, survey: Survey) -> Plan:
     """Decide what `asked` leaves open. Until the survey has all that this needs, it is a draft."""
     given, reasons = asked.given(), []
     settings = with_defaults(given)
+    if survey.start:
+        given |= encoders.like_start(settings, survey.start)
+    elif survey.devices and encoder_is_open(settings):
+        encoder, why = encoders.for_hardware(survey)
+        given |= encoder
+        reasons.append(why)
+    settings = with_defaults(given)
+    if survey.encoder not in (None, settings.backbone):  # what it measured was of another
+        survey = replace(survey, training_images=None, strengths=None)
     shown = approvable(settings)
     start = survey.start if settings.continuation else {}
 
@@ -54,8 +68,9 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
         names = write_strengths(survey.strengths)
         settings, vets = settings.changed({"interventions": names}), False
         reasons.append(f"interventions={','.join(names)}: {_vetoes(settings, survey.strengths)}.")
-    if settings.average_views is None and (views := registry.create(settings).default_views):
-        settings = settings.changed({"average-views": views})
+    is_plain = settings.is_pretrained and settings.frozen and not settings.depths
+    if settings.dp and is_plain and _chooses_tuning(settings):
+        reasons.append(_UNDER_NOISE)
 
     is_auto = survey.is_deployed and settings.secure_aggregation is None and settings.is_federated
     if is_auto:
@@ -81,7 +96,7 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
 def approvable(settings: Settings) -> dict[str, Any]:
     """The flat settings as a site's owner sees them, with `auto` where the plan decides."""
     flat = registry.create(settings).settings.to_flat()
-    undecided = [key for key in ("average-views", "secure-aggregation") if flat[key] is None]
+    undecided = ["secure-aggregation"] if settings.secure_aggregation is None else []
     if interventions_are_open(settings):
         undecided.append("interventions")
     if tuning_is_open(settings):
@@ -98,8 +113,17 @@ def _can_survey(settings: Settings) -> bool:
 def tuning_is_open(settings: Settings) -> bool:
     """Whether `tune=auto` may mean LoRA for this run."""
     may_tune = settings.tune == "auto" and settings.frozen and not settings.predict_views
-    chooses = registry.load(settings.algorithm).chooses_tuning
+    chooses = _chooses_tuning(settings)
     return bool(may_tune and chooses and settings.rounds and _can_survey(settings))
+
+
+def _chooses_tuning(settings: Settings) -> bool:
+    return registry.load(settings.algorithm).chooses_tuning
+
+
+def encoder_is_open(settings: Settings) -> bool:
+    """Whether `backbone=auto` follows the hardware. A preset fixes it with the budget."""
+    return encoders.is_default(settings) and not settings.preset and tuning_is_open(settings)
 
 
 def interventions_are_open(settings: Settings) -> bool:

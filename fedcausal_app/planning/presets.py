@@ -5,12 +5,20 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.common.events import warn_once
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.models import RESNET, SIGLIP, has_text, is_published, names_of
+from fedcausal_app.models import (
+    DINOV2_SMALL,
+    RESNET,
+    SIGLIP,
+    SMALL_SIZE,
+    has_text,
+    is_published,
+    names_of,
+)
 from fedcausal_app.settings.files import read_shipped, shipped
 from fedcausal_app.settings.layers import (
     NO_POOLING,
@@ -31,6 +39,9 @@ from fedcausal_app.settings.schema import (
     check_not_removed,
 )
 from fedcausal_app.settings.trust import check_config
+
+if TYPE_CHECKING:
+    from fedcausal_app.methods.fedavg import FedAvg
 
 
 def resolve(
@@ -130,7 +141,7 @@ def _with_defaults(given: Layer) -> Settings:
     layers: list[Layer] = [{"select-by": "balanced"}]
 
     def so_far() -> Settings:
-        return _with_backbone(merge([*layers, given]), method.backbone_family)
+        return _with_backbone(merge([*layers, given]), method)
 
     def apply(rules: list[dict[str, Any]]) -> None:
         for rule in rules:
@@ -161,17 +172,21 @@ def _card_or_folder(name: str) -> str:
     return str(folder)
 
 
-def _with_backbone(values: Layer, family: str) -> Settings:
+def _with_backbone(values: Layer, method: "type[FedAvg]") -> Settings:
     """The settings, with the backbone and whether it is frozen filled in for the method."""
-    settings = Settings.from_flat(values)
-    backbone, frozen = settings.backbone, settings.frozen
-    if settings.is_tuned:  # the images pass through it in every step, so nothing is cached
-        backbone = SIGLIP if backbone == "auto" else backbone
-        return Settings.from_flat(values | {"backbone": backbone, "frozen": False})
-    frozen = True if settings.tune == "head" else frozen
+    settings, family = Settings.from_flat(values), method.backbone_family
+    frozen = False if settings.is_tuned else True if settings.tune == "head" else settings.frozen
     wants_frozen = family != "trained" if frozen is None else frozen
+    backbone = settings.backbone
     if backbone == "auto":
-        backbone = SIGLIP if wants_frozen else RESNET
+        has_words = "prompt" in values or settings.descriptions  # which need a text tower
+        if not (wants_frozen or settings.is_tuned):
+            backbone = RESNET
+        elif (settings.is_tuned or method.chooses_tuning) and not has_words:
+            backbone = DINOV2_SMALL
+            values = values | {"image-size": settings.image_size or SMALL_SIZE}
+        else:
+            backbone = SIGLIP
     if frozen is None:
         can_freeze = is_published(backbone) and (settings.pretrained or family != "either")
         frozen = wants_frozen and can_freeze

@@ -26,6 +26,7 @@ class Survey:
     scales: tuple[tuple[float, ...], ...] = ()  # of deep images, if deployed targets need them
     encoder_flops: float | None = None  # for one image
     strengths: dict[str, float] | None = None  # of the families that the label survives
+    encoder: str | None = None  # the backbone that those two were measured on
     start: dict[str, Any] = field(default_factory=dict)  # the settings of `start-from`'s model
     new_classes: tuple[str, ...] = ()  # that this model lacks
 

@@ -8,6 +8,7 @@ from fedcausal_app.diagnostics.predictions import (
     hidden_errors,
 )
 from fedcausal_app.errors import InputError
+from fedcausal_app.evaluation.forecast import BASIS, describe_range
 from fedcausal_app.evaluation.headline import TITLES, estimates_of
 from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.runs import (
@@ -21,7 +22,6 @@ from fedcausal_app.evaluation.runs import (
 )
 from fedcausal_app.evaluation.selection import SCORE_NAMES
 from fedcausal_app.evaluation.tables import (
-    FORECAST_BASIS,
     describe_privacy,
     percent,
     score_grid,
@@ -78,8 +78,8 @@ def facts_of(run: FinishedRun, baseline: StoredRun | None) -> list[Fact]:
         detail += ". No unseen site was tested"
         facts.append(Fact("Source validation", percent(mean.value), detail))
     if forecast := run.result["forecast"]:
-        detail = f"{SCORE_NAMES[forecast['by']]}: {FORECAST_BASIS}"
-        facts.append(Fact("Forecast for a new site", percent(forecast["score"]), detail))
+        detail = f"{SCORE_NAMES[forecast['by']]}: {BASIS}"
+        facts.append(Fact("Forecast for a new site", describe_range(forecast), detail))
     facts += weakest_facts([run], run.metric)
     if privacy := run.result["privacy"]:
         epsilon = f"ε = {privacy['epsilon']:.3g}"

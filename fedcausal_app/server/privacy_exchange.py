@@ -101,11 +101,16 @@ class PrivacyExchange(Exchange):
             multiplier = self._budget.draw(self._share_of_budget(request), seen / count)
             # Each site adds its part, so that no one ever holds the sum without noise.
             self._noise = multiplier / count**0.5
-        elif isinstance(request, Question | CountRequest | SurveyRequest) and not request.round:
+        elif self._is_of_start(request):
             # A start's sums do not change, so one without a site would give that site's away.
             self._threshold = max(count, 2)
         total = sum(map(self._method.weight_of_site, self.federation.examples.values()))
         return {"noise": self._noise, "total_weight": total}
+
+    def _is_of_start(self, request: SiteRequest) -> bool:
+        if isinstance(request, Question):
+            return not request.round or request.question in self._method.repeated_questions
+        return isinstance(request, CountRequest | SurveyRequest)
 
     def _share_of_budget(self, request: SiteRequest) -> float:
         """The share of what is left to spend now. A repeated round makes the later ones noisier."""

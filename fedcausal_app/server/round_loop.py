@@ -58,6 +58,7 @@ class RoundLoop(Strategy):
     budget: Budget | None
     after_round: Callable[[History], None]
     warm_start: WarmStart | None = None
+    widths: tuple[int, ...] = ()  # the backbone's
 
     def begin(self, grid: Grid, state: ServerState) -> None:
         """Start a new history with the method's `begin` hook, which may ask the sites."""
@@ -251,6 +252,7 @@ class RoundLoop(Strategy):
             {site: federation.examples[site] for site in present},
             self.sample(number),
             ask,
+            self.widths,
             lambda: self.budget.releases[-1][0] if self.budget else 0.0,
         )
 

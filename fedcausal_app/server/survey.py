@@ -105,6 +105,8 @@ def _completed(
         survey = replace(survey, scales=_source_scales(plan.settings, sites.values()))
     if start:
         survey = replace(survey, new_classes=tuple(start.new_among(federation.classes)))
+    if plan.is_draft:
+        survey = replace(survey, encoder=plan.settings.backbone)
     if plan.encoder and plan.is_draft and tuning_is_open(plan.settings):
         devices = frozenset(sites[name].device.partition(":")[0] for name in federation.sources)
         images, flops = sum(federation.class_counts), plan.encoder.flops
@@ -123,7 +125,7 @@ def _vet_interventions(grid: Grid, federation: Federation) -> dict[str, float]:
     )
     assert encoder
     sums = _total(
-        grid, federation, SurveyRequest(), closed_form.moment_shapes(encoder.width, classes)
+        grid, federation, SurveyRequest(), closed_form.moment_shapes(encoder.widths[:1], classes)
     )
     with using_threads(settings.threads):  # their number changes how sums round
         head = closed_form.solve(sums).numpy()

@@ -35,10 +35,14 @@ class WarmStart:
             if name in initial
         }
         weights = {name: old for name, old in weights.items() if old.shape == initial[name].shape}
+        is_read_alike = self.settings["depths"] == plan.settings.depths
+        if not is_read_alike:  # then no part of its head means the same
+            weights = {name: old for name, old in weights.items() if name.startswith("backbone.")}
         lost = self.weights.keys() - weights.keys()
         pins = {self.encoder_sha256, plan.encoder and plan.encoder.weights_sha256} - {None}
         if len(pins) > 1 or not weights or any(name.startswith("backbone.") for name in lost):
-            shape = ", ".join(f"{key}={self.settings[key]}" for key in ("backbone", "image-size"))
+            keys = "backbone", "image-size", "depths"
+            shape = ", ".join(f"{key}={self.settings[key]}" for key in keys)
             raise InputError(
                 f"The model in 'start-from' does not fit this run's. It has {shape} and "
                 f"{self.settings['trains']}. Set the same, or unset 'start-from'."
@@ -48,7 +52,7 @@ class WarmStart:
         if new := self.new_among(classes):  # beside trained rows, an empty one would never win
             tell("note", f"'start-from' does not know {some_of(new)}, so the head begins afresh.")
             weights = {name: old for name, old in weights.items() if not name.startswith("head.")}
-        return replace(self, weights=weights, has_head=not new)
+        return replace(self, weights=weights, has_head=is_read_alike and not new)
 
     def new_among(self, classes: Sequence[str]) -> list[str]:
         """Those of the classes that the model does not know."""

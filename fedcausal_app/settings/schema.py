@@ -360,7 +360,7 @@ class ModelSettings(CommonSettings):
     """The backbone, and how it predicts."""
 
     backbone: str = Field(
-        "auto", description="`auto`: Google's SigLIP B/16 if frozen, else a ResNet-18."
+        "auto", description="`auto`: DINOv2 for `fedcausal` and tuning; else SigLIP or a ResNet-18."
     )
     frozen: bool | None = Field(
         None, description="Keep the backbone fixed, and cache its features. Unset: by the method."
@@ -370,6 +370,9 @@ class ModelSettings(CommonSettings):
     )
     lora_rank: int = Field(16, ge=1, le=256, description="The rank under `tune=lora`.")
     tuned_blocks: int = Field(2, ge=1, description="The blocks under `tune=last-blocks`.")
+    depths: bool = Field(
+        False, description="Read a frozen or tuned encoder at three depths. On for `fedcausal`."
+    )
     pretrained: bool = Field(True, description="Give a library's backbone its published weights.")
     image_size: int | None = Field(
         None, ge=4, le=2048, description="Side in pixels. Unset: the backbone's own."
@@ -395,7 +398,7 @@ class ModelSettings(CommonSettings):
         0, ge=0, le=64, description="Predict from N counterfactuals of an image. `fedcausal` only."
     )
     average_views: int | None = Field(
-        None, ge=0, le=64, description="Predict from an image and N views. Unset: by the method."
+        None, ge=0, le=64, description="Predict from an image and N views of it."
     )
     adapt: bool = Field(False, description="A new site adapts to its own unlabelled images.")
 

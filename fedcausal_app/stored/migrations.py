@@ -113,16 +113,24 @@ _CLIP_DEFAULTS |= {"weight-decay": {"0.02", "0.2", "0.0005"}, "optimizer": {"sgd
 _CLIP_DEFAULTS |= {"batch-size": {"32"}, "promptfl.tokens": {"16"}}
 
 
-def defaults_since_changed(config: Content) -> Content:
-    """Those settings in a run's config.yaml of format 1 that were its release's defaults."""
-    if not _is_of_0_1(config):  # without a closed form, fedcausal had the rate that suits one
-        has_old_rate = config.get("dp.unit") == "site" and config.get("lr") == "0.0001"
-        return {"lr": config["lr"]} if has_old_rate else {}
-    earlier = {"backbone": {"open_clip:ViT-B-32/openai"}}
-    if {config.get("method"), config.get("base-method")} & {*_CLIP_METHODS}:
-        earlier |= _CLIP_DEFAULTS
-    kept = {key: config[key] for key, values in earlier.items() if config.get(key) in values}
-    return {"select-by": "accuracy", "balance": "none"} | kept
+def defaults_since_changed(config: Content, is_tuned: bool) -> Content:
+    """Those settings in a run's config.yaml of format 1 that were its release's defaults.
+
+    `is_tuned` says whether it was asked to tune, and did not only choose that.
+    """
+    always: Content = {"depths": False}
+    if _is_of_0_1(config):
+        always |= {"select-by": "accuracy", "balance": "none"}
+        earlier = {"backbone": {"open_clip:ViT-B-32/openai"}}
+        if {config.get("method"), config.get("base-method")} & {*_CLIP_METHODS}:
+            earlier |= _CLIP_DEFAULTS
+    else:
+        earlier = {"backbone": {"hf:google/siglip-base-patch16-224"}}
+        if config.get("dp.unit") == "site":  # fedcausal had the rate that suits a closed form
+            earlier["lr"] = {"0.0001"}
+        if is_tuned:
+            earlier["validate-every"] = {"4"}
+    return always | {key: config[key] for key in earlier if config.get(key) in earlier[key]}
 
 
 def run_identity(identity: Content, config: Content, old_origin: Content) -> Content:
@@ -167,6 +175,8 @@ def run_result(result: Content) -> Content:
         "trained_on": sorted({s["domain"] for s in sites.values() if s["role"] == "source"}),
         "declined": {},
     }
+    if forecast := result.get("forecast"):  # it was one number
+        result = result | {"forecast": dict.fromkeys(("low", "high"), forecast["score"]) | forecast}
     sites = {n: {"notes": [], "scale": None, "window": ""} | site for n, site in sites.items()}
     return result | {key: lacking[key] for key in lacking if key not in result} | {"sites": sites}
 

@@ -42,9 +42,11 @@ class RunSite(TypedDict):
 
 
 class Forecast(TypedDict):
-    """The score to expect at a new site."""
+    """The scores to expect at a new site."""
 
-    score: float
+    score: float  # at sources that were left out
+    low: float
+    high: float
     by: str  # which score it is, as a value of `select-by`
 
 

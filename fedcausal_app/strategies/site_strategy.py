@@ -74,6 +74,7 @@ class SiteStrategy(RoundLoop):
             with seeded(derive_seed(settings.seed, "model")):
                 model = self.method.build_model(backbone, classes)
             weights, self._frozen = model.get_weights(), frozen_names(model)
+            self.widths = backbone.widths
         else:  # the sites bring their own network
             asked = {sources[0]: InitialWeightsRequest()}
             replies = open_exchange(self.federation).gather(grid, asked, ServerState({}))

@@ -306,3 +306,15 @@ def test_flags_override_a_recipe():
     (recipe,) = read_recipes("caufed-clip-clients")
     merged = overridden(recipe, parse_recipe({"seeds": "5", "settings": {"clients": 4}}))
     assert (merged.seeds, merged.sweep, merged.settings["clients"]) == (("5",), {}, 4)
+
+
+@pytest.mark.parametrize(("named", "is_warned"), [({}, True), ({"backbone": "mlp"}, False)])
+def test_it_warns_if_the_methods_default_backbones_differ(
+    named, is_warned, domains, clip, monkeypatch
+):
+    monkeypatch.setattr("fedcausal_app.planning.presets.SIGLIP", f"open_clip:local-dir:{clip}")
+    monkeypatch.setattr("fedcausal_app.planning.presets.RESNET", "mlp")
+    rows = ["zero-shot", {"name": "plain", "method": "fedavg", "image-size": 8} | named]
+    Path("two.yaml").write_text(json.dumps({"format": 1, "methods": rows}))
+    done = fedcausal_app.compare(recipe="two.yaml", data=domains, out="out", **QUICK)
+    assert ("default backbones differ" in Path(done, "table.md").read_text()) == is_warned

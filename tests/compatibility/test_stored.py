@@ -13,9 +13,13 @@ from support import rounds_of
 import fedcausal_app
 from fedcausal_app._flower.environment import free_port
 from fedcausal_app.deployment import provision
+from fedcausal_app.evaluation.forecast import describe_forecast
 from fedcausal_app.experiment.update import updated_settings
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.methods.fedcausal import FedCausal
+from fedcausal_app.models import SIGLIP
+from fedcausal_app.planning.presets import resolve, with_defaults
 from fedcausal_app.stored import migrations
+from fedcausal_app.stored.result import read_result
 
 HERE = Path(__file__).parent
 RUNS = ["private state", "clip without a tokenizer", "clip that trains", "swapped colours"]
@@ -44,7 +48,9 @@ def assert_predicts_as_stored(model, images, **reading):
 
 
 @pytest.mark.parametrize(("release", "name"), EACH_RUN)
-def test_a_run_predicts_and_resumes_as_it_would_have(release, name):
+def test_a_run_predicts_and_resumes_as_it_would_have(release, name, monkeypatch):
+    # Those releases did not solve the head again, and all training before that is the same.
+    monkeypatch.setattr(FedCausal, "_with_head_solved_again", lambda self, state, server: state)
     unpack(release)
     run = Path("runs", name)
     if "odd" in name:  # that release measured one window for the images of a call
@@ -160,3 +166,25 @@ def test_a_private_run_of_fedcausal_is_found_under_its_old_name():
     today = {"fedcausal.": {"closed_form": False, "weight": 0.5}}
     options = migrations.run_identity(today, old, {})["fedcausal."]
     assert list(options.items()) == [("closed_form", False), ("leave_out", False), ("weight", 0.5)]
+
+
+def test_a_comparison_and_an_update_keep_the_encoder_that_was_the_default():
+    config = {"compatibility": "0.2", "backbone": SIGLIP, "validate-every": "4"}
+    flags = {"data": "images", "tune": "lora"}
+    then = with_defaults(migrations.defaults_since_changed(config, is_tuned=True) | flags)
+    assert (then.backbone, then.image_size, then.depths) == (SIGLIP, None, False)
+    assert then.validate_every == 4
+
+    unpack("0.2")
+    path = Path("runs/lora/checkpoint/run.json")
+    origin = json.loads(path.read_text())
+    backbone = origin["given"].pop("backbone")  # as if it had been the default
+    path.write_text(json.dumps(origin))
+    updated = updated_settings(Path("runs/lora"), [], ["yellow"], {})
+    assert (updated.backbone, updated.depths) == (backbone, False)
+
+
+def test_a_forecast_of_one_number_is_shown_as_that():
+    unpack("0.2")
+    result = read_result(Path("runs/lora"))
+    assert f"expect {result['forecast']['score']:.0%} balanced" in describe_forecast(result)

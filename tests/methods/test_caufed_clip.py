@@ -16,7 +16,8 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.caufed_clip import prompt_loss
 from fedcausal_app.methods.prompts import SlowPrompt, prompts_for
-from fedcausal_app.models.causal import CausalModule, standardise
+from fedcausal_app.models.backbones import standardise
+from fedcausal_app.models.causal import CausalModule
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.text import Prompts
 from fedcausal_app.planning.presets import resolve

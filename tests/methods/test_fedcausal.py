@@ -11,10 +11,12 @@ from torch.distributions import Categorical, kl_divergence
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.common.arrays import select
 from fedcausal_app.datasets import open_data
 from fedcausal_app.methods.fedcausal import disagreement
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.planning.presets import resolve
+from fedcausal_app.stored.arrays import read_arrays
 
 ON_DIGITS = {"method": "fedcausal", "clients": 3, "rounds": 20, "local_steps": 5}
 # The tiny CLIP has so few features that the default penalty underfits.
@@ -22,10 +24,13 @@ CLOSE_FIT = {"method": "fedcausal", "rounds": 0, "fedcausal.penalty": 0.01}
 
 
 @torch.no_grad()
-def training_features(run, view):
+def training_features(run, view, encoder=None):
     """Each source's standardised features and labels, by a path of the test's own."""
     settings = resolve({"config": run.folder / "config.yaml"})
-    encoder, data = build_backbone(settings.backbone, pretrained=True).eval(), open_data(settings)
+    encoder = encoder or build_backbone(settings.backbone, pretrained=True).eval()
+    data = open_data(settings)
+    if settings.depths:
+        encoder.read_depths()
     found = {}
     for site in data.sources:
         split = data.load(site, encoder.preprocessing).splits["train"]
@@ -34,11 +39,31 @@ def training_features(run, view):
     return found
 
 
+class MeanRidge:
+    """A ridge regression on each depth's 32 features, and their mean."""
+
+    def __init__(self, x, y, weights, penalty):
+        fits = []
+        for depth in np.hsplit(x.astype(float), x.shape[1] // 32):
+            variance = np.cov(depth.T, aweights=weights, bias=True).diagonal().mean()
+            fits.append(Ridge(penalty * variance * weights.sum()).fit(depth, np.eye(3)[y], weights))
+        self.coef_ = np.hstack([fit.coef_ for fit in fits]) / len(fits)
+        self.intercept_ = np.mean([fit.intercept_ for fit in fits], axis=0)
+
+    def predict(self, x):
+        return x @ self.coef_.T + self.intercept_
+
+
+def ridge_by_cells(sites, penalty):
+    x, y = (np.concatenate(column) for column in zip(*sites, strict=True))
+    weights = np.array([1 / (sum(own == label) + 3) for _, own in sites for label in own])
+    return MeanRidge(x, y, weights / np.bincount(y, weights)[y], penalty)
+
+
 def pooled_ridge(parts, shares, penalty, counts):
     x, y = (np.concatenate(column) for column in zip(*parts, strict=True))
     weights = np.repeat(shares, [len(labels) for _, labels in parts]) / counts[y]
-    variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
-    return Ridge(penalty * variance * weights.sum()).fit(x.astype(float), np.eye(3)[y], weights)
+    return MeanRidge(x, y, weights, penalty)
 
 
 @pytest.fixture
@@ -72,14 +97,50 @@ def test_round_0_is_the_pooled_class_balanced_ridge_on_images_and_views(on_clip,
 def test_with_cells_each_class_of_each_site_counts_about_the_same(on_clip, uneven):
     options = {"weight": 0, "penalty": 0.3, "text": False}
     run = on_clip(method="fedcausal", data=uneven, clients=5, rounds=0, fedcausal=options)
-    sites = training_features(run, 0).values()
-    x, y = (np.concatenate(column) for column in zip(*sites, strict=True))
-    weights = np.array([1 / (sum(own == label) + 3) for _, own in sites for label in own])
-    weights /= np.bincount(y, weights)[y]
-    variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
-    ridge = Ridge(0.3 * variance * weights.sum()).fit(x.astype(float), np.eye(3)[y], weights)
+    ridge = ridge_by_cells(training_features(run, 0).values(), 0.3)
     head = weights_of(run)["head.weight"] / 6
     assert head == pytest.approx(ridge.coef_, abs=1e-4)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_after_tuning_the_head_is_the_mean_of_the_trained_one_and_a_new_ridge(on_clip, secure):
+    tuned = {"tune": "lora", "interventions": "gamma", "lr": 3e-3, "secure_aggregation": secure}
+    run = on_clip(method="fedcausal", **tuned)
+    assert run.result["selected_round"] == 2
+    encoder = fedcausal_app.load(run, "cpu").network.backbone
+    ridge = ridge_by_cells(training_features(run, 0, encoder).values(), 3)
+    before = ridge_by_cells(training_features(run, 0).values(), 3)
+    assert before.coef_ != pytest.approx(ridge.coef_, abs=1e-3)
+
+    stored = read_arrays(run.folder / "checkpoint/round-000002.safetensors")
+    trained = select(stored, "memory/average")
+    assert trained["head.weight"][:, :32].all()
+    assert not trained["head.weight"][:, 32:].any()
+    for name, solved in (("head.weight", ridge.coef_), ("head.bias", ridge.intercept_)):
+        assert weights_of(run)[name] == pytest.approx((trained[name] + 6 * solved) / 2, abs=1e-3)
+
+
+def test_if_tuning_fails_the_model_is_the_frozen_closed_form_at_all_depths(on_clip):
+    common = {"method": "fedcausal", "interventions": "none"}
+    wrecked = weights_of(on_clip(**common, tune="lora", lr=10, rounds=1))
+    for name, array in weights_of(on_clip(**common, tune="head", rounds=0)).items():
+        assert wrecked[name] == pytest.approx(array, abs=1e-4)
+
+
+def test_another_method_starts_from_its_model_with_the_same_depths(on_clip):
+    ours = on_clip(method="fedcausal", rounds=0)
+    probe = on_clip(method="fedavg", frozen=True, start_from=ours.folder, rounds=0)
+    assert probe.result["tests"]["blue"] == pytest.approx(ours.result["tests"]["blue"], abs=1e-4)
+    with pytest.raises(InputError, match="depths=True"):
+        on_clip(method="fedavg", frozen=True, start_from=ours.folder, depths=False)
+    for refused in ({"method": "fedclip"}, {"method": "fedavg", "frozen": False}):
+        with pytest.raises(InputError, match="'depths' needs a frozen or tuned encoder"):
+            on_clip(**refused, depths=True)
+
+
+def wilson_ends(share, count, z=1.96):
+    """The two proportions from which `share` is z standard errors away."""
+    return np.roots([1 + z**2 / count, -2 * share - z**2 / count, share**2])
 
 
 def test_the_forecast_is_the_score_on_whole_domains_that_the_fit_left_out(on_clip, domains):
@@ -97,7 +158,11 @@ def test_the_forecast_is_the_score_on_whole_domains_that_the_fit_left_out(on_cli
         return np.mean(ridge.predict(sites[site][0]).argmax(axis=1) == sites[site][1])
 
     expected = np.mean([left_out_accuracy(site) for site in sites])
-    assert run.result["forecast"] == {"score": pytest.approx(expected, abs=1e-5), "by": "balanced"}
+    forecast, validation = run.result["forecast"], run.result["validation"]
+    assert (forecast["score"], forecast["by"]) == (pytest.approx(expected, abs=1e-5), "balanced")
+    scores = expected, validation["balanced_accuracy"]
+    ends = [end for score in scores for end in wilson_ends(score, validation["count"])]
+    assert (forecast["low"], forecast["high"]) == pytest.approx((min(ends), max(ends)), abs=1e-3)
     assert expected < 0.5  # the two domains disagree, which no site's own validation would show
 
 

@@ -138,14 +138,14 @@ def test_it_resumes_exactly_and_its_model_and_export_agree(on_clip, domains, tun
 
 
 def test_the_model_is_the_running_average_of_the_rounds(on_clip):
-    def last(rounds, average):
-        settings = {"tune": "lora", "lr_schedule": "constant", "fedcausal": {"average": average}}
+    def last(rounds, part):
+        settings = {"tune": "lora", "lr_schedule": "constant"}
         run = on_clip(method="fedcausal", **settings, **NAMED, rounds=rounds)
         stored = read_arrays(run.folder / f"checkpoint/round-{rounds:06}.safetensors")
-        return np.concatenate([a.ravel() for _, a in sorted(select(stored, "weights").items())])
+        return np.concatenate([a.ravel() for _, a in sorted(select(stored, part).items())])
 
-    expected = np.average([last(n, False) for n in (1, 2, 3)], axis=0, weights=[2, 6, 12])
-    np.testing.assert_allclose(last(3, True), expected, atol=1e-6)
+    expected = np.average([last(n, "memory/latest") for n in (1, 2, 3)], axis=0, weights=[2, 6, 12])
+    np.testing.assert_allclose(last(3, "memory/average"), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("lr", "kept"), [(1e-9, 1), (1, 0)])
@@ -161,9 +161,8 @@ def test_no_pretrained_weight_travels_and_secure_sums_give_the_same(domains, cli
     plain, _ = run_on_grid(grid := TappedGrid(), **settings)
     network = build_backbone(settings["backbone"], pretrained=True)
     assert "query.frozen" not in {message.metadata.message_type for message in grid.traffic}
-    assert (
-        rounds_of(plain)[-1]["bytes"]["down"] < sum(one.nbytes for one in network.parameters()) / 2
-    )
+    each = rounds_of(plain)[-1]["bytes"]["down"] / 3  # the round, and two questions for the head
+    assert each < sum(one.nbytes for one in network.parameters()) / 2
 
     secure = fedcausal_app.run(**settings, secure_aggregation=True)
     both = [
@@ -187,3 +186,18 @@ def test_what_cannot_be_tuned_is_refused_or_left_frozen(clip):
 def test_it_tunes_on_a_gpu(on_clip, precision):
     run = on_clip(method="fedcausal", tune="lora", profile="gpu", precision=precision, rounds=4)
     assert run.result["validation"]["accuracy"] > 0.8
+
+
+def test_a_run_that_stopped_before_any_score_hands_on_its_tuning(on_clip, domains, clip):
+    settings = QUICK | {"data": domains, "target": "blue", "method": "fedcausal", **NAMED}
+    settings |= {"backbone": f"open_clip:local-dir:{clip}", "tune": "lora", "rounds": 4}
+
+    def stop_in_round_3(replies):
+        if Path("stopped/checkpoint/round-000002.safetensors").exists():
+            raise KeyboardInterrupt
+        return replies
+
+    with pytest.raises(KeyboardInterrupt):
+        run_on_grid(TappedGrid(alter=stop_in_round_3), **settings, out="stopped")
+    again = fedcausal_app.run(**settings | {"rounds": 0, "start_from": "stopped"})
+    assert all(array.any() for array in select_backbone(weights_of(again)).values())

@@ -64,8 +64,8 @@ def test_one_image_is_left_as_it_is():
 def test_it_is_off_by_default_changes_no_training_and_is_labelled_everywhere(
     on_clip, domains, capsys, monkeypatch
 ):
-    plain = on_clip(method="fedcausal")
-    adapted = on_clip(method="fedcausal", adapt=True, progress=True)
+    plain = on_clip(method="fedcausal", depths=False)
+    adapted = on_clip(method="fedcausal", depths=False, adapt=True, progress=True)
     assert "test blue, adapted" in capsys.readouterr().out
     assert (plain.result["adapted"], adapted.result["adapted"]) == (False, True)
     for key in ("selected_weights_sha256", "validation", "zero_shot"):

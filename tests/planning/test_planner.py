@@ -1,5 +1,6 @@
 """What a run decides before it trains: what to tune, and which interventions are vetoed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,10 @@ from support import final_hash, weights_of, write_domains
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.deployment.site.profile import SiteProfile
+from fedcausal_app.deployment.site.terms import Terms
 from fedcausal_app.methods.vetoes import correlation_sums, label_survives
+from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL, SIGLIP
 from fedcausal_app.planning.planner import make_plan
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.planning.survey import Survey
@@ -51,7 +55,8 @@ def test_where_colour_is_the_label_it_survives(on_clip, domains, depth):
         return lambda x: Image.fromarray(((60 + 0.7 * np.asarray(x)) * gains).astype(np.uint8))
 
     classes = {"warm": tint(1, 1 - depth, 1 - 2 * depth), "cold": tint(1 - 2 * depth, 1 - depth, 1)}
-    run = on_clip(data=relabelled(domains, classes), **FAINT)
+    without_text = {"fedcausal": FAINT["fedcausal"] | {"text": False}}  # it knows no such words
+    run = on_clip(data=relabelled(domains, classes), **FAINT | without_text)
     assert families_of(run).get("stain") != "stain"
     if depth == 0.05:
         assert "sees too little of the label" in run.result["decisions"][0]
@@ -97,9 +102,9 @@ def test_it_chooses_lora_says_why_and_its_stored_settings_repeat_the_run(on_clip
     for text in ("tune=lora: there are enough images", "interventions="):
         assert text in output
         assert text in page
-    forecast = run.result["forecast"]["score"]
-    assert 0.5 < forecast < 0.95  # a left-out source cannot foresee the wrong labels
-    assert f"At a new site, expect about {forecast:.0%}" in output
+    forecast = run.result["forecast"]
+    assert 0.5 < forecast["score"] < 0.95  # a left-out source cannot foresee the wrong labels
+    assert f"At a new site, expect {forecast['low']:.0%} to {forecast['high']:.0%}" in output
     assert "Forecast for a new site" in page
 
     stored = yaml.safe_load((run.folder / "config.yaml").read_text())
@@ -127,12 +132,54 @@ def test_tuning_follows_the_hardware_and_gets_its_own_defaults(
     survey = Survey(False, 2, images, frozenset({device, "cuda"}), (), flops, {"zoom": 0.5})
     plan = make_plan(asked, survey)
     assert (plan.is_draft, plan.settings.tune, plan.settings.batch_size) == (False, tune, 20)
-    assert (plan.settings.lr, plan.settings.average_views) == {
-        "lora": (7e-4, 3),
-        "head": (1e-4, None),
-    }[tune]
+    assert plan.settings.lr == {"lora": 7e-4, "head": 1e-4}[tune]
     assert plan.settings.interventions == ("zoom:0.5",)
     assert why in plan.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "devices", "encoder"),
+    [
+        ({}, {"cpu", "cuda"}, (DINOV2_SMALL, 154)),
+        ({}, {"cuda", "mps"}, (DINOV2_BASE, None)),
+        ({"image_size": 98}, {"cuda"}, (DINOV2_BASE, 98)),
+        ({"preset": "cpu"}, {"cuda"}, (DINOV2_SMALL, 154)),
+        ({"backbone": DINOV2_SMALL}, {"cuda"}, (DINOV2_SMALL, None)),
+        ({"prompt": "a scan of {}"}, {"cuda"}, (SIGLIP, None)),
+    ],
+)
+def test_the_default_encoder_follows_the_slowest_source(flags, devices, encoder):
+    asked = resolve(flags | {"data": "images"})
+    survey = Survey(False, 2, 600, frozenset(devices), (), 5e9, {"zoom": 0.5}, asked.backbone)
+    first = make_plan(asked, survey)
+    assert first.is_draft == first.vets_interventions == (encoder[0] == DINOV2_BASE)
+    plan = make_plan(asked, replace(survey, encoder=first.settings.backbone))
+    assert (plan.settings.backbone, plan.settings.image_size) == encoder
+    assert (plan.is_draft, plan.settings.tune, plan.settings.depths) == (False, "lora", True)
+    is_open = not flags.keys() - {"image_size"}
+    assert plan.reasons[0].startswith(f"backbone={encoder[0]}: ") == is_open
+
+
+def test_a_deployment_keeps_the_encoder_that_its_sites_hold_and_suggests_the_larger():
+    survey = Survey(True, 2, 600, frozenset({"cuda"}), (), 5e9, {"zoom": 0.5})
+    plan = make_plan(resolve({}, is_deployed=True), survey)
+    assert (plan.settings.backbone, DINOV2_BASE in plan.reasons[0]) == (DINOV2_SMALL, True)
+    terms = Terms.of(plan.to_json())
+    assert terms.is_as_asked
+    assert not list(terms.differences(SiteProfile(name="a", data=Path("images"))))
+
+
+def test_the_default_encoder_gives_way_to_that_of_start_from():
+    start = {"backbone": SIGLIP, "image-size": 224, "depths": False}
+    survey = Survey(False, 2, 600, frozenset({"cuda"}), (), 5e9, {"zoom": 0.5}, start=start)
+    settings = make_plan(resolve({"data": "images", "start_from": "old"}), survey).settings
+    assert (settings.backbone, settings.image_size, settings.depths) == (SIGLIP, 224, False)
+
+
+def test_under_differential_privacy_the_plan_says_what_is_lost():
+    plan = make_plan(resolve({"data": "images", "dp.epsilon": 4}), Survey())
+    assert (plan.settings.trained_part, plan.settings.depths) == ("head", False)
+    assert "stays frozen and gives only its output" in plan.reasons[0]
 
 
 def test_the_measure_is_the_point_biserial_correlation():
@@ -152,7 +199,12 @@ def test_secure_aggregation_gives_the_same_plan_and_model_but_no_forecast(on_cli
         np.testing.assert_allclose(weights_of(secure)[name], array, atol=1e-4)
     assert plain.result["forecast"]
     assert secure.result["forecast"] is None
-    assert on_clip(method="fedcausal", target="blue,yellow").result["forecast"] is None
+
+
+def test_one_source_gives_no_forecast_and_says_so(on_clip, capsys):
+    run = on_clip(method="fedcausal", target="blue,yellow", progress=True)
+    assert run.result["forecast"] is None
+    assert "no forecast for a new site" in capsys.readouterr().out
 
 
 def test_a_dry_run_prints_the_plan_of_the_real_run_and_writes_nothing(on_clip, capsys):

@@ -27,6 +27,7 @@ from fedcausal_app._flower.secagg import unpack_stage
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.privacy.fixed_point import BASE, FINE, WIDE, from_bytes
 from fedcausal_app.protocol.packing import pack
+from fedcausal_app.protocol.requests import Question
 
 RUN = QUICK | {"clients": 3, "method": "fedavg", "rounds": 1, "test_p": 0}
 SECURE = {"secure_aggregation": True}
@@ -259,3 +260,23 @@ def test_bad_shares_never_reach_the_model():
     assert_alike(run, run_on_grid(dropping(["client-0"], None), **RUN)[0])
     with pytest.raises(RunError, match="some site spoilt the secure sum"):
         run_on_grid(spoiling("unmask", garble), **RUN | SECURE)
+
+
+def test_the_sums_after_tuning_are_never_unmasked_without_a_source(domains, clip):
+    """With the start's, they would give the absent site's features at depths that do not train."""
+    grid, unmasked = TappedGrid(), []
+
+    def send_and_receive(messages, timeout=None):
+        has_trained = any(one.metadata.message_type == TRAIN for one in grid.traffic)
+        if has_trained and messages and messages[0].metadata.message_type == Question.kind:
+            unmasked.append(stage_of(messages[0]) == "unmask")
+            messages = [one for one in messages if one.metadata.group_id != "grey"]
+        return TappedGrid.send_and_receive(grid, messages)
+
+    grid.send_and_receive = send_and_receive
+    settings = QUICK | TOLERANT | {"data": domains, "backbone": f"open_clip:local-dir:{clip}"}
+    run, events = run_on_grid(grid, **settings, tune="last-blocks", interventions="none")
+    assert unmasked
+    assert not any(unmasked)
+    assert run.result["rounds"] == 2
+    assert any("has only a trained head" in event.get("text", "") for event in events)

@@ -36,7 +36,7 @@ def test_the_page_of_inspect_shows_what_the_model_sees(capsys, monkeypatch):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         page = browser.new_page()
         for name, flags in {
-            "siglip": (),
+            "default": (),
             "mlp": ("--set", "backbone=mlp", "--set", "fit=crop"),
         }.items():
             arguments = "inspect", "set", "--html", f"{name}.html", *flags
@@ -52,7 +52,7 @@ def test_the_page_of_inspect_shows_what_the_model_sees(capsys, monkeypatch):
             link = page.locator("figure", has_text=CLASS).locator("img").get_attribute("src")
             corners[name] = Image.open(urlopen(link)).getpixel((0, 0))[0]
         assert "the crop cuts off their ends" in page.inner_text("main")
-    assert corners == pytest.approx({"siglip": 255, "mlp": 0}, abs=5)
+    assert corners == pytest.approx({"default": 255, "mlp": 0}, abs=5)
     assert "exists. Give another --html" in call_main(capsys, monkeypatch, *arguments)[2]
 
 

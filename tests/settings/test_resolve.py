@@ -10,7 +10,7 @@ from support import ROOT
 from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.options import OPTIONS
-from fedcausal_app.models import RESNET, SIGLIP
+from fedcausal_app.models import DINOV2_SMALL, RESNET, SIGLIP
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings import Options, Settings
 from fedcausal_app.settings.files import shipped
@@ -58,8 +58,8 @@ def test_presets_give_every_method_the_same_budget(preset, data):
         ({"method": "fedcausal"}, ("fedcausal", "mlp", False)),
         ({"method": "caufed-clip"}, ("caufed-clip", SIGLIP, True)),
         ({"method": "caufed-clip", "backbone": "wrn-40-2"}, ("caufed-clip", "wrn-40-2", False)),
-        ({"data": "images"}, ("fedcausal", SIGLIP, True)),
-        ({"data": "images", "preset": "paper"}, ("fedcausal", SIGLIP, True)),
+        ({"data": "images"}, ("fedcausal", DINOV2_SMALL, True)),
+        ({"data": "images", "preset": "paper"}, ("fedcausal", DINOV2_SMALL, True)),
         ({"data": "images", "frozen": False}, ("fedcausal", RESNET, False)),
         ({"data": "images", "backbone": RESNET}, ("fedcausal", RESNET, True)),
         ({"data": "x", "backbone": RESNET, "pretrained": False}, ("fedcausal", RESNET, False)),

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedcausal_app.common.names import name_key
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.models import RESNET, SIGLIP
+from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL, RESNET, SIGLIP
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten
 from fedcausal_app.settings.schema import (
@@ -59,7 +59,9 @@ class SiteProfile(Listing):
     micro_batch: int | None = Field(None, ge=1, description="Most images in memory at once.")
     encoders: Folders = Field((), description="Folders of pretrained weights, matched by hash.")
     accept: Accept = Field("installed", description="What may run here.")
-    downloads: Names = Field((SIGLIP, RESNET), description="Backbones that it may download.")
+    downloads: Names = Field(
+        (DINOV2_SMALL, DINOV2_BASE, SIGLIP, RESNET), description="Backbones that it may download."
+    )
     require: Modes = Field((), description="Refuse a run without these privacy modes.")
     max_epsilon: float | None = Field(None, gt=0, description="Refuse a larger or no budget.")
     state: Path = Field(Path("state"), description="Where private state is kept.")
