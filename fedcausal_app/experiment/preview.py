@@ -48,8 +48,7 @@ def write_preview(
 def _view_of(flags: Mapping[str, Any]) -> tuple[str, Preprocessing]:
     settings = given_settings(flags)
     is_default = settings.backbone == settings.method == "auto" and settings.frozen is None
-    is_default &= not (settings.descriptions or "prompt" in settings.given())
-    if not is_default or settings.preset or settings.data in shipped("card"):
+    if not is_default or settings.has_words or settings.preset or settings.data in shipped("card"):
         settings = resolve(flags)
     if settings.backbone == "auto" or (settings.backbone == DINOV2_SMALL and settings.image_size):
         name, view = DINOV2_SMALL, replace(DEFAULT_VIEW, size=settings.image_size or SMALL_SIZE)

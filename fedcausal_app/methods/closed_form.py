@@ -58,11 +58,13 @@ def solve(sums: Arrays, penalty: float = PENALTY, depths: int | None = None) -> 
 
     It reads only the first `depths`, if that is given, and has zeros for the others.
     """
-    heads = [ridge(select(sums, str(depth)), penalty) for depth in range(len(sums) // 2)]
-    read = depths or len(heads)
-    heads = [head * (depth < read) / read for depth, head in enumerate(heads)]
+    by_depth = [select(sums, str(depth)) for depth in range(len(sums) // 2)]
+    read = by_depth[:depths]
+    heads = [ridge(own, penalty) / len(read) for own in read]
+    weight = torch.cat([head[:, :-1] for head in heads], dim=1)
     bias = torch.stack([head[:, -1:] for head in heads]).sum(dim=0)
-    return torch.cat([*(head[:, :-1] for head in heads), bias], dim=1)
+    unread = sum(len(own["zy"]) - 1 for own in by_depth[len(read) :])
+    return torch.cat([pad(weight, (0, unread)), bias], dim=1)
 
 
 def ridge(sums: Arrays, penalty: float) -> Tensor:

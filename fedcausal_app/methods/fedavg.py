@@ -61,7 +61,7 @@ class FedAvg(Configurable):
                 f"tune={settings.tune} needs a pretrained backbone, such as "
                 f"hf:facebook/dinov2-small. {settings.backbone} has none: unset 'tune'."
             )
-        if settings.depths and (self.backbone_family == "clip" or settings.trained_part == "all"):
+        if settings.depths and not may_read_depths(type(self), settings):
             raise InputError(
                 "'depths' needs a frozen or tuned encoder, and a method that does not match its "
                 "features to text. Unset it."
@@ -285,3 +285,8 @@ class FedAvg(Configurable):
         default = "equal" if self.settings.balance == "cells" else self.weighting
         rule = default if self.settings.weighting == "auto" else self.settings.weighting
         return examples if rule == "examples" else 1
+
+
+def may_read_depths(method: type[FedAvg], settings: Settings) -> bool:
+    """Whether the encoder is frozen or tuned, and its features need not match a text tower's."""
+    return settings.trained_part != "all" and method.backbone_family != "clip"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.fedavg import may_read_depths
 from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL
 from fedcausal_app.planning.survey import Survey
 from fedcausal_app.settings import Settings
@@ -29,7 +30,6 @@ def for_hardware(survey: Survey) -> tuple[dict[str, Any], str]:
 def like_start(settings: Settings, start: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of `start-from`'s model, where the defaults would not fit its weights."""
     keys = ["backbone", "image-size"] if is_default(settings) else []
-    needs_text = registry.load(settings.algorithm).backbone_family == "clip"
-    if settings.trained_part != "all" and not needs_text:
+    if may_read_depths(registry.load(settings.algorithm), settings):
         keys.append("depths")
     return {key: start[key] for key in keys if key not in settings.given()}

@@ -29,13 +29,15 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
     """Decide what `asked` leaves open. Until the survey has all that this needs, it is a draft."""
     given, reasons = asked.given(), []
     settings = with_defaults(given)
+    encoder: dict[str, Any] = {}
     if survey.start:
-        given |= encoders.like_start(settings, survey.start)
+        encoder = encoders.like_start(settings, survey.start)
     elif survey.devices and encoder_is_open(settings):
         encoder, why = encoders.for_hardware(survey)
-        given |= encoder
         reasons.append(why)
-    settings = with_defaults(given)
+    if encoder:
+        given |= encoder
+        settings = with_defaults(given)
     if survey.encoder not in (None, settings.backbone):  # what it measured was of another
         survey = replace(survey, training_images=None, strengths=None)
     shown = approvable(settings)

@@ -179,10 +179,9 @@ def _with_backbone(values: Layer, method: "type[FedAvg]") -> Settings:
     wants_frozen = family != "trained" if frozen is None else frozen
     backbone = settings.backbone
     if backbone == "auto":
-        has_words = "prompt" in values or settings.descriptions  # which need a text tower
         if not (wants_frozen or settings.is_tuned):
             backbone = RESNET
-        elif (settings.is_tuned or method.chooses_tuning) and not has_words:
+        elif (settings.is_tuned or method.chooses_tuning) and not settings.has_words:
             backbone = DINOV2_SMALL
             values = values | {"image-size": settings.image_size or SMALL_SIZE}
         else:

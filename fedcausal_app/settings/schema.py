@@ -408,6 +408,11 @@ class ModelSettings(CommonSettings):
         return self.pretrained and ":" in self.backbone
 
     @property
+    def has_words(self) -> bool:
+        """Whether `prompt` or `descriptions` is set, which only a text tower can use."""
+        return bool(self.descriptions) or "prompt" in self.model_fields_set
+
+    @property
     def is_tuned(self) -> bool:
         """Whether a few weights train inside the frozen pretrained ones. `frozen` is then false."""
         return self.tune in ("lora", "last-blocks")

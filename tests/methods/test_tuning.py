@@ -138,14 +138,17 @@ def test_it_resumes_exactly_and_its_model_and_export_agree(on_clip, domains, tun
 
 
 def test_the_model_is_the_running_average_of_the_rounds(on_clip):
-    def last(rounds, part):
-        settings = {"tune": "lora", "lr_schedule": "constant"}
+    def last(rounds, part, average=True):
+        settings = {"tune": "lora", "lr_schedule": "constant", "fedcausal": {"average": average}}
         run = on_clip(method="fedcausal", **settings, **NAMED, rounds=rounds)
         stored = read_arrays(run.folder / f"checkpoint/round-{rounds:06}.safetensors")
         return np.concatenate([a.ravel() for _, a in sorted(select(stored, part).items())])
 
     expected = np.average([last(n, "memory/latest") for n in (1, 2, 3)], axis=0, weights=[2, 6, 12])
     np.testing.assert_allclose(last(3, "memory/average"), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        last(2, "memory/average", False), last(2, "memory/latest"), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("lr", "kept"), [(1e-9, 1), (1, 0)])

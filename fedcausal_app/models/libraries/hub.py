@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedcausal_app.common.events import assigned
 
-# The encoders that the package or its manual names, each at the commit that was measured.
+# The encoders that the package or its manual names, each at a fixed commit.
 _TESTED = {
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
