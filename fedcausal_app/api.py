@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import shlex
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedcausal_app.common.events import EventSink, emit, listening
-from fedcausal_app.errors import InputError
+from fedcausal_app.common.events import EventSink, emit, listening, tell
+from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.stored.files import check_not_input, free_path, user_path
 
 if TYPE_CHECKING:
@@ -276,18 +278,65 @@ def load(
 
 def evaluate(
     model: str | os.PathLike[str],
-    data: Any,
+    data: Any = None,
     device: str = "auto",
     adapt: bool | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
+    *,
+    by: str | Sequence[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    engine: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Score a model on labelled images, and return what `fedcausal evaluate --json` prints.
 
-    `data` is a `<class>/<image>` folder, a label file or a dataset. The rest are as for `load`.
+    Args:
+        data: A `<class>/<image>` folder, a label file or a dataset.
+        by: Columns of a label file, whose subgroups are scored too.
+        html: A file for a page that shows the errors as pictures. `overwrite` replaces it.
+        engine: A deployment, in place of `data`. Each of its sites then scores the model on its own
+            images, and `settings` may name `sites` and the timeouts. The rest are as for `load`.
     """
-    return load(model, device, adapt, backbone, trust_code, **settings).evaluate(data)
+    if engine:
+        if data is not None or by or html or adapt or backbone:
+            raise InputError(
+                "With --engine, each site scores its own images, and only counts leave. Leave out "
+                "the images, --by, --html, --adapt and --backbone, or use them at a site."
+            )
+        return _evaluate_at_sites(model, os.fspath(engine), settings)
+    if data is None:
+        raise InputError("Name labelled images to score the model on, or a deployment in --engine.")
+    page = free_path(html, overwrite, "--html") if html else None
+    loaded = load(model, device, adapt, backbone, trust_code, **settings)
+    if not page:
+        return loaded.evaluate(data, by or ())
+    from fedcausal_app.experiment.error_page import evaluate_with_page
+
+    return evaluate_with_page(loaded, data, by or (), page)
+
+
+def _evaluate_at_sites(
+    model: str | os.PathLike[str], engine: str, flags: dict[str, Any]
+) -> Evaluation:
+    from fedcausal_app.deployment.connection import find_connection
+    from fedcausal_app.settings import Settings
+    from fedcausal_app.settings.layers import gather
+    from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
+
+    if engine in LOCAL_ENGINES:
+        raise InputError(f"--engine {engine} has no sites. Give a deployment, or labelled images.")
+    given, valid = gather(flags), ["sites", "connect-timeout", "round-timeout"]
+    if strays := given.keys() - set(valid):
+        raise unknown("setting for --engine", min(strays), valid)
+    settings = Settings.from_flat(given | {"method": "fedavg", "data": AT_SITES})
+    connection, path = find_connection(engine), Path(os.path.abspath(user_path(model)))
+
+    from fedcausal_app.engines.remote import evaluate_remotely
+    from fedcausal_app.inference.scores import SiteEvaluations
+
+    return SiteEvaluations.of(evaluate_remotely(connection, path, settings, emit))
 
 
 def calibrate(
@@ -295,6 +344,7 @@ def calibrate(
     data: Any,
     out: str | os.PathLike[str],
     *,
+    shares: Mapping[str, float] | str | None = None,
     positive: str | None = None,
     sensitivity: float | None = None,
     confidence: float = 0.95,
@@ -305,11 +355,13 @@ def calibrate(
     trust_code: bool = False,
     **settings: Any,
 ) -> Model:
-    """Fit a copy of a model to a new site's labelled images, as `fedcausal calibrate` does.
+    """Fit a copy of a model to a new site's images, as `fedcausal calibrate` does.
 
     Args:
-        data: The site's images, as for `evaluate`. The model must not have trained on them.
+        data: The site's images, as for `evaluate`, but some or all may have no label. The model
+            must not have trained on them.
         out: A new folder for the copy.
+        shares: Each class's expected share of the site's images, such as `{"a": 0.9, "b": 0.1}`.
         positive: The class that `sensitivity` is about.
         sensitivity: The share of that class's images to find, at least.
         confidence: The probability with which that holds.
@@ -320,7 +372,7 @@ def calibrate(
 
     goals = Goals.parse(
         {"positive": positive, "sensitivity": sensitivity, "confidence": confidence}
-        | {"coverage": coverage, "seed": seed}
+        | {"coverage": coverage, "seed": seed, "shares": shares}
     )
     from fedcausal_app.inference.calibrated_model import check_out, write_calibrated
 
@@ -365,7 +417,49 @@ def serve(
     from fedcausal_app.inference.serving import server
 
     loader = partial(load, model, device, None, backbone, trust_code, **settings)
-    server.serve(loader, host, port, token or os.environ.get(server.TOKEN_VARIABLE))
+    server.serve(loader, host, port, token)
+
+
+def label(
+    model: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    count: int = 30,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    backbone: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
+) -> None:
+    """Serve a page for labelling until the process is interrupted, as `fedcausal label` does.
+
+    Args:
+        folder: A site's images.
+        out: The CSV file for the answers. One that an earlier call began is continued.
+        count: How many images are to get a label. The rest are as for `serve`.
+    """
+    from fedcausal_app.inference.serving import server
+
+    if not (images := user_path(folder)).is_dir():
+        raise InputError(f"There is no folder {folder}. Give the one with the site's images.")
+    if (file := user_path(out)).suffix.lower() != ".csv" or count < 1:
+        raise InputError("Give an --out that ends in .csv, and a --count of 1 or more.")
+    words = "fedcausal", "calibrate", os.fspath(model), os.fspath(out), "--out", "site-model"
+    pairs = [word for pair in settings.get("set") or () for word in ("--set", pair)]
+    command = shlex.join([*words, *pairs])
+
+    def create(token: str | None) -> Any:
+        from fedcausal_app.inference.labelling import Labelling
+        from fedcausal_app.inference.serving.label_routes import create_app
+
+        loaded = load(model, "cpu", False, backbone, trust_code, **settings)
+        labelling = Labelling(loaded, images, file, count)
+        tell("note", f"{labelling.labelled} of {count} are labelled. Afterwards: {command}")
+        return create_app(labelling, command, token)
+
+    server.listen(create, host, port, token)
 
 
 def export(

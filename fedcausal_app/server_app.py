@@ -16,6 +16,7 @@ from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resume import check_not_revoked, stored_settings
+from fedcausal_app.experiment.site_scores import score_at_sites
 from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.planning.presets import resolve, with_defaults
 from fedcausal_app.settings import Settings
@@ -35,6 +36,10 @@ def main(grid: Grid, context: Context) -> None:
         if order.get("census"):
             with listening(report):
                 found = take_census(Settings.from_flat(order["settings"]), grid)
+            return report({"event": "counted", "found": found})
+        if model := order.get("evaluate"):
+            with listening(report):
+                found = score_at_sites(Path(model), Settings.from_flat(order["settings"]), grid)
             return report({"event": "counted", "found": found})
         if folder := config.pop("resume", ""):
             changes = order.get("changes") or gather(config)

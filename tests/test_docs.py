@@ -20,18 +20,22 @@ import typer
 from served import serving
 from support import ROOT
 
+import fedcausal_app
 from fedcausal_app.cli import app, main
 from fedcausal_app.cli.catalogue import TOPICS
+from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.settings.files import shipped
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+CELLS = {"lymphocyte": "one", "monocyte": "two", "neutrophil": "zero"}
 LABS = {"blue": "north", "grey": "west", "yellow": "east"}
 
 # Why a command is only checked against the real flags and settings here.
 DEPLOYED = "it needs a live federation, which tests/deployment/ has"
 REAL_DATA = "it needs real data and encoders, and takes hours"
 SERVED = "a test below runs it in a process of its own"
+LABELLED = "a person answers its page, so it runs in a process of its own"
 
 COUNTS = "east north west one 20 20 20 two 20 20 20 zero 20 20 20"
 GOOD = r"([789]\d|100)(\.\d)?\b%?"  # a score of 70% or more
@@ -45,13 +49,15 @@ EXPECTED = {
     "tutorial": [
         ("inspect", rf"{COUNTS}.* cells\.html"),
         ("run", rf"tune=head.* interventions=\w.* test north {GOOD}.* Next: fedcausal predict"),
-        ("evaluate", rf"north-test {GOOD}.* Sensitivity.* two {GOOD}"),
-        ("calibrate", "60 labelled images.* at least 90% of its sets"),
-        ("evaluate", rf"north-test {GOOD}.* of the sets hold the true class"),
+        ("evaluate", rf"north-test {GOOD}.* Sensitivity.* two {GOOD}.* Wrote north-errors"),
+        ("--shares", "on 60 unlabelled images.* as the given shares say"),
+        ("label", LABELLED),
+        ("calibrate", r"30 labelled and 30 unlabelled images.* went from \d+% to \d+%"),
+        ("evaluate", rf"north-test {GOOD}"),
         ("predict", "60 rows"),
         ("monitor", "60 images show no drift"),
-        ("update", rf"3 sites, 144 training images.* source validation {GOOD}"),
         ("serve", SERVED),
+        ("update", rf"3 sites, 144 training images.* source validation {GOOD}"),
     ],
     "data": [
         ("inspect cells ", COUNTS),
@@ -75,9 +81,12 @@ EXPECTED = {
     "models": [
         ("predict", r"unfamiliar,label_2,confidence_2 incoming/.* one\.png,two,0\.\d+,,"),
         ("evaluate", r'"accuracy": (0\.[789]|1).* "count": 60.* "sensitivity_interval".* "ppv"'),
+        ("--by", rf"By scanner.* new {GOOD}.* old {GOOD}.* Wrote errors\.html"),
+        ("label", SERVED),
+        ("--shares", "on 60 unlabelled images"),
         ("calibrate", "95% confidence.* at least 80%.* 14 held-out positives"),
         ("monitor", r'"drift": false, "distance": 0\.0.* "p_value"'),
-        ("model.predict", r"^two \(.*'two',.*\) \[\('two', 0\.\d+\), .*\] \[0\.\d+, [\d.]+\]$"),
+        ("model.predict", r"^two False \[\('two', 0\.\d+\), .*\] \[0\.\d+, [\d.]+\]$"),
         ("export", r"Wrote model\.onnx"),
         ("onnxruntime", "^two$"),
         ("serve", SERVED),
@@ -97,6 +106,7 @@ EXPECTED = {
         ("run", DEPLOYED),
         ("status", DEPLOYED),
         ("site models", "no model yet"),
+        ("evaluate", DEPLOYED),
         ("keygen", r"site\.key\.pub"),
         ("deploy add", r"federation/sites/south .* its own site\.key"),
         ("revoke", "Revoked south"),
@@ -130,7 +140,9 @@ EXPECTED = {
 
 def examples_of(page):
     """The page's `fedcausal` commands and Python programs in order, and the files that it shows."""
-    text = PAGES[page].read_text().replace("\\\n", " ").replace("monocyte", "two")
+    text = PAGES[page].read_text().replace("\\\n", " ")
+    for cell, digit in CELLS.items():
+        text = text.replace(cell, digit)
     examples, files = [], {}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if named := re.match(r"# (\w+\.(py|yaml))\n", block):
@@ -179,9 +191,23 @@ def check_page(page, encoder):
         assert text in example
         if pattern in (DEPLOYED, REAL_DATA, SERVED):
             check_flags_and_settings(words_of(example))
+        elif pattern == LABELLED:
+            answer_page(words_of(example))
         else:
             output = output_of(example, encoder)
             assert re.search(pattern, output), f"{example}\n{output}"
+
+
+def answer_page(words):
+    """Give `label` the true class of each image that it shows."""
+    paths = sorted(Path("north-test").glob("*/*"))
+    images = fedcausal_app.load(words[1]).read(paths)
+    truths = {picture_url(image.pixels): image.path.parent.name for image in images}
+    with serving(*words, "--port", "0") as address, httpx.Client(trust_env=False) as client:
+        state = client.get(f"http://{address}/state").json()
+        while state["picture"]:
+            answer = {"step": state["step"], "label": truths[state["picture"]]}
+            state = client.post(f"http://{address}/answer", json=answer).json()
 
 
 def command_of(words):
@@ -216,9 +242,15 @@ def follow_tutorial(tmp_path_factory, domains, encoder):
         with chdir(tmp_path_factory.mktemp("tutorial")):
             for domain, lab in LABS.items():
                 shutil.copytree(domains / domain, f"cells/{lab}")
-            for folder in ("north-labelled", "north-test", "incoming"):
+            for folder in ("north-labelled", "north-test"):
                 shutil.copytree("cells/north", folder)
-            shutil.copy("incoming/two/00.png", "one.png")
+            Path("incoming").mkdir()
+            rows = ["path,label,scanner"]
+            for n, path in enumerate(sorted(Path("north-labelled").glob("*/*"))):
+                shutil.copy(path, f"incoming/{n}.png")
+                rows.append(f"{path},{path.parent.name},{'old' if n % 2 else 'new'}")
+            Path("north.csv").write_text("\n".join(rows))
+            shutil.copy("north-test/two/00.png", "one.png")
             paths = sorted(Path("cells").glob("*/*/*.png"))
             rows = [f"{p},{p.parent.name},{p.parts[1]},d{n // 2}" for n, p in enumerate(paths)]
             Path("cells.csv").write_text("\n".join(["path,label,lab,donor", *rows]))
@@ -238,7 +270,7 @@ def test_examples_give_what_they_should(page, follow_tutorial, encoder):
 
 
 def test_the_tutorial_ends_with_a_served_calibrated_model(follow_tutorial):
-    folder, serve = follow_tutorial(), examples_of("tutorial")[0][-1]
+    folder, serve = follow_tutorial(), examples_of("tutorial")[0][-2]
     assert "<img" in (folder / "cells.html").read_text()
     assert "north" in (folder / "runs/cells/report.html").read_text()
     curl = rf"{serve}\ncurl --data-binary @(\S+) http://127.0.0.1:8000(\S+)"
@@ -247,7 +279,7 @@ def test_the_tutorial_ends_with_a_served_calibrated_model(follow_tutorial):
         content = (folder / image).read_bytes()
         answer = httpx.post(f"http://{address}{route}", content=content, trust_env=False).json()
     assert answer["label"] == "two"
-    assert "two" in answer["set"]
+    assert answer["doubt"] is None
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,4 +1,4 @@
-"""The commands on a saved model: predict, evaluate, calibrate, monitor, serve, export, report."""
+"""The commands on a saved model, such as predict, evaluate, calibrate and serve."""
 
 from __future__ import annotations
 
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or a model's.")]
 Images = Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")]
-LabelledImages = Annotated[Path, typer.Argument(help="A <class>/<image> folder, or a label file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 DeviceName = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 Adapt = Annotated[
@@ -44,6 +43,11 @@ MovedEncoder = Annotated[
     str | None, typer.Option(metavar="NAME", help="The frozen encoder, if its folder has moved.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --out.")]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any other needs a token.")]
+Port = Annotated[int, typer.Option(metavar="N", help="0 takes a free one.")]
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the token. Or set FEDCAUSAL_TOKEN.")
+]
 Reading = Annotated[
     list[str] | None,
     flag(
@@ -113,8 +117,19 @@ def export(
 
 
 def evaluate(
+    context: typer.Context,
     model: ModelPath,
-    folder: LabelledImages,
+    folder: Annotated[
+        Path | None, typer.Argument(help="A <class>/<image> folder, or a label file.")
+    ] = None,
+    engine: Annotated[
+        str | None, flag("NAME", "A deployment, whose sites score the model.")
+    ] = None,
+    by: Annotated[
+        list[str] | None, flag("COLUMN", "Score each subgroup of the label file; repeatable.")
+    ] = None,
+    html: Annotated[str | None, flag("FILE", "Write a page with the errors as pictures.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --html.")] = False,
     as_json: AsJson = False,
     device: DeviceName = "auto",
     adapt: Adapt = None,
@@ -122,24 +137,53 @@ def evaluate(
     trust_code: TrustCode = False,
     pairs: Reading = None,
 ) -> None:
-    """Score a model on labelled images, class by class."""
-    if not user_path(folder).exists():
+    """Score a model on labelled images, or at a deployment's sites, class by class."""
+    if folder and not user_path(folder).exists():
         raise InputError(
             f"There is no folder {folder}. Give a <class>/<image> folder or a label file."
         )
+    given = keywords(context)
+    del given["as_json"]
     with listening(_tell_event):
-        scores = api.evaluate(model, folder, device, adapt, backbone, trust_code, set=pairs)
+        scores = api.evaluate(data=given.pop("folder"), **given)
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
-        _show(scores.grids(folder.resolve().name), scores.sentences())
+        _show(scores.grids(folder.resolve().name if folder else ""), scores.sentences())
+    if html:
+        _remark(f"Wrote {html}")
+
+
+def label(
+    context: typer.Context,
+    model: ModelPath,
+    folder: Annotated[Path, typer.Argument(help="The site's images.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Gets each answer at once.")],
+    count: Annotated[int, typer.Option(min=1, metavar="N", help="How many to label.")] = 30,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    token_file: TokenFile = None,
+    backbone: MovedEncoder = None,
+    trust_code: TrustCode = False,
+    pairs: Reading = None,
+) -> None:
+    """Label some random images on a page, for `calibrate`."""
+    given = keywords(context)
+    token = _token_in(user_path(file)) if (file := given.pop("token_file")) else None
+    with listening(_tell_event):
+        api.label(token=token, **given)
 
 
 def calibrate(
     context: typer.Context,
     model: ModelPath,
-    folder: LabelledImages,
+    folder: Annotated[
+        Path, typer.Argument(help="The site's images, with labels or not, or `label`'s file.")
+    ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="The new model's folder.")],
+    shares: Annotated[
+        str | None, flag("CLASS=SHARE,...", "How common each class is here: a=0.9,b=0.1.")
+    ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="CLASS", help="The class that must not be missed.")
     ] = None,
@@ -158,7 +202,7 @@ def calibrate(
     trust_code: TrustCode = False,
     pairs: Reading = None,
 ) -> None:
-    """Fit a copy of a model to about 100 labelled images of a new site."""
+    """Fit a copy of a model to a new site's images, with its class shares or a few labels."""
     _check_exist([folder])
     given = keywords(context)
     with _with_progress():
@@ -187,13 +231,9 @@ def monitor(
 
 def serve(
     model: ModelPath,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any other needs a token.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", help="0 takes a free one.")] = 8000,
-    token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Holds the token. Or set FEDCAUSAL_TOKEN.")
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    token_file: TokenFile = None,
     device: DeviceName = "auto",
     backbone: MovedEncoder = None,
     trust_code: TrustCode = False,

@@ -87,6 +87,13 @@ def is_guessing(counts: Floats, hits: Floats) -> bool:
     return bool(np.mean(hits[present] / counts[present]) <= chance + _Z_ONE_SIDED * deviation)
 
 
+def only_guesses(group: Mapping[str, Any] | None) -> bool:
+    """`is_guessing` for the analysis of some images. Not if there is none, or it is all hidden."""
+    if not group or not sum(group["counts"]):
+        return False
+    return is_guessing(np.array(group["counts"]), np.array(group["hits"]))
+
+
 def find_mixed_up(logs: Floats, labels: Indices, least: int) -> list[int]:
     """The classes whose labels look swapped, or all if the whole score is far under chance.
 

@@ -37,6 +37,19 @@ def run_remotely(
 
 def count_remotely(connection: Connection, settings: Settings, report: EventSink) -> dict[str, Any]:
     """Submit a run that only calls the roll, and return the sites' class counts."""
+    return _ask_sites(connection, settings, {"census": True}, report)
+
+
+def evaluate_remotely(
+    connection: Connection, model: Path, settings: Settings, report: EventSink
+) -> dict[str, Any]:
+    """Submit a run that only scores a model on the server's disk, and return the sites' scores."""
+    return _ask_sites(connection, settings, {"evaluate": str(model)}, report)
+
+
+def _ask_sites(
+    connection: Connection, settings: Settings, order: dict[str, Any], report: EventSink
+) -> dict[str, Any]:
     events: list[Event] = []
 
     def keep(event: Event) -> None:
@@ -44,10 +57,8 @@ def count_remotely(connection: Connection, settings: Settings, report: EventSink
         report(event)
 
     with controlling(connection) as control:
-        order = json.dumps(
-            {"settings": _with_members(settings, connection, control).given(), "census": True}
-        )
-        _submit(control, connection, settings.algorithm, {"order": order}, keep)
+        order = order | {"settings": _with_members(settings, connection, control).given()}
+        _submit(control, connection, settings.algorithm, {"order": json.dumps(order)}, keep)
     return dict(events[-1]["found"])
 
 
@@ -100,7 +111,7 @@ def _submit(
     with scratch_folder() as scratch:
         write_app(scratch / "app", method, config)
         run = control.start(scratch / "app", connection.federation)
-    text = f"Submitted as Flower's run {run}. Its folder lies on the server."
+    text = f"Submitted as Flower's run {run}. Any folder of it lies on the server."
     report({"event": "note", "text": text})
     other_lines: deque[str] = deque(maxlen=40)
     try:

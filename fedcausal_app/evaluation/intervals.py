@@ -61,15 +61,16 @@ def proportion(is_right: NDArray[np.bool_], units: Indices) -> Estimate:
 
 
 def class_rates(
-    predicted: Indices, labels: Indices, units: Indices, classes: Sequence[str]
+    predicted: Indices, labels: Indices, units: Indices, classes: Sequence[str], least: int = 1
 ) -> dict[str, dict[str, Any]]:
-    """Each class's `RATES` against the rest, with intervals. One without any case is `None`."""
+    """Each class's `RATES` against the rest, with intervals. Under `least` cases, all is `None`."""
     by_class: dict[str, dict[str, Any]] = {}
     for number, name in enumerate(classes):
         is_it, is_said = labels == number, predicted == number
-        by_class[name] = {"count": int(is_it.sum())}
+        by_class[name] = {"count": None if 0 < is_it.sum() < least else int(is_it.sum())}
         for key, among in zip(RATES, (is_it, ~is_it, is_said, ~is_said), strict=True):
-            rate = proportion((is_it == is_said)[among], units[among]) if among.any() else None
+            is_shown = among.sum() >= least
+            rate = proportion((is_it == is_said)[among], units[among]) if is_shown else None
             by_class[name] |= {key: rate and rate.value, f"{key}_interval": rate and list(rate[1:])}
     return by_class
 

@@ -18,13 +18,14 @@ from fedcausal_app.experiment.resume import as_planned, check_resumable
 from fedcausal_app.experiment.stages import train_and_test
 from fedcausal_app.experiment.start_from import check_unseen, inherit_images, read_warm_start
 from fedcausal_app.experiment.zero_shot_baseline import score_zero_shot
+from fedcausal_app.inference.track_record import scores_of_run, write_scores
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.privacy.budget import LEDGER
 from fedcausal_app.server.federation import Federation
 from fedcausal_app.server.history import History
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import OWN
-from fedcausal_app.stored.files import atomic, write_json
+from fedcausal_app.stored.files import atomic, read_json, write_json
 from fedcausal_app.stored.result import RunResult
 from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
@@ -202,6 +203,8 @@ def _finish_run(
         with atomic(folder.path / "model" / "README.md") as scratch:
             card = model_card(cast(RunResult, result), federation.class_counts)
             scratch.write_text(card, encoding="utf-8")
+        analysis = read_json(folder.path / "analysis.json")
+        write_scores(folder.path / "model", scores_of_run(cast(RunResult, result), analysis))
     return result
 
 

@@ -11,7 +11,7 @@ from fedcausal_app.common.hardware import GPU_FLAG, choose_device, gpu_fault
 from fedcausal_app.common.names import counted, name_key, some_of, with_example
 from fedcausal_app.datasets.checks.classes import describe_confounding, find_confounding
 from fedcausal_app.datasets.splits.sites import SIMULATION_ONLY
-from fedcausal_app.diagnostics.predictions import is_guessing
+from fedcausal_app.diagnostics.predictions import only_guesses
 from fedcausal_app.evaluation.tables import describe_backbone
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.prompts import described
@@ -162,10 +162,10 @@ def warnings_of_model(
     for name, group in groups.items():
         if not group or not sum(group["counts"]):
             continue
-        counts, hits, claimed = (np.array(group[key]) for key in ("counts", "hits", "claimed"))
+        counts, claimed = np.array(group["counts"]), np.array(group["claimed"])
         if missed := list(compress(federation.classes, (counts > 0) & (claimed == 0))):
             ignored[some_of(map(repr, missed))].append(name)
-        if is_guessing(counts, hits):
+        if only_guesses(group):
             guessing.append(name)
     model = f"The kept model of {settings.method}"
     model += f" at {settings.alone} alone" if settings.alone else ""

@@ -24,9 +24,10 @@ from fedcausal_app.evaluation.runs import FinishedRun, StoredRun, read_failure, 
 from fedcausal_app.evaluation.tables import describe_backbone, describe_kept, percent
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.track_record import score_of, write_scores
 from fedcausal_app.report import findings
 from fedcausal_app.report.comparison import comparison_page
-from fedcausal_app.report.page import Fact, Page, Section, is_report, write_page
+from fedcausal_app.report.page import Fact, Page, Section, Verdict, is_report, write_page
 from fedcausal_app.report.run import (
     describe_interval,
     facts_of,
@@ -34,6 +35,7 @@ from fedcausal_app.report.run import (
     scores_section,
     training_section,
 )
+from fedcausal_app.report.verdict import describe_errors, verdict_of, verdict_of_unfinished
 from fedcausal_app.settings.schema import AT_SITES, Settings
 from fedcausal_app.settings.trust import UntrustedCodeError, check_code_of
 from fedcausal_app.stored.files import damaged, write_json
@@ -92,6 +94,8 @@ def report_at_site(folder: Path, data: SiteData, settings: Settings) -> None:
         # Under differential privacy a source's validation images train too.
         kind = "test" if name != "validation" else "training" if settings.dp else name
         write_json(folder / "scores.json", {"images": kind, "scores": analysis["scores"]})
+        where = f"on this site's {kind} images"
+        write_scores(model.folder, [score_of(where, analysis["scores"], analysis)])
         page = _site_page(
             model, f"this site's {kind} images", split, analysis, settings.report_images
         )
@@ -131,12 +135,13 @@ def _run_page(
     if not isinstance(run, FinishedRun):
         failure = read_failure(run.folder)
         page.facts = progress_facts(run, bool(failure))
+        page.verdict = verdict_of_unfinished(run, bool(failure))
         page.warnings = list(filter(None, [failure, *warnings_of_faults(run.records)]))
         page.sections = [training_section(run), images]
         return page
 
     page.facts, page.warnings = facts_of(run, baseline), run.result["warnings"]
-    groups = findings.groups_of(run.analysis)
+    page.verdict, groups = verdict_of(run), findings.groups_of(run.analysis)
     if "alone" in run.result:
         images.note = "Each site's run lies in alone/, and fedcausal report gives it its own page."
     elif settings.sites or settings.data == AT_SITES or settings.is_private:
@@ -202,7 +207,8 @@ def _site_page(
     summary = f"{counted(len(split), 'image')}."
     if not model.seen_folder:
         summary += " If the model trained on any of them, it scores too high."
-    return Page(f"The model on {name}", summary, [fact], model.skipped, sections)
+    verdict = Verdict(list(describe_errors(f"On {name}", analysis, model.classes)))
+    return Page(f"The model on {name}", summary, [fact], model.skipped, sections, verdict)
 
 
 def _images_section(model: Model, name: str, split: Split) -> Section:

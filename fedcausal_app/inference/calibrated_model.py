@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.arrays import Arrays, sha256
+from fedcausal_app.common.names import set_flag
 from fedcausal_app.common.windows import Scale, choose_scale, measure_scale
 from fedcausal_app.datasets.checks.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.goals import Goals
+from fedcausal_app.inference.labelled_images import list_partly_labelled
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.model_spec import ReaderSpec
 from fedcausal_app.inference.recalibration import (
@@ -23,6 +25,7 @@ from fedcausal_app.inference.recalibration import (
     fit_site,
 )
 from fedcausal_app.inference.site_fit import SiteFit
+from fedcausal_app.inference.track_record import SCORES
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
 from fedcausal_app.stored.arrays import write_arrays
 from fedcausal_app.stored.files import atomic, make_private_folder
@@ -43,13 +46,20 @@ def check_out(out: Path, model: Path) -> None:
 
 
 def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
-    """Fit the model to labelled images, and write the result as a new model."""
-    positive, listed = goals.positive_among(model.classes), model.list_labelled(data)
-    check_count(len(listed.records))
+    """Fit the model to a site's images, and write the result as a new model."""
+    positive, shares = goals.positive_among(model.classes), goals.shares_of(model.classes)
+    listed = list_partly_labelled(data, model.settings, model.classes, shares is None)
+    labelled = sum(bool(record.label) for record in listed.records)
+    check_count(labelled, len(listed.records) - labelled)
     # This calibration replaces an earlier one, and so does the site's scale of deep images.
     model.network.refit, model.reader = None, replace(model.reader, pinned=None, measures=True)
     files = model.identify(listed).to_calibrate(may_drop=model.settings.duplicates == "drop")
     assign_roles(files.labels, files.units, goals, positive)  # refuses too few before encoding any
+    if len(set(files.units)) == 1:
+        raise InputError(
+            "These images are all of one patient, or copies of one picture. If anonymising gave "
+            f"all patients one id, add {set_flag('group-pattern', 'none')}."
+        )
     scale = choose_scale(measure_scale(files.limits), model.reader.known) if files.limits else None
     model.reader = replace(model.reader, pinned=scale)
 
@@ -64,7 +74,9 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         _copy_weights_and_code(model.folder, folder)
         if familiar:
             write_arrays(folder / "familiar.safetensors", familiar)
-        changes = _as_it_read(model, scale, familiar) | model_files.write_site_fit(folder, site)
+        changes = _as_it_read(model, site, scale, familiar) | model_files.write_site_fit(
+            folder, site
+        )
         model_files.write_description(folder, model.spec.model_copy(update=changes))
         with atomic(folder / "README.md") as card:
             card.write_text(_card(model.folder / "README.md", site), encoding="utf-8")
@@ -74,16 +86,17 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
 
 
 def _copy_weights_and_code(old: Path, new: Path) -> None:
-    for file in (old / "model.safetensors", *old.rglob("*.py")):
+    for file in (old / "model.safetensors", *old.glob(SCORES), *old.rglob("*.py")):
         with atomic(new / file.relative_to(old)) as scratch:
             shutil.copyfile(file, scratch)
 
 
-def _as_it_read(model: Model, scale: Scale | None, familiar: Arrays) -> dict[str, Any]:
+def _as_it_read(
+    model: Model, site: SiteFit, scale: Scale | None, familiar: Arrays
+) -> dict[str, Any]:
     """The promises hold only for images that are read and encoded as these were."""
-    skipped = [
-        text for text in model.skipped if not text.startswith((NOT_CALIBRATED, NO_UNFAMILIAR_FLAG))
-    ]
+    mended = (NO_UNFAMILIAR_FLAG, NOT_CALIBRATED) if site.summary.images else NO_UNFAMILIAR_FLAG
+    skipped = [text for text in model.skipped if not text.startswith(mended)]
     if not familiar:
         skipped.append(f"{NO_UNFAMILIAR_FLAG}: it was calibrated on too few.")
     return {

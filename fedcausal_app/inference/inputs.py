@@ -43,9 +43,13 @@ class Read(NamedTuple):
     ids: tuple[str, ...] = ()  # as in `Picture`
     digest: str = ""  # of the pixels, by which copies are known
     is_blank: bool = False
+    flaw: str = ""  # why no model could tell anything from it, as a sentence
 
 
 _BLANK = 4  # levels, between which all of a blank image's pixels lie
+_LEAST_SIDE = 8  # pixels
+# Noise varies by more levels than this, and its neighbouring pixels correlate less than this.
+_NOISE_DEVIATION, _NOISE_CORRELATION = 30, 0.2
 _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the scale is measured
 
 
@@ -72,9 +76,23 @@ def read_each(
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
         is_blank = bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK)
-        yield Read(path, pixels, None, picture.ids, digest, is_blank)
+        yield Read(path, pixels, None, picture.ids, digest, is_blank, _flaw_of(image, is_blank))
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
+
+
+def _flaw_of(image: Image.Image, is_blank: bool) -> str:
+    if min(image.size) < _LEAST_SIDE:
+        return f"This image has only {image.width} × {image.height} pixels."
+    if is_blank:
+        return "This image is blank."
+    some = image.resize((image.width, min(image.height, 32)), Image.Resampling.NEAREST)
+    rows = np.asarray(some, np.float32)
+    variance = rows.var(axis=(0, 1)).mean()
+    if variance < _NOISE_DEVIATION**2 or image.width < 2 * _LEAST_SIDE:
+        return ""
+    correlation = 1 - np.square(np.diff(rows, axis=1)).mean() / (2 * variance)
+    return "This image is noise." if abs(correlation) < _NOISE_CORRELATION else ""
 
 
 def _load(reader: Reader, source: ImageSource) -> Picture:

@@ -1,6 +1,7 @@
 """A site's labelled images: which may score or calibrate a model, and the model's outputs."""
 
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from fedcausal_app.datasets.groups import Groups, join_by_group, with_dicom_grou
 from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
 from fedcausal_app.datasets.images.picture import LOCALIZER
 from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError, hash_of_picture
+from fedcausal_app.datasets.listing.partly_labelled import read_partly_labelled
 from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.listing.user_data import read_user_data
 from fedcausal_app.datasets.records import Collection, Record, part_of
@@ -27,7 +29,14 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import LogProbabilities
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.stored.files import user_path
+from fedcausal_app.stored.files import as_text, user_path
+
+NO_LABEL = -1
+MOST_UNLABELLED = 1000  # more would take longer, and gain little
+
+
+class AllTrainedError(InputError):
+    """No image is left on which a model could be scored honestly."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class LabelledFiles:
         """Those that the run never used, as in its own tests. At a source, those that validated."""
         how = self.seen.min()
         if how == TRAINED:
-            raise InputError(
+            raise AllTrainedError(
                 f"The model trained on all {len(self):,} of these images, or on their copies or "
                 "patients, so no score would be honest. Give other images."
             )
@@ -62,14 +71,18 @@ class LabelledFiles:
         return kept
 
     def to_calibrate(self, may_drop: bool) -> Self:
-        """Those that did not train. Unless it `may_drop` the others, they are an error."""
-        if len(trained := self.paths[self.seen == TRAINED]) and not may_drop:
+        """Those that did not train. Unless it `may_drop` them, labelled others are an error."""
+        trained = self.paths[(self.seen == TRAINED) & (self.labels != NO_LABEL)]
+        if len(trained) and not may_drop:
             raise InputError(
                 f"The model trained on {len(trained):,} of these {len(self):,} images, or on their "
                 f"copies or patients, such as {trained[0]}. No promise would hold. Label other "
                 f"images, or leave these out with {set_flag('duplicates', 'drop')}."
             )
-        return self._take(self.seen != TRAINED)
+        kept = self._take(self.seen != TRAINED)
+        if kept.left_out:
+            tell("note", f"Left out {counted(kept.left_out, 'image')} that the model trained on.")
+        return kept
 
     def _take(self, rows: NDArray[np.bool_]) -> Self:
         columns = {name: getattr(self, name)[rows] for name in ("paths", "labels", "units", "seen")}
@@ -90,6 +103,11 @@ class LabelledOutputs:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def has_label(self) -> NDArray[np.bool_]:
+        """Whether each image has one. Only `calibrate` takes those without."""
+        return np.not_equal(self.labels, NO_LABEL)
+
     def take(self, rows: Indices | NDArray[np.bool_]) -> Self:
         """Some of the images."""
         names = ("log_probabilities", "features", "labels", "units")
@@ -104,12 +122,34 @@ def one_of_each(units: Indices, rng: np.random.Generator) -> Indices:
 
 def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Collection:
     """List a `<class>/<image>` folder, a label file or a dataset, less its training part."""
+    path, settings = _locate(data, settings)
+    return _checked(read_user_data(path, settings, has_domains=False), path, classes)
+
+
+def list_partly_labelled(
+    data: Any, settings: Settings, classes: Sequence[str], expects_labels: bool
+) -> Collection:
+    """`list_labelled`, and a sample of the images without a label."""
+    escaped = {as_text(name): name for name in classes if as_text(name) != name}  # by `label`
+    settings = settings.model_copy(update={"labels": escaped | settings.labels})
+    path, settings = _locate(data, settings)
+    listed = _checked(read_partly_labelled(path, settings, classes, expects_labels), path, classes)
+    unlabelled = [record for record in listed.records if not record.label]
+    sample = random.Random(0).sample(unlabelled, min(len(unlabelled), MOST_UNLABELLED))
+    listed.records = [record for record in listed.records if record.label] + sample
+    return listed
+
+
+def _locate(data: Any, settings: Settings) -> tuple[Path, Settings]:
     path = user_path(data) if isinstance(data, str | os.PathLike) else export_dataset(data)
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Check the path.")
-    settings = with_absolute_paths(settings.model_copy(update={"data": str(path)}))
-    listed = read_user_data(path, settings, has_domains=False)
-    if fault := unknown_labels(str(path), (record.label for record in listed.records), classes):
+    return path, with_absolute_paths(settings.model_copy(update={"data": str(path)}))
+
+
+def _checked(listed: Collection, path: Path, classes: Sequence[str]) -> Collection:
+    labels = filter(None, (record.label for record in listed.records))
+    if fault := unknown_labels(str(path), labels, classes):
         raise fault
     others = [record for record in listed.records if part_of(record.part) != "train"]
     if 0 < (training := len(listed.records) - len(others)) < len(listed.records):
@@ -154,7 +194,7 @@ def identify(
         limits += filter(None, [reader.limits(picture)])
     _check_readable(listed.records, records, skipped, settings)
 
-    number = {name_key(name): index for index, name in enumerate(classes)}
+    number = {name_key(name): index for index, name in enumerate(classes)} | {"": NO_LABEL}
     labels = np.array([number[name_key(record.label)] for record in records], np.int64)
     if settings.has_groups:
         records, notes, warnings = with_dicom_groups(records, ids)
@@ -170,8 +210,8 @@ def identify(
 def _check_readable(
     listed: list[Record], readable: list[Record], skipped: dict[str, str], settings: Settings
 ) -> None:
-    check_readable("the labelled images", len(readable), skipped, settings)
-    known = {name_key(record.label) for record in readable}
+    check_readable("the given images", len(readable), skipped, settings)
+    known = {"", *(name_key(record.label) for record in readable)}
     if lost := next((record for record in listed if name_key(record.label) not in known), None):
         reason = skipped.get(str(lost.image), LOCALIZER)
         raise lost_class("this site", lost.label, f"{lost.image} ({reason})")

@@ -29,6 +29,7 @@ from fedcausal_app.inference.labelled_images import (
     list_labelled,
 )
 from fedcausal_app.inference.scores import Evaluation, evaluation_of
+from fedcausal_app.inference.subgroups import subgroups_of
 from fedcausal_app.models import is_published
 from fedcausal_app.models.adaptation import describe_adaptation
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
@@ -36,6 +37,7 @@ from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
 from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.seeding import seeded
+from fedcausal_app.privacy.policy import LEAST_IMAGES
 from fedcausal_app.settings.layers import absolute_backbone, reading_settings
 from fedcausal_app.settings.trust import import_stored
 from fedcausal_app.stored.files import damaged, user_path
@@ -255,14 +257,41 @@ class Model:
         """Whether its predictions have an `outlier_score`."""
         return type(self.network).outlier_scores is not Classifier.outlier_scores
 
-    def evaluate(self, folder: Any) -> Evaluation:
-        """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target."""
-        files = self.identify(self.list_labelled(folder)).to_score()
-        images = self.examine_labelled(files, with_features=False)
-        evaluation = evaluation_of(images, self.classes, self.calibration, self.decision)
+    def evaluate(self, folder: Any, by: str | Iterable[str] = ()) -> Evaluation:
+        """Score a `<class>/<image>` folder, a label file or a dataset, as a run scores a target.
+
+        `by` names columns of a label file, whose subgroups are scored too.
+        """
+        return self.score_labelled(folder, by)[0]
+
+    def score_labelled(
+        self, folder: Any, by: str | Iterable[str] = (), with_features: bool = False
+    ) -> tuple[Evaluation, LabelledFiles, LabelledOutputs]:
+        """`evaluate`'s result, with the files that it scored and the model's outputs for them."""
+        listed = self.list_labelled(folder)
+        columns = {
+            name: subgroups_of(listed, name) for name in ([by] if isinstance(by, str) else by)
+        }
+        files = self.identify(listed).to_score()
+        images = self.examine_labelled(files, with_features)
+        evaluation = self.score(images)
         ignored = [word for word, name in self.settings.labels.items() if name == IGNORE]
         evaluation.update(skipped=files.skipped, unknown_classes=ignored, left_out=files.left_out)
-        return evaluation
+        for column, (of_image, names) in columns.items():
+            subgroups = np.array([of_image.get(path) for path in files.paths], object)
+            parts = {name: images.take(subgroups == name) for name in names}
+            evaluation.setdefault("by", {})[column] = {
+                name: self.score(part, LEAST_IMAGES)
+                if len(part) >= LEAST_IMAGES
+                else {"hidden": True}
+                for name, part in parts.items()
+                if len(part)
+            }
+        return evaluation, files, images
+
+    def score(self, images: LabelledOutputs, least: int = 1) -> Evaluation:
+        """Score these outputs of the model. Counts and rates of under `least` images are hidden."""
+        return evaluation_of(images, self.classes, self.calibration, self.decision, least)
 
     def list_labelled(self, folder: Any) -> Collection:
         """The labelled files of a folder, a label file or a dataset. None is read yet."""

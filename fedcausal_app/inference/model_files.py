@@ -90,8 +90,13 @@ def _head_of(method: FedAvg, plan: Plan, classes: Sequence[str]) -> HeadSpec:
 
 def write_description(folder: Path, spec: ModelSpec) -> None:
     """Write `model.json`, with its checksum."""
+    write_json(folder / "model.json", description_of(spec))
+
+
+def description_of(spec: ModelSpec) -> dict[str, Any]:
+    """The content of `model.json`."""
     content = {"format": MODEL_FORMAT, **spec.model_dump(mode="json")}
-    write_json(folder / "model.json", content | {"check": model_checksum(content)})
+    return content | {"check": model_checksum(content)}
 
 
 def read_description(path: Path) -> ModelSpec:

@@ -1,7 +1,9 @@
 """A model's scores on labelled images, and their tables."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,10 +11,12 @@ import torch
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
 from fedcausal_app.evaluation.intervals import RATES, class_rates, proportion
 from fedcausal_app.evaluation.metrics import auc, effective_counts, score
-from fedcausal_app.evaluation.tables import html_sentences, html_table, score_grid
+from fedcausal_app.evaluation.tables import html_sentences, html_table, percent, score_grid
 from fedcausal_app.inference.labelled_images import LabelledOutputs
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.refit import Decision
+
+_MOST_COLUMNS = 4  # of classes, in a table of subgroups
 
 
 class Evaluation(dict[str, Any]):
@@ -26,6 +30,8 @@ class Evaluation(dict[str, Any]):
         grids["Each class against the rest, with 95% intervals"] = _rates(self["classes"], "Images")
         if by_patient := self["by_patient"]:
             grids["The same, with one answer for each patient"] = _rates(by_patient, "Patients")
+        for column, subgroups in self.get("by", {}).items():
+            grids[f"By {column}, with 95% intervals"] = grid_of_groups(subgroups)
         return grids
 
     def sentences(self) -> list[str]:
@@ -47,14 +53,60 @@ class Evaluation(dict[str, Any]):
         return "".join(tables) + html_sentences(self.sentences())
 
 
+class SiteEvaluations(Evaluation):
+    """What `fedcausal evaluate --engine --json` prints."""
+
+    @classmethod
+    def of(cls, found: Mapping[str, Any]) -> Self:
+        """From each site's evaluation under `sites`. It adds the scores of all images together."""
+        counts: Counter[str] = Counter()
+        hits: Counter[str] = Counter()
+        for site in found["sites"].values():
+            for name, rates in site["classes"].items():
+                counts[name] += rates["count"]
+                hits[name] += round(rates["count"] * (rates["sensitivity"] or 0))
+        return cls(
+            accuracy=hits.total() / counts.total(),
+            balanced_accuracy=fmean(hits[name] / count for name, count in (+counts).items()),
+            count=counts.total(),
+            class_counts=dict(counts),
+            **found,
+        )
+
+    def grids(self, name: str = "images") -> dict[str, list[list[str]]]:
+        return {"Each site, with 95% intervals": grid_of_groups(self["sites"])}
+
+    def sentences(self) -> list[str]:
+        text = "On all {count:,} images: accuracy {accuracy:.1%}, balanced {balanced_accuracy:.1%}."
+        sentences = [text.format(**self)]
+        for name, site in self["sites"].items():
+            if site["images"] == "validation":
+                sentences.append(f"{name} took part, so only its validation images count.")
+            elif site["images"] != "new":
+                sentences.append(
+                    f"{name} took part, and has no list of the images that trained. If they are "
+                    "among these, it scores too high."
+                )
+            if site["omits_small_classes"]:
+                sentences.append(f"{name} left out classes with too few images to report.")
+        return [*sentences, *self["declined"].values()]
+
+
 def evaluation_of(
-    images: LabelledOutputs, classes: Sequence[str], calibration: Calibration, decision: Decision
+    images: LabelledOutputs,
+    classes: Sequence[str],
+    calibration: Calibration,
+    decision: Decision,
+    least: int = 1,
 ) -> Evaluation:
-    """Score the images under the model's own rule for labels and sets."""
+    """Score the images under the model's own rule for labels and sets.
+
+    A class's count or rate of under `least` images or patients is `None`.
+    """
     logs, labels, units = images.log_probabilities, images.labels, images.units
     calibrated = calibration.soften(torch.from_numpy(logs))
     predicted = decision.labels(calibrated).numpy()
-    rates = class_rates(predicted, labels, units, classes)
+    rates = class_rates(predicted, labels, units, classes, least)
     evaluation = Evaluation(
         score(logs, labels, predicted) | effective_counts(labels, units),
         auc=auc(logs, labels),
@@ -74,7 +126,7 @@ def evaluation_of(
         sums.index_add_(0, torch.from_numpy(numbers), calibrated.exp())
         answers = decision.labels((sums / sums.sum(dim=1, keepdim=True)).log()).numpy()
         evaluation["patients"] = len(np.unique(units))
-        evaluation["by_patient"] = class_rates(answers, cases[1], cases[0], classes)
+        evaluation["by_patient"] = class_rates(answers, cases[1], cases[0], classes, least)
     if decision.least_plausible is not None:
         sets = decision.sets(calibrated).numpy()
         coverage, *interval = proportion(sets[np.arange(len(labels)), labels], units)
@@ -87,9 +139,28 @@ def evaluation_of(
     return evaluation
 
 
+def grid_of_groups(groups: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """A line for each subgroup's or site's evaluation."""
+    shown = [scores for scores in groups.values() if "classes" in scores]
+    classes = list(shown[0]["classes"])[:_MOST_COLUMNS] if shown else []
+    grid = [["", *TITLES.values(), "AUC", *(f"Finds {name}" for name in classes), "Images"]]
+    for name, scores in groups.items():
+        if "classes" not in scores:
+            grid.append([name, *["-"] * (len(grid[0]) - 2), _count(None)])
+            continue
+        found = [_with_interval(scores["classes"][each], "sensitivity") for each in classes]
+        overall = [*(_with_interval(scores, key) for key in TITLES), percent(scores["auc"])]
+        grid.append([name, *overall, *found, _count(scores["count"])])
+    return grid
+
+
+def _count(count: int | None) -> str:
+    return "too few" if count is None else f"{count:,}"
+
+
 def _rates(classes: Mapping[str, Mapping[str, Any]], unit: str) -> list[list[str]]:
     rows = [
-        [name, *(_with_interval(rates, rate) for rate in RATES), f"{rates['count']:,}"]
+        [name, *(_with_interval(rates, rate) for rate in RATES), _count(rates["count"])]
         for name, rates in classes.items()
     ]
     return [["", *RATES.values(), unit], *rows]

@@ -11,14 +11,38 @@ from pydantic import BaseModel, FiniteFloat
 from fedcausal_app.models.refit import Decision, Refit
 
 
+class Gain(BaseModel, frozen=True, extra="forbid"):
+    """Cross-validated balanced accuracy on a site's labels, and its change's 95% interval."""
+
+    before: FiniteFloat
+    after: FiniteFloat
+    low: FiniteFloat
+    high: FiniteFloat
+    beats_guessing: bool  # afterwards
+
+    def describe(self) -> str:
+        """The change and what it shows, in words."""
+        points = f"{100 * (self.after - self.before):+.0f} points"
+        text = (
+            f"Cross-validated balanced accuracy went from {self.before:.0%} to {self.after:.0%}: "
+            f"{points}, with a 95% interval of {100 * self.low:+.0f} to {100 * self.high:+.0f}."
+        )
+        if self.high < 0:
+            return f"{text} It got worse, so check the labels."
+        return text if self.low > 0 else f"{text} That does not prove a gain."
+
+
 class SiteSummary(BaseModel, frozen=True, extra="forbid"):
     """`site` in a calibrated model's `model.json`.
 
     Both limits are log-probabilities before `prevalence_offsets`, when all classes count the same.
     """
 
-    images: int
-    fitted_on: int
+    images: int  # with a label
+    unlabelled: int = 0
+    fitted_on: int  # of those with a label
+    shares: list[FiniteFloat] = []  # of the classes, if the site gave them
+    gain: Gain | None = None
     has_head: bool
     positive: str | None
     sensitivity: FiniteFloat | None
@@ -30,6 +54,11 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
     sets_sized_on: int
     prevalence_offsets: list[FiniteFloat] = []
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether anything said how the site's classes look or how common they are."""
+        return bool(self.images or self.shares)
+
     def decision(self, classes: Sequence[str]) -> Decision:
         """The rule that gives labels and sets."""
         positive = None if self.positive is None else classes.index(self.positive)
@@ -39,14 +68,23 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
 
     def sentences(self) -> Iterator[str]:
         """What was fitted, and what is promised."""
-        yield f"It is calibrated to one site, on {self.images:,} labelled images."
-        if self.fitted_on:
-            what = "head, bias and temperature" if self.has_head else "bias and temperature"
-            why = "" if self.has_head else " Cross-validation showed no gain from a new head."
-            yield f"{self.fitted_on:,} of them refitted its {what}.{why}"
-        if any(self.prevalence_offsets):
+        counts = {"labelled": self.images, "unlabelled": self.unlabelled}
+        images = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        if self.is_calibrated:
+            yield f"It is calibrated to one site, on {images} images."
+        else:
             yield (
-                "Its probabilities hold where the classes are as common as in those images. Its "
+                f"It knows one site's {images} images, and flags those unlike them. Its answers "
+                "are as before: to correct them, give --shares, or labels from `fedcausal label`."
+            )
+        if self.gain:
+            yield self.gain.describe()
+        elif self.shares:
+            yield "Without labels, its gain is not known. `fedcausal label` asks for some."
+        if self.prevalence_offsets and np.ptp(self.prevalence_offsets):
+            where = "the given shares say" if self.shares else "in the labelled images"
+            yield (
+                f"Its probabilities hold where the classes are as common as {where}. Its "
                 "label treats all classes evenly, so a rare one can be the label without being "
                 "the likeliest."
             )

@@ -33,6 +33,7 @@ class Plan:
     # What a site's owner approves: the flat settings, with `auto` for those that the plan fills in.
     asked: dict[str, Any] = field(default_factory=dict, compare=False)
     reasons: tuple[str, ...] = field(default=(), compare=False)  # a sentence for each decision
+    evaluates: str = ""  # the hash of a finished model's weights, if sites only score that
     is_draft: bool = False  # it awaits the survey, which is all that sites answer under it
     vets_interventions: bool = False  # the survey tries each family on the pretrained encoder
 

@@ -65,6 +65,10 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
         "mixed_up": _ALWAYS_OPEN,
         "feature_sums": (WITHHELD, WITHHELD),
     },
+    # `evaluate --engine` has no privacy mode, and a site that requires one declines it.
+    replies.EvaluationReply: dict.fromkeys(
+        replies.EvaluationReply.model_fields, (WITHHELD, WITHHELD)
+    ),
     replies.Receipt: {"weights_sha256": _ALWAYS_OPEN},
     replies.StatusReply: {
         **dict.fromkeys(("activity", "lacks_cpu", "lacks_memory"), _ALWAYS_OPEN),

@@ -9,6 +9,7 @@ from fedcausal_app.protocol.payload import ArrayGroup, Payload
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Scores = dict[str, int | float | None]  # by metric. A test of one class has no AUC
+Figures = dict[str, Count | FiniteFloat | tuple[FiniteFloat, FiniteFloat] | None]  # or intervals
 Layout = list[tuple[str, list[int]]]  # each array's name and shape
 Activity = Literal[
     "idle",
@@ -128,6 +129,16 @@ class TestReply(Reply):
     prediction_sums: ArrayGroup = Field(default={})
     feature_sums: ArrayGroup = Field(default={})
     mixed_up: list[Count] = Field(default=[])  # classes, as in `AnalysisSums`
+
+
+class EvaluationReply(Reply):
+    """A finished model's counts and scores at a site, under the keys that `evaluate` gives them."""
+
+    scores: Figures
+    classes: dict[str, Figures]
+    by_patient: dict[str, Figures] | None
+    images: Literal["new", "validation", "perhaps trained on"]
+    omits_small_classes: bool
 
 
 class Receipt(Reply):

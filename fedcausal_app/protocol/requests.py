@@ -129,12 +129,22 @@ class AnalysisRequest(SiteRequest):
     group: int = 0  # the number of the site's domain, which a probe tries to guess
 
 
-class Delivery(SiteRequest):
-    """Gives a site the kept model: its `weights`, and in `broadcast` its flag for odd images."""
+class ModelRequest(SiteRequest):
+    """Holds a finished model: its `weights`, and in `broadcast` its flag for odd images."""
+
+    description: str  # the text of `model.json`
+
+
+class Delivery(ModelRequest):
+    """Gives a site the kept model."""
 
     kind, reply_type = "query.deliver", replies.Receipt
 
-    description: str  # the text of `model.json`
+
+class EvaluationRequest(ModelRequest):
+    """Asks a site to score a finished model on its labelled images. It does not keep the model."""
+
+    kind, reply_type = "evaluate.model", replies.EvaluationReply
 
 
 class StatusRequest(Request):
@@ -144,6 +154,6 @@ class StatusRequest(Request):
 
 
 _ALL: list[type[Request]] = [RollCall, InitialWeightsRequest, FrozenWeightsRequest, CountRequest]
-_ALL += [SurveyRequest]
+_ALL += [SurveyRequest, EvaluationRequest]
 _ALL += [Question, TrainRequest, ValidationRequest, TestRequest, AnalysisRequest, Delivery]
 REQUESTS = {request.kind: request for request in _ALL}

@@ -1,6 +1,5 @@
 """What `inspect` found: in sentences, and as a page with each site and class as a model sees it."""
 
-import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.common.names import counted
-from fedcausal_app.report.page import Fact, Gallery, Page, Section, TextTable, data_url
+from fedcausal_app.report.page import Fact, Gallery, Page, Section, TextTable
 
 _MOST_CASES, _MOST_NAMES = 5, 4  # in a line of text. The page has them all
 _LEVELS = {"blocks": "Blocks a run", "harms": "Warning", "minor": "Minor"}
@@ -121,7 +120,4 @@ def _finding_section(number: int, finding: dict[str, Any], pixels: Mapping[str, 
 
 
 def _link(pixels: Pixels) -> str:
-    image, file = Image.fromarray(pixels.transpose(1, 2, 0)), io.BytesIO()
-    image.thumbnail((_LARGEST, _LARGEST))
-    image.save(file, "JPEG", quality=90, subsampling=0)
-    return data_url("image/jpeg", file.getvalue())
+    return picture_url(pixels, _LARGEST)

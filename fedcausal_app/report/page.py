@@ -1,6 +1,5 @@
 """A report's content, and how it is written as an HTML page and as JSON."""
 
-import base64
 import json
 import re
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
+from fedcausal_app.common.data_urls import data_url
 from fedcausal_app.common.names import printable
 from fedcausal_app.stored.files import atomic, write_json
 
@@ -16,6 +16,14 @@ if TYPE_CHECKING:  # matplotlib is slow to import, and `inspect` draws no chart
     from fedcausal_app.report.charts import Chart
 
 _MARK = '<meta name="generator" content="fedcausal report, format 1">'
+
+
+class Verdict(NamedTuple):
+    """What the page opens with: a few plain sentences, and the next step with its command."""
+
+    sentences: list[str]
+    next_step: str = ""
+    command: str = ""
 
 
 class Fact(NamedTuple):
@@ -41,6 +49,14 @@ class Gallery(NamedTuple):
     pictures: list[tuple[str, str]]  # each one's name and data URL
 
 
+class Case(NamedTuple):
+    """One picture with its caption."""
+
+    name: str
+    caption: str
+    link: str  # its data URL
+
+
 @dataclass
 class Section:
     """A heading with its note, tables and charts. An empty one is left off the page."""
@@ -50,9 +66,10 @@ class Section:
     tables: list[TextTable] = field(default_factory=list)
     note: str = ""
     galleries: list[Gallery] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.charts or self.tables or self.note or self.galleries)
+        return bool(self.charts or self.tables or self.note or self.galleries or self.cases)
 
 
 @dataclass
@@ -64,6 +81,7 @@ class Page:
     facts: list[Fact] = field(default_factory=list)  # the most important first
     warnings: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
+    verdict: Verdict | None = None
 
 
 def is_report(path: Path) -> bool:
@@ -94,16 +112,12 @@ def write_page(page: Page, path: Path) -> None:
         scratch.write_text(html, encoding="utf-8")
     numbers = {
         "facts": [fact._asdict() for fact in page.facts],
+        "verdict": page.verdict and page.verdict._asdict(),
         "warnings": page.warnings,
         "figures": {chart.title: chart.numbers for part in sections for chart in part.charts},
         "tables": {table.title: table.lines for part in sections for table in part.tables},
     }
     write_json(path.with_suffix(".json"), numbers)
-
-
-def data_url(media_type: str, content: bytes) -> str:
-    """A link that holds the file itself."""
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def _files(chart: "Chart") -> dict[str, Any]:
@@ -141,6 +155,8 @@ dt, dd.soft, figcaption p, nav { font-size: .875rem; }
 dd { margin: 0; }
 dd.value { font-size: 1.6rem; font-weight: 650; }
 dl .lead dd.value { font-size: 2.4rem; line-height: 1.15; }
+.verdict p:first-child { font-size: 1.2rem; margin: .8rem 0; }
+pre { white-space: pre-wrap; background: #f2f4f7; padding: .6rem .9rem; margin: .3rem 0; }
 .warnings { border-left: .3rem solid #d55e00; background: #fdf4ec; padding: .6rem 1rem; }
 .warnings ul { margin: 0; padding-left: 1.1rem; }
 .charts { display: grid; gap: 1.8rem 2.5rem;
@@ -148,6 +164,8 @@ dl .lead dd.value { font-size: 2.4rem; line-height: 1.15; }
 figure { margin: 0; break-inside: avoid; }
 img { width: 100%; height: auto; }
 .gallery { margin-bottom: .8rem; }
+.cases { display: grid; gap: 1rem; font-size: .875rem;
+  grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); }
 .gallery img { width: 7.6rem; border: 1px solid #d5dae1; }
 a { color: #00609a; }
 nav a { display: inline-block; padding: .3rem .7rem .3rem 0; }
@@ -173,7 +191,12 @@ tbody th { font-weight: 400; }
 <body>
 <header>
 <h1>{{ page.title }}</h1>
-<p class="soft">{{ page.summary }}</p>
+{% if page.verdict %}
+<div class="verdict"><p>{{ page.verdict.sentences|join(" ") }}</p>
+{% if page.verdict.command %}<p><strong>Next.</strong> {{ page.verdict.next_step }}</p>
+<pre>{% for line in page.verdict.command.splitlines() %}{{ line }}
+{% endfor %}</pre>{% endif %}</div>
+{% else %}<p class="soft">{{ page.summary }}</p>{% endif %}
 <dl>
 {% for fact in page.facts %}
 <div{% if loop.first or fact.starts_row %} class="lead"{% endif %}>
@@ -185,6 +208,7 @@ tbody th { font-weight: 400; }
 <div class="warnings"><h3>Warnings</h3>
 <ul>{% for warning in page.warnings %}<li>{{ warning }}</li>{% endfor %}</ul></div>
 {% endif %}
+{% if page.verdict %}<p class="soft">{{ page.summary }}</p>{% endif %}
 <nav>{% for s in sections %}<a href="#part-{{ loop.index }}">{{ s.title }}</a>{% endfor %}</nav>
 </header>
 <main>
@@ -203,6 +227,10 @@ tbody th { font-weight: 400; }
 {% for name, link in gallery.pictures %}<img alt="{{ name }}" title="{{ name }}" src="{{ link }}">
 {% endfor %}</figure>
 {% endfor %}
+<div class="cases">{% for case in section.cases %}
+<figure><img alt="{{ case.name }}" src="{{ case.link }}">
+<figcaption>{{ case.caption }}<br><span class="soft">{{ case.name }}</span></figcaption></figure>
+{% endfor %}</div>
 <div class="charts">
 {% for chart in section.charts %}{% set file = files(chart) %}
 <figure><figcaption><h3>{{ chart.title }}</h3><p>{{ chart.how }}</p></figcaption>

@@ -100,6 +100,17 @@ def test_a_users_method_runs_only_where_it_is_let_in_and_as_simulation_would(
     assert "is completed" in succeed("status", "--engine", deployment.folder)
 
 
+def test_a_finished_model_is_scored_at_the_sites_and_recorded(deployment, trained, succeed):
+    arguments = "evaluate", trained.folder, "--engine", deployment.folder
+    found = json.loads(succeed(*arguments, "--json"))
+    assert found["sites"].keys() == SITES
+    assert found["sites"]["blue"]["accuracy"] == trained.result["tests"]["blue"]["accuracy"]
+    entries = json.loads(succeed("site", "log", deployment.folder / "sites/yellow", "--json"))
+    asked = [one for one in entries if "settings" in one][-1]
+    assert asked["settings"]["evaluates"] == trained.result["selected_weights_sha256"]
+    assert [one["arrays"] for one in entries if one.get("kind") == "evaluate.model"] == [{}]
+
+
 CHANGED_PACKAGE = """
 from pathlib import Path
 from flwr.app import Message, RecordDict

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -38,13 +39,79 @@ def calibrated(trained, new_site):
 
 def test_calibrating_mends_a_new_site_and_leaves_the_old_model(trained, new_site, succeed):
     before = contents(trained)
-    assert "refitted its head" in succeed(
-        "calibrate", trained.folder, new_site / "labelled", "--out=new"
-    )
+    said = succeed("calibrate", trained.folder, new_site / "labelled", "--out=new")
+    assert re.search(r"went from \d+% to \d+%: \+\d+ points, with a 95% interval of \+", said)
     assert contents(trained) == before
     old, new = (fedcausal_app.evaluate(model, new_site / "fresh") for model in (trained, "new"))
     assert old["balanced_accuracy"] < 0.7 < 0.9 < new["balanced_accuracy"]
     assert "calibrated to one site" in Path("new/README.md").read_text()
+
+
+def flat_copy(folder, out):
+    Path(out).mkdir(parents=True)
+    for number, path in enumerate(sorted(folder.glob("*/*"))):
+        shutil.copy(path, Path(out, f"{number}.png"))
+    return sorted(folder.glob("*/*"))
+
+
+def test_unlabelled_images_change_the_answers_only_with_shares(trained, new_site, succeed):
+    flat_copy(new_site / "labelled", "flat")
+    said = succeed("calibrate", trained.folder, "flat", "--out", "plain")
+    assert "Its answers are as before" in said
+    succeed(
+        "calibrate", trained.folder, "flat", "--shares", "one=33%, Two=33,zero=34", "--out=told"
+    )
+    old, plain, told = (
+        fedcausal_app.load(model).predict(new_site / "fresh")
+        for model in (trained, "plain", "told")
+    )
+    assert [one.label for one in old] == [one.label for one in plain] != [one.label for one in told]
+    assert np.mean([one.unfamiliar for one in plain]) < 0.2
+    shares = np.mean([one.probabilities for one in told], axis=0)
+    assert shares == pytest.approx([1 / 3] * 3, abs=0.12)
+    assert fedcausal_app.load("told").predict(told[0].path)[0].confidence == pytest.approx(
+        told[0].confidence, abs=1e-5
+    )
+    session = onnxruntime.InferenceSession(fedcausal_app.export("told", "model.onnx"))
+    images = np.stack([Image.open(one.path).convert("RGB") for one in told])
+    (probabilities,) = session.run(["probabilities"], {"images": images})
+    np.testing.assert_allclose(probabilities, [one.probabilities for one in told], atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ["beside", "unlabelled", "blank rows", "picked"])
+def test_the_rest_of_a_folder_counts_as_unlabelled(trained, new_site, form):
+    originals = flat_copy(
+        new_site / "labelled", "site/unlabelled" if form == "unlabelled" else "site"
+    )
+    files = sorted(Path("site").rglob("*.png"), key=lambda path: int(path.stem))
+    labels = {files[n]: originals[n].parent.name for n in range(0, len(files), 5)}
+    data = "labels.csv"
+    if form == "blank rows":
+        Path(data).write_text("path,label\n" + "".join(f"{p},{labels.get(p, '')}\n" for p in files))
+    elif form == "picked":
+        rows = "".join(f"{path},{label},site\n" for path, label in labels.items())
+        Path(data).write_text(f"path,label,picked_from\n{rows}")
+    else:
+        data = "site"
+        for path, label in labels.items():
+            Path("site", label).mkdir(exist_ok=True)
+            path.rename(Path("site", label, path.name))
+    model = fedcausal_app.calibrate(trained, data, "model")
+    summary = model.site.summary
+    assert (summary.images, summary.unlabelled) == (len(labels), len(files) - len(labels))
+    assert fedcausal_app.evaluate(model, new_site / "fresh")["balanced_accuracy"] > 0.85
+
+
+def test_misspelt_classes_and_too_few_labels_are_not_taken_for_no_labels(trained, domains):
+    for name in CLASSES:
+        shutil.copytree(domains / "blue" / name, f"spanish/el {name}")
+    with pytest.raises(InputError, match="none of the classes"):
+        fedcausal_app.calibrate(trained, "spanish", "model")
+    flat_copy(domains / "blue", "flat")
+    Path("flat/two").mkdir()
+    Path("flat/59.png").rename("flat/two/59.png")
+    with pytest.raises(InputError, match="or none, and there are 1"):
+        fedcausal_app.calibrate(trained, "flat", "model")
 
 
 def test_a_second_calibration_replaces_the_first(trained, calibrated, domains):
@@ -79,12 +146,17 @@ def test_predict_evaluate_and_onnx_carry_the_threshold_and_the_sets(calibrated, 
     [
         (
             "--positive two --sensitivity 0.95",
-            "needs 59 images of 'two', and there are 20. Label 39",
+            "needs 59 labelled images of 'two', and there are 20. Label 39",
         ),
         ("--positive tow --sensitivity 0.5", "'two'"),
         ("--sensitivity 0.9", "together"),
         ("--coverage 90", "less than 1"),
         ("--out .", "exists"),
+        ("--shares one=0.5,two=0.5", "lacks zero"),
+        ("--shares one=0.5,two=0.5,zero=0.5", "add up to 1.5"),
+        ("--shares one=0.5,tow=0.5", "'two'"),
+        ("--shares 0.9,0.1", "Give each class once"),
+        ("--shares one=0.5,one=0.2,two=0.2,zero=0.1", "Give each class once"),
     ],
 )
 def test_a_calibration_that_cannot_be_had_writes_nothing(
@@ -115,6 +187,26 @@ def test_evaluate_counts_patients_where_there_are_groups(trained, domains, succe
     assert found["classes"]["two"]["sensitivity"] == alone["sensitivity"]
     shown = succeed("evaluate", trained.folder, "labels.csv")
     assert all(text in shown for text in ("Sensitivity", "Specificity", "for each patient"))
+
+
+def test_subgroups_have_their_own_scores_and_small_ones_are_hidden(trained, new_site, succeed):
+    paths = sorted(new_site.glob("fresh/*/*"))
+    scanners = ["rare" if n < 3 else "<b>" if n % 2 else "Acme" for n in range(len(paths))]
+    rows = [f"{p},{p.parent.name},{scanners[n]},{20 + n % 61}" for n, p in enumerate(paths)]
+    Path("all.csv").write_text("\n".join(["path,label,scanner,age", *rows]))
+    Path("acme.csv").write_text("\n".join(["path,label,a,b", *(r for r in rows if "Acme" in r)]))
+    flags = "--by", "scanner", "--by", "Age", "--set", "group-pattern=none"
+    by = json.loads(succeed("evaluate", trained.folder, "all.csv", *flags, "--json"))["by"]
+    alone = fedcausal_app.evaluate(trained, "acme.csv", group_pattern="none")
+    for key in ("count", "accuracy", "balanced_accuracy_interval"):
+        assert by["scanner"]["Acme"][key] == pytest.approx(alone[key])
+    assert by["scanner"]["rare"] == {"hidden": True}
+    assert list(by["Age"])[:2] == ["20 to under 30", "30 to under 40"]
+    assert re.search(r"rare[ -]+too few", succeed("evaluate", trained.folder, "all.csv", *flags))
+    with pytest.raises(InputError, match="'scanner'"):
+        fedcausal_app.evaluate(trained, "all.csv", by="scaner")
+    with pytest.raises(InputError, match="Folders have no column"):
+        fedcausal_app.evaluate(trained, new_site / "fresh", by="scanner")
 
 
 def test_monitor_tells_the_known_site_from_another(trained, calibrated, new_site, domains, succeed):

@@ -1,8 +1,7 @@
-"""A real server on loopback, with real clients and a real browser."""
+"""A real server on loopback, with real clients."""
 
 import base64
 import http.client
-import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,10 +14,9 @@ import tritonclient.http as triton
 import uvicorn
 from fastapi.testclient import TestClient
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from served import serving
-from support import CLASSES, OFFLINE, call_main, contents, noise, save_image
+from support import CLASSES, call_main, contents, noise, save_image
 from tritonclient.utils import InferenceServerException
 
 import fedcausal_app
@@ -123,29 +121,6 @@ def test_bad_requests_get_a_reason(client, server, domains):
     assert connection.getresponse().status == 413  # with none of the body sent
     connection.close()
     assert client.get("/health", headers={"Authorization": ""}).status_code == 200
-
-
-def test_a_person_drops_an_image_on_the_page(server, domains):
-    drop = """([name, bytes]) => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
-    }"""
-    # The rule that keeps the browser offline covers numeric addresses too.
-    flags = [*OFFLINE[:-1], f"{OFFLINE[-1]}, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page()
-        page.goto(f"http://{server}")
-        page.set_input_files("#file", domains / "blue/one/00.png")
-        expect(page.locator("#answer")).to_contain_text("token")
-        page.fill("#token", TOKEN)
-        page.evaluate(drop, ["<b>a.png", list((domains / "blue/two/00.png").read_bytes())])
-        expect(page.locator("h2")).to_contain_text("two, ")
-        expect(page.locator("#answer")).to_contain_text("<b>a.png")
-        expect(page.locator("#picture")).to_be_visible()
-        page.evaluate(drop, ["notes.txt", [1, 2, 3]])
-        expect(page.locator(".warning")).to_contain_text("Cannot read the upload")
 
 
 @pytest.mark.gpu

@@ -133,7 +133,10 @@ def test_the_survey_leaves_as_the_table_says(mode, domains, clip):
 def test_no_reply_and_no_field_is_left_out_of_the_table_or_of_these_tests():
     kinds = {request.reply_type for request in requests.REQUESTS.values()}
     always_open = {replies.RollCallReply, replies.Receipt}
-    assert kinds == {request.reply_type for request in (*ASKED, SURVEY)} | always_open
+    outside_runs = {replies.EvaluationReply}  # tests/deployment/test_evaluation.py has it
+    assert (
+        kinds == {request.reply_type for request in (*ASKED, SURVEY)} | always_open | outside_runs
+    )
     kinds |= {replies.SiteInfo, replies.MaskedReply, replies.StatusReply}
     assert {kind: set(kind.model_fields) for kind in kinds} == {
         kind: set(row) for kind, row in TABLE.items()

@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from PIL import Image
+from browser import WIDTHS, browsing
+from PIL import Image, ImageOps
 from playwright.sync_api import sync_playwright
 from support import FOLDER_RUN, OFFLINE, QUICK, call_main, quick_run, save_image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -118,6 +119,23 @@ def test_a_frozen_encoders_figures_wait_for_the_command(on_clip, capsys, monkeyp
     )
     assert {"Shortcut score", "Counterfactuals, test blue"} <= numbers(run)["figures"].keys()
     assert facts(run)["Baseline: fed3r"] == f"{other.result['tests']['blue']['accuracy']:.1%}"
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_it_opens_with_a_verdict_and_the_next_command(on_clip, domains, width):
+    data = Path(shutil.copytree(domains, "data"))
+    for path in data.glob("blue/two/*"):  # upside down and in negative
+        ImageOps.flip(ImageOps.invert(Image.open(path))).save(path)
+    run = on_clip(data=data, report=True, out="my run")
+    missed = sum(one.label != "two" for one in fedcausal_app.load(run).predict(data / "blue/two"))
+    with browsing(width) as page:
+        page.goto((run.folder / "report.html").as_uri())
+        verdict, first = page.inner_text(".verdict"), page.locator("header p").first.inner_text()
+    assert first.startswith("At blue, which took no part, the model got")
+    assert f"{missed} of 20 images of two were missed" in first
+    assert run.result["tests"]["blue"]["balanced_accuracy"] < run.result["forecast"]["low"]
+    assert "is below the forecast" in first
+    assert "fedcausal label 'my run' IMAGES" in verdict
 
 
 def test_a_failed_run_has_a_report_and_so_has_one_that_is_going_on():

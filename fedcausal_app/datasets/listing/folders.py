@@ -18,6 +18,7 @@ from fedcausal_app.settings.layout import ANY
 
 DEEPEST = 32
 NO_IMAGE, EMPTY, LITTER = "not an image", "a folder without images", "hidden, or a system's own"
+NO_CLASS = "not in a class's folder"
 _LISTED_SUFFIXES = SUFFIXES | FOREIGN_SUFFIXES
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
 _LITTER |= {"system volume information", "thumbs.db", "desktop.ini", "dicomdir"}
@@ -169,7 +170,7 @@ def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], listed: Collec
     for levels, part, images in leaves:
         cells = {"split": part} | dict(zip(named, levels, strict=False))
         if not cells.keys() >= set(named) - {"group", ANY}:
-            listed.skipped |= dict.fromkeys(map(str, images), "not in a class's folder")
+            listed.skipped |= dict.fromkeys(map(str, images), NO_CLASS)
         elif cells["split"] and not part_of(cells["split"]):
             raise InputError(
                 f"In {images[0].parent}, {cells['split']!r} is no split. Call it train, val or "

@@ -21,6 +21,10 @@ _TIED = "its readers are evenly divided"
 _MOST_UNUSED = 100  # columns, in which groups are sought
 
 
+class NoLabelsError(InputError):
+    """No row of a label file has a label."""
+
+
 class _Row(NamedTuple):
     """What one row says of one image."""
 
@@ -187,7 +191,7 @@ def _agreed_label(
 
 def _check(records: list[Record], where: Path) -> None:
     if not records:
-        raise InputError(f"{where} lists no labelled image. Add a row for each.")
+        raise NoLabelsError(f"{where} lists no labelled image. Add a row for each.")
     nameless = [record for record in records if not record.domain]
     if 0 < len(nameless) < len(records):
         raise InputError(f"{where}: {nameless[0].image} has no site, though others do. Fill it in.")

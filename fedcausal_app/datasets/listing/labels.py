@@ -12,6 +12,7 @@ from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.schema import DataSettings
 
 UNCERTAIN = "its finding is uncertain"
+BLANK = "no label"  # starts the reason for which such a row is skipped
 
 
 class Label(NamedTuple):
@@ -45,7 +46,7 @@ def read_labels(roles: ColumnRoles, names: list[str], settings: DataSettings) ->
 
 def _no_label(cell: str, line: int) -> str:
     rename = f": {cell!r} counts as blank, so rename it if it is a class" if cell else ""
-    return f"no label in line {line}{rename}"
+    return f"{BLANK} in line {line}{rename}"
 
 
 def _flags_of(roles: ColumnRoles, name: str) -> list[str]:

@@ -23,8 +23,9 @@ from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.stored.files import user_path
 
 # Label files within a folder, as Hugging Face and Roboflow name them.
-_METADATA_NAMES = {"metadata.csv", "metadata.jsonl", "_classes.csv"}
-_UNLABELLED = {"nolabel", "nolabels", "unlabeled", "unlabelled", "unannotated", "untagged"}
+METADATA_NAMES = {"metadata.csv", "metadata.jsonl", "_classes.csv"}
+_UNLABELLED_NAMES = {"nolabel", "nolabels", "unlabeled", "unlabelled", "unannotated", "untagged"}
+UNLABELLED = "unlabelled"  # why the images of such a folder are ignored
 
 
 def read_user_data(
@@ -54,9 +55,9 @@ def _leave_out_unlabelled(collection: Collection, settings: DataSettings) -> Non
     wanted = set(map(name_key, [*settings.classes, *settings.labels]))
     wanted |= {UNANNOTATED} if settings.finding else set()  # nothing was found there
     words = {record.label for record in collection.records}
-    words = {word for word in words if name_key(word) in _UNLABELLED - wanted}
+    words = {word for word in words if name_key(word) in _UNLABELLED_NAMES - wanted}
     if images := [str(r.image) for r in collection.records if r.label in words]:
-        collection.ignored |= dict.fromkeys(images, "unlabelled")
+        collection.ignored |= dict.fromkeys(images, UNLABELLED)
         collection.records = [r for r in collection.records if r.label not in words]
         collection.notes.append(
             f"Left out: {counted(len(images), 'unlabelled image')}, of {min(words)!r}. If that is "
@@ -71,7 +72,7 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
     images = _images_in(root, rest)
     others = [Path(name) for name, why in rest.ignored.items() if why == NO_IMAGE]
     tables = [path for path in others if path.suffix.lower() in TABLE_SUFFIXES]
-    metadata = [path for path in tables if path.name.lower() in _METADATA_NAMES]
+    metadata = [path for path in tables if path.name.lower() in METADATA_NAMES]
     collection = None
     if metadata and not settings.layout:
         collection = _read_metadata(root, metadata, images, settings, rest.warnings)
@@ -145,7 +146,7 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
         if path.is_dir():
             files = _images_in(path, rest)
         elif path.suffix.lower() in TABLE_SUFFIXES:
-            listed = _unlabelled_table(path, settings)
+            listed = unlabelled_table(path, settings)
             files = [cast(Path, record.image) for record in listed.records]
             rest.notes += [*listed.notes, *listed.warnings]
         else:
@@ -159,7 +160,8 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
     return images, rest.notes
 
 
-def _unlabelled_table(path: Path, settings: DataSettings) -> Collection:
+def unlabelled_table(path: Path, settings: DataSettings) -> Collection:
+    """All the images of a table, without their labels."""
     listing = with_absolute_paths(Settings.parse({"data": str(path), **settings.listing()}))
     return read_label_file(path, listing, needs_labels=False)
 
@@ -170,7 +172,7 @@ def groups_of_files(
     """The groups of unlabelled files. If what was `given` is their table, its columns count too."""
     is_path = isinstance(given, str | os.PathLike)
     if is_path and (path := user_path(str(given))).suffix.lower() in TABLE_SUFFIXES:
-        listed = _unlabelled_table(path, settings)
+        listed = unlabelled_table(path, settings)
     else:
         listed = Collection([Record(file, "", "") for file in files])
     if listed.records:

@@ -9,8 +9,9 @@ from typing import Any
 
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.names import folder_name
+from fedcausal_app.datasets.checks.seen import SEEN
 from fedcausal_app.errors import InputError, RefusalError
-from fedcausal_app.protocol.requests import Delivery
+from fedcausal_app.protocol.requests import ModelRequest
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.arrays import write_arrays
 from fedcausal_app.stored.files import read_json, timestamp, write_json
@@ -23,7 +24,7 @@ def folder_of_model(state: Path, run_id: str) -> Path:
     return state / _MODELS / folder_name(run_id)
 
 
-def keep_model(delivery: Delivery, settings: Settings, folder: Path) -> None:
+def keep_model(delivery: ModelRequest, settings: Settings, folder: Path) -> None:
     """Check the model against its hashes, and write it to `model/` in the folder."""
     description, familiar = json.loads(delivery.description), delivery.broadcast
     pins = description["weights_sha256"], description["familiar_sha256"]
@@ -45,6 +46,14 @@ def keep_model(delivery: Delivery, settings: Settings, folder: Path) -> None:
         "weights_sha256": pins[0],
     }
     write_json(folder / "receipt.json", receipt)
+
+
+def seen_by_model(state: Path, weights_sha256: str) -> Path | None:
+    """The list of this site's images that the run of a received model used."""
+    for receipt in (state / _MODELS).glob("*/receipt.json"):
+        if read_json(receipt)["weights_sha256"] == weights_sha256:
+            return receipt.parent / SEEN
+    return None
 
 
 def _copy_code(method: str, folder: Path) -> None:

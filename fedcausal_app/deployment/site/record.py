@@ -39,6 +39,7 @@ _SENT = {
     requests.ValidationRequest.kind: "its validation scores",
     requests.TestRequest.kind: "its test scores",
     requests.AnalysisRequest.kind: "sums for the report",
+    requests.EvaluationRequest.kind: "a finished model's counts and scores",
     requests.Delivery.kind: "a receipt for the model",
     requests.StatusRequest.kind: "what it is busy with",
 }

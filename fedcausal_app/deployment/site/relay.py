@@ -33,6 +33,7 @@ _ACTIVITIES: dict[str, Activity] = {
     requests.TrainRequest.kind: "training",
     requests.ValidationRequest.kind: "validating",
     requests.TestRequest.kind: "testing",
+    requests.EvaluationRequest.kind: "scoring the model",
     requests.Delivery.kind: "scoring the model",
 }
 _JOBS: dict[str, Activity] = {"Reading": "reading", "Encoding": "encoding"}

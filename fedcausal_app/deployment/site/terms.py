@@ -42,6 +42,7 @@ class Terms:
     settings: Settings  # that this request is to be answered with
     weights_sha256: str
     is_pretrained: bool
+    evaluates: str  # as in the plan
 
     @classmethod
     def of(cls, plan: str) -> Self:
@@ -52,13 +53,15 @@ class Terms:
             Settings.from_flat({}).to_flat() | (fields["asked"] or settings.to_flat())
         )
         is_pretrained = settings.pretrained or bool((fields["encoder"] or {}).get("pretrained"))
-        return cls(asked, settings, str(fields["weights_sha256"]), is_pretrained)
+        pins = str(fields["weights_sha256"]), str(fields["evaluates"])
+        return cls(asked, settings, pins[0], is_pretrained, pins[1])
 
     @property
     def shown(self) -> dict[str, Any]:
         """What an approval is tied to, beside the code. No `auto` may drop a secure sum later."""
         is_secure = bool(self.settings.secure_aggregation)
-        return self.asked | {"secure-aggregation": is_secure, "weights-sha256": self.weights_sha256}
+        shown = {"secure-aggregation": is_secure, "weights-sha256": self.weights_sha256}
+        return self.asked | shown | ({"evaluates": self.evaluates} if self.evaluates else {})
 
     @property
     def in_force(self) -> dict[str, Any]:
@@ -105,6 +108,11 @@ class Terms:
 
     def leaving(self) -> list[str]:
         """What the installed code would send under these settings, in sentences."""
+        if self.evaluates:
+            return [
+                "Your site's name: as it is.",
+                "A finished model's counts and scores on your images: as they are. Nothing trains.",
+            ]
         policy = PrivacyPolicy.of(self.settings)
         lines = ["Your site's name and hardware, and the agreed classes' names: as they are."]
         for what, field in _LEAVING.items():

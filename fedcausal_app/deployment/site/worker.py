@@ -43,7 +43,7 @@ from fedcausal_app.privacy.policy import LEAST_IMAGES, PrivacyPolicy
 from fedcausal_app.protocol.failures import redacted_error
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import RollCallReply, SiteInfo, StatusReply
-from fedcausal_app.protocol.requests import REQUESTS, Delivery, RollCall
+from fedcausal_app.protocol.requests import REQUESTS, Delivery, EvaluationRequest, RollCall
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import read_json, secret_in
 
@@ -116,6 +116,10 @@ class DeployedSite:
             profile, plan = read_profile(self._profile_path), Plan.from_json(request.plan)
             console = _to_console(Progress(profile.state), plan.settings)
             with listening(console), at_revision(plan.encoder.revision if plan.encoder else ""):
+                if plan.evaluates or isinstance(request, EvaluationRequest):
+                    from fedcausal_app.deployment.site.evaluation import respond_to_evaluation
+
+                    return pack(respond_to_evaluation(request, _localise(plan, profile), profile))
                 runtime = self._runtime(profile, plan, isinstance(request, RollCall))
                 reply = respond(runtime, request)
                 if isinstance(request, Delivery) and self._scores_models:

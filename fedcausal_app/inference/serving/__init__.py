@@ -1,1 +1,1 @@
-"""A saved model as an HTTP service. `docs/models.md` has its routes."""
+"""A saved model as an HTTP service, and a page for labelling. `docs/models.md` has both."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from fedcausal_app.common.events import Event, listening
 from fedcausal_app.inference.inputs import ImageSource, Read
@@ -11,6 +12,14 @@ from fedcausal_app.inference.model import Model, Prediction
 
 _MOST_DECODERS = 4  # each may hold a picture of several hundred MB
 Observer = Callable[[Sequence[tuple[Read, Prediction]]], None]
+
+
+class Answer(NamedTuple):
+    """An image as it was read, its prediction, and the warnings about how it was read."""
+
+    image: Read
+    prediction: Prediction
+    warnings: list[str]
 
 
 class Batcher:
@@ -22,15 +31,15 @@ class Batcher:
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS))
         self._encoder = ThreadPoolExecutor(1)
 
-    async def predict(self, source: ImageSource) -> tuple[Prediction, list[str]]:
-        """An image's prediction, and the warnings about how it was read."""
+    async def predict(self, source: ImageSource) -> Answer:
+        """Decode one image, and predict it with any others that wait."""
         loop = asyncio.get_running_loop()
         image, warnings = await loop.run_in_executor(self._decoders, self._decode, source)
         if image.error:
-            return Prediction(None, error=image.error), warnings
+            return Answer(image, Prediction(None, error=image.error), warnings)
         answer: asyncio.Future[Prediction] = loop.create_future()
         self._waiting.put_nowait((image, answer))
-        return await answer, warnings
+        return Answer(image, await answer, warnings)
 
     async def run(self) -> None:
         """Answer the waiting images, batch after batch, until cancelled."""

@@ -1,4 +1,4 @@
-"""The web application: its routes, and how an error becomes a response."""
+"""The web application of `fedcausal serve`."""
 
 import asyncio
 import time
@@ -7,20 +7,22 @@ from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException as AnyHTTPException
-from starlette.requests import ClientDisconnect
 
+from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.inputs import ImageSource, Upload
-from fedcausal_app.inference.model import Model, Prediction
-from fedcausal_app.inference.serving import open_inference, page
-from fedcausal_app.inference.serving.batcher import Batcher
-from fedcausal_app.inference.serving.guard import check_caller, read_body
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.serving import open_inference
+from fedcausal_app.inference.serving.application import guarded_app
+from fedcausal_app.inference.serving.batcher import Answer, Batcher
+from fedcausal_app.inference.serving.explanations import Explainer
+from fedcausal_app.inference.serving.guard import read_body
 from fedcausal_app.inference.serving.metrics import ServerMetrics
+from fedcausal_app.inference.serving.predict_page import PAGE
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/1")
 
@@ -38,32 +40,17 @@ def create_app(model: Model, token: str | None = None) -> FastAPI:
         with suppress(asyncio.CancelledError):
             await worker
 
-    async def guard(request: Request) -> None:
-        check_caller(request, token)
+    def count_refusal(status: int) -> None:
+        metrics.responses.labels(status).inc()
 
-    # The generated API pages would load scripts from the internet.
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.include_router(_open_routes(bool(token)))
-    app.include_router(_guarded_routes(model, batcher, metrics), dependencies=[Depends(guard)])
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        if not isinstance(error, AnyHTTPException):
-            error = HTTPException(400, str(error))
-        if request.method == "POST":
-            metrics.responses.labels(error.status_code).inc()
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-
-    for kind in (AnyHTTPException, InputError, ClientDisconnect):
-        app.add_exception_handler(kind, refuse)
+    routes = _guarded_routes(model, batcher, metrics)
+    app = guarded_app(PAGE, routes, token, count_refusal, lifespan)
+    app.include_router(_open_routes())
     return app
 
 
-def _open_routes(needs_token: bool) -> APIRouter:
+def _open_routes() -> APIRouter:
     routes = APIRouter()
-
-    @routes.get("/")
-    async def home() -> Response:
-        return HTMLResponse(page.html(needs_token), headers=page.HEADERS)
 
     async def health() -> dict[str, bool]:
         return {"live": True, "ready": True}  # it listens only once the model has run
@@ -81,13 +68,16 @@ def _open_routes(needs_token: bool) -> APIRouter:
 
 
 def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> APIRouter:
-    routes = APIRouter()
+    routes, explainer = APIRouter(), Explainer(model)
 
-    async def predict_all(
-        images: list[ImageSource], started: float
-    ) -> list[tuple[Prediction, Any]]:
+    @routes.get("/about")
+    async def about() -> dict[str, list[str]]:
+        said = {"sentences": explainer.sentences(), "cautions": explainer.cautions()}
+        return {"classes": model.classes, **said}
+
+    async def predict_all(images: list[ImageSource], started: float) -> list[Answer]:
         results = await asyncio.gather(*map(batcher.predict, images))
-        for number, (prediction, _) in enumerate(results):
+        for number, (_, prediction, _) in enumerate(results):
             if prediction.error:
                 which = f"image {number}" if len(results) > 1 else "the upload"
                 raise InputError(f"Cannot read {which} ({prediction.error}). Send an image file.")
@@ -102,15 +92,19 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
             raise HTTPException(415, "Send the file itself as the body: curl --data-binary @FILE")
         suffix = ".dcm" if kind.startswith("application/dicom") else ""
         upload = Upload(await read_body(request), suffix)
-        ((prediction, warnings),) = await predict_all([upload], started)
-        answer = {
+        ((image, prediction, warnings),) = await predict_all([upload], started)
+        answer: dict[str, Any] = {
             "label": prediction.label,
             "confidence": prediction.confidence,
             "probabilities": dict(model.top(prediction, len(model.classes))),
             "unfamiliar": prediction.unfamiliar,
             **({"set": prediction.set} if prediction.set else {}),
+            "doubt": explainer.doubt(image, prediction),
+            "reason": explainer.reason(prediction),
             "warnings": warnings,
         }
+        if request.query_params.get("picture") == "true" and image.pixels is not None:
+            answer["picture"] = picture_url(image.pixels)
         return JSONResponse(answer)
 
     @routes.get("/metrics")
@@ -125,8 +119,8 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
         body = await read_body(request)
         asked, images = await run_in_threadpool(open_inference.read_request, body, length, model)
         results = await predict_all(images, started)
-        answer = open_inference.response(model, name, asked, [result for result, _ in results])
-        if warnings := dict.fromkeys(text for _, texts in results for text in texts):
+        answer = open_inference.response(model, name, asked, [one.prediction for one in results])
+        if warnings := dict.fromkeys(text for one in results for text in one.warnings):
             answer["parameters"] = {"warnings": " ".join(warnings)}
         return JSONResponse(answer)
 

@@ -1,11 +1,13 @@
-"""Listen on a port, and serve a model until the process is stopped."""
+"""Listen on a port, and serve a model or a page for labelling until the process is stopped."""
 
+import os
 import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import uvicorn
+from fastapi import FastAPI
 
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError
@@ -21,15 +23,9 @@ _SECONDS_TO_FINISH = 5  # for the requests that are under way at a stop
 
 
 def serve(load: Callable[[], "Model"], host: str, port: int, token: str | None) -> None:
-    """Serve the model that `load` gives. The address is checked first, since loading is slow."""
-    if not (token or is_loopback(host)):
-        raise InputError(
-            f"Other machines can reach {host}, so the server needs a token. Put one in "
-            f"{TOKEN_VARIABLE} or in --token-file, such as that of `openssl rand -hex 16`."
-        )
-    if token and (len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable())):
-        raise InputError(f"The token needs {_SHORTEST_TOKEN} or more plain characters on one line.")
-    with _bound(host, port) as listener:
+    """Serve the model that `load` gives."""
+
+    def create(token: str | None) -> FastAPI:
         from fedcausal_app.inference.serving.routes import create_app
 
         model = load()
@@ -39,10 +35,29 @@ def serve(load: Callable[[], "Model"], host: str, port: int, token: str | None) 
         model.predict(np.zeros((8, 8, 3), np.uint8))  # the first pass is slow
         for text in model.sentences():
             tell("note", text)
+        return create_app(model, token)
+
+    listen(create, host, port, token)
+
+
+def listen(
+    create: Callable[[str | None], FastAPI], host: str, port: int, token: str | None
+) -> None:
+    """Run the application that `create` gives for the token, after a check of the address."""
+    token = token or os.environ.get(TOKEN_VARIABLE)
+    if not (token or is_loopback(host)):
+        raise InputError(
+            f"Other machines can reach {host}, so the server needs a token. Put one in "
+            f"{TOKEN_VARIABLE} or in --token-file, such as that of `openssl rand -hex 16`."
+        )
+    if token and (len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable())):
+        raise InputError(f"The token needs {_SHORTEST_TOKEN} or more plain characters on one line.")
+    with _bound(host, port) as listener:
+        app = create(token)
         if not is_loopback(host):
             tell("warning", "Images and the token travel as plain HTTP. Put a TLS proxy in front.")
         config = uvicorn.Config(
-            create_app(model, token),
+            app,
             http=TimedConnection,
             log_level="warning",
             limit_concurrency=_MOST_CONNECTIONS,

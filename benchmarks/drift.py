@@ -1,6 +1,6 @@
-"""Test what `calibrate`, `monitor` and `unfamiliar` promise, on random splits of real sites.
+"""Test what `monitor` and `unfamiliar` promise, on random splits of real sites.
 
-    python benchmarks/new_site.py COMPARISON...
+    python benchmarks/drift.py COMPARISON...
 
 Each comparison has held out every site of one set in turn. Its models must be on a frozen encoder,
 whose features come from the cache. 100 images of the held-out site calibrate, and the others test.
@@ -10,15 +10,13 @@ A site with fewer than 200 gives half. A patient's images stay on one side.
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import balanced_accuracy_score
 
 import fedcausal_app
 from fedcausal_app.clients.encoding import SiteEncoder
@@ -28,13 +26,12 @@ from fedcausal_app.inference.drift import measure_drift
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.labelled_images import LabelledOutputs, one_of_each
 from fedcausal_app.inference.model import Model
-from fedcausal_app.inference.recalibration import corrected, fit_site
+from fedcausal_app.inference.recalibration import fit_site
 from fedcausal_app.models.views import Views
 from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.planning.presets import resolve
 
 SPLITS, LABELLED, MONITORED = 100, 100, 50
-SENSITIVITIES = (0.95, 0.8)
 Figures = dict[str, list[float]]
 
 
@@ -76,19 +73,7 @@ def one_split(case: HeldOut, seed: int) -> Iterator[tuple[str, Any]]:
     is_labelled = np.isin(images.units, order[sizes <= min(LABELLED, len(images) // 2)])
     labelled, rest = images.take(is_labelled), images.take(~is_labelled)
 
-    def fitted(**goals: Any) -> tuple[Any, torch.Tensor]:
-        site = fit_site(
-            labelled, model.classes, model.calibration.temperature, Goals(seed=seed, **goals)
-        )
-        return site, corrected(site.refit, rest)
-
-    site, logs = fitted()
-    yield (
-        "Balanced accuracy before",
-        balanced_accuracy_score(rest.labels, rest.log_probabilities.argmax(1)),
-    )
-    yield "Balanced accuracy after", balanced_accuracy_score(rest.labels, logs.argmax(1))
-
+    site = fit_site(labelled, model.classes, model.calibration.temperature, Goals(seed=seed))
     each = rest.take(one_of_each(rest.units, rng))
     other = case.sites[rng.choice([name for name in case.sites if name != case.name])].features
     source = case.unseen[rng.integers(len(case.unseen))]
@@ -100,36 +85,6 @@ def one_split(case: HeldOut, seed: int) -> Iterator[tuple[str, Any]]:
     ):
         model.site = own
         yield label, measure_drift(model, rng.permutation(features)[:MONITORED])["drift"]
-
-    site, logs = fitted(coverage=0.9)
-    sets = site.summary.decision(model.classes).sets(logs).numpy()
-    yield "Coverage of 90% sets", sets[np.arange(len(rest)), rest.labels].mean()
-    yield "Classes in a set, times 100", sets.sum(axis=1).mean()
-    yield from sensitivities(case, seed)
-
-
-def sensitivities(case: HeldOut, seed: int) -> Iterator[tuple[str, Any]]:
-    """With as many labelled positives as a promise needs, drawn with replacement.
-
-    The site's images are then the whole population, and the promise can be checked exactly.
-    """
-    rng, images, classes = np.random.default_rng(seed), case.sites[case.name], case.model.classes
-    positive = classes.index("malignant") if "malignant" in classes else seed % len(classes)
-    positives, others = (
-        np.flatnonzero((images.labels == positive) == is_it) for is_it in (True, False)
-    )
-    for wanted, count in zip(SENSITIVITIES, (75, 28), strict=True):
-        with suppress(ValueError):  # the site has none of this class
-            rows = np.r_[rng.choice(positives, count), rng.choice(others, LABELLED - 25)]
-            labelled = replace(images.take(rows), units=np.arange(len(rows)))
-            goals = Goals.parse(
-                {"positive": classes[positive], "sensitivity": wanted, "seed": seed}
-            )
-            site = fit_site(labelled, classes, case.model.calibration.temperature, goals)
-            labels = site.summary.decision(classes).labels(corrected(site.refit, images)).numpy()
-            found = (labels[positives] == positive).mean()
-            yield f"Splits that keep a sensitivity of {wanted:.0%}", found >= wanted
-            yield f"Their mean specificity at {wanted:.0%}", (labels[others] != positive).mean()
 
 
 def main(comparisons: list[Path]) -> None:

@@ -1,0 +1,57 @@
+"""The page of `evaluate --html`: a model's scores, and its errors as pictures."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fedcausal_app.common.data_urls import picture_url
+from fedcausal_app.common.names import counted
+from fedcausal_app.diagnostics.predictions import error_sums
+from fedcausal_app.errors import InputError
+from fedcausal_app.inference.model import Model
+from fedcausal_app.inference.scores import Evaluation
+from fedcausal_app.inference.suspects import find_suspects
+from fedcausal_app.report.page import Case, Page, Section, TextTable, Verdict, render_page
+from fedcausal_app.report.verdict import describe_errors
+from fedcausal_app.stored.files import atomic, check_not_input
+
+_MOST_SHOWN, _LARGEST = 300, 320  # pictures, and their pixels
+_PRIVATE = "This page shows real images and their files' names. Keep it at the site."
+_ORDER = (
+    "Those whose label is likeliest to be wrong come first. The percentage is the label's "
+    "probability under the model, once that is fitted to the other patients' labels."
+)
+
+
+def evaluate_with_page(model: Model, data: Any, by: str | Iterable[str], out: Path) -> Evaluation:
+    """Score the model, and write the page to `out`."""
+    evaluation, files, images = model.score_labelled(data, by, with_features=True)
+    named = [data] if isinstance(data, str | os.PathLike) else []
+    check_not_input(out, [*named, *files.paths, *model.own_files()], "--html")
+    suspects, classes = find_suspects(model, images), model.classes
+    errors = Section("Errors", note=_ORDER if suspects else "There are none.")
+    if len(suspects) > _MOST_SHOWN:
+        errors.note += f" These are the first {_MOST_SHOWN} of {counted(len(suspects), 'error')}."
+    root, shown = os.path.commonpath([path.parent for path in files.paths]), suspects[:_MOST_SHOWN]
+    for suspect, image in zip(shown, model.read(files.paths[s.row] for s in shown), strict=True):
+        label, said = classes[images.labels[suspect.row]], classes[suspect.predicted]
+        caption = f"Labelled {label} ({suspect.plausibility:.0%}). The model says {said}."
+        link = "" if image.pixels is None else picture_url(image.pixels, _LARGEST)
+        errors.cases.append(Case(os.path.relpath(str(image.path), root), caption, link))
+
+    predicted = images.labels.copy()
+    predicted[[one.row for one in suspects]] = [one.predicted for one in suspects]
+    sums = error_sums(images.log_probabilities, images.labels, 1, predicted)
+    verdict = describe_errors("Here", {name: sums[name].tolist() for name in sums}, classes)
+    tables = [TextTable(title or "All images", grid) for title, grid in evaluation.grids().items()]
+    scores = Section("Scores", tables=tables, note=" ".join(evaluation.sentences()))
+    page = Page(
+        "The model's errors", _PRIVATE, [], model.skipped, [scores, errors], Verdict([*verdict])
+    )
+    try:
+        with atomic(out) as scratch:
+            scratch.write_text(render_page(page), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Give another --html.") from error
+    return evaluation
