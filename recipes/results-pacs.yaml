@@ -5,9 +5,8 @@ seeds: [0]
 methods:
   - fedavg
   - {method: feduni, lr: 2e-3, feduni.beta: 0.2}
-  - method: fedcausal
-    lr: 1e-3
-    fedcausal: {views: 1, weight: 0.5, train-generator: false, trial-round: false}
+  # With FedAvg's rate and jitter, and no round on trial, so that its budget is the same.
+  - {method: fedcausal, interventions: none, fedcausal.trial-round: false}
 settings:
   data: pacs
   backbone: hf:microsoft/resnet-18

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from fedcausal_app.common.arrays import join, select
 from fedcausal_app.methods.rounds import ServerState
 
@@ -15,8 +17,10 @@ def with_latest_weights(state: ServerState) -> ServerState:
 def with_averaged_weights(state: ServerState, share: float) -> ServerState:
     """Move the average toward the state's weights by this `share`, and give the state that."""
     before = select(state.memory, "average") or state.weights
-    average = {
-        name: before[name] + share * (new - before[name]) for name, new in state.weights.items()
+    average = state.weights | {
+        name: np.asarray(before[name] + share * (new - before[name]))
+        for name, new in state.weights.items()
+        if new.dtype.kind == "f"  # batch norm also counts its batches
     }
     memory = state.memory | join({"latest": state.weights, "average": average})
     return replace(state, weights=average, memory=memory)

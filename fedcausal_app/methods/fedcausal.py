@@ -35,7 +35,7 @@ _SCALE = 6.0  # turns ridge scores into logits
 _TEXT_SHARE = 0.25  # of zero-shot's logits, in the start
 _WEIGHT = 0.5  # the counterfactuals' share of the loss
 _UNTRAINED_PENALTY = 0.1  # random features hold the label in directions that vary little
-# Of a tuned model. A start that fits the sources closely leaves the encoder little to learn, and a
+# In fine-tuning. A start that fits the sources closely leaves the encoder little to learn, and a
 # head that moves as fast as the encoder unsettles it.
 _PENALTY_BEFORE_TUNING, _HEAD_RATE, _LABEL_SMOOTHING = 10.0, 0.25, 0.1
 
@@ -63,8 +63,8 @@ class FedCausal(FedAvg):
             defaults[f"{cls.name}.consistency"] = 0
         if settings.select_by in ("balanced", "auc"):
             defaults["balance"] = "cells"
-        if settings.is_tuned:  # each scored round has its head solved, which takes a pass
-            defaults["validate-every"] = defaults["rounds"]
+        if settings.fine_tunes:  # each scored round has its head solved, which takes a pass
+            defaults["validate-every"] = defaults.get("rounds", settings.rounds) or 1
         has_noise = "dp.epsilon" in settings.options  # which grows with the number of features
         if settings.is_pretrained and settings.trained_part != "all" and not has_noise:
             defaults["depths"] = True
@@ -81,7 +81,7 @@ class FedCausal(FedAvg):
     @property
     def start_margin(self) -> float:
         # Tuning pays at a new site, which validation at the sources cannot show.
-        return 0.1 if self.settings.is_tuned else 0.0
+        return 0.1 if self.settings.fine_tunes else 0.0
 
     @property
     def wants_text(self) -> bool:
@@ -104,7 +104,7 @@ class FedCausal(FedAvg):
     @property
     def wants_interventions(self) -> bool:
         settings = self.settings
-        if settings.predict_views or not (settings.frozen or settings.is_tuned):
+        if settings.predict_views or not (settings.frozen or settings.is_pretrained):
             return super().wants_interventions
         return self.options.weight != 0
 
@@ -123,7 +123,7 @@ class FedCausal(FedAvg):
     def views(self) -> Views:
         views = super().views
         predict = self.settings.predict_views or views.predict
-        read = 0 if self.settings.is_tuned and not self.settings.predict_views else predict
+        read = 0 if self.settings.fine_tunes and not self.settings.predict_views else predict
         train = max(self.options.views, read) if self.has_counterfactuals else 0
         return replace(views, train=train, predict=predict, texture=self.options.texture)
 
@@ -189,7 +189,7 @@ class FedCausal(FedAvg):
             return head if text is None else torch.lerp(head, text, _TEXT_SHARE)
 
         memory = dict(state.memory)
-        if self.settings.is_tuned and not self.settings.start_from:
+        if self.settings.fine_tunes and not self.settings.start_from:
             head = solve(totals, self.options.penalty or _PENALTY_BEFORE_TUNING, depths=1)
             memory |= join({"latest": solved_head.as_weights(head)})
         if not self.settings.is_private:  # the forecast needs each domain's own sums
@@ -201,7 +201,7 @@ class FedCausal(FedAvg):
     def with_safe_rate(self, state: ServerState, server: ServerRound) -> ServerState:
         """The state with a lower rate for the sites, if the run's would destroy the closed form."""
         settings, options = self.settings, self.options
-        trains_backbone = settings.rounds and not (settings.frozen or settings.is_tuned)
+        trains_backbone = settings.rounds and settings.trained_part == "all"
         wants_trial = options.closed_form and options.trial_round
         share = trial_round.find_rate_share(state, server) if trains_backbone and wants_trial else 1
         if share == 1:
@@ -231,14 +231,14 @@ class FedCausal(FedAvg):
         return float(state.memory["forecast"]) if "forecast" in state.memory else None
 
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
-        return averaging.with_latest_weights(state) if self.settings.is_tuned else state
+        return averaging.with_latest_weights(state) if self.settings.fine_tunes else state
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         settings, options = self.settings, self.options
         state = super().aggregate(state, updates, server)
-        if not settings.is_tuned:
+        if not settings.fine_tunes:
             return state
         # Round n counts as n(n + 1). That needs no knowledge of the last, so a run can be extended.
         share = 3 / (server.number + 2) if options.average else 1
@@ -264,7 +264,7 @@ class FedCausal(FedAvg):
     def start(self, local: LocalRound) -> None:
         settings, model = self.settings, local.model
         lr = settings.lr * float(local.broadcast.get("rate", 1))
-        if settings.is_tuned:
+        if settings.fine_tunes:
             self.optimizer = local.optimizer(model.backbone.parameters(), lr)
             inside = set(model.backbone.parameters())
             rest = [parameter for parameter in model.parameters() if parameter not in inside]
@@ -301,7 +301,7 @@ class FedCausal(FedAvg):
             _, _, concept, negative_elbo = model.causal.sample(concept, self.random)
             terms["elbo"] = options.elbo * negative_elbo
         logits = model.head(concept).split(len(labels))
-        smoothing = _LABEL_SMOOTHING if self.settings.is_tuned else 0.0
+        smoothing = _LABEL_SMOOTHING if self.settings.fine_tunes else 0.0
         terms["label"] = (1 - self.weight) * model.task.loss(logits[0], labels, smoothing)
         if self.weight:
             terms["counterfactual"] = self.weight * model.task.loss(logits[1], labels)
@@ -313,7 +313,7 @@ class FedCausal(FedAvg):
     def adjust_gradients(self, local: LocalRound) -> None:
         # The inner depths are left to the closed form, so that the two heads err differently.
         gradient = local.model.head.get_parameter("weight").grad
-        if self.settings.is_tuned and self.options.closed_form and gradient is not None:
+        if self.settings.fine_tunes and self.options.closed_form and gradient is not None:
             gradient[:, local.model.backbone.widths[0] :] = 0
 
     def finish(self, local: LocalRound) -> dict[str, Tensor]:

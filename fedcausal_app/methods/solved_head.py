@@ -22,7 +22,7 @@ SumsBySite = dict[str, Arrays]
 def answer(local: LocalRound, question: str, settings: Settings) -> dict[str, Tensor]:
     """The site's sums for one of the questions below."""
     # A secure sum over a sample, taken from one over all images, could leave a single site's.
-    if settings.is_tuned and not settings.is_private:
+    if settings.fine_tunes and not settings.is_private:
         local = local.sample(closed_form.MOST_SAMPLED)
     if question == "class weights":
         labels = torch.cat([labels for _, labels in local.batches("train")])
@@ -45,7 +45,7 @@ def answer(local: LocalRound, question: str, settings: Settings) -> dict[str, Te
         return vetoes.correlation_sums(scores, labels, local.least_images)
 
     # A tuned encoder learns from counterfactuals itself, and its head gains nothing from them.
-    share = float(local.broadcast["weight"]) * (views.hides_image or not settings.is_tuned)
+    share = float(local.broadcast["weight"]) * (views.hides_image or not settings.fine_tunes)
     parts = [(1 - share, inputs(0))]
     if share and views.hides_image:
         parts.append((share, inputs(*as_predicted)))

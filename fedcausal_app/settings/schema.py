@@ -418,6 +418,11 @@ class ModelSettings(CommonSettings):
         return self.tune in ("lora", "last-blocks")
 
     @property
+    def fine_tunes(self) -> bool:
+        """Whether a pretrained backbone trains, in part or as a whole."""
+        return self.is_pretrained and not self.frozen
+
+    @property
     def trained_part(self) -> str:
         """What trains, once `frozen` is filled in: `head`, `lora`, `last-blocks` or `all`."""
         return self.tune if self.is_tuned else "head" if self.frozen else "all"

@@ -130,6 +130,8 @@ def defaults_since_changed(config: Content, is_tuned: bool) -> Content:
             earlier["lr"] = {"0.0001"}
         if is_tuned:
             earlier["validate-every"] = {"4"}
+    if "fedcausal.closed-form" in config and str(config.get("frozen")).lower() == "false":
+        earlier["validate-every"] = earlier.get("validate-every", {"1"})  # of a whole backbone
     return always | {key: config[key] for key in earlier if config.get(key) in earlier[key]}
 
 

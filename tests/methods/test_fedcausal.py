@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import Ridge
@@ -118,6 +119,26 @@ def test_after_tuning_the_head_is_the_mean_of_the_trained_one_and_a_new_ridge(on
     assert not trained["head.weight"][:, 32:].any()
     for name, solved in (("head.weight", ridge.coef_), ("head.bias", ridge.intercept_)):
         assert weights_of(run)[name] == pytest.approx((trained[name] + 6 * solved) / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("batch_norm", ["fixed", "batch"])
+def test_a_whole_pretrained_backbone_has_the_same_recipe(on_clip, batch_norm):
+    torch.manual_seed(0)
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"), "resnet", safe_serialization=True
+    )
+    whole = {"backbone": "timm:local-dir:resnet", "image_size": 32, "frozen": False, "lr": 1e-4}
+    run = on_clip(method="fedcausal", batch_norm=batch_norm, **whole)
+    assert any(reason.startswith("interventions=") for reason in run.result["decisions"])
+    stored = read_arrays(run.folder / "checkpoint/round-000002.safetensors")
+    scored, trained, latest = (
+        select(stored, name) for name in ("weights", "memory/average", "memory/latest")
+    )
+    first = next(name for name in scored if "conv" in name)
+    assert np.array_equal(scored[first], trained[first])
+    assert not np.array_equal(scored[first], latest[first])
+    assert not np.allclose(scored["head.weight"], trained["head.weight"])
+    assert all(scored[name].dtype == latest[name].dtype for name in scored)
 
 
 def test_if_tuning_fails_the_model_is_the_frozen_closed_form_at_all_depths(on_clip):
