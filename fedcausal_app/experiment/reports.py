@@ -135,7 +135,7 @@ def _run_page(
     if not isinstance(run, FinishedRun):
         failure = read_failure(run.folder)
         page.facts = progress_facts(run, bool(failure))
-        page.verdict = verdict_of_unfinished(run, bool(failure))
+        page.verdict = verdict_of_unfinished(bool(failure))
         page.warnings = list(filter(None, [failure, *warnings_of_faults(run.records)]))
         page.sections = [training_section(run), images]
         return page

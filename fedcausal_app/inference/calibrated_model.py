@@ -51,6 +51,10 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     listed = list_partly_labelled(data, model.settings, model.classes, shares is None)
     labelled = sum(bool(record.label) for record in listed.records)
     check_count(labelled, len(listed.records) - labelled)
+    if model.site and model.site.summary.is_calibrated and not labelled and shares is None:
+        raise InputError(
+            "This would replace the model's calibration with none. Give --shares or labels too."
+        )
     # This calibration replaces an earlier one, and so does the site's scale of deep images.
     model.network.refit, model.reader = None, replace(model.reader, pinned=None, measures=True)
     files = model.identify(listed).to_calibrate(may_drop=model.settings.duplicates == "drop")

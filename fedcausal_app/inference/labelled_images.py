@@ -25,7 +25,7 @@ from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.listing.user_data import read_user_data
 from fedcausal_app.datasets.records import Collection, Record, part_of
 from fedcausal_app.datasets.types import Indices, Seen
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.evaluation.metrics import LogProbabilities
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
@@ -122,7 +122,7 @@ def one_of_each(units: Indices, rng: np.random.Generator) -> Indices:
 
 def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Collection:
     """List a `<class>/<image>` folder, a label file or a dataset, less its training part."""
-    path, settings = _locate(data, settings)
+    path, settings = _locate(data, settings, classes)
     return _checked(read_user_data(path, settings, has_domains=False), path, classes)
 
 
@@ -130,21 +130,26 @@ def list_partly_labelled(
     data: Any, settings: Settings, classes: Sequence[str], expects_labels: bool
 ) -> Collection:
     """`list_labelled`, and a sample of the images without a label."""
-    escaped = {as_text(name): name for name in classes if as_text(name) != name}  # by `label`
-    settings = settings.model_copy(update={"labels": escaped | settings.labels})
-    path, settings = _locate(data, settings)
-    listed = _checked(read_partly_labelled(path, settings, classes, expects_labels), path, classes)
+    path, settings = _locate(data, settings, classes)
+    try:
+        found = read_partly_labelled(path, settings, classes, expects_labels)
+        listed = _checked(found, path, classes)
+    except DataError as error:
+        hint = " If the images have no labels, give --shares." if expects_labels else ""
+        raise InputError(f"{error}{hint}") from None
     unlabelled = [record for record in listed.records if not record.label]
     sample = random.Random(0).sample(unlabelled, min(len(unlabelled), MOST_UNLABELLED))
     listed.records = [record for record in listed.records if record.label] + sample
     return listed
 
 
-def _locate(data: Any, settings: Settings) -> tuple[Path, Settings]:
+def _locate(data: Any, settings: Settings, classes: Sequence[str]) -> tuple[Path, Settings]:
     path = user_path(data) if isinstance(data, str | os.PathLike) else export_dataset(data)
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Check the path.")
-    return path, with_absolute_paths(settings.model_copy(update={"data": str(path)}))
+    escaped = {as_text(name): name for name in classes if as_text(name) != name}  # as we write CSV
+    given = {"data": str(path), "labels": escaped | settings.labels}
+    return path, with_absolute_paths(settings.model_copy(update=given))
 
 
 def _checked(listed: Collection, path: Path, classes: Sequence[str]) -> Collection:

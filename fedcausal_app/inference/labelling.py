@@ -5,19 +5,22 @@ import io
 import os
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedcausal_app.datasets.checks.seen import TRAINED
 from fedcausal_app.datasets.listing.partly_labelled import PICKED_FROM
-from fedcausal_app.datasets.listing.tables import is_blank
+from fedcausal_app.datasets.listing.tables import is_blank, read_table
+from fedcausal_app.datasets.records import Collection, Record
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.inference.inputs import Read, read_each
-from fedcausal_app.inference.labelled_images import MOST_UNLABELLED
+from fedcausal_app.inference.inputs import Read
 from fedcausal_app.inference.model import Model
-from fedcausal_app.stored.files import FORMULA_STARTS, as_text, atomic, decode_text
+from fedcausal_app.stored.files import FORMULA_STARTS, as_text, atomic
 
 _COLUMNS = ["path", "label", PICKED_FROM]
+_MOST_SPARE = 300  # images, in place of those that are skipped or cannot be used
 
 
 class Labelling:
@@ -37,15 +40,15 @@ class Labelling:
         self._saved = out.read_bytes() if out.exists() else None
         self.answers = self._read_answers()  # each image's label in order. A skipped one's is ""
         others = [path for path in model.files_in([self._folder]) if path not in self.answers]
-        order = random.Random(0).sample(others, min(len(others), count + MOST_UNLABELLED))
+        order = random.Random(0).sample(others, min(len(others), count + _MOST_SPARE))
         # As `calibrate` reads them: deep images on the site's own scale.
-        reader = replace(model.reader, pinned=None, measures=True)
-        self._ahead = self._usable(
-            read_each(iter([*self.answers, *order]), reader, model.preprocessing)
-        )
+        model.reader = replace(model.reader, pinned=None, measures=True)
+        self._ahead = self._usable(model.read([*self.answers, *_without_trained(model, order)]))
         self._pictures: dict[Path, Pixels] = {}
         if not (self.answers or self.current()):
-            raise InputError(f"No file in {folder} could be read as an image. Check the files.")
+            raise InputError(
+                f"{folder} has no readable image that the model did not train on. Give another."
+            )
         self._save(self.answers)  # so that a file that cannot be written shows now
 
     @property
@@ -87,16 +90,18 @@ class Labelling:
     def _read_answers(self) -> dict[Path, str]:
         if self._saved is None:
             return {}
-        refusal = f"{self._out} exists, and holds no labels of these images and classes."
-        try:
-            header, *rows = filter(None, csv.reader(io.StringIO(decode_text(self._saved))))
-            names = {as_text(name): name for name in ["", *self.classes]}
-            folders = {self._absolute(folder) for _, _, folder in rows}
-            if header == _COLUMNS and folders <= {self._folder}:
-                return {self._absolute(path): names[label] for path, label, _ in rows}
-        except (csv.Error, KeyError, ValueError):
-            pass
-        raise InputError(f"{refusal} Give another --out.")
+        names = {as_text(name): name for name in ["", *self.classes]}
+        with suppress(InputError, KeyError):
+            table = read_table(self._out, lambda header: PICKED_FROM in header)
+            if list(table.names) == _COLUMNS:
+                paths, labels, folders = map(table.column, _COLUMNS)
+                if set(map(self._absolute, folders)) <= {self._folder}:
+                    pairs = zip(paths, labels, strict=True)
+                    return {self._absolute(path): names[label] for path, label in pairs}
+        raise InputError(
+            f"{self._out} exists, and holds no labels of these images and classes. "
+            "Give another --out."
+        )
 
     def _save(self, answers: dict[Path, str]) -> None:
         if (self._out.read_bytes() if self._out.exists() else None) != self._saved:
@@ -119,3 +124,11 @@ class Labelling:
 
     def _absolute(self, text: str) -> Path:
         return Path(os.path.normpath(self._out.parent / text))
+
+
+def _without_trained(model: Model, paths: list[Path]) -> list[Path]:
+    """`calibrate` would refuse the labels of images that the model trained on."""
+    if not (model.seen_folder and paths):
+        return paths
+    files = model.identify(Collection([Record(path, "", "images") for path in paths]))
+    return list(files.paths[files.seen != TRAINED])

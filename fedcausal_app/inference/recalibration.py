@@ -114,9 +114,10 @@ def fit_site(
     even, has_label = corrected(refit, images).numpy(), images.has_label
     of_truth = even[np.arange(len(images)), images.labels]
     offsets = np.zeros(len(classes))
+    is_sample = len(set(images.labels[has_label])) > 1  # one class alone is no sample of the site
     if shares is not None:
         offsets = np.log(shares)
-    elif len(set(images.labels[has_label])) > 1:  # one class alone is no sample of the site
+    elif is_sample:
         offsets = _fit_prevalence(even[has_label], images.labels[has_label])
     refit = Refit(refit.arrays | {"bias": refit.arrays["bias"] + offsets})
     threshold = limit = None
@@ -130,7 +131,7 @@ def fit_site(
         unlabelled=int(np.sum(~has_label)),
         fitted_on=int(fitting.has_label.sum()),
         shares=[] if shares is None else shares.tolist(),
-        gain=_gain(images, roles, even, temperature, shares, rng) if has_label.any() else None,
+        gain=_gain(images, roles, even, temperature, shares, rng) if is_sample else None,
         has_head="weight" in refit.arrays,
         positive=None if positive is None else classes[positive],
         sensitivity=goals.sensitivity,

@@ -137,7 +137,9 @@ def _regress(
     stretch = step * (scores - mean)
     deviations = np.sqrt([bias_variance, *[head_variance] * inputs.shape[1]])
     rows, targets = np.c_[np.ones(count), inputs] * deviations, np.eye(classes)[labels]
-    offsets = np.log(shares_among(labels, classes))  # so that the bias need not hold the shares
+    # With these, the bias need not hold the labels' shares, and a class without labels takes no
+    # part. It would only ever be pushed down.
+    offsets = np.log(np.bincount(labels, minlength=classes) + 1e-9)
 
     def log_probabilities(flat: Floats) -> Floats:
         logits = scores + flat[0] * stretch + rows @ flat[1:].reshape(-1, classes) + offsets

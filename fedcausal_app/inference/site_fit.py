@@ -74,13 +74,13 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
             yield f"It is calibrated to one site, on {images} images."
         else:
             yield (
-                f"It knows one site's {images} images, and flags those unlike them. Its answers "
-                "are as before: to correct them, give --shares, or labels from `fedcausal label`."
+                f"It knows one site's {images} images, and flags those unlike them. Its scores "
+                "are not corrected: for that, give --shares, or labels from `fedcausal label`."
             )
         if self.gain:
             yield self.gain.describe()
-        elif self.shares:
-            yield "Without labels, its gain is not known. `fedcausal label` asks for some."
+        elif self.is_calibrated and (self.shares or self.unlabelled):
+            yield "Its gain is not known. That takes labels of two classes, from `fedcausal label`."
         if self.prevalence_offsets and np.ptp(self.prevalence_offsets):
             where = "the given shares say" if self.shares else "in the labelled images"
             yield (

@@ -58,5 +58,5 @@ def _bands(values: Iterable[str]) -> dict[str, str]:
     bands = {}
     for value in sorted(numbers, key=numbers.__getitem__):
         start = math.floor(round(numbers[value] / width, 9)) * width
-        bands[value] = f"{start:g} to under {start + width:g}"
+        bands[value] = f"{start:.12g} to under {start + width:.12g}"
     return bands

@@ -195,7 +195,8 @@ tbody th { font-weight: 400; }
 <div class="verdict"><p>{{ page.verdict.sentences|join(" ") }}</p>
 {% if page.verdict.command %}<p><strong>Next.</strong> {{ page.verdict.next_step }}</p>
 <pre>{% for line in page.verdict.command.splitlines() %}{{ line }}
-{% endfor %}</pre>{% endif %}</div>
+{% endfor %}</pre><p class="soft">Words in capitals stand for your own, as RUN does for the run's
+folder.</p>{% endif %}</div>
 {% else %}<p class="soft">{{ page.summary }}</p>{% endif %}
 <dl>
 {% for fact in page.facts %}

@@ -1,13 +1,12 @@
 """What a report opens with: how the model did, in plain words, and what to do next."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedcausal_app.common.names import counted
 from fedcausal_app.diagnostics.predictions import omitted_by_class, only_guesses
 from fedcausal_app.evaluation.forecast import describe_range
-from fedcausal_app.evaluation.runs import FinishedRun, StoredRun
+from fedcausal_app.evaluation.runs import FinishedRun
 from fedcausal_app.report.page import Verdict
 from fedcausal_app.settings.schema import AT_SITES
 
@@ -16,12 +15,10 @@ _MOST_CLASSES = 2
 
 def verdict_of(run: FinishedRun) -> Verdict:
     """It speaks of the weakest of the headline tests, or else of source validation."""
-    tests, folder = run.result["tests"], shlex.quote(run.folder.name)
+    tests = run.result["tests"]
     if "alone" in run.result:
         text = "Each site trained alone, as a baseline. The scores are means over their models."
-        return Verdict(
-            [text], "For one site's own report:", f"fedcausal report {folder}/alone/SITE"
-        )
+        return Verdict([text], "For one site's own report:", "fedcausal report RUN/alone/SITE")
     name = min(run.headline_tests, key=lambda name: tests[name][run.metric], default=None)
     if name is None:
         where, group = "On validation images of the sites that trained", run.analysis["validation"]
@@ -43,21 +40,22 @@ def verdict_of(run: FinishedRun) -> Verdict:
         return Verdict(sentences, why, f"fedcausal inspect {data}")
     if not run.unseen:
         why = "Score it on labelled images of a new site:"
-        return Verdict(sentences, why, f"fedcausal evaluate {folder} IMAGES")
+        return Verdict(sentences, why, "fedcausal evaluate RUN IMAGES")
     return Verdict(
         sentences,
         "Before a new site uses the model, label 30 of its images and calibrate to them:",
-        f"fedcausal label {folder} IMAGES --out labels.csv\n"
-        f"fedcausal calibrate {folder} labels.csv --out site-model",
+        "fedcausal label RUN IMAGES --out labels.csv\n"
+        "fedcausal calibrate RUN labels.csv --out site-model",
     )
 
 
-def verdict_of_unfinished(run: StoredRun, has_failed: bool) -> Verdict:
+def verdict_of_unfinished(has_failed: bool) -> Verdict:
     """For a run that has failed, has been stopped, or is going on."""
     state = "The run failed" if has_failed else "The run has not finished"
     why = "Mend the cause below, and go on:" if has_failed else "If it has stopped, go on:"
-    command = f"fedcausal resume {shlex.quote(run.folder.name)}"
-    return Verdict([f"{state}, so there is no verdict on its model yet."], why, command)
+    return Verdict(
+        [f"{state}, so there is no verdict on its model yet."], why, "fedcausal resume RUN"
+    )
 
 
 def describe_errors(where: str, group: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:

@@ -34,7 +34,7 @@ def test_sites_give_what_evaluate_gives_there_and_sources_only_validation(domain
     assert all(found["sites"]["blue"][key] == local[key] for key in shared)
     # Each source validated on four images of a class, which are too few to report.
     assert (list(found["sites"]), found["count"]) == (["blue"], 60)
-    assert "under 5 images" in found["declined"]["grey"]
+    assert "under 5 patients" in found["declined"]["grey"]
     assert ".png" not in grid.text()
     assert all(not one["arrays"] for one in grid.replies if hasattr(one, "config_records"))
     assert not list(Path("state-blue").glob("tmp*"))
@@ -44,7 +44,7 @@ def test_a_site_keeps_small_classes_its_words_and_its_required_privacy(trained, 
     data = Path(shutil.copytree(domains, "data"))
     (data / "blue/two").rename(data / "blue/dos")
     for path in sorted(data.glob("blue/one/*"))[3:]:
-        path.unlink()
+        shutil.copy(data / "blue/one/00.png", path)  # copies make no class larger
     grid = Profiled(data, blue={"labels": {"dos": "two"}}, yellow={"require": "dp"})
     found = scores_at(grid, trained)
     assert found["sites"]["blue"]["class_counts"] == {"one": 0, "two": 20, "zero": 20}

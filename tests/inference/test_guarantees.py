@@ -114,6 +114,13 @@ def test_shares_tell_a_bias_from_uneven_classes(bias, least_gain):
     assert accuracy(new, fit_scores(unlabelled, 1.0)) == accuracy(new)
 
 
+def test_labels_of_one_class_change_no_answer_and_prove_nothing():
+    own, new = (site(n, n, (0, 0, 0), in_features=1) for n in (300, 2000))
+    fit = fit_site(with_labels(skewed(own, 10), 30), CLASSES, 1.0, Goals())
+    assert accuracy(new, fit.refit) == pytest.approx(accuracy(new), abs=0.02)
+    assert fit.summary.gain is None
+
+
 def test_a_fit_to_labels_is_the_logistic_regression_with_laplaces_evidence():
     rng = np.random.default_rng(0)
     inputs, labels = rng.normal(size=(40, 1)), np.arange(40) % 2

@@ -12,10 +12,12 @@ import onnxruntime
 import pydicom.examples
 import pytest
 from PIL import Image, ImageOps
-from support import CLASSES, call_main, contents, noise, write_domains
+from support import CLASSES, call_main, contents, noise, save_image, write_domains
 
 import fedcausal_app
 from fedcausal_app import InputError
+from fedcausal_app.datasets.listing.partly_labelled import read_partly_labelled
+from fedcausal_app.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def flat_copy(folder, out):
 def test_unlabelled_images_change_the_answers_only_with_shares(trained, new_site, succeed):
     flat_copy(new_site / "labelled", "flat")
     said = succeed("calibrate", trained.folder, "flat", "--out", "plain")
-    assert "Its answers are as before" in said
+    assert "Its scores are not corrected" in said
     succeed(
         "calibrate", trained.folder, "flat", "--shares", "one=33%, Two=33,zero=34", "--out=told"
     )
@@ -112,6 +114,20 @@ def test_misspelt_classes_and_too_few_labels_are_not_taken_for_no_labels(trained
     Path("flat/59.png").rename("flat/two/59.png")
     with pytest.raises(InputError, match="or none, and there are 1"):
         fedcausal_app.calibrate(trained, "flat", "model")
+
+
+def test_a_calibration_is_not_replaced_with_none(calibrated, new_site):
+    flat_copy(new_site / "fresh", "flat")
+    with pytest.raises(InputError, match="calibration with none"):
+        fedcausal_app.calibrate(calibrated, "flat", "model")
+
+
+@pytest.mark.parametrize("folders", [range(30), range(3)])
+def test_numbered_patients_are_not_taken_for_numbered_classes(folders):
+    for number in folders:
+        save_image(f"site/{number:03}/a.png")
+    listed = read_partly_labelled(Path("site"), Settings.from_flat({}), ["0", "1", "2"], False)
+    assert any(record.label for record in listed.records) == (len(folders) == 3)
 
 
 def test_a_second_calibration_replaces_the_first(trained, calibrated, domains):

@@ -213,6 +213,8 @@ def test_a_person_labels_by_key_and_by_touch_and_calibrates(trained, domains, su
         expect(page.locator("#progress")).to_contain_text("Image 7 of 12")
     assert [bool(row["label"]) for row in rows_of("labels.csv")] == [False, *[True] * 6]
 
+    resaved = Path("labels.csv").read_text().replace(",", ";")  # as Excel does in many countries
+    Path("labels.csv").write_text(resaved, encoding="utf-8-sig", newline="\r\n")
     with serving(*arguments) as address, browsing(360) as page:
         page.goto(f"http://{address}")
         label(page, [7], lambda _: page.tap("#undo"))
@@ -230,6 +232,10 @@ def test_labelling_is_guarded_and_loses_no_file(trained, domains):
     with pytest.raises(InputError, match="Give another --out"):
         Labelling(model, domains / "blue", out, 30)
     out.unlink()
+    at_source = Labelling(model, domains / "grey", Path("source.csv"), 30)
+    while at_source.current():
+        at_source.answer("one")
+    assert at_source.labelled == 12  # the others trained
     app = label_routes.create_app(Labelling(model, domains / "blue", out, 30), "")
     with TestClient(app, "http://localhost") as client:
 

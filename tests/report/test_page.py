@@ -126,7 +126,7 @@ def test_it_opens_with_a_verdict_and_the_next_command(on_clip, domains, width):
     data = Path(shutil.copytree(domains, "data"))
     for path in data.glob("blue/two/*"):  # upside down and in negative
         ImageOps.flip(ImageOps.invert(Image.open(path))).save(path)
-    run = on_clip(data=data, report=True, out="my run")
+    run = on_clip(data=data, report=True)
     missed = sum(one.label != "two" for one in fedcausal_app.load(run).predict(data / "blue/two"))
     with browsing(width) as page:
         page.goto((run.folder / "report.html").as_uri())
@@ -135,7 +135,7 @@ def test_it_opens_with_a_verdict_and_the_next_command(on_clip, domains, width):
     assert f"{missed} of 20 images of two were missed" in first
     assert run.result["tests"]["blue"]["balanced_accuracy"] < run.result["forecast"]["low"]
     assert "is below the forecast" in first
-    assert "fedcausal label 'my run' IMAGES" in verdict
+    assert "fedcausal label RUN IMAGES" in verdict
 
 
 def test_a_failed_run_has_a_report_and_so_has_one_that_is_going_on():

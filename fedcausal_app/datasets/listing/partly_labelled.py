@@ -34,27 +34,35 @@ def read_partly_labelled(
     a blank label, and the rest of the folder that a label file was `PICKED_FROM`.
 
     Args:
-        expects_labels: Whether a few folders that are no classes are taken for misspelt ones.
+        expects_labels: Whether to refuse folders or columns that may be unrecognised labels.
     """
-    if path.is_dir() and (samples := sorted(filter(_is_sample, path.glob("*.csv")))):
-        if len(samples) > 1:
-            raise InputError(f"Both {samples[0]} and {samples[1].name} hold labels. Give one.")
-        path = samples[0]
-        settings = settings.model_copy(update={"data": str(path)})
     if path.is_dir():
         images, notes = list_images([path], settings)
-        if not _has_labels(path, images, settings, classes, expects_labels):
+        samples = sorted(filter(_is_sample, path.glob("*.csv")))
+        has_labels = _has_labels(path, images, settings, classes, expects_labels and not samples)
+        if len(samples) + has_labels > 1:
+            raise InputError(
+                f"{path} has labels beside those of {samples[0]}. Give one of the two."
+            )
+        if has_labels:
+            listed = read_user_data(path, settings, has_domains=False)
+            return _with_unlabelled(listed, _take_unlabelled(listed), {}, settings)
+        if not samples:
             return _with_unlabelled(Collection([], notes=notes), images, {}, settings)
-        listed = read_user_data(path, settings, has_domains=False)
-        return _with_unlabelled(listed, _take_unlabelled(listed), {}, settings)
+        path = samples[0]
+        settings = settings.model_copy(update={"data": str(path)})
 
     rows = {} if path.suffix.lower() == ".npz" else _rows_of(path, settings)
     try:
         listed = read_user_data(path, settings, has_domains=False)
-    except (MissingColumnError, NoLabelsError):
-        if settings.columns.label:
-            raise
+    except NoLabelsError:
         return _with_unlabelled(Collection([]), list(rows), rows, settings)
+    except MissingColumnError as error:
+        has_others = bool(unlabelled_table(path, settings).unused_cells)
+        if settings.columns.label or (has_others and expects_labels):
+            raise
+        warnings = [f"The images count as unlabelled. {error}"] if has_others else []
+        return _with_unlabelled(Collection([], warnings=warnings), list(rows), rows, settings)
     images = _take_unlabelled(listed)
     if folders := {*listed.unused_cells.pop(PICKED_FROM, {}).values()} - {""}:
         found = list_images([path.parent / folder for folder in sorted(folders)], settings)[0]
@@ -79,7 +87,9 @@ def _has_labels(
     """Whether a setting, a table or the folders' names say that there are labels."""
     folders = {image.parent.relative_to(root) for image in images}
     names = {name_key(name) for folder in folders for name in folder.parts}
-    is_named = names & set(map(name_key, chain(classes, settings.labels)))
+    known = names & set(map(name_key, chain(classes, settings.labels)))
+    # Among numbered patients, one may have a class's number.
+    is_named = any(not name.isdigit() for name in known) or 0 < len(names) <= 2 * len(known)
     tops = {folder.parts[0] for folder in folders if folder.parts}
     has_table = any(path.name.lower() in METADATA_NAMES for path in root.iterdir())
     may_be_classes = expects and 2 <= len(tops) <= len(classes)

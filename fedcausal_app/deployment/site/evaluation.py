@@ -55,10 +55,12 @@ def _score(model: Model, profile: SiteProfile) -> EvaluationReply:
             f"Site {profile.name!r} has only images that trained the model."
         ) from None
     # Hiding a small class's own scores would not do, since the others' and the total give them.
-    is_large = np.bincount(files.labels)[files.labels] >= LEAST_IMAGES
+    patients = np.bincount(np.unique(np.stack([files.labels, files.units]), axis=1)[0])
+    is_large = patients[files.labels] >= LEAST_IMAGES
     if not is_large.any():
         raise DeclinedError(
-            f"Site {profile.name!r} sends no scores of classes with under {LEAST_IMAGES} images."
+            f"Site {profile.name!r} sends no scores of classes with under {LEAST_IMAGES} patients "
+            "or distinct images."
         )
     images = model.examine_labelled(files, with_features=False).take(is_large)
     found = model.score(images, LEAST_IMAGES)
