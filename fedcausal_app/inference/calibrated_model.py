@@ -25,7 +25,7 @@ from fedcausal_app.inference.recalibration import (
     fit_site,
 )
 from fedcausal_app.inference.site_fit import SiteFit
-from fedcausal_app.inference.track_record import SCORES
+from fedcausal_app.inference.track_record import read_scores, write_scores
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
 from fedcausal_app.stored.arrays import write_arrays
 from fedcausal_app.stored.files import atomic, make_private_folder
@@ -76,6 +76,7 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         folder = Path(scratch) / "model"
         _copy_weights_and_code(model.folder, folder)
+        write_scores(folder, read_scores(model.folder))
         if familiar:
             write_arrays(folder / "familiar.safetensors", familiar)
         changes = _as_it_read(model, site, scale, familiar) | model_files.write_site_fit(
@@ -90,7 +91,7 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
 
 
 def _copy_weights_and_code(old: Path, new: Path) -> None:
-    for file in (old / "model.safetensors", *old.glob(SCORES), *old.rglob("*.py")):
+    for file in (old / "model.safetensors", *old.rglob("*.py")):
         with atomic(new / file.relative_to(old)) as scratch:
             shutil.copyfile(file, scratch)
 

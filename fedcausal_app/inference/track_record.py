@@ -9,10 +9,11 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from fedcausal_app.diagnostics.predictions import only_guesses
 from fedcausal_app.evaluation.headline import with_interval
 from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.runs import FinishedRun, read_run
 from fedcausal_app.stored.files import damaged, read_json, write_json
 from fedcausal_app.stored.result import RunResult
 
-SCORES = "scores.json"
+_SCORES = "scores.json"
 
 
 class Score(BaseModel, frozen=True):
@@ -32,13 +33,15 @@ class Score(BaseModel, frozen=True):
 
 def write_scores(folder: Path, scores: Iterable[Score]) -> None:
     """Store the scores with the model in this folder."""
-    write_json(folder / SCORES, {"scores": [score.model_dump() for score in scores]})
+    write_json(folder / _SCORES, {"scores": [score.model_dump() for score in scores]})
 
 
 def read_scores(folder: Path) -> list[Score]:
-    """The scores that are stored with the model in this folder, if any are."""
-    if not (path := folder / SCORES).exists():
-        return []
+    """The scores that are stored with the model in this folder, or else with its run."""
+    if not (path := folder / _SCORES).exists():
+        has_run = folder.name == "model" and (folder.parent / "result.json").exists()
+        run = read_run(folder.parent) if has_run else None
+        return list(scores_of_run(run.result, run.analysis)) if isinstance(run, FinishedRun) else []
     try:
         return TypeAdapter(list[Score]).validate_python(read_json(path).get("scores"))
     except ValidationError as error:

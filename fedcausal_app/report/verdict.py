@@ -69,7 +69,7 @@ def describe_errors(where: str, group: Mapping[str, Any], classes: Sequence[str]
     missed = sorted((hits / n, name, n - hits, n) for name, n, hits in by_class if hits < n)
     for _, name, errors, count in missed[:_MOST_CLASSES]:
         verb = "was" if errors == 1 else "were"
-        yield f"{errors:,} of {counted(count, 'image')} of {name} {verb} missed."
+        yield f"{errors:,} of {counted(count, 'image')} labelled {name} {verb} missed."
     if hidden := omission.errors - omission.shown_errors:
         yield f"Classes too small to show hold {counted(hidden, 'error')}."
 

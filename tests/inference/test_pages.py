@@ -80,7 +80,7 @@ def sign_in(page, address):
     page.goto(address)
     page.fill("#token", TOKEN)
     page.press("#token", "Enter")
-    expect(page.locator("#about")).to_contain_text("sorts images into one, two, zero")
+    expect(page.locator("#about")).to_contain_text("and no other: one, two, zero")
 
 
 @pytest.mark.parametrize("width", WIDTHS)

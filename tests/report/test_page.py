@@ -132,7 +132,7 @@ def test_it_opens_with_a_verdict_and_the_next_command(on_clip, domains, width):
         page.goto((run.folder / "report.html").as_uri())
         verdict, first = page.inner_text(".verdict"), page.locator("header p").first.inner_text()
     assert first.startswith("At blue, which took no part, the model got")
-    assert f"{missed} of 20 images of two were missed" in first
+    assert f"{missed} of 20 images labelled two were missed" in first
     assert run.result["tests"]["blue"]["balanced_accuracy"] < run.result["forecast"]["low"]
     assert "is below the forecast" in first
     assert "fedcausal label RUN IMAGES" in verdict

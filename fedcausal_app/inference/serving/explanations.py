@@ -22,7 +22,7 @@ class Explainer:
         """What the model is for, and how it scored."""
         model, site = self._model, self._site
         classes = some_of(model.classes, _MOST_NAMES)
-        sentences = [f"This model sorts images into {classes}, and knows nothing else."]
+        sentences = [f"This model gives an image one of these classes, and no other: {classes}."]
         if model.spec.trained_on:
             sentences.append(f"It learnt from {some_of(model.spec.trained_on, _MOST_NAMES)}.")
         sentences += [score.describe() for score in self._scores[:_MOST_SCORES]]
@@ -46,7 +46,8 @@ class Explainer:
         if image.flaw:
             return image.flaw
         if prediction.unfamiliar:
-            return "This image is unlike those that the model knows."
+            fix = "" if self._site else " If it is usual here, calibrate the model to this site."
+            return f"This image is unlike those that the model knows.{fix}"
         return self._guessing or None
 
     def reason(self, prediction: Prediction) -> str | None:

@@ -12,7 +12,8 @@ _STYLE = """
 #drop { display: block; margin-top: 1rem; padding: 2rem 1rem; border: 2px dashed #888;
   text-align: center; }
 article { display: flow-root; border-top: 1px solid #d5dae1; padding: .6rem 0; }
-article img { float: right; width: min(40%, 12rem); margin: 0 0 .5rem .8rem; }
+article img { float: right; width: min(40%, 12rem); margin: 0 0 .5rem .8rem;
+  border: 1px solid #d5dae1; }
 article .warning { display: flow-root; }
 h2 { margin: 0; font-size: 1.3rem; }
 td + td { padding-left: 1.5rem; text-align: right; white-space: nowrap; }
