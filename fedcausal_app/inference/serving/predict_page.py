@@ -40,18 +40,21 @@ async function refresh() {
 function show(card, reply) {
   Object.assign(add(card, "img"), {src: reply.picture, alt: "The image, as the model reads it"});
   const ranked = Object.entries(reply.probabilities).sort((a, b) => b[1] - a[1]);
+  let scores = card;
   if (reply.doubt) {
     add(card, "p", "No answer. " + reply.doubt, "warning");
+    scores = add(card, "details", "", "soft");
+    add(scores, "summary", "Its scores, which cannot be trusted");
   } else {
     add(card, "h2", reply.reason ? reply.label : `${reply.label}, ${percent(reply.confidence)}`);
     if (reply.reason) add(card, "p", reply.reason);
     if (reply.set) add(card, "p", "Plausible: " + reply.set.join(" or "));
-    const table = add(card, "table");
-    for (const [label, share] of ranked.slice(0, 10)) {
-      const row = add(table, "tr");
-      add(row, "td", label);
-      add(row, "td", percent(share));
-    }
+  }
+  const table = add(scores, "table");
+  for (const [label, share] of ranked.slice(0, 10)) {
+    const row = add(table, "tr");
+    add(row, "td", label);
+    add(row, "td", percent(share));
   }
   for (const text of reply.warnings) add(card, "p", text, "warning");
 }
