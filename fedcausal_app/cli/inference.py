@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import csv
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import Annotated
 
 import typer
 
 from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag, keywords
-from fedcausal_app.common.events import Event, Job, listening
+from fedcausal_app.common.events import Event, listening
 from fedcausal_app.common.names import counted, printable
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.stored.files import (
-    FORMULA_STARTS,
-    as_text,
-    atomic,
     check_not_input,
     decode_text,
     free_path,
     user_path,
+    writing,
 )
-
-if TYPE_CHECKING:
-    from fedcausal_app.inference.model import Model
 
 ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or a model's.")]
 Images = Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")]
@@ -82,22 +75,22 @@ def predict(
         check_not_input(out, [*images, *paths, *loaded.own_files()])
     for text in loaded.skipped:
         _remark(f"Warning: {text}")
+    from fedcausal_app.inference.prediction_table import write_predictions
+
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
         with listening(_tell_event) if file.isatty() else _with_progress():
-            _write_csv(paths, file, loaded, top_k)
-        return
-
-    try:
+            remarks = write_predictions(paths, file, loaded, top_k)
+    else:
         with (
             _with_progress(),
-            atomic(out) as scratch,
+            writing(out) as scratch,
             scratch.open("w", encoding="utf-8", newline="") as file,
         ):
-            _write_csv(paths, file, loaded, top_k)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
-    _remark(f"Wrote {counted(len(paths), 'row')} to {out}")
+            remarks = write_predictions(paths, file, loaded, top_k)
+        remarks.append(f"Wrote {counted(len(paths), 'row')} to {out}")
+    for text in remarks:
+        _remark(text)
 
 
 def export(
@@ -265,59 +258,6 @@ def report(
             folder, out, images, baseline, backbone, trust_code, pictures, set=pairs
         )
     print(f"Wrote {printable(str(path))}")
-
-
-def _write_csv(paths: list[Path], file: TextIO, model: Model, top_k: int) -> None:
-    columns = ["path", "label", "confidence", "error"]
-    if model.adapt:
-        columns.append("adapted")
-    if model.scores_outliers:
-        columns.append("outlier_score")
-    columns.append("unfamiliar")
-    if model.gives_sets:
-        columns.append("set")
-    for rank in range(2, min(top_k, len(model.classes)) + 1):
-        columns += [f"label_{rank}", f"confidence_{rank}"]
-    writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    labelled = unfamiliar = 0
-    unreadable, job = [], Job("Predicting", len(paths))
-    for prediction in model.stream_sources(paths):
-        path = os.fsencode(str(prediction.path)).decode(errors="backslashreplace")
-        if prediction.error:
-            unreadable.append(f"{path} ({prediction.error})")
-        else:
-            labelled += 1
-            unfamiliar += bool(prediction.unfamiliar)
-        row = {
-            # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
-            "path": f"./{path}" if path.startswith(FORMULA_STARTS) else path,
-            "label": as_text(prediction.label or ""),
-            "confidence": _number(prediction.confidence),
-            "error": prediction.error,
-            "adapted": "true" if prediction.adapted else "false",
-            "outlier_score": _number(prediction.outlier_score),
-            "unfamiliar": {None: "", True: "true", False: "false"}[prediction.unfamiliar],
-            "set": as_text("|".join(name.replace("|", r"\|") for name in prediction.set or ())),
-        }
-        if top_k > 1:
-            for rank, (label, p) in enumerate(model.top(prediction, top_k)[1:], 2):
-                row |= {f"label_{rank}": as_text(label), f"confidence_{rank}": _number(p)}
-        writer.writerow(row)
-        job.advance(1)
-    if not labelled:
-        raise InputError(f"No file could be read as an image: {unreadable[0]}. Check the files.")
-    if unfamiliar > labelled / 4:
-        verb = "is" if unfamiliar == 1 else "are"
-        known = "those of its calibration" if model.site else "any source's"
-        _remark(f"Note: {unfamiliar:,} of {counted(labelled, 'image')} {verb} unlike {known}.")
-    if unreadable:
-        files = counted(len(unreadable), "unreadable file")
-        _remark(f"Warning: {files} got no label: see the error column.")
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.6f}"
 
 
 def _token_in(file: Path) -> str:

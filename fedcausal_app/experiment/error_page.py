@@ -8,13 +8,12 @@ from typing import Any
 from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.common.names import counted
 from fedcausal_app.diagnostics.predictions import error_sums
-from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.scores import Evaluation
 from fedcausal_app.inference.suspects import find_suspects
 from fedcausal_app.report.page import Case, Page, Section, TextTable, Verdict, render_page
 from fedcausal_app.report.verdict import describe_errors
-from fedcausal_app.stored.files import atomic, check_not_input
+from fedcausal_app.stored.files import check_not_input, writing
 
 _MOST_SHOWN, _LARGEST = 300, 320  # pictures, and their pixels
 _PRIVATE = "This page shows real images and their files' names. Keep it at the site."
@@ -49,9 +48,6 @@ def evaluate_with_page(model: Model, data: Any, by: str | Iterable[str], out: Pa
     page = Page(
         "The model's errors", _PRIVATE, [], model.skipped, [scores, errors], Verdict([*verdict])
     )
-    try:
-        with atomic(out) as scratch:
-            scratch.write_text(render_page(page), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give another --html.") from error
+    with writing(out, "--html") as scratch:
+        scratch.write_text(render_page(page), encoding="utf-8")
     return evaluation

@@ -8,13 +8,12 @@ from typing import Any
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.inspection import Inspection
-from fedcausal_app.errors import InputError
 from fedcausal_app.models import DINOV2_SMALL, SMALL_SIZE
 from fedcausal_app.planning.presets import given_settings, resolve
 from fedcausal_app.report.data import data_page
 from fedcausal_app.report.page import render_page
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.stored.files import atomic
+from fedcausal_app.stored.files import writing
 
 _MOST_PICTURES, _MOST_IN_A_CLASS = 2000, 8
 # Stated here, so that a look at the data needs no download.
@@ -38,11 +37,8 @@ def write_preview(
     )
     concerned = inspection.pixels_of(names, preprocessing)
     page = data_page(f"Images of {Path(flags['data']).name}", summary, samples, view, concerned)
-    try:
-        with atomic(out) as scratch:
-            scratch.write_text(render_page(page), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give another --html.") from error
+    with writing(out, "--html") as scratch:
+        scratch.write_text(render_page(page), encoding="utf-8")
 
 
 def _view_of(flags: Mapping[str, Any]) -> tuple[str, Preprocessing]:

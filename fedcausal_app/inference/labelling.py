@@ -17,7 +17,7 @@ from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.inference.inputs import Read
 from fedcausal_app.inference.model import Model
-from fedcausal_app.stored.files import FORMULA_STARTS, as_text, atomic
+from fedcausal_app.stored.files import FORMULA_STARTS, as_text, writing
 
 _COLUMNS = ["path", "label", PICKED_FROM]
 _MOST_SPARE = 300  # images, in place of those that are skipped or cannot be used
@@ -110,11 +110,8 @@ class Labelling:
         rows = ([self._relative(path), as_text(label), folder] for path, label in answers.items())
         csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *rows])
         content = text.getvalue().encode(errors="backslashreplace")
-        try:
-            with atomic(self._out) as scratch:
-                scratch.write_bytes(content)
-        except OSError as error:
-            raise InputError(f"Cannot write {self._out}: {error.strerror}.") from error
+        with writing(self._out) as scratch:
+            scratch.write_bytes(content)
         self.answers, self._saved = answers, content
 
     def _relative(self, path: Path) -> str:

@@ -19,7 +19,8 @@ def subgroups_of(listed: Collection, column: str) -> tuple[dict[Any, str], list[
     cells = _cells_of(listed, column)
     values = set(cells.values()) - {""}
     spelt = spellings(values)
-    names = _bands(values) or {value: spelt[name_key(value)] for value in sorted(values)}
+    names = _bands(values)
+    names |= {value: spelt[name_key(value)] for value in sorted(values - names.keys())}
     subgroups = list(dict.fromkeys(names.values()))
     if len(subgroups) > _MOST_SUBGROUPS:
         raise InputError(
@@ -46,11 +47,13 @@ def _cells_of(listed: Collection, column: str) -> dict[Any, str]:
 
 
 def _bands(values: Iterable[str]) -> dict[str, str]:
-    """Each value's band of round width, the lowest first. Empty unless they are many numbers."""
+    """Each number's band of round width, the lowest first. Empty unless there are many numbers."""
     numbers: dict[str, float] = {}
-    with suppress(ValueError):
-        numbers = {value: float(value.replace(",", ".")) for value in values}
-    if len(set(numbers.values())) <= _MOST_NUMBERS or not all(map(math.isfinite, numbers.values())):
+    for value in values:
+        with suppress(ValueError):  # such as ">89", which stays a subgroup of its own
+            if math.isfinite(number := float(value.replace(",", "."))):
+                numbers[value] = number
+    if len(set(numbers.values())) <= _MOST_NUMBERS:
         return {}
     least = (max(numbers.values()) - min(numbers.values())) / _MOST_BANDS
     power = 10.0 ** math.floor(math.log10(least))

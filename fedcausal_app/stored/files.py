@@ -103,6 +103,16 @@ def set_aside(path: Path) -> Path:
 
 
 @contextmanager
+def writing(path: Path, flag: str = "--out") -> Iterator[Path]:
+    """`atomic`, for a file that the user named with this flag. Raises `InputError` if it fails."""
+    try:
+        with atomic(path) as scratch:
+            yield scratch
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give another {flag}.") from error
+
+
+@contextmanager
 def locked(folder: Path, busy: str, seconds: float = 0) -> Iterator[None]:
     """Lock a folder against other processes, or raise `InputError(busy)` after `seconds`."""
     from filelock import FileLock, Timeout

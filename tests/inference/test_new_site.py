@@ -208,7 +208,8 @@ def test_evaluate_counts_patients_where_there_are_groups(trained, domains, succe
 def test_subgroups_have_their_own_scores_and_small_ones_are_hidden(trained, new_site, succeed):
     paths = sorted(new_site.glob("fresh/*/*"))
     scanners = ["rare" if n < 3 else "<b>" if n % 2 else "Acme" for n in range(len(paths))]
-    rows = [f"{p},{p.parent.name},{scanners[n]},{20 + n % 61}" for n, p in enumerate(paths)]
+    ages = [">89" if n % 9 == 8 else 20 + n % 61 for n in range(len(paths))]
+    rows = [f"{p},{p.parent.name},{scanners[n]},{ages[n]}" for n, p in enumerate(paths)]
     Path("all.csv").write_text("\n".join(["path,label,scanner,age", *rows]))
     Path("acme.csv").write_text("\n".join(["path,label,a,b", *(r for r in rows if "Acme" in r)]))
     flags = "--by", "scanner", "--by", "Age", "--set", "group-pattern=none"
@@ -218,6 +219,7 @@ def test_subgroups_have_their_own_scores_and_small_ones_are_hidden(trained, new_
         assert by["scanner"]["Acme"][key] == pytest.approx(alone[key])
     assert by["scanner"]["rare"] == {"hidden": True}
     assert list(by["Age"])[:2] == ["20 to under 30", "30 to under 40"]
+    assert by["Age"][">89"]["count"] == ages.count(">89")
     assert re.search(r"rare[ -]+too few", succeed("evaluate", trained.folder, "all.csv", *flags))
     with pytest.raises(InputError, match="'scanner'"):
         fedcausal_app.evaluate(trained, "all.csv", by="scaner")

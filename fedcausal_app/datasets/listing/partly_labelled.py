@@ -64,7 +64,8 @@ def read_partly_labelled(
         warnings = [f"The images count as unlabelled. {error}"] if has_others else []
         return _with_unlabelled(Collection([], warnings=warnings), list(rows), rows, settings)
     images = _take_unlabelled(listed)
-    if folders := {*listed.unused_cells.pop(PICKED_FROM, {}).values()} - {""}:
+    column = next((n for n in listed.unused_cells if name_key(n) == name_key(PICKED_FROM)), "")
+    if folders := {*listed.unused_cells.pop(column, {}).values()} - {""}:
         found = list_images([path.parent / folder for folder in sorted(folders)], settings)[0]
         named = {image.resolve() for image in rows}
         images += [image for image in found if image.resolve() not in named]
@@ -74,7 +75,7 @@ def read_partly_labelled(
 
 def _is_sample(table: Path) -> bool:
     with table.open("rb") as file:
-        return PICKED_FROM.encode() in file.readline(1000)
+        return PICKED_FROM.encode() in file.readline(1000).lower()
 
 
 def _rows_of(table: Path, settings: DataSettings) -> dict[Path, Record]:
