@@ -121,9 +121,7 @@ def _starts_with_data(table: TextTable, locator: Locator) -> bool:
     for name in filter(None, table.names[:_PROBES]):
         below = next(filter(None, table.sample(name)), name)
         places = locator.first_match(name), locator.first_match(below)
-        if is_file_name(name) or (
-            places[0] and places[1] and places[0].is_file() == places[1].is_file()
-        ):
+        if places[0] and places[1] and places[0].is_file() == places[1].is_file():
             return True
     return False
 
