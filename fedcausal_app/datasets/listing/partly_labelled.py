@@ -69,7 +69,8 @@ def read_partly_labelled(
         found = list_images([path.parent / folder for folder in sorted(folders)], settings)[0]
         named = {image.resolve() for image in rows}
         images += [image for image in found if image.resolve() not in named]
-        listed.notes = [text for text in listed.notes if f"not in {path.name}" not in text]
+        unused = f"not in {path.name}", repr(column)  # which would now be untrue
+        listed.notes = [text for text in listed.notes if not any(word in text for word in unused)]
     return _with_unlabelled(listed, images, rows, settings)
 
 
