@@ -35,10 +35,10 @@ class Goals(Options):
 
     shares: Annotated[dict[str, Share], BeforeValidator(_read_shares)] | None = None
     positive: str | None = None
-    sensitivity: float | None = Field(None, gt=0, lt=1)
-    confidence: float = Field(0.95, gt=0, lt=1)
-    coverage: float | None = Field(None, gt=0, lt=1)
-    seed: int = Field(0, ge=0)
+    sensitivity: float | None = Field(default=None, gt=0, lt=1)
+    confidence: float = Field(default=0.95, gt=0, lt=1)
+    coverage: float | None = Field(default=None, gt=0, lt=1)
+    seed: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _paired(self) -> Self:

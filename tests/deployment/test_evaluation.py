@@ -66,6 +66,8 @@ def test_consent_to_score_a_model_is_for_that_model_alone(trained, domains):
     plan = _plan_for(fedcausal_app.load(trained).spec, ASKED).to_json()
     training = json.dumps(json.loads(plan) | {"evaluates": ""})
     assert Terms.of(plan).shown != Terms.of(training).shown
+    # The worker would take this for a plan to train, so the owner must read it as one.
+    assert Terms.of(json.dumps(json.loads(plan) | {"evaluates": 0})) == Terms.of(training)
     site, weights = Profiled(domains).sites[0], fedcausal_app.load(trained).network.get_weights()
     for request in (
         requests.TrainRequest(plan=plan, site="blue"),
