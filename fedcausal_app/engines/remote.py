@@ -111,7 +111,7 @@ def _submit(
     with scratch_folder() as scratch:
         write_app(scratch / "app", method, config)
         run = control.start(scratch / "app", connection.federation)
-    text = f"Submitted as Flower's run {run}. Any folder of it lies on the server."
+    text = f"Submitted as Flower's run {run}. Its files stay on the server."
     report({"event": "note", "text": text})
     other_lines: deque[str] = deque(maxlen=40)
     try:
