@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from fedcausal_app.datasets.types import Indices, Split
-from fedcausal_app.evaluation.metrics import LogProbabilities
+from fedcausal_app.evaluation.metrics import LogProbabilities, effective_size
 
 _Z = 1.959964  # the normal distribution's 97.5% quantile
 _DRAWS = {"n_resamples": 2000, "batch": 100}
@@ -51,7 +51,7 @@ def proportion(is_right: NDArray[np.bool_], units: Indices) -> Estimate:
     numbers = np.unique(units, return_inverse=True)[1]
     sizes, right = np.bincount(numbers), np.bincount(numbers, is_right)
     count, patients, share = len(units), len(sizes), float(is_right.mean())
-    effective = count**2 / float(sizes @ sizes)  # if each patient's images all agree
+    effective = effective_size(sizes)  # if each patient's images all agree
     if 1 < patients < count and 0 < share < 1:
         variance = patients / (patients - 1) * np.square(right - share * sizes).sum() / count**2
         few = (t.ppf(0.975, count - 1) / t.ppf(0.975, patients - 1)) ** 2
@@ -98,8 +98,13 @@ def mean_score(scored: BySeed, is_balanced: bool) -> float:
     return float(_scores_by_seed(scored, is_balanced, units, np.ones((len(units), 1))).mean())
 
 
-def estimate(scored: BySeed, is_balanced: bool, minus: BySeed = ()) -> Estimate:
-    """`mean_score` with its interval. With `minus`, of the same seeds, the paired difference."""
+def estimate(
+    scored: BySeed, is_balanced: bool, minus: BySeed = (), effective: float | None = None
+) -> Estimate:
+    """`mean_score` with its interval. With `minus`, of the same seeds, the paired difference.
+
+    The interval's least width is that for the number of units, or for an `effective` smaller one.
+    """
     from scipy.stats import bootstrap  # slow to import
 
     units = _units_of([*scored, *minus])
@@ -120,7 +125,7 @@ def estimate(scored: BySeed, is_balanced: bool, minus: BySeed = ()) -> Estimate:
 
     value = mean_score(scored, is_balanced) - (mean_score(minus, is_balanced) if minus else 0)
     # Resampling cannot show errors that no image had, so a perfect score would have no width.
-    least_reach = wilson_interval(0, len(units))[1]
+    least_reach = wilson_interval(0, effective or len(units))[1]
     low, high = min(low, value - least_reach), max(high, value + least_reach)
     return Estimate(value, max(low, -1.0 if minus else 0.0), min(high, 1.0))
 

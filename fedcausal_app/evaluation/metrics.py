@@ -72,11 +72,16 @@ def _log_odds(log_probabilities: LogProbabilities) -> NDArray[Any]:
     return odds
 
 
+def effective_size(weights: NDArray[Any]) -> float:
+    """Kish's effective sample size, of independent units with these weights."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
 def effective_counts(labels: Indices, units: Indices | None) -> Metrics:
-    """Kish's effective sample size of each accuracy, in which a patient's images count as one."""
+    """The `effective_size` of each accuracy, in which a patient's images count as one."""
     numbers = np.arange(len(labels)) if units is None else np.unique(units, return_inverse=True)[1]
     by_unit = np.bincount(numbers), np.bincount(numbers, 1 / np.bincount(labels)[labels])
-    sizes = (round(float(weights.sum() ** 2 / (weights @ weights)), 3) for weights in by_unit)
+    sizes = (round(effective_size(weights), 3) for weights in by_unit)
     return dict(zip(EFFECTIVE.values(), sizes, strict=True))
 
 

@@ -43,7 +43,7 @@ class Read(NamedTuple):
     ids: tuple[str, ...] = ()  # as in `Picture`
     digest: str = ""  # of the pixels, by which copies are known
     is_blank: bool = False
-    flaw: str = ""  # why no model could tell anything from it, as a sentence
+    flaw: str = ""  # why no model could tell anything from it, if `finds_flaws` asked
 
 
 _BLANK = 4  # levels, between which all of a blank image's pixels lie
@@ -54,7 +54,10 @@ _MOST_HELD, _MOST_AHEAD = 256, 1_000_000  # open images, and paths, while the sc
 
 
 def read_each(
-    sources: Iterator[ImageSource], reader: Reader, preprocessing: Preprocessing
+    sources: Iterator[ImageSource],
+    reader: Reader,
+    preprocessing: Preprocessing,
+    finds_flaws: bool = False,
 ) -> Iterator[Read]:
     """Decode each source, and fit it to the model's size.
 
@@ -76,7 +79,8 @@ def read_each(
         pixels = to_pixels(image, preprocessing)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
         is_blank = bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK)
-        yield Read(path, pixels, None, picture.ids, digest, is_blank, _flaw_of(image, is_blank))
+        flaw = _flaw_of(image, is_blank) if finds_flaws else ""
+        yield Read(path, pixels, None, picture.ids, digest, is_blank, flaw)
     for text in remarks.warnings("that were given", preprocessing):
         tell("warning", text)
 

@@ -120,6 +120,11 @@ def one_of_each(units: Indices, rng: np.random.Generator) -> Indices:
     return rng.permutation(order[np.unique(units[order], return_index=True)[1]])
 
 
+def units_by_class(labels: Indices, units: Indices, classes: int) -> Indices:
+    """How many patients or distinct images each class has."""
+    return np.array([len(set(units[labels == number])) for number in range(classes)])
+
+
 def list_labelled(data: Any, settings: Settings, classes: Sequence[str]) -> Collection:
     """List a `<class>/<image>` folder, a label file or a dataset, less its training part."""
     path, settings = _locate(data, settings, classes)

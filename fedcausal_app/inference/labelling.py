@@ -17,7 +17,7 @@ from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.inference.inputs import Read
 from fedcausal_app.inference.model import Model
-from fedcausal_app.stored.files import FORMULA_STARTS, as_text, writing
+from fedcausal_app.stored.files import as_path_text, as_text, writing
 
 _COLUMNS = ["path", "label", PICKED_FROM]
 _MOST_SPARE = 300  # images, in place of those that are skipped or cannot be used
@@ -116,8 +116,7 @@ class Labelling:
 
     def _relative(self, path: Path) -> str:
         """From the file's folder, so that both can move together."""
-        text = os.path.relpath(path, self._out.parent)
-        return f"./{text}" if text.startswith(FORMULA_STARTS) else text
+        return as_path_text(os.path.relpath(path, self._out.parent))
 
     def _absolute(self, text: str) -> Path:
         return Path(os.path.normpath(self._out.parent / text))

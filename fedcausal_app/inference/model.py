@@ -182,9 +182,9 @@ class Model:
         """`stream`, for single images only. A file that is missing gets an `error`."""
         return (replace(result, features=None) for _, result in self.examine(self.read(images)))
 
-    def read(self, images: Iterable[ImageSource]) -> Iterator[Read]:
+    def read(self, images: Iterable[ImageSource], finds_flaws: bool = False) -> Iterator[Read]:
         """Decode images as this model takes them."""
-        return read_each(iter(images), self.reader, self.preprocessing)
+        return read_each(iter(images), self.reader, self.preprocessing, finds_flaws)
 
     def examine(self, images: Iterable[Read]) -> Iterator[tuple[Read, Prediction]]:
         """Predict decoded images, with their features. Each `Read` comes back without pixels."""
@@ -279,15 +279,15 @@ class Model:
         evaluation.update(skipped=files.skipped, unknown_classes=ignored, left_out=files.left_out)
         for column, (of_image, names) in columns.items():
             subgroups = np.array([of_image.get(path) for path in files.paths], object)
-            parts = {name: images.take(subgroups == name) for name in names}
             evaluation.setdefault("by", {})[column] = {
-                name: self.score(part, LEAST_IMAGES)
-                if len(part) >= LEAST_IMAGES
-                else {"hidden": True}
-                for name, part in parts.items()
-                if len(part)
+                name: self._score_subgroup(part)
+                for name in names
+                if len(part := images.take(subgroups == name))
             }
         return evaluation, files, images
+
+    def _score_subgroup(self, images: LabelledOutputs) -> dict[str, Any]:
+        return self.score(images, LEAST_IMAGES) if len(images) >= LEAST_IMAGES else {"hidden": True}
 
     def score(self, images: LabelledOutputs, least: int = 1) -> Evaluation:
         """Score these outputs of the model. Counts and rates of under `least` images are hidden."""

@@ -9,7 +9,7 @@ from fedcausal_app.common.events import Job
 from fedcausal_app.common.names import counted
 from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model import Model
-from fedcausal_app.stored.files import FORMULA_STARTS, as_text
+from fedcausal_app.stored.files import as_path_text, as_text
 
 
 def write_predictions(paths: list[Path], file: TextIO, model: Model, top_k: int) -> list[str]:
@@ -36,8 +36,7 @@ def write_predictions(paths: list[Path], file: TextIO, model: Model, top_k: int)
             labelled += 1
             unfamiliar += bool(prediction.unfamiliar)
         row = {
-            # A spreadsheet must not take a name for a formula. `./` keeps a path usable.
-            "path": f"./{path}" if path.startswith(FORMULA_STARTS) else path,
+            "path": as_path_text(path),
             "label": as_text(prediction.label or ""),
             "confidence": _number(prediction.confidence),
             "error": prediction.error,

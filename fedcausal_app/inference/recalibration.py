@@ -21,7 +21,7 @@ from fedcausal_app.diagnostics.features import fit_flag_to_site
 from fedcausal_app.diagnostics.predictions import error_sums, is_guessing
 from fedcausal_app.diagnostics.sums import Floats
 from fedcausal_app.errors import InputError
-from fedcausal_app.evaluation.intervals import Answers, estimate, mean_score, wilson_interval
+from fedcausal_app.evaluation.intervals import Answers, estimate, mean_score
 from fedcausal_app.evaluation.metrics import EFFECTIVE, LogProbabilities, effective_counts
 from fedcausal_app.inference.goals import (
     Goals,
@@ -30,7 +30,12 @@ from fedcausal_app.inference.goals import (
     positives_needed,
     sensitive_threshold,
 )
-from fedcausal_app.inference.labelled_images import NO_LABEL, LabelledOutputs, one_of_each
+from fedcausal_app.inference.labelled_images import (
+    NO_LABEL,
+    LabelledOutputs,
+    one_of_each,
+    units_by_class,
+)
 from fedcausal_app.inference.score_fit import fit_scores, shares_among
 from fedcausal_app.inference.site_fit import Gain, SiteFit, SiteSummary
 from fedcausal_app.models.calibration import sketch
@@ -154,7 +159,7 @@ def familiar_at_site(site: SiteFit) -> Arrays:
 
 
 def _with_few_labels(images: LabelledOutputs, classes: Sequence[str]) -> list[str]:
-    patients = (len(set(images.units[images.labels == number])) for number in range(len(classes)))
+    patients = units_by_class(images.labels, images.units, len(classes))
     return [name for name, n in zip(classes, patients, strict=True) if n < _LEAST_IN_A_CLASS]
 
 
@@ -208,15 +213,14 @@ def _gain(
         [[Answers(known.units, known.labels, each.argmax(axis=1) == known.labels)]]
         for each in (known.log_probabilities, logs[images.has_label])
     )
-    _, low, high = estimate(after, is_balanced=True, minus=before)
     # Resampling knows nothing of a class beyond its few labels, and the fit itself varies too.
     effective = effective_counts(known.labels, known.units)[EFFECTIVE["balanced_accuracy"]]
-    scores, reach = (
-        [mean_score(one, True) for one in (before, after)],
-        wilson_interval(0, effective),
-    )
-    change = scores[1] - scores[0]
-    low, high = max(min(low, change - reach[1]), -1), min(max(high, change + reach[1]), 1)
+    change = estimate(after, is_balanced=True, minus=before, effective=effective)
     sums = error_sums(logs[images.has_label], known.labels, least=1)
-    is_better = not is_guessing(sums["counts"], sums["hits"])
-    return Gain(before=scores[0], after=scores[1], low=low, high=high, beats_guessing=is_better)
+    return Gain(
+        before=mean_score(before, is_balanced=True),
+        after=mean_score(after, is_balanced=True),
+        low=change.low,
+        high=change.high,
+        beats_guessing=not is_guessing(sums["counts"], sums["hits"]),
+    )

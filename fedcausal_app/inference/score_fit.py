@@ -13,6 +13,7 @@ from scipy.special import log_softmax, softmax
 
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.diagnostics.sums import Floats
+from fedcausal_app.evaluation.metrics import effective_size
 from fedcausal_app.inference.labelled_images import LabelledOutputs
 from fedcausal_app.models.refit import Refit
 
@@ -96,7 +97,7 @@ def _bias_for_shares(scores: Floats, units: Indices, shares: Floats) -> Floats:
     A sample's shares differ from the site's by chance, and more so among few patients. The prior
     keeps a model that is sure of its answers from being bent to fit that.
     """
-    patients = len(units) ** 2 / np.square(np.bincount(units)).sum()  # Kish's effective number
+    patients = effective_size(np.bincount(units))
 
     def loss_and_gradient(bias: Floats) -> tuple[float, Floats]:
         each = softmax(scores + np.log(shares) + bias, axis=1)
@@ -116,8 +117,9 @@ def _fit_labels(scores: Floats, inputs: Floats, labels: Indices) -> tuple[float,
     So a site that the model already suits keeps its scores, and nothing is chosen on few labels.
     """
     axes = _span_of(inputs)
+    spanned = inputs @ axes
     fits = [
-        _regress(scores, inputs @ axes, labels, *variances)
+        _regress(scores, spanned, labels, *variances)
         for variances in product(_BIAS_VARIANCES, _HEAD_VARIANCES)
     ]
     evidences, scales, weights = zip(*fits, strict=True)

@@ -26,9 +26,10 @@ def find_suspects(model: Model, images: LabelledOutputs) -> list[Suspect]:
     """
     calibrated = model.calibration.soften(torch.from_numpy(images.log_probabilities))
     predicted = model.decision.labels(calibrated).numpy()
+    if not len(errors := np.flatnonzero(predicted != images.labels)):
+        return []
     logs = cross_validated(images, model.calibration.temperature, None, np.random.default_rng(0))
     plausibility = np.exp(logs[np.arange(len(images)), images.labels])
-    errors = np.flatnonzero(predicted != images.labels)
     return [
         Suspect(int(row), int(predicted[row]), float(plausibility[row]))
         for row in errors[np.argsort(plausibility[errors], kind="stable")]

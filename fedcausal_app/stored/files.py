@@ -21,7 +21,7 @@ from charset_normalizer import from_bytes
 from fedcausal_app.errors import DamagedFileError, InputError, one_line
 
 FORMAT = 1
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CODECS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -153,8 +153,13 @@ def decode_text(raw: bytes) -> str:
 
 def as_text(cell: str) -> str:
     """Escape a CSV cell that a spreadsheet would take for a formula."""
-    is_formula = cell.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
+    is_formula = cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell)
     return f"'{cell}" if is_formula else cell
+
+
+def as_path_text(path: str) -> str:
+    """`as_text` for a path, which `./` keeps usable."""
+    return f"./{path}" if path.startswith(_FORMULA_STARTS) else path
 
 
 def file_sha256(path: Path) -> str:

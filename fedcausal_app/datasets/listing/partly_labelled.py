@@ -52,13 +52,14 @@ def read_partly_labelled(
         path = samples[0]
         settings = settings.model_copy(update={"data": str(path)})
 
-    rows = {} if path.suffix.lower() == ".npz" else _rows_of(path, settings)
+    table = Collection([]) if path.suffix.lower() == ".npz" else unlabelled_table(path, settings)
+    rows = {Path(str(row.image)): row for row in table.records}
     try:
         listed = read_user_data(path, settings, has_domains=False)
     except NoLabelsError:
         return _with_unlabelled(Collection([]), list(rows), rows, settings)
     except MissingColumnError as error:
-        has_others = bool(unlabelled_table(path, settings).unused_cells)
+        has_others = bool(table.unused_cells)
         if settings.columns.label or (has_others and expects_labels):
             raise
         warnings = [f"The images count as unlabelled. {error}"] if has_others else []
@@ -77,10 +78,6 @@ def read_partly_labelled(
 def _is_sample(table: Path) -> bool:
     with table.open("rb") as file:
         return PICKED_FROM.encode() in file.readline(1000).lower()
-
-
-def _rows_of(table: Path, settings: DataSettings) -> dict[Path, Record]:
-    return {Path(str(row.image)): row for row in unlabelled_table(table, settings).records}
 
 
 def _has_labels(

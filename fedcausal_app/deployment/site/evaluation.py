@@ -3,15 +3,13 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.datasets.checks.seen import VALIDATED
 from fedcausal_app.deployment.site.models import keep_model, seen_by_model
 from fedcausal_app.deployment.site.profile import SiteProfile
 from fedcausal_app.errors import DeclinedError, RefusalError
-from fedcausal_app.inference.labelled_images import AllTrainedError
+from fedcausal_app.inference.labelled_images import AllTrainedError, units_by_class
 from fedcausal_app.inference.model import Model
 from fedcausal_app.methods import registry
 from fedcausal_app.planning.plan import Plan
@@ -28,10 +26,8 @@ def respond_to_evaluation(request: Request, plan: Plan, profile: SiteProfile) ->
             f"Site {profile.name!r} declines: it requires privacy, which scores do not have."
         )
     if isinstance(request, RollCall):
-        unsaid = {"domain": profile.name, "device": "", "precision": ""}
-        site = SiteInfo.model_validate(
-            {"name": profile.name, "role": "target", "threads": 0} | unsaid
-        )
+        name = profile.name  # its hardware is not the server's concern here
+        site = SiteInfo(name=name, role="target", domain=name, device="", precision="", threads=0)
         return RollCallReply(sites=[site], partitions=None)
     if not isinstance(request, EvaluationRequest) or sha256(request.weights) != plan.evaluates:
         raise RefusalError("This run may only score the model that its plan names.")
@@ -55,7 +51,7 @@ def _score(model: Model, profile: SiteProfile) -> EvaluationReply:
             f"Site {profile.name!r} has only images that trained the model."
         ) from None
     # Hiding a small class's own scores would not do, since the others' and the total give them.
-    patients = np.bincount(np.unique(np.stack([files.labels, files.units]), axis=1)[0])
+    patients = units_by_class(files.labels, files.units, len(model.classes))
     is_large = patients[files.labels] >= LEAST_IMAGES
     if not is_large.any():
         raise DeclinedError(

@@ -53,8 +53,8 @@ class Terms:
             Settings.from_flat({}).to_flat() | (fields["asked"] or settings.to_flat())
         )
         is_pretrained = settings.pretrained or bool((fields["encoder"] or {}).get("pretrained"))
-        pins = str(fields["weights_sha256"]), str(fields.get("evaluates") or "")
-        return cls(asked, settings, pins[0], is_pretrained, pins[1])
+        evaluates = str(fields.get("evaluates") or "")
+        return cls(asked, settings, str(fields["weights_sha256"]), is_pretrained, evaluates)
 
     @property
     def shown(self) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Batcher:
     def _decode(self, source: ImageSource) -> tuple[Read, list[str]]:
         events: list[Event] = []
         with listening(events.append):
-            (image,) = self._model.read([source])
+            (image,) = self._model.read([source], finds_flaws=True)
         return image, [event["text"] for event in events if event["event"] == "warning"]
 
     def _examine(self, images: list[Read]) -> list[Prediction]:
