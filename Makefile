@@ -59,7 +59,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --no-compile --editable '.[data,dev,dp,onnx,tensorboard]'
+	$(BIN)/pip install --no-compile --editable '.[cases,data,dev,dp,onnx,tensorboard]'
 	@# On all cores, unlike pip. Packages hold some files that are not meant to compile.
 	@$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib 2>/dev/null || true
 	touch $@ $(VENV)/.installed

@@ -20,8 +20,9 @@ from sklearn.metrics import balanced_accuracy_score
 
 import fedcausal_app
 from fedcausal_app.common.events import listening
+from fedcausal_app.datasets.types import UNKNOWN
 from fedcausal_app.inference.goals import Goals
-from fedcausal_app.inference.labelled_images import NO_LABEL, LabelledOutputs, one_of_each
+from fedcausal_app.inference.labelled_images import LabelledOutputs, one_of_each
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.recalibration import corrected, fit_site
 from fedcausal_app.inference.score_fit import fit_scores
@@ -128,7 +129,7 @@ def score(images: LabelledOutputs, logs: Any) -> float:
 
 
 def with_labels(images: LabelledOutputs, count: int) -> LabelledOutputs:
-    return replace(images, labels=np.where(np.arange(len(images)) < count, images.labels, NO_LABEL))
+    return replace(images, labels=np.where(np.arange(len(images)) < count, images.labels, UNKNOWN))
 
 
 def mostly(images: LabelledOutputs, label: int, rng: np.random.Generator) -> LabelledOutputs:

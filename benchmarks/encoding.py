@@ -24,6 +24,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 import fedcausal_app
 from fedcausal_app.common.hardware import DTYPES, autocast
+from fedcausal_app.datasets.listing.user_data import list_images
 
 COUNT, CPU = 16, torch.device("cpu")
 
@@ -71,7 +72,7 @@ def peer(
 def main(path: str, folder: str, *peers: str) -> None:
     model = fedcausal_app.load(path, "cpu", adapt=False)
     name, precision = model.backbone_name.removeprefix("hf:"), model.network.precision
-    files = model.files_in([Path(folder)])
+    files = list_images([Path(folder)], model.settings)[0]
     files = list(islice(files, 0, None, max(len(files) // COUNT, 1)))[:COUNT]
     network, processor = Pooled(name).eval(), AutoImageProcessor.from_pretrained(name)
 

@@ -14,13 +14,14 @@ from served import serving
 from timing import seconds_in_turns
 
 import fedcausal_app
+from fedcausal_app.datasets.listing.user_data import list_images
 
 CLIENTS, TIMED, READINGS = 16, 128, 5
 
 
 def main(path: str, folder: str, requests: str = "5000") -> None:
     model = fedcausal_app.load(path, adapt=False)
-    files = model.files_in([Path(folder)])
+    files = list_images([Path(folder)], model.settings)[0]
     with (
         serving("serve", path, "--port", "0") as address,
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=600) as client,

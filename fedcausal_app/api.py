@@ -362,7 +362,8 @@ def calibrate(
             must not have trained on them.
         out: A new folder for the copy.
         shares: Each class's expected share of the site's images, such as `{"a": 0.9, "b": 0.1}`.
-        positive: The class that `sensitivity` is about.
+        positive: The class that `sensitivity` is about. For a multi-label model, findings between
+            commas. Unset: each that has enough positives.
         sensitivity: The share of that class's images to find, at least.
         confidence: The probability with which that holds.
         coverage: The share of images whose `set` is to hold their true class.

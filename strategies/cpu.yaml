@@ -23,7 +23,7 @@ rules:
     settings: {lr: 1e-4, batch-norm: fixed}
   - when: {data: [digits], backbone: [alexnet]}
     settings: {backbone: cnn}
-  - when: {frozen: [true]}
+  - when: {frozen: [true], task: [single-label, multi-label]}
     settings: {rounds: 10}
   - when: {method: [promptfl]}  # each step passes the text tower
     settings: {batch-size: 128}

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -59,20 +60,30 @@ def predict(
     ] = None,
     overwrite: Overwrite = False,
     top_k: Annotated[int, typer.Option(min=1, metavar="K", help="Labels for each image.")] = 1,
+    heat_maps: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Gets a picture of each case's attention.")
+    ] = None,
     device: DeviceName = "auto",
     adapt: Adapt = None,
     backbone: MovedEncoder = None,
     trust_code: TrustCode = False,
     pairs: Reading = None,
 ) -> None:
-    """Label images, as CSV with the columns path, label, confidence, error and unfamiliar."""
+    """Label images or cases, as CSV with the columns path, label, confidence and more."""
     out = free_path(out, overwrite) if out else None
     _check_exist(images)
+    maps = user_path(heat_maps) if heat_maps else None
+    if maps and maps.exists() and not (maps.is_dir() and (overwrite or not any(maps.iterdir()))):
+        raise InputError(f"{maps} exists. Give a new folder for --heat-maps, or add --overwrite.")
     with listening(_tell_event):
         loaded = api.load(model, device, adapt, backbone, trust_code, set=pairs)
+        if maps and not loaded.task.has_cases:
+            raise InputError("Only a model of cases has heat maps. Leave out --heat-maps.")
         paths = loaded.files_in(images)
+    from fedcausal_app.datasets.records import files_of
+
     if out:
-        check_not_input(out, [*images, *paths, *loaded.own_files()])
+        check_not_input(out, [*images, *chain(*map(files_of, paths)), *loaded.own_files()])
     for text in loaded.skipped:
         _remark(f"Warning: {text}")
     from fedcausal_app.inference.prediction_table import write_predictions
@@ -80,14 +91,14 @@ def predict(
     if out is None:
         file = sys.stdout  # before a progress bar takes it over
         with listening(_tell_event) if file.isatty() else _with_progress():
-            remarks = write_predictions(paths, file, loaded, top_k)
+            remarks = write_predictions(paths, file, loaded, top_k, maps)
     else:
         with (
             _with_progress(),
             writing(out) as scratch,
             scratch.open("w", encoding="utf-8", newline="") as file,
         ):
-            remarks = write_predictions(paths, file, loaded, top_k)
+            remarks = write_predictions(paths, file, loaded, top_k, maps)
         remarks.append(f"Wrote {counted(len(paths), 'row')} to {out}")
     for text in remarks:
         _remark(text)
@@ -178,7 +189,7 @@ def calibrate(
         str | None, flag("CLASS=SHARE,...", "How common each class is here: a=0.9,b=0.1.")
     ] = None,
     positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="The class that must not be missed.")
+        str | None, typer.Option(metavar="CLASS", help="The class, or the findings, not to miss.")
     ] = None,
     sensitivity: Annotated[
         float | None, typer.Option(metavar="SHARE", help="How much of it to find, such as 0.95.")

@@ -36,7 +36,12 @@ def inspect(
     """Say whether the data is ready for a run, and what to mend in it."""
     from fedcausal_app.evaluation.tables import table
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.report.data import counts_of, describe_findings, describe_ignored
+    from fedcausal_app.report.data import (
+        counts_of,
+        describe_count,
+        describe_findings,
+        describe_ignored,
+    )
 
     if data and engine:
         raise InputError("Deployed sites read their own data. Give either DATA or --engine.")
@@ -54,8 +59,9 @@ def inspect(
     domains = list(counts.items())
     for start in range(0, len(domains), _MOST_COLUMNS):
         some = dict(domains[start : start + _MOST_COLUMNS])
-        rows = [[c, *(f"{n.get(c, 0):,}" for n in some.values())] for c in classes]
-        rows.append(["All", *(f"{sum(n.values()):,}" for n in some.values())])
+        rows = [[c, *(describe_count(summary, name, c) for name in some)] for c in classes]
+        totals = summary.get("totals", {})
+        rows.append(["All", *(f"{totals.get(n, sum(some[n].values())):,}" for n in some)])
         if data:
             ratios = (f"{summary['imbalance'][name]:.1f}" if some[name] else "" for name in some)
             rows.append(["Largest / smallest", *ratios])

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ import torch
 from fedcausal_app.common.events import Job
 from fedcausal_app.common.hardware import autocast
 from fedcausal_app.datasets import SiteData, Split
+from fedcausal_app.datasets.cache.case_features import CaseFeatures, cached_case
 from fedcausal_app.datasets.cache.features import FeatureCache, Features
+from fedcausal_app.datasets.images.case_images import CaseImages
 from fedcausal_app.datasets.types import Indices, Pixels, Store
 from fedcausal_app.errors import RunError
 from fedcausal_app.models.backbones import Backbone
@@ -50,7 +53,10 @@ class SiteEncoder:
         self._network = None
 
     def encode(self, site: str, data: SiteData) -> SiteData:
-        """The same splits, whose stores hold features as (image, view, feature)."""
+        """The same splits, whose stores hold features as (image, view, feature), or cases'."""
+        if data.task.endswith("cases"):
+            splits = {name: self._with_cases(site, split) for name, split in data.splits.items()}
+            return replace(data, splits=splits)
         images, views = self._wanted(data), list(self._each_view(data))
         features = np.zeros((len(images), len(views), self._encoder.width), np.float32)
         for view, some, digests in views:
@@ -62,6 +68,22 @@ class SiteEncoder:
             if name != self._skipped
         }
         return replace(data, splits=data.splits | splits)
+
+    def _with_cases(self, site: str, split: Split) -> Split:
+        assert split.cases is not None
+        job, paths = Job(f"Encoding {site}", len(split), "cases"), []
+        for case in split.cases:
+            recipe = [*self._recipe(), self._batch, case.content, asdict(case.reader), case.scale]
+            encode_from = partial(self._encode_case, case)
+            paths.append(cached_case(recipe, self._encoder.width, self._batch, encode_from))
+            job.advance(1)
+        store = CaseFeatures(paths, self._encoder.width)
+        return replace(split, store=store, rows=np.arange(len(split)))
+
+    def _encode_case(self, case: CaseImages, start: int) -> Iterator[Features]:
+        """A case fills its own batches, so that its features depend on no other."""
+        for batch in case.batches(self._encoder.preprocessing, self._batch, start):
+            yield self._run(batch, 0, self._views, len(batch)) if batch.ndim == 4 else batch
 
     def missing(self, data: SiteData) -> set[tuple[int, bytes]]:
         """What `encode` would have to compute, as pairs of a view and an image's hash."""
@@ -124,18 +146,16 @@ class SiteEncoder:
     def _cache(self, view: int, views: Views, batch: int) -> FeatureCache:
         counterfactual = view and [view, astuple(views.mix) if views.mix else views.texture]
         if (key := repr((counterfactual, batch))) not in self._caches:
-            encoder = self._encoder
-            hardware = [self._device.type, self._precision, software_behind(encoder.name)]
-            if batch != self._batch:
-                hardware.append(f"batches of {batch}")
-            network = [
-                encoder.files_sha256,
-                encoder.image_tower_only,
-                asdict(encoder.preprocessing),
-                *encoder.depths,
-            ]
-            self._caches[key] = FeatureCache([_VERSION, *network, counterfactual, *hardware])
+            smaller = [] if batch == self._batch else [f"batches of {batch}"]
+            self._caches[key] = FeatureCache([*self._recipe(counterfactual), *smaller])
         return self._caches[key]
+
+    def _recipe(self, counterfactual: object = 0) -> list[object]:
+        """All that decides features, but for the pixels and the batch."""
+        encoder = self._encoder
+        network = [encoder.files_sha256, encoder.image_tower_only, asdict(encoder.preprocessing)]
+        hardware = [self._device.type, self._precision, software_behind(encoder.name)]
+        return [_VERSION, *network, *encoder.depths, counterfactual, *hardware]
 
     def _loaded(self) -> Backbone:
         if self._network is None:

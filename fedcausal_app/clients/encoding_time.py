@@ -63,6 +63,9 @@ class EncodingForecast:
     def add(self, plan: Plan, data: FederatedData) -> None:
         """Count what one run would have to encode."""
         assert plan.encoder
+        first = data.load([*data.sources, *data.targets][0], plan.preprocessing)
+        if first.task.endswith("cases"):  # counting their images would mean opening every file
+            return
         if tuning_is_open(plan.settings) and _will_tune(plan, data):  # its rounds take the time
             return
         method, precision = registry.create(plan.settings), _precision(plan)

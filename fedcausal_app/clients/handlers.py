@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from fedcausal_app.clients.runtime import SiteRuntime
 from fedcausal_app.clients.survey import answer_survey
@@ -98,7 +99,8 @@ def _frozen_weights(
 def _count(runtime: SiteRuntime, request: requests.CountRequest) -> replies.ClassCounts:
     by_key = {name_key(name): n for name, n in runtime.counts(request.site)["train"].items()}
     counts = [by_key.get(name_key(name), 0) for name in request.classes]
-    return replies.ClassCounts(sums={"counts": np.array(counts)})
+    sums = {"counts": np.array(counts), "examples": np.array(runtime.examples(request.site))}
+    return replies.ClassCounts(sums=sums)
 
 
 def _answer(runtime: SiteRuntime, request: requests.Question) -> replies.Answer:
@@ -131,7 +133,7 @@ def _train(runtime: SiteRuntime, request: requests.TrainRequest) -> replies.Trai
         if np.array_equal(weights[name], request.weights[name]):
             del weights[name]
     if request.secure:
-        weight = method.weight_of_site(sum(runtime.counts(local.site)["train"].values()))
+        weight = method.weight_of_site(runtime.examples(local.site))
     return replies.TrainReply(
         validation=validation,
         weights=weights,
@@ -149,7 +151,7 @@ def _validate(runtime: SiteRuntime, request: requests.ValidationRequest) -> repl
 
 def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestReply:
     local, calibration = runtime.begin(request), Calibration(familiar=request.broadcast)
-    tests, of_predictions, of_features, mixed_up = {}, {}, {}, []
+    tests, details, of_predictions, of_features, mixed_up = {}, {}, {}, {}, []
     for number, (name, whole) in enumerate(local.splits.items()):
         split = whole.without_copies()
         with seeded(local.seed("predict"), runtime.device):
@@ -159,7 +161,9 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
                 of_predictions[str(number)] = examined.prediction_sums(temperatures)
                 of_features[str(number)] = examined.feature_sums(calibration)
         outputs = examined.log_probabilities
-        tests[name] = local.model.task.test_scores(outputs, split)
+        scores = runtime.task.test_scores(outputs, split, local.classes, runtime.least_images)
+        details[name] = {k: v for k, v in scores.items() if isinstance(v, list | dict)}
+        tests[name] = {k: v for k, v in scores.items() if k not in details[name]}
         if runtime.settings.adapt:
             tests[name]["adaptation"] = examined.adaptation
         if len(whole) - len(split) >= runtime.least_images:
@@ -168,6 +172,7 @@ def _test(runtime: SiteRuntime, request: requests.TestRequest) -> replies.TestRe
             mixed_up += find_mixed_up(outputs, split.labels, runtime.least_images)
     return replies.TestReply(
         tests=tests,
+        details=TypeAdapter(dict[str, replies.Details]).validate_python(details),
         prediction_sums=join(of_predictions),
         feature_sums=join(of_features),
         mixed_up=mixed_up,
@@ -178,7 +183,7 @@ def _with_copies(runtime: SiteRuntime, local: SiteRound, whole: Split) -> replie
     """The scores as most papers give them: on all of a test's images."""
     with seeded(local.seed("predict"), runtime.device):
         outputs = runtime.examine(local, whole, runtime.settings.adapt).log_probabilities
-    scores = local.model.task.test_scores(outputs, whole)
+    scores = runtime.task.test_scores(outputs, whole, local.classes, runtime.least_images)
     return {f"{name}_with_copies": scores[name] for name in ("accuracy", "auc")}
 
 

@@ -17,9 +17,11 @@ from fedcausal_app.datasets import FederatedData, SiteData, Split
 from fedcausal_app.datasets.checks.seen import SEEN, write_seen
 from fedcausal_app.datasets.splits.domains import DomainData
 from fedcausal_app.datasets.splits.sites import PooledData
+from fedcausal_app.datasets.types import concatenated
 from fedcausal_app.diagnostics.examination import Examination
 from fedcausal_app.errors import DataError, RefusalError
 from fedcausal_app.evaluation.intervals import Answers
+from fedcausal_app.evaluation.multi_label import sides_of
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier, frozen_names, to_tensors
@@ -31,6 +33,7 @@ from fedcausal_app.privacy.policy import PrivacyPolicy
 from fedcausal_app.protocol.replies import Scores, SiteInfo, ValidationReply
 from fedcausal_app.protocol.requests import Delivery, SiteRequest, StatefulRequest
 from fedcausal_app.settings.schema import OWN
+from fedcausal_app.tasks import task_of
 
 # Pixels. Making a small image's views costs more than scoring them, and keeping them costs little.
 _LARGEST_KEPT_VIEW = 32
@@ -45,6 +48,7 @@ class SiteRuntime:
         self.plan, self.data, self.settings = plan, data, plan.settings
         method = None if plan.is_draft else registry.create(plan.settings)
         self.views = method.views if method else Views()
+        self.task = task_of(self.settings)
         self.policy = PrivacyPolicy.of(self.settings)
         self.device = hardware.choose_device(self.settings.device)
         self.precision = hardware.choose_precision(
@@ -90,7 +94,10 @@ class SiteRuntime:
             name=site,
             role="source" if site in self.data.sources else "target",
             domain=data.domain or site,
+            task=data.task,
+            features=data.features,
             counts=self.counts(site),
+            examples=self.examples(site) if data.task.startswith("multi-label") else 0,
             skipped=data.skipped,
             warnings=list(data.warnings),
             notes=list(data.notes),
@@ -109,6 +116,10 @@ class SiteRuntime:
             for name, split in data.splits.items()
         }
 
+    def examples(self, site: str) -> int:
+        """The number of the site's training examples."""
+        return len(self._load(site).splits.get("train", ()))
+
     @property
     def least_in_a_sum(self) -> int:
         """The fewest of this site's images that one of its sums may describe."""
@@ -122,6 +133,8 @@ class SiteRuntime:
                 f"The images of site {site!r}, or its state folder, have changed since the run "
                 "began. Restore them, or start a new run."
             )
+        if not self.plan.fits(data.task, data.features):
+            raise RefusalError(f"The data of site {site!r} is for task={data.task}.")
         return {
             name: split.relabel(data.classes, request.classes)
             for name, split in data.splits.items()
@@ -137,6 +150,7 @@ class SiteRuntime:
             parameter.requires_grad_(trains)
         model.zero_grad()
         model.eval()
+        model.task = self.task.at_site(splits["train"].labels) if "train" in splits else self.task
         settings = self.settings
         if settings.local_steps and isinstance(self.data, PooledData):  # as many as all would take
             steps = settings.local_steps * len(self.data.members)
@@ -166,7 +180,7 @@ class SiteRuntime:
         if (key := tuple(classes)) not in self._models:
             with seeded(self.settings.seed):
                 model = registry.create(self.settings).build_model(self._backbone(), key)
-            self.frozen_names = frozen_names(model)
+            model.task, self.frozen_names = self.task, frozen_names(model)
             if not self.holds_features:
                 model.precision = self.precision
             # Half-precision convolutions are made for this layout. In float32 it can be slower.
@@ -205,7 +219,7 @@ class SiteRuntime:
             local.splits[name] = local.splits[name].without_copies()
             with hardware.using_threads(self.settings.threads), seeded(local.seed("predict")):
                 outputs = local.model.log_probabilities(local.chunks(name), self.views, adapt)
-            answers[name] = Answers.of(local.splits[name], outputs)
+            answers[name] = self.task.answers(outputs, local.splits[name])
         return answers
 
     def keep_model(self, delivery: Delivery) -> None:
@@ -235,6 +249,8 @@ class SiteRuntime:
 
     def keep_on_device(self, local: SiteRound) -> torch.Tensor | None:
         """The site's training inputs, if the GPU has room for them."""
+        if self.task.has_cases:  # their sizes differ
+            return None
         if local.site not in self._resident and (split := local.splits.get("train")):
             size = len(split) * split.inputs(slice(1)).nbytes
             if size <= self._room:
@@ -267,7 +283,11 @@ class SiteRuntime:
                 data = replace(data, splits={"train": _joined(list(data.splits.values()))})
             keeps_views = not self.encoder and self.plan.preprocessing.size <= _LARGEST_KEPT_VIEW
             if self.encoder and self.holds_features:
-                data = self.encoder.encode(site, data)
+                data = (
+                    self.encoder.encode(site, data)
+                    if self.plan.fits(data.task, data.features)
+                    else data
+                )
             elif self.views.predict and keeps_views and "validation" in data.splits:
                 validation = with_views(data.splits["validation"], self.views, self.device)
                 data = replace(data, splits=data.splits | {"validation": validation})
@@ -298,11 +318,14 @@ class SiteRuntime:
 
 
 def _count(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
+    """The examples of each class, or with each finding that is known for any."""
+    if split.is_multi_label:
+        sides = zip(classes, sides_of(split.labels).tolist(), strict=True)
+        return {name: present for name, (absent, present) in sides if absent or present}
     counts = np.bincount(split.labels, minlength=len(classes))
     return {name: int(count) for name, count in zip(classes, counts, strict=True) if count}
 
 
 def _joined(splits: list[Split]) -> Split:
     """Where nothing is validated, all images train, so no image changes another's split."""
-    rows, labels = (np.concatenate([getattr(s, key) for s in splits]) for key in ("rows", "labels"))
-    return Split(splits[0].store, rows, labels)
+    return concatenated(splits, splits[0].store, np.concatenate([split.rows for split in splits]))

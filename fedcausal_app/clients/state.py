@@ -76,6 +76,8 @@ def fingerprint(data: SiteData, key: bytes) -> str:
     digest = hmac.new(key, json.dumps(data.classes).encode(), "sha256")
     for split in data.splits.values():
         digest.update(split.labels.tobytes())
+        for case in () if split.cases is None else split.cases:
+            digest.update(case.content.encode())
         for chunk in split.chunks(256):
             digest.update(chunk.data)
     return digest.hexdigest()

@@ -33,11 +33,12 @@ def answer_survey(runtime: SiteRuntime, request: SurveyRequest) -> SurveySums:
 
     plain, labels = inputs(), torch.from_numpy(split.labels)
     if not request.families:
-        weights = torch.from_numpy(cell_weights(split.labels)).float()
-        sums = closed_form.moments(plain, labels, weights, len(request.classes), [width])
+        problems = runtime.task.problems(labels, len(request.classes))
+        weights = [torch.from_numpy(cell_weights(each.labels.numpy())).float() for each in problems]
+        sums = closed_form.moments_of_task(plain, problems, weights, [width])
         return SurveySums(sums=to_arrays(sums))
     changed, head = list(map(inputs, request.families)), to_tensors(request.broadcast)["head"]
     scores = [closed_form.scores(each, head) for each in (plain, *changed)]
-    sums = vetoes.correlation_sums(scores, labels, least)
+    sums = vetoes.correlation_sums(scores, labels, least, runtime.task)
     sums["shift"] = torch.stack([vetoes.mean_shift(plain, each) for each in changed])
     return SurveySums(sums=to_arrays(sums | {"sites": torch.ones(())}))

@@ -16,6 +16,7 @@ from fedcausal_app.clients.augment import augmented
 from fedcausal_app.clients.encoding import SiteEncoder
 from fedcausal_app.common.hardware import autocast
 from fedcausal_app.common.seeds import derive_seed
+from fedcausal_app.datasets.cache.case_features import CaseFeatures
 from fedcausal_app.datasets.splits.partitions import balanced_sample, cell_weights
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.methods.fedavg import FedAvg
@@ -24,6 +25,8 @@ from fedcausal_app.models.frozen import chunk_size
 from fedcausal_app.models.views import Views
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import TrainingSettings
+
+_MOST_OF_A_CASE = 512  # images, in a step of training
 
 
 @dataclass
@@ -74,13 +77,19 @@ class SiteRound:
         """The round's shuffled and augmented batches."""
         settings = self.settings
         changes, order = self.random("augment"), np.random.default_rng(self.seed("batches"))
-        chances = cell_weights(self.splits["train"].labels) if settings.balance == "cells" else None
+        split = self.splits["train"]
+        is_balanced = settings.balance == "cells" and not split.is_multi_label  # its loss does that
+        chances = cell_weights(split.labels) if is_balanced else None
         for positions in plan_batches(self.examples, settings, order, chances):
-            images, labels = self.batch("train", positions)
-            yield augmented(images, settings, changes), labels
+            if isinstance(split.store, CaseFeatures):
+                cases = split.store.sample(split.rows[positions], _MOST_OF_A_CASE, order)
+                yield to_device(cases, self.device), to_device(split.labels[positions], self.device)
+            else:
+                images, labels = self.batch("train", positions)
+                yield augmented(images, settings, changes), labels
 
     def batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
-        size = self.settings.micro_batch or self.settings.batch_size
+        size = self.splits[split].at_once(self.settings.micro_batch or self.settings.batch_size)
         for start in range(0, len(self.splits[split]), size):
             yield self.batch(split, slice(start, start + size))
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 # A separator beside a letter. Between digits or at an end it has meaning, as in 1-2, -1 and A-.
 _SEPARATOR = re.compile(r"(?<=[^\W_])[ _-](?=[^\W\d_])|(?<=[^\W\d_])[ _-](?=\d)")
 _EXAMPLE = " For example: "
+FEATURE_FILES = "features"  # starts the backbone's name where files hold features, and no images
 
 
 @lru_cache(maxsize=2**16)
@@ -67,3 +68,8 @@ def without_example(text: str) -> str:
 def set_flag(key: str, value: str) -> str:
     """The flag that gives a setting this value, as it is typed in a shell."""
     return f"--set {shlex.quote(f'{key}={value}')}"
+
+
+def unit_of(task: str) -> str:
+    """What a task counts: `case` or `image`."""
+    return "case" if task.endswith("cases") else "image"

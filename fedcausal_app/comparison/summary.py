@@ -24,7 +24,7 @@ from fedcausal_app.stored.run_folder import read_rounds
 
 # The figures of a row, and their headings. ID is in distribution, and OOD out of it.
 METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced"}
-METRICS |= {"macro_f1": "Macro-F1", "auc": "AUC"}
+METRICS |= {"macro_f1": "Macro-F1", "auc": "AUC", "average_precision": "Average precision"}
 METRICS |= {"accuracy_with_copies": "Accuracy with copies", "auc_with_copies": "AUC with copies"}
 SPANS = {"id_average": "ID average", "id_worst": "ID worst"}
 SPANS |= {"ood_average": "OOD average", "ood_worst": "OOD worst"}

@@ -58,6 +58,8 @@ def has_domains(settings: DataSettings) -> bool:
 def read_collection(settings: DataSettings) -> Collection:
     """List every labelled image that `settings.data` names, before any split."""
     if card := _card(settings):
+        if settings.task_name != "single-label":
+            raise InputError(f"{settings.data} has one class for each image. Give your own data.")
         if spurious := _SPURIOUS.get(card["protocol"]["kind"]):
             return spurious.collection(card, settings)
         listed = read_card(card, settings)

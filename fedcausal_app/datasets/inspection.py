@@ -25,7 +25,7 @@ from fedcausal_app.datasets.splits.domains import DomainData
 from fedcausal_app.datasets.splits.partitioner import Partitioner
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.schema import DataSettings, Settings
+from fedcausal_app.settings.schema import DataSettings, Settings, task_name
 from fedcausal_app.stored.files import FORMAT
 
 _DEEPEST = 6  # folders between an image and its site
@@ -39,6 +39,13 @@ class _Image(NamedTuple):
     column: str  # of the table: its domain, or its split if there is one domain
     split: str
     copy: int  # shared by exact and near copies
+
+    @property
+    def classes(self) -> list[str]:
+        """Its class, or the findings that it has."""
+        if not self.record.findings:
+            return [self.label]
+        return [name for name, is_present in self.record.findings if is_present]
 
     @property
     def name(self) -> str:
@@ -57,6 +64,7 @@ class Inspection:
         }
         self._classes = spellings(name for d in self._domains.values() for name in d.classes)
         self._groups = Groups((r for d in self._domains.values() for r in d.records), settings)
+        self._scales = {n: d.cached.scale for n, d in self._domains.items() if d.cached.scale}
         self._copies = number_copies(self._domains, settings)
         self._images = [
             image
@@ -72,7 +80,7 @@ class Inspection:
             column, split = domain, splits[name_key(record.part)]
             if len(self._domains) == 1:
                 column = split = parts[name_key(record.part)] or domain
-            label = self._classes[name_key(record.label)]
+            label = record.label if record.findings else self._classes[name_key(record.label)]
             yield _Image(record, domain, row, label, column, split, copy)
 
     def summary(self) -> dict[str, Any]:
@@ -80,12 +88,14 @@ class Inspection:
         whole, domains = self._collection, self._domains.values()
         counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for image in self._images:
-            counts[image.column][image.label] += 1
+            counts[image.column].update(image.classes)
         skipped = whole.skipped | {path: why for d in domains for path, why in d.skipped.items()}
-        scales = {name: d.cached.scale for name, d in self._domains.items() if d.cached.scale}
         warnings = whole.warnings + [text for d in domains for text in d.warnings]
         refusals = list(dict.fromkeys(map(str, self._refusals())))
-        found = {
+        is_multi_label = self._settings.is_multi_label
+        found: dict[str, Any] = {
+            "task": task_name(is_multi_label, any(d.images.cases is not None for d in domains)),
+            "totals": dict(Counter(image.column for image in self._images)),
             "classes": list(self._classes.values()),
             "domains": {name: dict(row) for name, row in counts.items()},
             "splits": dict(Counter(image.split for image in self._images)),
@@ -95,11 +105,16 @@ class Inspection:
                 if (absent := [label for label in self._classes.values() if label not in row])
             },
             "empty": self._empty(),
-            "imbalance": {name: max(c.values()) / min(c.values()) for name, c in counts.items()},
-            "confounding": find_confounding(counts) if len(domains) > 1 else None,
+            "imbalance": {
+                name: max(row.values(), default=1) / min(row.values(), default=1)
+                for name, row in counts.items()
+            },
+            "confounding": find_confounding(counts)
+            if len(domains) > 1 and not is_multi_label
+            else None,
             "sizes": {name: _sizes(d) for name, d in self._domains.items() if d.records},
             "windows": {name: list(CT_WINDOW) for name, d in self._domains.items() if _has_ct(d)}
-            | {name: list(scale.window) for name, scale in scales.items()},
+            | {name: list(scale.window) for name, scale in self._scales.items()},
             "columns": whole.columns,
             "ignored": whole.ignored | {p: why for d in domains for p, why in d.ignored.items()},
             "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
@@ -108,9 +123,19 @@ class Inspection:
             "warnings": warnings + refusals,
             "notes": [*whole.notes, *self._groups.notes(), *(n for d in domains for n in d.notes)],
         }
+        if is_multi_label:
+            found["unknown"] = self._unknown(found["totals"])
         findings = list(list_findings(found, refusals, warnings))
         advice = {"verdict": verdict(findings), "findings": [each.as_json() for each in findings]}
         return {"format": FORMAT, **advice, **found}
+
+    def _unknown(self, totals: dict[str, int]) -> dict[str, dict[str, int]]:
+        """For each column of the table, the images of which each finding is not known."""
+        known = Counter((i.column, name) for i in self._images for name in i.record.classes)
+        return {
+            column: {n: total - known[column, n] for n in self._classes.values()}
+            for column, total in totals.items()
+        }
 
     def _refusals(self) -> Iterator[InputError]:
         """What a run would stop with, by the checks that it makes."""
@@ -118,8 +143,7 @@ class Inspection:
         yield from (fault for d in domains.values() if d.records for fault in d.faults)
         if unread := [name for name, domain in domains.items() if not domain.records]:
             yield InputError(f"No file of {some_of(map(repr, unread))} can be read as an image.")
-        scales = {name: d.cached.scale for name, d in domains.items() if d.cached.scale}
-        if settings.window == "auto" and (differences := describe_differences(scales)):
+        if settings.window == "auto" and (differences := describe_differences(self._scales)):
             yield InputError(differences)
         try:
             data = DomainData(self._collection, settings)
@@ -132,10 +156,11 @@ class Inspection:
             yield error
             return
         trained = {
-            name_key(domains[name].records[row].label)
+            name_key(label)
             for name, its_sites in data.sites_of.items()
             for site in its_sites
             for row in sites[site]["train"].tolist()
+            for label in domains[name].records[row].classes
         }
         classes = spellings(label for domain in sources.values() for label in domain.classes)
         if len(classes) < 2:
@@ -162,7 +187,7 @@ class Inspection:
         has_sites = any(Path(self._settings.data).name != name for name in self._domains)
         return {
             "sites": unfilled(((r.domain, r) for r in records), sites) if has_sites else [],
-            "classes": unfilled(((r.label, r) for r in records), [*self._classes]),
+            "classes": unfilled(((r.classes[0], r) for r in records), [*self._classes]),
         }
 
     def worked_out(self, is_ready: bool) -> dict[str, Any]:
@@ -192,7 +217,8 @@ class Inspection:
         """Up to `count` images of each column and class, each with these two and its own name."""
         cells = defaultdict(list)
         for image in self._images:
-            cells[image.column, image.label].append(image)
+            for label in image.classes:
+                cells[image.column, label].append(image)
         for (column, label), images in cells.items():
             for place in np.unique(np.linspace(0, len(images) - 1, count).round().astype(int)):
                 image = images[place]

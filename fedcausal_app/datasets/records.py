@@ -1,14 +1,16 @@
 """`Record` and `Collection`: the list of labelled images that every reader returns."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from fedcausal_app.common.names import name_key, spellings
-from fedcausal_app.datasets.types import Pixels
+from fedcausal_app.datasets.types import UNKNOWN, Indices, Pixels
 from fedcausal_app.errors import InputError
 
 MOST_CLASSES = 25_000
@@ -38,19 +40,37 @@ class Corrupted(NamedTuple):
     severity: int
 
 
-ImageSource = (
-    Path | Pixels | Collage | Corrupted
-)  # an array is (height, width) or (height, width, 3)
+@dataclass(frozen=True)
+class Case:
+    """Files whose images have one label, and get one answer. A file may hold many images."""
+
+    name: str  # its folder, its only file, or its id in a label file
+    files: tuple[Path, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+# An array is (height, width) or (height, width, 3).
+ImageSource = Path | Pixels | Collage | Corrupted | Case
+Findings = tuple[tuple[str, bool], ...]  # each known finding, and whether it is present
 
 
 class Record(NamedTuple):
-    """One labelled image, not yet decoded."""
+    """One labelled image or case, not yet decoded."""
 
     image: ImageSource
     label: str
     domain: str
     part: str = ""  # as the user spelt it; `part_of` says which it is
     group: str = ""  # such as a patient, whose images stay on one side of every split
+    case: str = ""  # that it belongs to, until `gather_cases` has joined them
+    findings: Findings = ()  # in a multi-label task, where `label` only lists those present
+
+    @property
+    def classes(self) -> list[str]:
+        """Its class, or the findings that it says something of."""
+        return [name for name, _ in self.findings] or [self.label]
 
     @property
     def is_test(self) -> bool:
@@ -76,7 +96,7 @@ class Collection:
 
     def files(self) -> list[Path]:
         """The label files, and every file that was listed as an image."""
-        images = [record.image for record in self.records if isinstance(record.image, Path)]
+        images = [file for record in self.records for file in files_of(record.image)]
         return [*self.tables, *images, *map(Path, self.skipped)]
 
     def by_domain(self) -> dict[str, list[Record]]:
@@ -85,12 +105,37 @@ class Collection:
         grouped: dict[str, list[Record]] = {name: [] for name in domains.values()}
         for record in sorted(self.records, key=lambda record: name_key(record.label)):
             grouped[domains[name_key(record.domain)]].append(record)
-        if (count := len({name_key(record.label) for record in self.records})) > MOST_CLASSES:
+        if (count := len(classes_of(self.records))) > MOST_CLASSES:
             raise InputError(
                 f"The data has {count:,} classes, and the limit is {MOST_CLASSES:,}. "
                 "Check that the labels are not file or patient names."
             )
         return grouped
+
+
+def files_of(image: ImageSource) -> tuple[Path, ...]:
+    """An image's file, or a case's files."""
+    return image.files if isinstance(image, Case) else (image,) if isinstance(image, Path) else ()
+
+
+def classes_of(records: Iterable[Record]) -> dict[str, str]:
+    """The records' classes or findings, as `spellings` gives them."""
+    return spellings(name for record in records for name in record.classes)
+
+
+def number_labels(
+    records: Sequence[Record], classes: Sequence[str], is_multi_label: bool
+) -> Indices:
+    """The records' labels as a `Split` has them. One that is none of the `classes` is unknown."""
+    number = {name_key(name): index for index, name in enumerate(classes)}
+    if not is_multi_label:
+        return np.array([number.get(name_key(r.label), UNKNOWN) for r in records], np.int64)
+    labels = np.full((len(records), len(classes)), UNKNOWN)
+    for row, record in enumerate(records):
+        for name, is_present in record.findings:
+            if (column := number.get(name_key(name))) is not None:
+                labels[row, column] = is_present
+    return labels
 
 
 @lru_cache
@@ -102,7 +147,7 @@ def part_of(name: str) -> Part | None:
 def describe(record: Record, row: int) -> str:
     """How a message names an image: by its path, or else by its `row` in its domain."""
     image = record.image.picture if isinstance(record.image, Collage | Corrupted) else record.image
-    return str(image) if isinstance(image, Path) else f"{record.domain}, image {row}"
+    return str(image) if isinstance(image, Path | Case) else f"{record.domain}, image {row}"
 
 
 def check_distinct(names: Iterable[str], where: str) -> None:

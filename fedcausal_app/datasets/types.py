@@ -11,9 +11,11 @@ from fedcausal_app.common.names import name_key
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.errors import DataError
+from fedcausal_app.settings.schema import TaskName, task_name
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
+UNKNOWN = -1  # in place of a label, or of a finding's 1 or 0
 
 
 class Store(Protocol):
@@ -41,7 +43,11 @@ class JoinedStore:
 
 @dataclass(frozen=True)
 class Split:
-    """Labelled images, as rows of a store that may be on disk. A site's splits share a store."""
+    """Labelled examples, as rows of a store that may be on disk. A site's splits share a store.
+
+    `labels` are classes' numbers. In a multi-label task they are 1, 0 or `UNKNOWN`, as
+    (example, finding).
+    """
 
     store: Store
     rows: Indices
@@ -54,16 +60,42 @@ class Split:
     novel: NDArray[np.bool_] | None = None
     # For each row, a number that the images of one patient, and equal pictures, share.
     units: Indices | None = None
+    # Each row's `CaseImages`. Until they are encoded, the store has one picture of each case.
+    cases: NDArray[np.object_] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether `labels` has a column for each finding."""
+        return self.labels.ndim == 2
+
+    @property
+    def unit_numbers(self) -> Indices:
+        """`units`, or else a number of its own for each example."""
+        return np.arange(len(self)) if self.units is None else self.units
+
+    @property
+    def strata(self) -> Indices:
+        """What a sample keeps in proportion: each example's class, or its rarest finding."""
+        if not self.is_multi_label:
+            return self.labels
+        is_present = self.labels == 1
+        rarest = np.where(is_present, is_present.sum(axis=0), np.inf).argmin(axis=1)
+        return np.where(is_present.any(axis=1), 1 + rarest, 0)
+
+    def at_once(self, wanted: int) -> int:
+        """How many examples to load together. Of large cases, that is fewer than `wanted`."""
+        return min(wanted, getattr(self.store, "most_at_once", wanted))
 
     def inputs(self, positions: Indices | slice) -> NDArray[Any]:
         """Load the images, or their cached features, at these positions."""
         return np.ascontiguousarray(self.store[self.rows[positions]])
 
     def chunks(self, size: int) -> Iterator[NDArray[Any]]:
-        """Yield all inputs in order, in batches of `size`."""
+        """Yield all inputs in order, in batches of at most `size`."""
+        size = self.at_once(size)
         return (self.inputs(slice(start, start + size)) for start in range(0, len(self), size))
 
     def take(self, positions: Indices) -> "Split":
@@ -76,6 +108,7 @@ class Split:
             None if self.minority is None else self.minority[positions],
             None if self.novel is None else self.novel[positions],
             None if self.units is None else self.units[positions],
+            None if self.cases is None else self.cases[positions],
         )
 
     def without_copies(self) -> "Split":
@@ -86,8 +119,27 @@ class Split:
         """Renumber the labels from the classes `local` to `shared`, dropping those it lacks."""
         number = {name_key(name): index for index, name in enumerate(shared)}
         renumbered = np.array([number.get(name_key(name), -1) for name in local], dtype=np.int64)
-        labels = renumbered[self.labels]
-        return replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
+        if self.is_multi_label:
+            labels = np.full((len(self), len(shared)), UNKNOWN)
+            labels[:, renumbered[renumbered >= 0]] = self.labels[:, renumbered >= 0]
+        else:
+            labels = renumbered[self.labels]
+        return replace(self, labels=labels).take(np.flatnonzero(has_label(labels)))
+
+
+def has_label(labels: Indices) -> NDArray[np.bool_]:
+    """For each example, whether its class, or any of its findings, is known."""
+    return np.asarray((labels != UNKNOWN).any(axis=1) if labels.ndim == 2 else labels != UNKNOWN)
+
+
+def concatenated(splits: Sequence[Split], store: Store, rows: Indices) -> Split:
+    """The splits' examples one after the other, as these `rows` of this `store`."""
+
+    def joined(name: str) -> Any:
+        parts = [getattr(split, name) for split in splits]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+
+    return Split(store, rows, **{n: joined(n) for n in ("labels", "minority", "units", "cases")})
 
 
 class Seen(NamedTuple):
@@ -112,6 +164,13 @@ class SiteData:
     scale: Scale | None = None  # of its deep images
     seen: tuple[Seen, ...] = ()
     faults: tuple[DataError, ...] = ()  # that stop a new run. One that has begun goes on
+    features: str = ""  # the backbone's name, if its cases are files of features
+
+    @property
+    def task(self) -> TaskName:
+        """The kind of its examples and their labels."""
+        split = next(iter(self.splits.values()))
+        return task_name(split.is_multi_label, split.cases is not None)
 
 
 class FederatedData(Protocol):

@@ -129,9 +129,9 @@ def _free_space(folder: Path, fix: str) -> str:
 
 
 def _site_data(profile: SiteProfile) -> str:
-    settings = profile.applied_to(Settings.from_flat({}))
+    settings = profile.as_listed(Settings.from_flat({}))
     collection = read_site(profile.name, profile.data, settings)
-    labels = (record.label for record in collection.records)
+    labels = (name for record in collection.records for name in record.classes)
     if profile.classes and (fault := unknown_labels(str(profile.data), labels, profile.classes)):
         raise InputError(f"{fault} In the profile, that is `labels: {{WORD: CLASS}}`.")
     return _summary(collection, settings)

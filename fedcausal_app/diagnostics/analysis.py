@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fedcausal_app.common.arrays import Arrays, join, select, total
 from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.diagnostics import features, predictions
+from fedcausal_app.diagnostics.multi_label import prevalence_of, summarise_findings
 from fedcausal_app.errors import one_line
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED, Calibration
+from fedcausal_app.tasks import Task
 
 # ask(sources, fitted, labels) returns each source's sums. While `fitted` is empty they are those of
 # its validation images, with `Examination.to_fit` under `fit/`. After that they are those of
@@ -30,13 +33,14 @@ def summarise(sums: Arrays, raw: int = 0, calibrated: int = 1) -> dict[str, Any]
 
     `raw` and `calibrated` are indices into the temperatures that the sums were made at.
     """
-    summary: dict[str, Any] = {
-        n: sums[n].round().astype(int).tolist() for n in _COUNTS if n in sums
-    }
-    summary["raw"] = predictions.reliability_curve(sums, raw)
-    summary["calibrated"] = predictions.reliability_curve(sums, calibrated)
-    if "odds" in sums:
-        summary["roc"] = [predictions.roc_curve(odds) for odds in sums["odds"]]
+    if "sides" in sums:
+        summary = summarise_findings(sums)
+    else:
+        summary = {n: sums[n].round().astype(int).tolist() for n in _COUNTS if n in sums}
+        summary["raw"] = predictions.reliability_curve(sums, raw)
+        summary["calibrated"] = predictions.reliability_curve(sums, calibrated)
+        if "odds" in sums:
+            summary["roc"] = [predictions.roc_curve(odds) for odds in sums["odds"]]
     for name in ("shortcut", "unfamiliar"):
         part, whole = sums.get(name, (0, 0))
         if whole:
@@ -52,11 +56,16 @@ class Analysis:
     """
 
     def __init__(
-        self, domains: dict[str, str], ask: AskSums | None, is_pooled: bool, threads: int | None
+        self,
+        domains: dict[str, str],
+        ask: AskSums | None,
+        is_pooled: bool,
+        threads: int | None,
+        task: Task,
     ) -> None:
         self._domains, self._ask, self._is_pooled, self._threads = domains, ask, is_pooled, threads
         self._masks: dict[str, Any] = {}
-        self.calibration = Calibration()
+        self.calibration = Calibration(task=task)
         self.found: dict[str, Any] = {"temperature": None, "validation": None, "tests": {}}
         self.warnings: list[str] = []
         self.skipped: list[str] = []  # what the model goes without, and why
@@ -82,7 +91,11 @@ class Analysis:
             best = predictions.best_temperature(sums)
             self.found["validation"] = summarise(sums, predictions.UNSCALED, best)
             self.found["temperature"] = float(predictions.TEMPERATURES[best])
-            self.calibration = Calibration(self.found["temperature"])
+            self.calibration = replace(
+                self.calibration,
+                temperature=self.found["temperature"],
+                prevalence=prevalence_of(sums) if "sides" in sums else (),
+            )
             if not self._is_pooled:
                 self._masks |= {
                     site: sent["mask"] for site, sent in by_site.items() if "mask" in sent
@@ -116,7 +129,7 @@ class Analysis:
         held_out = total(ask(list(fits), fitted, labels).values()) if fitted else {}
         if held_out and held_out["distances"].sum():
             familiar["limit"] = features.fit_limit(held_out["distances"])
-            self.calibration = Calibration(self.calibration.temperature, familiar)
+            self.calibration = replace(self.calibration, familiar=familiar)
             self.found["probes"] = features.summarise_probes(held_out, fits, pooled, labels)
 
     @contextmanager

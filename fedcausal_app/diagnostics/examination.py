@@ -12,6 +12,7 @@ from fedcausal_app.common.arrays import Arrays, select
 from fedcausal_app.datasets import Split
 from fedcausal_app.datasets.types import Indices, Pixels
 from fedcausal_app.diagnostics import features, predictions
+from fedcausal_app.diagnostics.multi_label import finding_sums
 from fedcausal_app.diagnostics.sums import in_large_class
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import Classifier, to_inputs
@@ -61,11 +62,14 @@ class Examination:
         outputs = model.infer(split.chunks(self._batch), views, adapt, stride)
         assert outputs.features is not None
         self.log_probabilities, self.adaptation = outputs.log_probabilities, outputs.adaptation
-        self._classes = outputs.log_probabilities.shape[1]
+        # Findings do not divide the images, so for the sums of features all are of one class.
+        self._classes = 1 if split.is_multi_label else outputs.log_probabilities.shape[1]
         with torch.no_grad():
             parts = {"features": outputs.features, **model.parts(outputs.features)}
         self.parts = {name: part.float().cpu().nan_to_num(0, 0, 0) for name, part in parts.items()}
-        self.labels = split.labels[::stride]
+        self.labels = (np.zeros(len(split), np.int64) if split.is_multi_label else split.labels)[
+            ::stride
+        ]
         self._has_class_sums = self._classes * parts["features"].shape[1] <= _MOST_CLASS_VALUES
 
     def prediction_sums(
@@ -76,6 +80,8 @@ class Examination:
         Unless it is `predicted` otherwise, an image gets its likeliest class.
         """
         logs, labels = self.log_probabilities, self._split.labels
+        if self._split.is_multi_label:
+            return finding_sums(logs, labels, temperatures, self._least)
         sums = predictions.error_sums(logs, labels, self._least, predicted)
         return sums | predictions.calibration_sums(logs, labels, temperatures, self._least)
 
@@ -83,7 +89,7 @@ class Examination:
         """The sums that need the features, which reveal more of the images than predictions do."""
         parts, labels = self._rows(slice(None))
         sums = features.redundancy_sums(parts)
-        if self._has_class_sums:
+        if self._has_class_sums and self._classes > 1:
             sums |= features.class_moments(parts, labels, self._classes)
         if calibration.familiar:
             flagged = calibration.is_unfamiliar(parts["features"])
@@ -103,7 +109,8 @@ class Examination:
         after = model.log_probabilities(altered, self._views)
         if self._is_adapted:
             before = model.log_probabilities(sample.chunks(self._batch), self._views)
-        return np.array([(before.argmax(axis=1) != after.argmax(axis=1)).sum(), len(rows)])
+        decided = [model.task.decide(torch.from_numpy(logs)) for logs in (before, after)]
+        return np.array([int((decided[0] != decided[1]).sum()), decided[0].numel()])
 
     def to_fit(self) -> Arrays:
         """From every second image, the sums that the principal axes and probes are fitted to."""
@@ -111,7 +118,9 @@ class Examination:
             return {}
         parts, labels = self._rows(slice(0, None, 2))
         sums = features.pca_sums(parts["features"], labels, self._classes)
-        return sums | features.probe_sums(parts, labels, self._classes)
+        return sums | (
+            features.probe_sums(parts, labels, self._classes) if self._classes > 1 else {}
+        )
 
     def to_judge(self, fitted: Arrays, domain: int) -> Arrays:
         """From the other images, their distances from the `fitted` axes and each probe's hits.

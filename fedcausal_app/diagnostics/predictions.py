@@ -89,7 +89,7 @@ def is_guessing(counts: Floats, hits: Floats) -> bool:
 
 def only_guesses(group: Mapping[str, Any] | None) -> bool:
     """`is_guessing` for the analysis of some images. Not if there is none, or it is all hidden."""
-    if not group or not sum(group["counts"]):
+    if not group or not sum(group.get("counts", ())):
         return False
     return is_guessing(np.array(group["counts"]), np.array(group["hits"]))
 
@@ -97,12 +97,12 @@ def only_guesses(group: Mapping[str, Any] | None) -> bool:
 def find_mixed_up(logs: Floats, labels: Indices, least: int) -> list[int]:
     """The classes whose labels look swapped, or all if the whole score is far under chance.
 
-    Only classes with `least` images are tested.
+    Only classes with `least` images are tested, and no findings.
     """
     from scipy.stats import binom  # slow to import
 
     classes = logs.shape[1]
-    if classes > MOST_CLASSES:
+    if classes > MOST_CLASSES or labels.ndim > 1:
         return []
     confusion = np.zeros((classes, classes), np.int64)
     np.add.at(confusion, (labels, logs.argmax(axis=1)), 1)
@@ -157,6 +157,8 @@ def _join_small_bins(bins: Floats, least: int) -> Floats:
 
 def count_images(sums: Arrays) -> int:
     """How many images are in the sums that a temperature is fitted to."""
+    if "sides" in sums:
+        return round(float(sums["sides"].sum(axis=1).max()))
     return round(float(sums["reliability"][0, :, 0].sum()))
 
 

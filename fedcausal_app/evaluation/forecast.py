@@ -30,6 +30,7 @@ def describe_forecast(result: RunResult) -> str | None:
     """What to expect at a new site, or that one source cannot tell, in a sentence."""
     if forecast := result["forecast"]:
         return f"At a new site, expect {describe_range(forecast)} {SCORE_NAMES[forecast['by']]}."
-    if result["method"] == "fedcausal" and len(result["trained_on"]) == 1:
+    could_have_one = (result["method"], result["task"]) == ("fedcausal", "single-label")
+    if could_have_one and len(result["trained_on"]) == 1:
         return "There is no forecast for a new site: that takes two or more source domains."
     return None

@@ -25,9 +25,16 @@ def leading_metric_of(results: Iterable[RunResult]) -> str:
     """`leading_metric` for runs, from the classes of each test and of all sources together."""
     sets = []
     for result in results:
+        if is_multi_label(result):
+            return "balanced_accuracy"
         sets.append(_source_counts(result, "train", "validation"))
         sets += [counts_in_test(result, name) for name in result["tests"]]
     return leading_metric(sets)
+
+
+def is_multi_label(result: RunResult) -> bool:
+    """Whether the run's examples have several findings."""
+    return result["task"].startswith("multi-label")
 
 
 def _source_counts(result: RunResult, *splits: str) -> list[int]:

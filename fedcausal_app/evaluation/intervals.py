@@ -85,8 +85,7 @@ class Answers(NamedTuple):
     @classmethod
     def of(cls, split: Split, logs: LogProbabilities) -> Self:
         """The answers that these log-probabilities give on `split`."""
-        units = np.arange(len(split)) if split.units is None else split.units
-        return cls(units, split.labels, logs.argmax(axis=1) == split.labels)
+        return cls(split.unit_numbers, split.labels, logs.argmax(axis=1) == split.labels)
 
 
 BySeed = Sequence[Sequence[Answers]]  # a figure is the mean over a seed's splits, then over seeds

@@ -10,7 +10,7 @@ from fedcausal_app.datasets.types import Indices, Split
 
 Metrics = dict[str, Any]
 LogProbabilities = NDArray[np.float32]
-RECALL = "recall of "  # and a class's number
+RECALL, AUC_OF = "recall of ", "auc of "  # and the number of a class or a finding
 # By score, the key of its effective sample size.
 EFFECTIVE = {"accuracy": "effective_count", "balanced_accuracy": "balanced_effective_count"}
 COUNTS = ("count", *EFFECTIVE.values())
@@ -88,19 +88,21 @@ def effective_counts(labels: Indices, units: Indices | None) -> Metrics:
 def score_validation(
     log_probabilities: LogProbabilities, split: Split, by: str, least: int = 1
 ) -> Metrics:
-    """`score_split`, and each class's recall, from which the server gets the balanced accuracy.
+    """`score_split`, and each class's recall, from which the server gets the balanced accuracy."""
+    right, classes = log_probabilities.argmax(axis=1) == split.labels, log_probabilities.shape[1]
+    recalls = recalls_by_class(split.labels, right, classes, least)
+    return score_split(log_probabilities, split, by) | recalls
 
-    If a class has under `least` images, the site's mean recall stands in for each class's own.
-    """
-    metrics, classes = score_split(log_probabilities, split, by), log_probabilities.shape[1]
-    counts = np.bincount(split.labels, minlength=classes)
-    hits = np.bincount(split.labels, log_probabilities.argmax(axis=1) == split.labels, classes)
-    recalls = hits / counts.clip(1)
+
+def recalls_by_class(
+    labels: Indices, right: NDArray[np.bool_], classes: int, least: int
+) -> Metrics:
+    """Each class's recall. If one has under `least` images, their mean stands in for each."""
+    counts = np.bincount(labels, minlength=classes)
+    recalls = np.bincount(labels, right, classes) / counts.clip(1)
     if counts[counts > 0].min() < least:
-        recalls[:] = metrics["balanced_accuracy"]
-    return metrics | {
-        f"{RECALL}{n}": float(recalls[n]) if counts[n] else None for n in range(classes)
-    }
+        recalls[:] = recalls[counts > 0].mean()
+    return {f"{RECALL}{n}": float(recalls[n]) if counts[n] else None for n in range(classes)}
 
 
 def score_split(log_probabilities: LogProbabilities, split: Split, by: str = "") -> Metrics:

@@ -100,14 +100,15 @@ class FinishedRun(StoredRun):
     def headline_analyses(self) -> list[dict[str, Any]]:
         """The analyses of the headline tests, or of source validation if there is no test."""
         groups = [self.analysis["tests"].get(name) for name in self.headline_tests]
-        return list(filter(None, groups or [self.analysis["validation"]]))
+        by_class = filter(None, groups or [self.analysis["validation"]])
+        return [] if headline.is_multi_label(self.result) else list(by_class)
 
-    def baseline(self, other: StoredRun | None) -> tuple[str, float]:
+    def baseline(self, other: StoredRun | None, metric: str = "") -> tuple[str, float]:
         """The name of a baseline, and its mean score on this run's headline tests.
 
         It is the `other` run, or else zero-shot, or else always guessing the commonest class.
         """
-        names, metric = self.headline_tests, self.metric
+        names, metric = self.headline_tests, metric or self.metric
         if other:
             tests = other.result["tests"] if isinstance(other, FinishedRun) else {}
             if missing := set(names) - tests.keys():
@@ -118,6 +119,8 @@ class FinishedRun(StoredRun):
         zero_shot = self.result.get("zero_shot")
         if zero_shot and set(names) <= zero_shot["tests"].keys():
             return "zero-shot", fmean(zero_shot["tests"][name][metric] for name in names)
+        if headline.is_multi_label(self.result):
+            return "guessing", 0.5
         tested = [headline.counts_in_test(self.result, name) for name in names]
         shares = [
             max(n) / sum(n) if metric == "accuracy" and all(n) else 1 / len(n) for n in tested

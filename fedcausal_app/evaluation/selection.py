@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from fedcausal_app.evaluation.metrics import COUNTS, RECALL, Metrics
+from fedcausal_app.evaluation.metrics import AUC_OF, COUNTS, RECALL, Metrics
 
 # For each value of `select-by`, its score in words.
 SCORE_NAMES = {
@@ -24,11 +24,13 @@ def mean_over_sites(scores: Iterable[Metrics]) -> Metrics:
     by_name: dict[str, list[float]] = {}
     for metrics in scores:
         for name, value in metrics.items():
-            if value is not None:  # a site with one class has no AUC
+            if isinstance(value, int | float):  # a site with one class has no AUC
                 by_name.setdefault(name, []).append(value)
     means = {name: (sum if name in COUNTS else fmean)(values) for name, values in by_name.items()}
     if recalls := [value for name, value in means.items() if name.startswith(RECALL)]:
         means["balanced_accuracy"] = round(fmean(recalls), 12)
+    if areas := [value for name, value in means.items() if name.startswith(AUC_OF)]:
+        means["auc"] = fmean(areas)
     return without_recalls(means)
 
 

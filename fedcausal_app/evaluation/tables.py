@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from fedcausal_app.common.names import counted, printable
+from fedcausal_app.common.names import counted, printable, unit_of
 from fedcausal_app.evaluation.headline import leading_metric_of
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.stored.result import ModelScores, RunResult
@@ -25,6 +25,12 @@ _METRICS = {
     "balanced_accuracy": "Balanced",
     "macro_f1": "Macro-F1",
     "auc": "AUC",
+}
+FINDINGS_METRICS = {
+    "auc": "Mean AUC",
+    "average_precision": "Mean average precision",
+    "balanced_accuracy": "Balanced",
+    "macro_f1": "Macro-F1",
 }
 
 
@@ -75,14 +81,37 @@ def _elements(tag: str, texts: Iterable[str]) -> str:
 
 
 def score_grid(
-    rows: ScoreRows, *first: str, headings: Mapping[str, str] = _METRICS
+    rows: ScoreRows, *first: str, headings: Mapping[str, str] = _METRICS, task: str = "single-label"
 ) -> list[list[str]]:
     """A header and a line for each row. The metrics in `first` lead, and empty ones are dropped."""
+    if task.startswith("multi-label"):
+        first, headings = (), FINDINGS_METRICS
     known = {key for _, scores in rows for key, value in scores.items() if value is not None}
     columns = {key: headings[key] for key in [*first, *headings] if key in known}
-    grid = [["", *columns.values(), "Images"]]
+    grid = [["", *columns.values(), f"{unit_of(task).title()}s"]]
     for name, scores in rows:
         grid.append([name, *(percent(scores.get(key)) for key in columns), f"{scores['count']:,}"])
+    return grid
+
+
+def with_interval_text(values: Mapping[str, Any], key: str) -> str:
+    """Such as "81% (74–87)", from `key` and `key_interval`. A dash if there is no such score."""
+    if values.get(key) is None:
+        return "-"
+    low, high = values[f"{key}_interval"]
+    return f"{values[key]:.0%} ({100 * low:.0f}–{100 * high:.0f})"
+
+
+def findings_grid(test: Metrics, validation: Metrics | None = None) -> list[list[str]]:
+    """A line for each finding of a multi-label test, with its AUC at the sources if it is given."""
+    titles = {"auc": "AUC", "average_precision": "Average precision"}
+    titles |= {"sensitivity": "Sensitivity", "specificity": "Specificity"}
+    known = (validation or {}).get("findings", {})
+    grid = [["", *["AUC at sources"] * bool(known), *titles.values(), "Present"]]
+    for name, scores in test["findings"].items():
+        before = [f"{known[name]['auc']:.0%}" if name in known else "-"] * bool(known)
+        count = f"{scores['count']:,} of {scores['known']:,}"
+        grid.append([name, *before, *(with_interval_text(scores, key) for key in titles), count])
     return grid
 
 
@@ -130,7 +159,7 @@ def results_grid(result: RunResult) -> tuple[str, list[list[str]]]:
         base = dict(scores_of(result, result["zero_shot"]))
         rows = [(name, {**row, "zero_shot": base.get(name, {}).get(lead)}) for name, row in rows]
     title = f"{result['method']}, {describe_kept(result)}"
-    return title, score_grid([*rows, *scores_alone(result)], lead, "zero_shot")
+    return title, score_grid([*rows, *scores_alone(result)], lead, "zero_shot", task=result["task"])
 
 
 def results_table(result: RunResult) -> Table:

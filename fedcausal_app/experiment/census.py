@@ -26,7 +26,7 @@ def take_census(settings: Settings, grid: Grid) -> dict[str, Any]:
     federation = call_roll(settings.secure_aggregation is not False)
     if settings.secure_aggregation is None and len(federation.sources) == 1:  # no sum can hide it
         federation = call_roll(False)
-    count_classes(grid, federation)
+    count_classes(grid, federation, Origin())
     is_private = federation.plan.settings.is_private
     spelt = spellings(name for site in federation.sites.values() for name in site.classes)
     domains: dict[str, Counter[str]] = {}
@@ -36,7 +36,10 @@ def take_census(settings: Settings, grid: Grid) -> dict[str, Any]:
             counts.update({spelt[name_key(label)]: count for label, count in by_class.items()})
         if counts.total():
             domains[name] = +counts
-    notes, confounding = [], find_confounding(domains) if len(domains) > 1 else None
+    notes, confounding = (
+        [],
+        find_confounding(domains) if len(domains) > 1 and not federation.is_multi_label else None,
+    )
     if is_private and federation.policy.allows(ClassCounts):
         domains["all sources"] = Counter(
             dict(zip(federation.classes, federation.class_counts, strict=True))

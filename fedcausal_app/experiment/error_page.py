@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fedcausal_app.common.data_urls import picture_url
-from fedcausal_app.common.names import counted
+from fedcausal_app.common.names import counted, unit_of
+from fedcausal_app.datasets.records import files_of
 from fedcausal_app.diagnostics.predictions import error_sums
+from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.scores import Evaluation
 from fedcausal_app.inference.suspects import find_suspects
@@ -25,14 +28,24 @@ _ORDER = (
 
 def evaluate_with_page(model: Model, data: Any, by: str | Iterable[str], out: Path) -> Evaluation:
     """Score the model, and write the page to `out`."""
+    if model.task.is_multi_label:
+        raise InputError(
+            "--html shows errors of one class for another, which findings do not have. For a page "
+            "of each finding's scores, use: fedcausal report MODEL --images LABELS"
+        )
     evaluation, files, images = model.score_labelled(data, by, with_features=True)
     named = [data] if isinstance(data, str | os.PathLike) else []
-    check_not_input(out, [*named, *files.paths, *model.own_files()], "--html")
+    check_not_input(
+        out, [*named, *chain(*map(files_of, files.paths)), *model.own_files()], "--html"
+    )
     suspects, classes = find_suspects(model, images), model.classes
     errors = Section("Errors", note=_ORDER if suspects else "There are none.")
     if len(suspects) > _MOST_SHOWN:
         errors.note += f" These are the first {_MOST_SHOWN} of {counted(len(suspects), 'error')}."
-    root, shown = os.path.commonpath([path.parent for path in files.paths]), suspects[:_MOST_SHOWN]
+    root, shown = (
+        os.path.commonpath([os.path.dirname(os.path.abspath(str(p))) for p in files.paths]),
+        suspects[:_MOST_SHOWN],
+    )
     for suspect, image in zip(shown, model.read(files.paths[s.row] for s in shown), strict=True):
         label, said = classes[images.labels[suspect.row]], classes[suspect.predicted]
         caption = f"Labelled {label} ({suspect.plausibility:.0%}). The model says {said}."
@@ -42,7 +55,8 @@ def evaluate_with_page(model: Model, data: Any, by: str | Iterable[str], out: Pa
     predicted = images.labels.copy()
     predicted[[one.row for one in suspects]] = [one.predicted for one in suspects]
     sums = error_sums(images.log_probabilities, images.labels, 1, predicted)
-    verdict = describe_errors("Here", {name: sums[name].tolist() for name in sums}, classes)
+    counts = {name: sums[name].tolist() for name in sums}
+    verdict = describe_errors("Here", counts, classes, unit_of(model.task.name))
     tables = [TextTable(title or "All images", grid) for title, grid in evaluation.grids().items()]
     scores = Section("Scores", tables=tables, note=" ".join(evaluation.sentences()))
     page = Page(

@@ -9,7 +9,7 @@ from typing import Any, cast
 from flwr.serverapp import Grid
 
 from fedcausal_app.common.events import EventSink, listening, tell
-from fedcausal_app.common.names import without_example
+from fedcausal_app.common.names import unit_of, without_example
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
@@ -172,6 +172,7 @@ def _finish_run(
     result = {
         "method": settings.method,
         "data": settings.data,
+        "task": settings.task_name,
         "backbone": settings.backbone,
         "frozen": bool(settings.frozen),
         "tune": settings.trained_part,
@@ -184,7 +185,7 @@ def _finish_run(
         "rounds": settings.rounds,
         **outcome,
         "secure_aggregation": bool(settings.secure_aggregation),
-        "privacy": strategy.budget.summary() if strategy.budget else None,
+        "privacy": _guarantee(strategy),
         "classes": federation.classes,
         "sites": {
             name: site.without_file_names().model_dump(exclude={"fingerprint"})
@@ -201,11 +202,21 @@ def _finish_run(
     }
     if settings.method != "local":
         with atomic(folder.path / "model" / "README.md") as scratch:
-            card = model_card(cast(RunResult, result), federation.class_counts)
+            card = model_card(
+                cast(RunResult, result), federation.class_counts, federation.total_examples
+            )
             scratch.write_text(card, encoding="utf-8")
         analysis = read_json(folder.path / "analysis.json")
         write_scores(folder.path / "model", scores_of_run(cast(RunResult, result), analysis))
     return result
+
+
+def _guarantee(strategy: SiteStrategy) -> dict[str, Any] | None:
+    """What differential privacy has spent. Where an example is a case, so is the unit `image`."""
+    summary = strategy.budget.summary() if strategy.budget else None
+    if summary and summary["unit"] == "image":
+        summary["unit"] = unit_of(strategy.settings.task_name)
+    return summary
 
 
 def _fully_resolved(strategy: SiteStrategy) -> Settings:

@@ -1,19 +1,24 @@
 """The model card: the `README.md` in a model's folder."""
 
-from fedcausal_app.common.names import counted
+from fedcausal_app.common.names import counted, unit_of
 from fedcausal_app.evaluation import tables
 from fedcausal_app.evaluation.forecast import describe_forecast
-from fedcausal_app.evaluation.headline import TITLES, leading_metric_of
+from fedcausal_app.evaluation.headline import TITLES, is_multi_label, leading_metric_of
 from fedcausal_app.evaluation.tables import as_markdown, describe_privacy
 from fedcausal_app.stored.result import RunResult
 
 _MOST_CLASSES = 50
 
 
-def model_card(result: RunResult, class_counts: list[int]) -> str:
+def model_card(result: RunResult, class_counts: list[int], examples: int) -> str:
     """The card as Markdown. It names no path, and gives no count that a privacy mode withholds."""
     sources = counted(sum(site["role"] == "source" for site in result["sites"].values()), "site")
-    privacy = result["privacy"]
+    privacy, unit = result["privacy"], unit_of(result["task"])
+    answer = (
+        "tells which of these each {} has"
+        if is_multi_label(result)
+        else "gives every {} one of these classes"
+    )
     backbone, is_local, _ = result["backbone"].partition("local-dir:")
     if is_local:
         backbone += "a local model"
@@ -25,7 +30,7 @@ def model_card(result: RunResult, class_counts: list[int]) -> str:
     if len(classes) > _MOST_CLASSES:
         classes[_MOST_CLASSES:] = [f"and {len(classes) - _MOST_CLASSES:,} more"]
     scores = tables.score_grid(
-        tables.scores_of(result), leading_metric_of([result]), headings=TITLES
+        tables.scores_of(result), leading_metric_of([result]), headings=TITLES, task=result["task"]
     )
     lines = [
         "# Image classifier",
@@ -36,7 +41,7 @@ def model_card(result: RunResult, class_counts: list[int]) -> str:
         "",
         "## Data",
         "",
-        f"{sources} trained" + ("." if privacy else f", on {sum(class_counts):,} images."),
+        f"{sources} trained" + ("." if privacy else f", on {examples:,} {unit}s."),
         f"It holds the data of: {', '.join(map(as_markdown, result['trained_on']))}.",
         f"Classes: {', '.join(classes)}.",
         "",
@@ -47,7 +52,7 @@ def model_card(result: RunResult, class_counts: list[int]) -> str:
         "",
         "## Limits",
         "",
-        "- It gives every image one of these classes, whatever the image shows.",
+        f"- It {answer.format(unit)}, whatever the {unit} shows.",
         "- A new site can differ more than those tested. Check it there with `fedcausal evaluate`."
         if result["tests"]
         else "- No site was held out, so it has not been tested at a new one.",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.common.hardware import GPU_FLAG, choose_device, gpu_fault
-from fedcausal_app.common.names import counted, name_key, some_of, with_example
+from fedcausal_app.common.names import counted, name_key, some_of, unit_of, with_example
 from fedcausal_app.datasets.checks.classes import describe_confounding, find_confounding
 from fedcausal_app.datasets.splits.sites import SIMULATION_ONLY
 from fedcausal_app.diagnostics.predictions import only_guesses
@@ -49,13 +49,13 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
 def _introduction(settings: Settings, federation: Federation) -> str:
     devices = sorted({federation.sites[name].device for name in federation.sources})
     data = "the sites' own images" if federation.is_deployed else settings.data
-    images = ""
+    images, kind = "", "findings" if federation.is_multi_label else "classes"
     if federation.policy.allows(ClassCounts):
-        images = f"{sum(federation.class_counts):,} training images, "
+        images = f"{federation.total_examples:,} training {unit_of(federation.task)}s, "
     secure = ", under secure aggregation" if settings.secure_aggregation else ""
     return (
         f"{settings.method} on {data}: {counted(len(federation.sources), 'site')}, "
-        f"{images}{len(federation.classes)} classes, "
+        f"{images}{len(federation.classes)} {kind}, "
         f"{describe_backbone(settings.backbone, settings.trained_part)} "
         f"at {federation.plan.preprocessing.size} px, on {', '.join(devices)}{secure}"
     )
@@ -100,12 +100,14 @@ def warnings_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
         yield f"The sites trained on the CPU. {fault}"
     if settings.secure_aggregation and len(federation.sources) == 2:
         yield "With two sites, each can work out the other's update from the shared weights."
-    if not settings.is_pretrained and (settings.frozen or settings.is_tuned or not settings.rounds):
+    is_random = not (settings.is_pretrained or federation.features)
+    if is_random and (settings.frozen or settings.is_tuned or not settings.rounds):
         yield f"{settings.backbone} keeps its random weights. Name a pretrained backbone."
     for name, count in zip(federation.classes, federation.class_counts, strict=True):
         if not count and settings.alone:
             yield f"{settings.alone} has no training image of the class {name!r}."
-    yield from _confounding(settings, federation)
+    if not federation.is_multi_label:
+        yield from _confounding(settings, federation)
     for site in sites.values():
         yield from site.warnings
     if skipped := [f"{path} ({why})" for s in sites.values() for path, why in s.skipped.items()]:
@@ -160,7 +162,7 @@ def warnings_of_model(
         groups[f"test {name}"] = analysis["tests"].get(name)
     ignored, guessing = defaultdict(list), []
     for name, group in groups.items():
-        if not group or not sum(group["counts"]):
+        if not group or not sum(group.get("counts", ())):
             continue
         counts, claimed = np.array(group["counts"]), np.array(group["claimed"])
         if missed := list(compress(federation.classes, (counts > 0) & (claimed == 0))):

@@ -11,21 +11,22 @@ import torch
 from fedcausal_app.clients.state import fingerprint
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.hardware import using_threads
-from fedcausal_app.common.names import counted, without_example
+from fedcausal_app.common.names import counted, unit_of, without_example
 from fedcausal_app.datasets import SiteData, Split, open_data
 from fedcausal_app.datasets.cache.images import decode_all
 from fedcausal_app.diagnostics.analysis import summarise
 from fedcausal_app.diagnostics.examination import Examination, subsample
 from fedcausal_app.diagnostics.images import MOST_EXAMINED, make_pictures
 from fedcausal_app.errors import InputError, one_line
-from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
+from fedcausal_app.evaluation.headline import TITLES, is_multi_label, leading_metric, with_interval
 from fedcausal_app.evaluation.metrics import effective_counts, score
+from fedcausal_app.evaluation.multi_label import score_test
 from fedcausal_app.evaluation.runs import FinishedRun, StoredRun, read_failure, read_run
 from fedcausal_app.evaluation.tables import describe_backbone, describe_kept, percent
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.track_record import score_of, write_scores
-from fedcausal_app.report import findings
+from fedcausal_app.report import findings, multi_label
 from fedcausal_app.report.comparison import comparison_page
 from fedcausal_app.report.page import Fact, Page, Section, Verdict, is_report, write_page
 from fedcausal_app.report.run import (
@@ -40,6 +41,8 @@ from fedcausal_app.settings.schema import AT_SITES, Settings
 from fedcausal_app.settings.trust import UntrustedCodeError, check_code_of
 from fedcausal_app.stored.files import damaged, write_json
 from fedcausal_app.stored.run_folder import warnings_of_faults
+
+_HEAT_MAPS = "fedcausal predict RUN CASES --heat-maps FOLDER shows where the model looks."
 
 
 def report_during_run(folder: Path) -> None:
@@ -140,10 +143,20 @@ def _run_page(
         page.sections = [training_section(run), images]
         return page
 
-    page.facts, page.warnings = facts_of(run, baseline), run.result["warnings"]
-    page.verdict, groups = verdict_of(run), findings.groups_of(run.analysis)
-    if "alone" in run.result:
+    result, groups = run.result, findings.groups_of(run.analysis)
+    page.warnings = result["warnings"]
+    if is_multi_label(result) and "alone" not in result:
+        page.facts = multi_label.facts_of(run, baseline)
+        page.verdict = multi_label.verdict_of(run)
+        scores = result["tests"], run.analysis["tests"], result["classes"], result["validation"]
+        errors = multi_label.findings_section(*scores)
+    else:
+        page.facts = facts_of(run, baseline)
+        page.verdict, errors = verdict_of(run), findings.errors_section(groups, result["classes"])
+    if "alone" in result:
         images.note = "Each site's run lies in alone/, and fedcausal report gives it its own page."
+    elif result["task"] != "single-label":
+        images.note = _HEAT_MAPS if settings.has_cases else ""
     elif settings.sites or settings.data == AT_SITES or settings.is_private:
         images.note = (
             "No image leaves a site. "
@@ -169,7 +182,7 @@ def _run_page(
     page.sections = [
         scores_section(run),
         training_section(run),
-        findings.errors_section(groups, run.result["classes"]),
+        errors,
         findings.causes_section(groups, run.analysis),
         images,
     ]
@@ -194,21 +207,26 @@ def _summary(run: StoredRun) -> str:
 def _site_page(
     model: Model, name: str, split: Split, analysis: dict[str, Any], pictures: bool
 ) -> Page:
-    metric = leading_metric([analysis["counts"]])
-    label = f"{TITLES[metric]} here, adapted" if analysis["adapted"] else f"{TITLES[metric]} here"
-    score = with_interval(analysis["scores"], metric, analysis["counts"])
-    fact = Fact(label, percent(score.value), describe_interval(score))
-    sections = [
-        findings.errors_section({name: analysis}, model.classes),
-        findings.causes_section({name: analysis}, {}),
-    ]
-    if pictures:
+    scores, unit, where = analysis["scores"], unit_of(model.task.name), f"On {name}"
+    if model.task.is_multi_label:
+        facts = multi_label.ranking_facts(scores, "here")
+        errors = multi_label.findings_section({name: scores}, {name: analysis}, model.classes)
+        sentences = multi_label.describe_findings(where, scores)
+    else:
+        metric = leading_metric([analysis["counts"]])
+        label = f"{TITLES[metric]} here{', adapted' if analysis['adapted'] else ''}"
+        score = with_interval(scores, metric, analysis["counts"])
+        facts = [Fact(label, percent(score.value), describe_interval(score))]
+        errors = findings.errors_section({name: analysis}, model.classes)
+        sentences = describe_errors(where, analysis, model.classes, unit)
+    sections = [errors, findings.causes_section({name: analysis}, {})]
+    if pictures and model.task.name == "single-label":
         sections.append(_images_section(model, name, split))
-    summary = f"{counted(len(split), 'image')}."
+    summary = f"{counted(len(split), unit)}."
     if not model.seen_folder:
         summary += " If the model trained on any of them, it scores too high."
-    verdict = Verdict(list(describe_errors(f"On {name}", analysis, model.classes)))
-    return Page(f"The model on {name}", summary, [fact], model.skipped, sections, verdict)
+    verdict = Verdict(list(sentences))
+    return Page(f"The model on {name}", summary, facts, model.skipped, sections, verdict)
 
 
 def _images_section(model: Model, name: str, split: Split) -> Section:
@@ -239,6 +257,9 @@ def _simulated_images(run: FinishedRun, model: Model) -> tuple[str, Split]:
 def _labelled_images(folder: Path, model: Model) -> Split:
     """The labelled images that `evaluate` would score."""
     files = model.identify(model.list_labelled(folder)).to_score()
+    if model.task.has_cases:  # each as the one vector that gives its answer
+        vectors = model.examine_labelled(files).features[:, None]
+        return Split(vectors, np.arange(len(files)), files.labels, units=files.units)
     decoded = decode_all(list(files.paths), model.preprocessing, folder.name, model.reader)
     return Split(decoded.store, np.arange(len(files)), files.labels, units=files.units)
 
@@ -248,8 +269,13 @@ def _analyse(model: Model, split: Split) -> dict[str, Any]:
     temperatures = np.array([1, model.calibration.temperature])
     examined = Examination(model.network, model.views, split, model.adapt)
     logs, labels = examined.log_probabilities, split.labels
-    predicted = model.decision.labels(model.calibration.soften(torch.from_numpy(logs))).numpy()
+    calibrated = model.calibration.soften(torch.from_numpy(logs))
+    predicted = model.decision.labels(calibrated).numpy()
     sums = examined.prediction_sums(temperatures, predicted)
     sums |= examined.feature_sums(model.calibration)
-    scores = score(logs, labels, predicted) | effective_counts(labels, split.units)
+    if split.is_multi_label:
+        scored = calibrated.numpy(), labels, split.unit_numbers, model.classes
+        scores = score_test(*scored, decided=predicted)
+    else:
+        scores = score(logs, labels, predicted) | effective_counts(labels, split.units)
     return summarise(sums) | {"scores": scores, "adapted": examined.adaptation > 0}

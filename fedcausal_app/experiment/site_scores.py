@@ -14,9 +14,7 @@ from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.inference import model_files
 from fedcausal_app.inference.model_spec import ModelSpec
 from fedcausal_app.inference.scores import SiteEvaluations
-from fedcausal_app.models import is_published
-from fedcausal_app.models.libraries import find_network
-from fedcausal_app.planning.plan import Plan
+from fedcausal_app.planning.plan import Plan, hash_of_files
 from fedcausal_app.protocol.failures import unpack_error
 from fedcausal_app.protocol.packing import pack, unpack
 from fedcausal_app.protocol.replies import EvaluationReply
@@ -24,6 +22,8 @@ from fedcausal_app.protocol.requests import EvaluationRequest
 from fedcausal_app.server.node_registry import DEPLOYED_TIMEOUT, NodeRegistry
 from fedcausal_app.server.transport import Transport
 from fedcausal_app.settings import Settings
+
+_CONFIGURED = ("hf:", "open_clip:")  # whose networks are built from files
 
 
 def score_at_sites(path: Path, asked: Settings, grid: Grid) -> dict[str, Any]:
@@ -37,6 +37,11 @@ def score_at_sites(path: Path, asked: Settings, grid: Grid) -> dict[str, Any]:
         raise InputError(
             f"{path} is calibrated to one site, and holds features of its images. Give the model "
             "that it was made from."
+        )
+    if spec.task.is_multi_label:
+        raise InputError(
+            "--engine cannot score a multi-label model. Have each site run `fedcausal evaluate` "
+            "on its label file."
         )
     plan = _plan_for(spec, asked)
     request = EvaluationRequest(
@@ -55,7 +60,7 @@ def score_at_sites(path: Path, asked: Settings, grid: Grid) -> dict[str, Any]:
     for reply in Transport().send(grid, messages, asked.round_timeout or DEPLOYED_TIMEOUT):
         name = reply.metadata.group_id
         try:
-            sites[name] = _read(reply, name, spec.classes)
+            sites[name] = _read(reply, name, spec.classes) | {"task": spec.task.name}
             del missing[name]
         except (InputError, RunError) as fault:
             missing[name] = str(fault) if repr(name) in str(fault) else f"Site {name!r}: {fault}"
@@ -70,8 +75,8 @@ def _plan_for(spec: ModelSpec, asked: Settings) -> Plan:
     named = {"method": spec.method, "backbone": spec.backbone, "secure-aggregation": False}
     settings = Settings.from_flat(asked.to_flat() | named)
     pin = spec.encoder.weights_sha256 if spec.encoder else ""
-    if not spec.encoder and is_published(spec.backbone) and "local-dir:" in spec.backbone:
-        pin = find_network(spec.backbone).identify()[0]
+    if not spec.encoder:  # a site without a network needs its packed copy's configuration
+        pin = hash_of_files(spec.backbone, pretrained=spec.backbone.startswith(_CONFIGURED))
     return Plan(
         settings,
         uuid.uuid4().hex,

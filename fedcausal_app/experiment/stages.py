@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -18,6 +19,7 @@ from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.forecast import forecast_from
 from fedcausal_app.evaluation.metrics import Metrics
+from fedcausal_app.evaluation.multi_label import with_findings_named
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.inference.model_files import save_model
@@ -59,8 +61,8 @@ def train_and_test(
     ask = partial(analyse_at_sources, strategy.exchange, grid, kept.weights)
     policy, domains = federation.policy, {s: federation.sites[s].domain for s in federation.sources}
     is_pooled = not policy.reveals(AnalysisSums, "sums")
-    may_ask = policy.allows(AnalysisSums)
-    analysis = Analysis(domains, ask if may_ask else None, is_pooled, settings.threads)
+    may_ask, task = policy.allows(AnalysisSums), strategy.method.task
+    analysis = Analysis(domains, ask if may_ask else None, is_pooled, settings.threads, task)
     analysis.of_sources()
 
     def test() -> dict[str, Metrics]:
@@ -73,7 +75,7 @@ def train_and_test(
     def save() -> None:
         folder.retire_result()
         scales = distinct_scales(federation.scales.values())
-        ct_window = Reader.of(settings).ct_window
+        reader = ReaderSpec.of(replace(Reader.of(settings), window=federation.window, known=scales))
         save_model(
             folder.path / "model",
             strategy.method,
@@ -82,7 +84,7 @@ def train_and_test(
             weights=kept.weights,
             calibration=analysis.calibration,
             skipped=analysis.skipped,
-            reader=ReaderSpec(window=federation.window, scales=scales, ct_window=ct_window),
+            reader=reader,
             trained_on=trained_on,
             precision=federation.precision,
         )
@@ -102,6 +104,9 @@ def train_and_test(
         description = (folder.path / "model" / "model.json").read_text(encoding="utf-8")
         familiar = analysis.calibration.familiar
         undelivered = deliver(strategy.exchange, grid, description, kept.weights, familiar)
+    validation = kept.validation
+    if validation and task.is_multi_label:
+        validation = with_findings_named(validation, federation.classes)
     mixed_up = strategy.exchange.mixed_up
     is_misled = any(mixed_up.get(name) for name in federation.sources)
     forecast = None if is_misled else strategy.method.forecast(strategy.history.state)
@@ -111,7 +116,7 @@ def train_and_test(
         "selected_round": kept.number,
         "selected_weights_sha256": sha256(kept.weights),
         "final_weights_sha256": sha256(strategy.history.state.weights),
-        "validation": kept.validation,
+        "validation": validation,
         "tests": tests,
         "absent_targets": untested,
         "undelivered": undelivered,

@@ -12,7 +12,7 @@ from fedcausal_app.strategies import SiteStrategy
 def score_zero_shot(trained: SiteStrategy, grid: Grid) -> dict[str, Any]:
     """The `zero_shot` part of a run's result: the figure to beat. Empty if there is none."""
     settings, plan = trained.settings, trained.federation.plan
-    if settings.algorithm == "zero-shot" or settings.alone:
+    if settings.algorithm == "zero-shot" or settings.alone or settings.task_name != "single-label":
         return {}
     if not (settings.pretrained and trained.method.has_text) or plan.image_tower_only:
         return {}

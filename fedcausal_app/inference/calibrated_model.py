@@ -14,6 +14,7 @@ from fedcausal_app.datasets.checks.seen import remember_seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import as_markdown
 from fedcausal_app.inference import model_files
+from fedcausal_app.inference.finding_fit import fit_findings, promised_findings, shares_by_finding
 from fedcausal_app.inference.goals import Goals
 from fedcausal_app.inference.labelled_images import list_partly_labelled
 from fedcausal_app.inference.model import Model
@@ -47,18 +48,25 @@ def check_out(out: Path, model: Path) -> None:
 
 def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     """Fit the model to a site's images, and write the result as a new model."""
-    positive, shares = goals.positive_among(model.classes), goals.shares_of(model.classes)
-    listed = list_partly_labelled(data, model.settings, model.classes, shares is None)
+    classes, is_multi_label, positive = model.classes, model.task.is_multi_label, None
+    if is_multi_label:  # bad goals are refused before any image is read
+        shares_by_finding(goals, classes)
+    else:
+        positive, _ = goals.positive_among(classes), goals.shares_of(classes)
+    listed = list_partly_labelled(data, model.settings, classes, goals.shares is None)
     labelled = sum(bool(record.label) for record in listed.records)
     check_count(labelled, len(listed.records) - labelled)
-    if model.site and model.site.summary.is_calibrated and not labelled and shares is None:
+    if model.site and model.site.summary.is_calibrated and not labelled and goals.shares is None:
         raise InputError(
             "This would replace the model's calibration with none. Give --shares or labels too."
         )
     # This calibration replaces an earlier one, and so does the site's scale of deep images.
     model.network.refit, model.reader = None, replace(model.reader, pinned=None, measures=True)
     files = model.identify(listed).to_calibrate(may_drop=model.settings.duplicates == "drop")
-    assign_roles(files.labels, files.units, goals, positive)  # refuses too few before encoding any
+    if is_multi_label:  # and too few labels before any is encoded
+        promised_findings(goals, classes, files.labels, files.units)
+    else:
+        assign_roles(files.labels, files.units, goals, positive)
     if len(set(files.units)) == 1:
         raise InputError(
             "These images are all of one patient, or copies of one picture. If anonymising gave "
@@ -68,7 +76,10 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
     model.reader = replace(model.reader, pinned=scale)
 
     images = model.examine_labelled(files)
-    site = fit_site(images, model.classes, model.spec.temperature, goals)
+    if is_multi_label:
+        site = fit_findings(images, model.spec, goals)
+    else:
+        site = fit_site(images, classes, model.spec.temperature, goals)
     familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
 
     out = out.resolve()

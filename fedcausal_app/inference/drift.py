@@ -18,7 +18,7 @@ from fedcausal_app.datasets.records import Record
 from fedcausal_app.diagnostics.sums import Floats
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.tables import html_sentences, html_table
-from fedcausal_app.inference.inputs import Read, each_image, read_each
+from fedcausal_app.inference.inputs import ImageSource, Read, read_each
 from fedcausal_app.inference.labelled_images import warn_of_skipped
 from fedcausal_app.inference.model import Model
 from fedcausal_app.models.calibration import IMAGES_FOR_AN_AXIS, Calibration, sketch
@@ -110,7 +110,11 @@ def find_drift(model: Model, images: Any) -> Drift:
             "This model holds nothing of its sources to compare images with. "
             "Run `fedcausal calibrate` on it, and monitor the result."
         )
-    sources = list(each_image(images, model.files_in))
+    with model.sources_of(images) as sources:
+        return _drift_of(model, list(sources), images)
+
+
+def _drift_of(model: Model, sources: list[ImageSource], images: Any) -> Drift:
     sample: dict[str, tuple[Read, Floats]] = {}
     read, distances, skipped, job = [], [], {}, Job("Monitoring", len(sources))
     reader = replace(model.reader, refuses_other_scales=False)  # another scale is drift

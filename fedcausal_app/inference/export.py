@@ -17,12 +17,16 @@ from torch import Tensor, nn
 from fedcausal_app.common.events import tell
 from fedcausal_app.errors import InputError, RunError, one_line
 from fedcausal_app.inference.model import Model
+from fedcausal_app.models import reads_feature_files
+from fedcausal_app.models.attention import CaseBackbone
 from fedcausal_app.models.resize import FILTERS, crop_and_resize
 from fedcausal_app.stored.files import FORMAT, atomic, check_not_input
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _TOLERANCE = 1e-3  # on noise, which is harder than real images
 _INPUT = "Bytes of RGB images as (batch, height, width, 3), upright and of any size."
+_CASE = " The batch is one case, and gets one answer."
+_FEATURES = "One case's features, in float32 as (tile, feature)."
 
 
 class _Pipeline(nn.Module):
@@ -34,13 +38,22 @@ class _Pipeline(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         model, calibration = self._model, self._model.calibration
-        pixels = crop_and_resize(images, model.preprocessing).contiguous() / 255
-        logits, features = self.network.predict(pixels, model.views)
-        logs = calibration.soften(logits)
-        outputs = {"probabilities": logs.exp()}
+        inputs = images
+        if not reads_feature_files(model.spec.backbone):
+            inputs = crop_and_resize(images, model.preprocessing).contiguous() / 255
+        attention = {}
+        if isinstance(backbone := self.network.backbone, CaseBackbone):
+            features = backbone.network(inputs)
+            attention["attention"] = backbone.scores(features).softmax(dim=0)
+            inputs = (attention["attention"] @ features)[None, None]
+        logits, features = self.network.predict(inputs, model.views)
+        logs = calibration.of_logits(logits)
+        outputs = {"probabilities": logs.exp(), **attention}
         if calibration.familiar:
             outputs["unfamiliar"] = calibration.is_unfamiliar(features)
-        if model.site:  # under a threshold, the label need not be the likeliest class
+        if (
+            model.site or model.task.is_multi_label
+        ):  # under a threshold, the label need not be the likeliest class
             outputs["label"] = model.decision.labels(logs)
         if model.gives_sets:
             outputs["set"] = model.decision.sets(logs)
@@ -69,10 +82,13 @@ def export_onnx(
         raise RunError(f"This model cannot be exported ({one_line(error)[:300]}).") from error
     for node in proto.graph.node:  # the exporter's notes name files of this machine
         del node.metadata_props[:]
-    proto.doc_string = _INPUT
+    is_features = reads_feature_files(model.spec.backbone)
+    proto.doc_string = _FEATURES if is_features else _INPUT + _CASE * model.task.has_cases
     described = {
         "format": FORMAT,
+        "task": model.task.name,
         "classes": model.classes,
+        **({"thresholds": model.thresholds} if model.thresholds else {}),
         "skipped": model.skipped,
         **({"site": model.site.summary.model_dump()} if model.site else {}),
         "windows": model.reader.windows,  # the caller applies one to deep images
@@ -86,13 +102,16 @@ def export_onnx(
         scratch.write_bytes(content)
 
 
-def _noise(count: int, height: int, width: int) -> Any:
-    return np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+def _noise(model: Model, count: int, height: int, width: int) -> Any:
+    rng = np.random.default_rng(0)
+    if reads_feature_files(model.spec.backbone):
+        return rng.standard_normal((count, model.network.backbone.width), np.float32)
+    return rng.integers(0, 256, (count, height, width, 3), np.uint8)
 
 
 def _convert(model: Model) -> Any:
     pipeline = _Pipeline(model).eval()
-    sample = torch.from_numpy(_noise(2, 37, 41))
+    sample = torch.from_numpy(_noise(model, 2, 37, 41))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
@@ -102,7 +121,7 @@ def _convert(model: Model) -> Any:
             (sample,),
             input_names=["images"],
             output_names=list(outputs),
-            dynamic_shapes=({0: "batch", 1: "height", 2: "width"},),
+            dynamic_shapes=(dict(enumerate(["batch", "height", "width"][: sample.ndim - 1])),),
             dynamo=True,
             verbose=False,
         )
@@ -115,11 +134,15 @@ def _check(content: bytes, model: Model) -> None:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    images = _noise(3, 50, 45)
+    images = _noise(model, 3, 50, 45)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    expected = np.array([prediction.probabilities for prediction in model.predict(images)])
+    if reads_feature_files(model.spec.backbone):
+        logs = model.network.log_probabilities([images[None]], model.views)
+        expected = model.calibration.soften(torch.from_numpy(logs)).exp().numpy()
+    else:
+        expected = np.array([prediction.probabilities for prediction in model.predict(images)])
     if not (gap := np.abs(session.run(None, {"images": images})[0] - expected).max()) < _TOLERANCE:
         raise RunError(
             f"The exported model differs from the original by {gap:.2g}. Nothing was written."

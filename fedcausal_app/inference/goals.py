@@ -16,6 +16,7 @@ from fedcausal_app.settings.schema import Options
 
 _ROUNDING = 1e-9
 _LEAST_SHARE = 1e-3  # a class that the site does not expect stays possible
+_TOGETHER = "Give --positive CLASS and --sensitivity together, or neither"
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -42,19 +43,21 @@ class Goals(Options):
 
     @model_validator(mode="after")
     def _paired(self) -> Self:
-        if (self.positive is None) != (self.sensitivity is None):
-            raise ValueError("Give --positive CLASS and --sensitivity together, or neither")
+        if self.positive and not self.sensitivity:
+            raise ValueError(_TOGETHER)
         return self
 
     def positive_among(self, classes: Sequence[str]) -> int | None:
         """The number of the positive class."""
-        return None if self.positive is None else _number_of(self.positive, classes)
+        if self.sensitivity and not self.positive:
+            raise InputError(f"{_TOGETHER}.")
+        return None if self.positive is None else number_of(self.positive, classes)
 
     def shares_of(self, classes: Sequence[str]) -> NDArray[np.float64] | None:
         """Each class's share, in this order. They were given as fractions or as percent."""
         if self.shares is None:
             return None
-        given = {_number_of(name, classes): share for name, share in self.shares.items()}
+        given = {number_of(name, classes): share for name, share in self.shares.items()}
         if missing := [name for number, name in enumerate(classes) if number not in given]:
             raise InputError(f"--shares lacks {some_of(missing)}. Give every class, if only as 0.")
         shares = np.array([given[number] for number in range(len(classes))])
@@ -64,7 +67,8 @@ class Goals(Options):
         return np.asarray(shares / shares.sum())
 
 
-def _number_of(name: str, classes: Sequence[str]) -> int:
+def number_of(name: str, classes: Sequence[str]) -> int:
+    """The place of a class that a user has named."""
     keys = list(map(name_key, classes))
     if name_key(name) not in keys:
         raise unknown("class", name, classes)

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +17,12 @@ from PIL import Image
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale, spell_window
+from fedcausal_app.datasets.images.case_images import CaseImages
 from fedcausal_app.datasets.images.picture import Picture, Remarks
 from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError
 from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.datasets.listing.python import export_dataset
+from fedcausal_app.datasets.records import Case
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
 
@@ -31,7 +35,7 @@ class Upload:
     suffix: str = ""
 
 
-ImageSource = Path | Image.Image | Upload
+ImageSource = Path | Image.Image | Upload | Case
 
 
 class Read(NamedTuple):
@@ -44,6 +48,7 @@ class Read(NamedTuple):
     digest: str = ""  # of the pixels, by which copies are known
     is_blank: bool = False
     flaw: str = ""  # why no model could tell anything from it, if `finds_flaws` asked
+    case: CaseImages | None = None  # of which `pixels` are only one image's
 
 
 _BLANK = 4  # levels, between which all of a blank image's pixels lie
@@ -65,7 +70,7 @@ def read_each(
     """
     scale, remarks = None, Remarks()
     while (source := next(sources, None)) is not None:
-        path = source if isinstance(source, Path) else None
+        path = Path(str(source)) if isinstance(source, Path | Case) else None
         try:
             picture = _load(reader, source)
         except UnreadableImageError as error:
@@ -77,6 +82,10 @@ def read_each(
         image, notes = reader.render(picture, scale)
         remarks.add(str(path or f"image {remarks.images}"), notes)
         pixels = to_pixels(image, preprocessing)
+        if isinstance(source, Case):
+            case = CaseImages(source, reader, scale)
+            yield Read(path, pixels, None, picture.ids, picture.digest, case=case)
+            continue
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
         is_blank = bool(np.ptp(pixels, axis=(1, 2)).max() <= _BLANK)
         flaw = _flaw_of(image, is_blank) if finds_flaws else ""
@@ -110,7 +119,7 @@ def _read_ahead(sources: Iterator[ImageSource]) -> list[ImageSource]:
     ahead, held = [], 0
     for source in sources:
         ahead.append(source)
-        held += not isinstance(source, Path)
+        held += not isinstance(source, Path | Case)
         if held == _MOST_HELD or len(ahead) == _MOST_AHEAD:
             break
     return ahead
@@ -128,7 +137,25 @@ def _scale_of(first: Window, others: list[ImageSource], reader: Reader) -> Scale
     return scale
 
 
-def each_image(images: Any, files_in: Callable[[list[Path]], list[Path]]) -> Iterator[ImageSource]:
+@contextmanager
+def as_case(images: Iterable[tuple[str, Upload | Image.Image]]) -> Iterator[Case]:
+    """Named files or open images as one case. Its readers need files, which last for the block."""
+    with TemporaryDirectory() as folder:
+        files = []
+        for number, (name, image) in enumerate(images):
+            # A folder for each, so that no file can lead its reader to another.
+            files.append(Path(folder, str(number), re.sub(r"[^\w. -]|^\.", "_", name)[-100:]))
+            files[-1].parent.mkdir()
+            if isinstance(image, Upload):
+                files[-1].write_bytes(image.content)
+            else:
+                image.save(files[-1], "TIFF")
+        yield Case("the case", tuple(files))
+
+
+def each_image(
+    images: Any, files_in: Callable[[list[Path]], Sequence[ImageSource]]
+) -> Iterator[ImageSource]:
     """The files and open images in whatever `Model.predict` was given."""
     if isinstance(images, str | os.PathLike):
         yield from files_in([Path(images)])

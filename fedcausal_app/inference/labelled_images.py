@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +23,14 @@ from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError, h
 from fedcausal_app.datasets.listing.partly_labelled import read_partly_labelled
 from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.listing.user_data import read_user_data
-from fedcausal_app.datasets.records import Collection, Record, part_of
-from fedcausal_app.datasets.types import Indices, Seen
+from fedcausal_app.datasets.records import Case, Collection, Record, number_labels, part_of
+from fedcausal_app.datasets.types import Indices, Seen, has_label
 from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.evaluation.metrics import LogProbabilities
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import with_absolute_paths
 from fedcausal_app.stored.files import as_text, user_path
 
-NO_LABEL = -1
 MOST_UNLABELLED = 1000  # more would take longer, and gain little
 
 
@@ -43,7 +42,7 @@ class AllTrainedError(InputError):
 class LabelledFiles:
     """The readable files of a folder or a label file, with a row for each."""
 
-    paths: NDArray[np.object_]
+    paths: NDArray[np.object_]  # or cases
     labels: Indices
     units: Indices  # the images of a patient, and equal pictures, share a number
     seen: Indices  # how the model's run used each: `NEW`, `VALIDATED` or `TRAINED`
@@ -72,7 +71,7 @@ class LabelledFiles:
 
     def to_calibrate(self, may_drop: bool) -> Self:
         """Those that did not train. Unless it `may_drop` them, labelled others are an error."""
-        trained = self.paths[(self.seen == TRAINED) & (self.labels != NO_LABEL)]
+        trained = self.paths[(self.seen == TRAINED) & has_label(self.labels)]
         if len(trained) and not may_drop:
             raise InputError(
                 f"The model trained on {len(trained):,} of these {len(self):,} images, or on their "
@@ -106,7 +105,7 @@ class LabelledOutputs:
     @property
     def has_label(self) -> NDArray[np.bool_]:
         """Whether each image has one. Only `calibrate` takes those without."""
-        return np.not_equal(self.labels, NO_LABEL)
+        return has_label(self.labels)
 
     def take(self, rows: Indices | NDArray[np.bool_]) -> Self:
         """Some of the images."""
@@ -153,12 +152,13 @@ def _locate(data: Any, settings: Settings, classes: Sequence[str]) -> tuple[Path
     if not path.exists():
         raise InputError(f"There is no folder or file {path}. Check the path.")
     escaped = {as_text(name): name for name in classes if as_text(name) != name}  # as we write CSV
-    given = {"data": str(path), "labels": escaped | settings.labels}
+    given: dict[str, Any] = {"data": str(path), "labels": escaped | settings.labels}
+    given |= {"classes": tuple(classes)} if settings.is_multi_label else {}  # others are left out
     return path, with_absolute_paths(settings.model_copy(update=given))
 
 
 def _checked(listed: Collection, path: Path, classes: Sequence[str]) -> Collection:
-    labels = filter(None, (record.label for record in listed.records))
+    labels = filter(None, (name for record in listed.records for name in record.classes))
     if fault := unknown_labels(str(path), labels, classes):
         raise fault
     others = [record for record in listed.records if part_of(record.part) != "train"]
@@ -196,7 +196,7 @@ def identify(
                 skipped[str(record.image)] = error.reason
             continue
         image = reader.render(picture, None)[0]
-        if seen:
+        if seen and not isinstance(record.image, Case):  # one picture makes no copy of a case
             looks[len(records)] = thumbnail_of(image)
         records.append(record)
         ids.append(picture.ids)
@@ -204,8 +204,7 @@ def identify(
         limits += filter(None, [reader.limits(picture)])
     _check_readable(listed.records, records, skipped, settings)
 
-    number = {name_key(name): index for index, name in enumerate(classes)} | {"": NO_LABEL}
-    labels = np.array([number[name_key(record.label)] for record in records], np.int64)
+    labels = number_labels(records, classes, settings.is_multi_label)
     if settings.has_groups:
         records, notes, warnings = with_dicom_groups(records, ids)
         _tell_all(notes, warnings)
@@ -213,7 +212,7 @@ def identify(
     hashes = np.array(pictures, "S32")
     units = join_by_group(np.unique(hashes, return_inverse=True)[1], groups)
     how = how_seen(seen, hashes, looks[: len(records)], units) if seen else np.full(len(units), NEW)
-    paths = np.array([cast(Path, record.image) for record in records], object)
+    paths = np.array([record.image for record in records], object)
     return LabelledFiles(paths, labels, units, how, any(groups), limits, skipped)
 
 
@@ -222,7 +221,7 @@ def _check_readable(
 ) -> None:
     check_readable("the given images", len(readable), skipped, settings)
     known = {"", *(name_key(record.label) for record in readable)}
-    if lost := next((record for record in listed if name_key(record.label) not in known), None):
+    if lost := next((r for r in listed if name_key(r.label) not in known and not r.findings), None):
         reason = skipped.get(str(lost.image), LOCALIZER)
         raise lost_class("this site", lost.label, f"{lost.image} ({reason})")
     warn_of_skipped(skipped)

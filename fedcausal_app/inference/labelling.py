@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from fedcausal_app.datasets.checks.seen import TRAINED
 from fedcausal_app.datasets.listing.partly_labelled import PICKED_FROM
@@ -30,6 +31,11 @@ class Labelling:
     """
 
     def __init__(self, model: Model, folder: Path, out: Path, count: int) -> None:
+        if model.task.name != "single-label":
+            raise InputError(
+                f"The page gives one class to one image, and this model is for "
+                f"task={model.task.name}. Write a label file for `calibrate`."
+            )
         if blank := next(filter(is_blank, model.classes), None):
             raise InputError(
                 f"In a label file, the class {blank!r} would count as no label. Sort some images "
@@ -39,7 +45,11 @@ class Labelling:
         self._folder, self._out = folder.resolve(), out.resolve()
         self._saved = out.read_bytes() if out.exists() else None
         self.answers = self._read_answers()  # each image's label in order. A skipped one's is ""
-        others = [path for path in model.files_in([self._folder]) if path not in self.answers]
+        others = [
+            path
+            for path in cast(list[Path], model.files_in([self._folder]))
+            if path not in self.answers
+        ]
         order = random.Random(0).sample(others, min(len(others), count + _MOST_SPARE))
         # As `calibrate` reads them: deep images on the site's own scale.
         model.reader = replace(model.reader, pinned=None, measures=True)

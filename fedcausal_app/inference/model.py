@@ -1,11 +1,13 @@
 """A trained model, and predictions from it."""
 
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,13 +17,16 @@ from PIL import Image
 from fedcausal_app.common.events import Job, tell
 from fedcausal_app.common.hardware import choose_device, is_quick_in
 from fedcausal_app.datasets.checks.seen import find_seen, read_seen
-from fedcausal_app.datasets.listing.user_data import list_images
-from fedcausal_app.datasets.records import IGNORE, Collection
+from fedcausal_app.datasets.images.case_images import CaseImages
+from fedcausal_app.datasets.images.reader import UnreadableImageError
+from fedcausal_app.datasets.listing.user_data import list_cases, list_images
+from fedcausal_app.datasets.records import IGNORE, Case, Collection
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.evaluation.tables import html_sentences
 from fedcausal_app.inference import model_files
-from fedcausal_app.inference.inputs import ImageSource, Read, each_image, read_each
+from fedcausal_app.inference.attended import Attention, attend
+from fedcausal_app.inference.inputs import ImageSource, Read, Upload, as_case, each_image, read_each
 from fedcausal_app.inference.labelled_images import (
     LabelledFiles,
     LabelledOutputs,
@@ -30,12 +35,11 @@ from fedcausal_app.inference.labelled_images import (
 )
 from fedcausal_app.inference.scores import Evaluation, evaluation_of
 from fedcausal_app.inference.subgroups import subgroups_of
-from fedcausal_app.models import is_published
+from fedcausal_app.models import is_published, reads_feature_files
 from fedcausal_app.models.adaptation import describe_adaptation
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
-from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.privacy.policy import LEAST_IMAGES
 from fedcausal_app.settings.layers import absolute_backbone, reading_settings
@@ -49,7 +53,10 @@ ImageLike = PathLike | bytes | Image.Image | NDArray[np.uint8]
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One image's result. For a file that cannot be read, only `path` and `error` are set."""
+    """One image's or case's result. If it cannot be read, only `path` and `error` are set.
+
+    A multi-label model's `label` is its `findings` joined by `|`, and it has no `confidence`.
+    """
 
     path: Path | None
     label: str | None = None
@@ -62,6 +69,8 @@ class Prediction:
     set: tuple[str, ...] | None = None  # the plausible classes, after `calibrate` with a coverage
     features: NDArray[np.float32] | None = None  # only from `Model.examine`
     adapted: bool = False  # whether `adapt` let the other images have a say
+    findings: tuple[str, ...] | None = None  # those at or above their thresholds
+    attention: Attention | None = None  # of a case
 
 
 class Model:
@@ -101,6 +110,10 @@ class Model:
         self.settings = reading_settings(settings)
         file = model_files.find_description(user_path(path))
         self.folder, self.spec = folder, spec = file.parent, model_files.read_description(file)
+        self.task = spec.task
+        if self.settings.task not in ("auto", self.task.name):
+            raise InputError(f"This model is for task={self.task.name}. Unset 'task'.")
+        self.settings = self.settings.model_copy(update={"task": self.task.name})
         import_stored("method", spec.method, folder, trust_code)
         if backbone and not (spec.encoder or is_published(spec.backbone)):
             raise InputError("This model holds its own backbone. Leave out --backbone.")
@@ -116,12 +129,14 @@ class Model:
                 self.network, self.views = here.build(weights)
             self.calibration = model_files.read_calibration(folder, spec)
             self.site = model_files.read_site_fit(folder, spec)  # what `calibrate` added
-            self.decision = spec.site.decision(self.classes) if spec.site else Decision()
+            self.decision = spec.decision
             self.seen_folder = find_seen(folder, spec.weights_sha256)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise damaged(file, error) from error
+        if self.adapt and self.task.name != "single-label":
+            raise InputError(f"A model for task={self.task.name} cannot adapt. Leave out --adapt.")
         if self.site:
             self.network.refit = self.site.refit
             if self.adapt:
@@ -132,10 +147,13 @@ class Model:
             self.reader = replace(self.reader, window=None, pinned=None, measures=True)
         elif self.settings.fixed_window:
             self.reader = replace(self.reader, window=self.settings.fixed_window)
+        if "microns_per_pixel" in self.settings.model_fields_set:
+            self.reader = replace(self.reader, microns_per_pixel=self.settings.microns_per_pixel)
         chosen = choose_device(device)
         self.network.to(chosen).eval()
         self.network.precision = self._precision_on(chosen, spec.precision)
-        quicken(self.network.backbone, chosen, self.network.precision)
+        encoder = self.network.backbone.network if self.task.has_cases else self.network.backbone
+        quicken(encoder, chosen, self.network.precision)
         self.batch_size = inference_batch(self.preprocessing.size)
 
     def _precision_on(self, device: torch.device, tested: str) -> str:
@@ -164,16 +182,33 @@ class Model:
         return html_sentences([f"A model of {', '.join(self.classes)}.", *self.sentences()])
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """Label files or their bytes, folders, tables of paths, PIL images or uint8 arrays."""
+        """Label files or their bytes, folders, tables of paths, PIL images or uint8 arrays.
+
+        A model of cases gives an answer for each case among the paths, or one for all other images.
+        """
         return list(self.stream(images))
 
     def stream(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
         """`predict`, with only one batch in memory at a time."""
-        yield from self.stream_sources(each_image(images, self.files_in))
+        with self.sources_of(images) as sources:
+            yield from self.stream_sources(sources)
 
-    def files_in(self, paths: Iterable[Path]) -> list[Path]:
-        """The files that `predict` would label, of these files, folders and tables."""
-        files, notes = list_images(paths, self.settings)
+    @contextmanager
+    def sources_of(self, images: Any) -> Iterator[Iterable[ImageSource]]:
+        """The images or the cases in whatever `predict` was given."""
+        if not self.task.has_cases:
+            yield each_image(images, self.files_in)
+            return
+        given = list(each_image(images, lambda paths: paths))
+        paths = [source for source in given if isinstance(source, Path)]
+        others = [source for source in given if isinstance(source, Upload | Image.Image)]
+        with as_case((f"image {n}", image) for n, image in enumerate(others)) as case:
+            yield [*(self.files_in(paths) if paths else ()), *([case] if others else ())]
+
+    def files_in(self, paths: Iterable[Path]) -> Sequence[Path | Case]:
+        """The files or the cases that `predict` would label, of these files, folders and tables."""
+        listing = list_cases if self.task.has_cases else list_images
+        files, notes = listing(list(paths), self.settings)
         for text in notes:
             tell("note", text)
         return files
@@ -188,6 +223,9 @@ class Model:
 
     def examine(self, images: Iterable[Read]) -> Iterator[tuple[Read, Prediction]]:
         """Predict decoded images, with their features. Each `Read` comes back without pixels."""
+        if self.task.has_cases:
+            yield from map(self._predict_case, images)
+            return
         images = iter(images)
         size = None if self.adapt else self.batch_size  # adapting needs all features at once
         while results := self._predict_together(islice(images, size)):
@@ -199,6 +237,25 @@ class Model:
             return []
         order = np.lexsort((-row, np.array(self.classes) != prediction.label))[:count]
         return [(self.classes[index], float(row[index])) for index in order]
+
+    def _predict_case(self, read: Read) -> tuple[Read, Prediction]:
+        if not read.case:
+            return read, Prediction(read.path, error=read.error)
+        try:
+            self._check_kind(read.case)
+            mean, attention = attend(self.network, read.case, self.preprocessing, self.batch_size)
+        except UnreadableImageError as error:
+            return read._replace(error=error.reason), Prediction(read.path, error=error.reason)
+        # A case of that one vector gives the same answer.
+        ((read, result),) = self._predict_together(
+            iter([read._replace(pixels=cast(Any, mean[None]))])
+        )
+        return read, replace(result, attention=attention)
+
+    def _check_kind(self, case: CaseImages) -> None:
+        wanted = self.spec.backbone if reads_feature_files(self.spec.backbone) else "images"
+        if (found := case.encoder() or "images") != wanted:
+            raise UnreadableImageError(Path(case.case.name), f"it has {found}, and not {wanted}")
 
     def _predict_together(self, images: Iterator[Read]) -> list[tuple[Read, Prediction]]:
         seen: list[Read] = []
@@ -228,16 +285,16 @@ class Model:
         assert inferred.features is not None
         rows, outliers = inferred.log_probabilities, inferred.outlier_scores
         calibration, features = self.calibration, inferred.features.float().cpu()
-        logs = self.network.task.log_probabilities(torch.from_numpy(rows) / calibration.temperature)
-        decide = self.decision.labels if self.site else self.network.task.decide
-        calibrated, labels = logs.exp().numpy(), decide(logs).tolist()
+        logs = calibration.soften(torch.from_numpy(rows))
+        calibrated, labels = logs.exp().numpy(), self.decision.labels(logs).tolist()
         flags = calibration.is_unfamiliar(features).tolist() if calibration.familiar else None
         sets = self.decision.sets(logs).tolist() if self.gives_sets else None
         for index, label in enumerate(labels):
+            findings = tuple(compress(self.classes, label)) if self.task.is_multi_label else None
             yield Prediction(
                 None,
-                self.classes[label],
-                float(calibrated[index, label]),
+                self.classes[label] if findings is None else "|".join(findings),
+                float(calibrated[index, label]) if findings is None else None,
                 rows[index],
                 outlier_score=None if outliers is None else float(outliers[index]),
                 unfamiliar=flags[index] if flags else None,
@@ -245,7 +302,13 @@ class Model:
                 set=tuple(compress(self.classes, sets[index])) if sets else None,
                 features=features[index].numpy(),
                 adapted=inferred.adaptation > 0,
+                findings=findings,
             )
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The probability from which each finding is in the label. Empty for other tasks."""
+        return dict(zip(self.classes, map(math.exp, self.decision.thresholds), strict=False))
 
     @property
     def gives_sets(self) -> bool:

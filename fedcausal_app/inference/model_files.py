@@ -33,6 +33,7 @@ from fedcausal_app.stored import migrations
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
 from fedcausal_app.stored.files import damaged, read_json, write_json
 from fedcausal_app.stored.migrations import CHANGED, MODEL_FORMAT, model_checksum
+from fedcausal_app.tasks import task_of
 
 
 def save_model(
@@ -57,6 +58,7 @@ def save_model(
     stored["rounds"] = settings.rounds or 1  # without its `start-from`, 0 would be refused
     spec = ModelSpec(
         classes=list(classes),
+        task=task_of(settings),
         method=settings.algorithm,
         options=method.flat_options(),
         run_settings=stored if is_users else {},
@@ -75,6 +77,7 @@ def save_model(
         adapt=settings.adapt,
         weights_sha256=sha256(weights),
         temperature=calibration.temperature,
+        prevalence=list(calibration.prevalence),
         familiar_sha256=sha256(calibration.familiar) if calibration.familiar else None,
         skipped=list(skipped),
         trained_on=list(trained_on),
@@ -140,7 +143,9 @@ def read_calibration(folder: Path, spec: ModelSpec) -> Calibration:
     """The model's temperature and its flag for unfamiliar images, where it has them."""
     pinned = spec.familiar_sha256
     familiar = read_pinned(folder / "familiar.safetensors", pinned) if pinned else {}
-    return Calibration(1.0 if spec.site else spec.temperature, familiar)  # a site's fit has its own
+    if spec.site:  # whose fit has its own temperature and prevalence
+        return Calibration(1.0, familiar, spec.task)
+    return Calibration(spec.temperature, familiar, spec.task, tuple(spec.prevalence))
 
 
 def write_site_fit(folder: Path, site: SiteFit) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`ModelSpec`: what `model.json` holds, and the network that it describes."""
 
+import math
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -15,15 +16,18 @@ from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.inference.site_fit import SiteSummary
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models import reads_feature_files
+from fedcausal_app.models.attention import CaseBackbone
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.heads import HEADS
 from fedcausal_app.models.interventions import FAMILIES
+from fedcausal_app.models.refit import Decision
 from fedcausal_app.models.tuning import TunedBackbone
 from fedcausal_app.models.views import Views
 from fedcausal_app.settings.schema import Settings, TrainingSettings
-from fedcausal_app.tasks import SingleLabel
+from fedcausal_app.tasks import MultiLabel, SingleLabel
 
 TrainedPart = Literal["head", "lora", "last-blocks", "all"]
 NumberFormat = Literal["fp32", "bf16", "fp16"]
@@ -65,6 +69,7 @@ class ReaderSpec(BaseModel, frozen=True, allow_inf_nan=False):
     scales: tuple[Scale, ...] = ()
     pinned: Scale | None = None
     ct_window: Window | None = CT_WINDOW
+    microns_per_pixel: float = Field(default=0.5, ge=0)
     follows_presentation_shape: bool = True
     per_image_window: bool = False
     eight_bit_colour: bool = False
@@ -82,6 +87,7 @@ class ReaderSpec(BaseModel, frozen=True, allow_inf_nan=False):
             self.pinned,
             measures=False,
             ct_window=self.ct_window,
+            microns_per_pixel=self.microns_per_pixel,
             follows_presentation_shape=self.follows_presentation_shape,
             per_image_window=self.per_image_window,
             eight_bit_colour=self.eight_bit_colour,
@@ -92,7 +98,7 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
     """All that loading a model needs, beside the files of arrays that its hashes pin."""
 
     classes: list[str] = Field(min_length=2)
-    task: SingleLabel = SingleLabel()
+    task: SingleLabel | MultiLabel = Field(default=SingleLabel(), discriminator="kind")
     method: str  # a built-in method's name, or a user's `module:Class`
     options: dict[Annotated[str, Field(pattern=r"\.")], Any]  # that method's, as `NAME.KEY`
     run_settings: dict[str, Any] = {}  # those of `RUN_SETTINGS`, for a user's method
@@ -114,6 +120,7 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
 
     weights_sha256: str
     temperature: float = Field(1.0, gt=0)  # fitted at the sources
+    prevalence: list[Annotated[float, Field(gt=0, lt=1)]] = []  # of each finding, at the sources
     familiar_sha256: str | None = None
     site: SiteSummary | None = None  # what `calibrate` added
     site_sha256: str | None = None
@@ -128,6 +135,10 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("it needs an encoder unless all weights trained, and only then")
         if self.encoder and self.encoder.preprocessing != replace(self.preprocessing, fit="own"):
             raise ValueError("its preprocessing is not its encoder's")
+        if self.task.has_cases and self.trains != "head":
+            raise ValueError("a model of cases needs a frozen encoder")
+        if len(self.prevalence) not in (0, len(self.classes) * self.task.is_multi_label):
+            raise ValueError("it needs a prevalence for each finding, or none")
         if not self.is_users and not (self.head and self.head.kind in HEADS):
             raise ValueError(f"its head is none of {', '.join(HEADS)}")
         return self
@@ -137,21 +148,35 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
         """Whether a user's own method trained it, whose code it then needs."""
         return ":" in self.method
 
+    @property
+    def decision(self) -> Decision:
+        """The rule that gives labels and sets.
+
+        Until a site sets its own, a finding's threshold is its prevalence. That gives the best
+        balanced accuracy, if its probabilities are right.
+        """
+        if self.site:
+            return self.site.decision(self.classes)
+        shares = self.prevalence or [0.5] * len(self.classes) * self.task.is_multi_label
+        return Decision(thresholds=tuple(map(math.log, shares)))
+
     def build(self, weights: Arrays) -> tuple[Classifier, Views]:
         """The network with these weights, ready to predict, and the views that it averages."""
         encoder = self.encoder and replace(self.encoder, name=self.backbone)
         backbone, views = self._backbone(encoder), self.views
         if self.head and not self.is_users:
             network = HEADS[self.head.kind](backbone, len(self.classes), **self.head.arguments)
-            network.task = self.task
         else:
             method = self._users_method()
             network, views = method.build_model(backbone, self.classes), method.views
+        network.task = self.task
         network.set_weights(weights)
         if isinstance(backbone, TunedBackbone):
             backbone.merge()
-        elif encoder:
+        elif encoder and not self.task.has_cases:
             network.backbone = encoder.load()
+        elif encoder and not reads_feature_files(encoder.name):
+            backbone.network = encoder.load()
         return network, views
 
     def _backbone(self, encoder: Encoder | None) -> Backbone:
@@ -161,7 +186,7 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
                 self.backbone, self.preprocessing, image_tower_only=self.image_tower_only
             )
         if self.trains == "head":
-            return CachedBackbone(encoder)
+            return (CaseBackbone if self.task.has_cases else CachedBackbone)(encoder)
         return TunedBackbone(encoder.load(), self.trains, self.lora_rank, self.tuned_blocks)
 
     def _users_method(self) -> FedAvg:
@@ -170,6 +195,7 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
         views = "average-views" if self.views.with_image else "predict-views"
         flat = {
             "method": self.method,
+            "task": self.task.name,
             "backbone": self.backbone,
             "frozen": self.trains == "head",
             "tune": "auto" if self.trains == "all" else self.trains,

@@ -16,7 +16,7 @@ from scipy.special import logsumexp
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.common.events import tell
 from fedcausal_app.common.names import counted, some_of
-from fedcausal_app.datasets.types import Indices
+from fedcausal_app.datasets.types import UNKNOWN, Indices
 from fedcausal_app.diagnostics.features import fit_flag_to_site
 from fedcausal_app.diagnostics.predictions import error_sums, is_guessing
 from fedcausal_app.diagnostics.sums import Floats
@@ -31,7 +31,6 @@ from fedcausal_app.inference.goals import (
     sensitive_threshold,
 )
 from fedcausal_app.inference.labelled_images import (
-    NO_LABEL,
     LabelledOutputs,
     one_of_each,
     units_by_class,
@@ -41,7 +40,7 @@ from fedcausal_app.inference.site_fit import Gain, SiteFit, SiteSummary
 from fedcausal_app.models.calibration import sketch
 from fedcausal_app.models.refit import Refit
 
-_LEAST_IMAGES = 10
+LEAST_TO_FIT = 10
 _MOST_IMAGES = 5000  # with labels
 _LEAST_FOR_THE_FLAG = 20
 _MOST_REFERENCES = 500
@@ -59,14 +58,14 @@ class Holdout(NamedTuple):
 
 def check_count(labelled: int, unlabelled: int) -> None:
     """Raise `InputError` for too few images, or too few or too many labels."""
-    if labelled and not _LEAST_IMAGES <= labelled <= _MOST_IMAGES:
+    if labelled and not LEAST_TO_FIT <= labelled <= _MOST_IMAGES:
         raise InputError(
-            f"Calibrating takes {_LEAST_IMAGES} to {_MOST_IMAGES:,} labelled images, or none, and "
+            f"Calibrating takes {LEAST_TO_FIT} to {_MOST_IMAGES:,} labelled images, or none, and "
             f"there are {labelled:,}. 30 are a good start, and `fedcausal label` asks for them."
         )
-    if labelled + unlabelled < _LEAST_IMAGES:
+    if labelled + unlabelled < LEAST_TO_FIT:
         raise InputError(
-            f"Calibrating needs {_LEAST_IMAGES} images, and there are {unlabelled}. About 200 "
+            f"Calibrating needs {LEAST_TO_FIT} images, and there are {unlabelled}. About 200 "
             "are a good start."
         )
 
@@ -74,7 +73,7 @@ def check_count(labelled: int, unlabelled: int) -> None:
 def assign_roles(labels: Indices, units: Indices, goals: Goals, positive: int | None) -> Holdout:
     """Hold out what the promises need, with one image of each unit. Raises if there are too few."""
     rng, none = np.random.default_rng(goals.seed), np.empty(0, np.int64)
-    labelled = np.flatnonzero(labels != NO_LABEL)
+    labelled = np.flatnonzero(labels != UNKNOWN)
     check_count(len(labelled), len(labels) - len(labelled))
     kind = ("labelled image", "labelled images")
     if len(set(units[labelled])) < len(labelled):
@@ -106,7 +105,11 @@ def assign_roles(labels: Indices, units: Indices, goals: Goals, positive: int | 
 
 
 def fit_site(
-    images: LabelledOutputs, classes: Sequence[str], temperature: float, goals: Goals
+    images: LabelledOutputs,
+    classes: Sequence[str],
+    temperature: float,
+    goals: Goals,
+    measures_gain: bool = True,
 ) -> SiteFit:
     """Fit the scores, and set the threshold and the sets on images that had no part in that."""
     positive, rng = goals.positive_among(classes), np.random.default_rng(goals.seed)
@@ -136,7 +139,9 @@ def fit_site(
         unlabelled=int(np.sum(~has_label)),
         fitted_on=int(fitting.has_label.sum()),
         shares=[] if shares is None else shares.tolist(),
-        gain=_gain(images, roles, even, temperature, shares, rng) if is_sample else None,
+        gain=_gain(images, roles, even, temperature, shares, rng)
+        if is_sample and measures_gain
+        else None,
         has_head="weight" in refit.arrays,
         positive=None if positive is None else classes[positive],
         sensitivity=goals.sensitivity,
@@ -148,8 +153,13 @@ def fit_site(
         sets_sized_on=len(roles.sets),
         prevalence_offsets=offsets.tolist(),
     )
+    return SiteFit(summary, refit, references_among(images, rng))
+
+
+def references_among(images: LabelledOutputs, rng: np.random.Generator) -> NDArray[np.float32]:
+    """Sketches of independent images, for `monitor` to compare with."""
     references = images.features[one_of_each(images.units, rng)[:_MOST_REFERENCES]]
-    return SiteFit(summary, refit, sketch(torch.from_numpy(references)).numpy())
+    return sketch(torch.from_numpy(references)).numpy()
 
 
 def familiar_at_site(site: SiteFit) -> Arrays:

@@ -8,10 +8,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fedcausal_app.common.names import unit_of
 from fedcausal_app.evaluation.headline import TITLES, leading_metric, with_interval
 from fedcausal_app.evaluation.intervals import RATES, class_rates, proportion
 from fedcausal_app.evaluation.metrics import auc, effective_counts, score
-from fedcausal_app.evaluation.tables import html_sentences, html_table, percent, score_grid
+from fedcausal_app.evaluation.multi_label import RANKINGS, score_test
+from fedcausal_app.evaluation.tables import (
+    FINDINGS_METRICS,
+    findings_grid,
+    html_sentences,
+    html_table,
+    percent,
+    score_grid,
+    with_interval_text,
+)
 from fedcausal_app.inference.labelled_images import LabelledOutputs
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.refit import Decision
@@ -24,14 +34,36 @@ class Evaluation(dict[str, Any]):
 
     def grids(self, name: str = "images") -> dict[str, list[list[str]]]:
         """Its tables, by title. `name` says what was scored."""
-        lead = leading_metric([self["class_counts"].values()])
+        if "findings" in self:
+            return self._grids_of_findings(name)
+        lead, units = leading_metric([self["class_counts"].values()]), self._units
         name += ", adapted" if self["adapted"] else ""
-        grids = {"": score_grid([(name, self)], lead)}
-        grids["Each class against the rest, with 95% intervals"] = _rates(self["classes"], "Images")
+        grids = {"": score_grid([(name, self)], lead, task=self["task"])}
+        grids["Each class against the rest, with 95% intervals"] = _rates(self["classes"], units)
         if by_patient := self["by_patient"]:
             grids["The same, with one answer for each patient"] = _rates(by_patient, "Patients")
         for column, subgroups in self.get("by", {}).items():
             grids[f"By {column}, with 95% intervals"] = grid_of_groups(subgroups)
+        return grids
+
+    @property
+    def _units(self) -> str:
+        return f"{unit_of(self['task']).title()}s"
+
+    def _grids_of_findings(self, name: str) -> dict[str, list[list[str]]]:
+        grids = {"": score_grid([(name, self)], task=self["task"])}
+        grids["Each finding, with 95% intervals"] = findings_grid(self)
+        for column, subgroups in self.get("by", {}).items():
+            rows = [
+                [
+                    value,
+                    *(with_interval_text(scores, key) for key in RANKINGS),
+                    _count(scores.get("count")),
+                ]
+                for value, scores in subgroups.items()
+            ]
+            header = ["", *(FINDINGS_METRICS[key] for key in RANKINGS), self._units]
+            grids[f"By {column}, with 95% intervals"] = [header, *rows]
         return grids
 
     def sentences(self) -> list[str]:
@@ -43,7 +75,7 @@ class Evaluation(dict[str, Any]):
             sentences.append(f"The intervals allow for the images' {self['patients']:,} patients.")
         if sets := self["sets"]:
             sentences.append(
-                f"{_with_interval(sets, 'coverage')} of the sets hold the true class. "
+                f"{with_interval_text(sets, 'coverage')} of the sets hold the true class. "
                 f"They have {sets['mean_size']:.2f} classes on average."
             )
         return sentences
@@ -106,16 +138,22 @@ def evaluation_of(
     logs, labels, units = images.log_probabilities, images.labels, images.units
     calibrated = calibration.soften(torch.from_numpy(logs))
     predicted = decision.labels(calibrated).numpy()
+    common: dict[str, Any] = {
+        "task": calibration.task.name,
+        "sets": None,
+        "adapted": images.is_adapted,
+    }
+    common["patients"] = len(np.unique(units)) if images.has_groups else None
+    if calibration.task.is_multi_label:
+        scores = score_test(calibrated.numpy(), labels, units, classes, least, predicted)
+        return Evaluation(scores | common)
     rates = class_rates(predicted, labels, units, classes, least)
     evaluation = Evaluation(
-        score(logs, labels, predicted) | effective_counts(labels, units),
+        score(logs, labels, predicted) | effective_counts(labels, units) | common,
         auc=auc(logs, labels),
         class_counts={name: rates[name]["count"] for name in classes},
         classes=rates,
-        patients=None,
         by_patient=None,
-        sets=None,
-        adapted=images.is_adapted,
     )
     for metric in TITLES:
         evaluation[f"{metric}_interval"] = list(with_interval(evaluation, metric)[1:])
@@ -125,7 +163,6 @@ def evaluation_of(
         sums = torch.zeros(cases.shape[1], len(classes))
         sums.index_add_(0, torch.from_numpy(numbers), calibrated.exp())
         answers = decision.labels((sums / sums.sum(dim=1, keepdim=True)).log()).numpy()
-        evaluation["patients"] = len(np.unique(units))
         evaluation["by_patient"] = class_rates(answers, cases[1], cases[0], classes, least)
     if decision.least_plausible is not None:
         sets = decision.sets(calibrated).numpy()
@@ -148,8 +185,8 @@ def grid_of_groups(groups: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
         if "classes" not in scores:
             grid.append([name, *["-"] * (len(grid[0]) - 2), _count(None)])
             continue
-        found = [_with_interval(scores["classes"][each], "sensitivity") for each in classes]
-        overall = [*(_with_interval(scores, key) for key in TITLES), percent(scores["auc"])]
+        found = [with_interval_text(scores["classes"][each], "sensitivity") for each in classes]
+        overall = [*(with_interval_text(scores, key) for key in TITLES), percent(scores["auc"])]
         grid.append([name, *overall, *found, _count(scores["count"])])
     return grid
 
@@ -160,14 +197,7 @@ def _count(count: int | None) -> str:
 
 def _rates(classes: Mapping[str, Mapping[str, Any]], unit: str) -> list[list[str]]:
     rows = [
-        [name, *(_with_interval(rates, rate) for rate in RATES), _count(rates["count"])]
+        [name, *(with_interval_text(rates, rate) for rate in RATES), _count(rates["count"])]
         for name, rates in classes.items()
     ]
     return [["", *RATES.values(), unit], *rows]
-
-
-def _with_interval(values: Mapping[str, Any], key: str) -> str:
-    if values[key] is None:
-        return "-"
-    low, high = values[f"{key}_interval"]
-    return f"{values[key]:.0%} ({100 * low:.0f}–{100 * high:.0f})"

@@ -32,6 +32,15 @@ class Gain(BaseModel, frozen=True, extra="forbid"):
         return text if self.low > 0 else f"{text} That does not prove a gain."
 
 
+class FindingFit(BaseModel, frozen=True, extra="forbid"):
+    """One finding of a multi-label model that is calibrated to a site."""
+
+    name: str
+    labelled: int  # images of which it was known. With too few, it keeps the sources' fit
+    threshold: FiniteFloat  # a calibrated log-probability
+    threshold_set_on: int  # held-out positives. Without any, nothing is promised of it
+
+
 class SiteSummary(BaseModel, frozen=True, extra="forbid"):
     """`site` in a calibrated model's `model.json`.
 
@@ -53,6 +62,7 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
     least_plausible: FiniteFloat | None
     sets_sized_on: int
     prevalence_offsets: list[FiniteFloat] = []
+    findings: list[FindingFit] = []
 
     @property
     def is_calibrated(self) -> bool:
@@ -61,6 +71,8 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
 
     def decision(self, classes: Sequence[str]) -> Decision:
         """The rule that gives labels and sets."""
+        if self.findings:
+            return Decision(thresholds=tuple(finding.threshold for finding in self.findings))
         positive = None if self.positive is None else classes.index(self.positive)
         return Decision(
             positive, self.threshold or 0.0, self.least_plausible, tuple(self.prevalence_offsets)
@@ -77,7 +89,9 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
                 f"It knows one site's {images} images, and flags those unlike them. Its scores "
                 "are not corrected: for that, give --shares, or labels from `fedcausal label`."
             )
-        if self.gain:
+        if self.findings:
+            yield from self._promises()
+        elif self.gain:
             yield self.gain.describe()
         elif self.is_calibrated and (self.shares or self.unlabelled):
             yield "Its gain is not known. That takes labels of two classes, from `fedcausal label`."
@@ -101,6 +115,18 @@ class SiteSummary(BaseModel, frozen=True, extra="forbid"):
                 f"On average, at least {100 * self.coverage:g}% of its sets hold the true class at "
                 f"this site. {self.sets_sized_on:,} held-out images sized them."
             )
+
+    def _promises(self) -> Iterator[str]:
+        thresholds = (f"{each.name} {math.exp(each.threshold):.3g}" for each in self.findings)
+        yield f"A finding is present from its own probability: {', '.join(thresholds)}."
+        promised = [each.name for each in self.findings if each.threshold_set_on]
+        if self.sensitivity and self.confidence:
+            yield (
+                f"With {100 * self.confidence:g}% confidence for each, that finds at least "
+                f"{100 * self.sensitivity:g}% of this site's {', '.join(promised)}."
+            )
+            if others := [each.name for each in self.findings if not each.threshold_set_on]:
+                yield f"Nothing is promised of {', '.join(others)}."
 
 
 @dataclass(frozen=True)

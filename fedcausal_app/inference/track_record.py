@@ -17,18 +17,19 @@ _SCORES = "scores.json"
 
 
 class Score(BaseModel, frozen=True):
-    """Balanced accuracy on some images, with its 95% interval."""
+    """A score on some images, with its 95% interval."""
 
     where: str  # as it ends a sentence, such as "in the test at north"
     value: float
     low: float
     high: float
     is_guessing: bool
+    name: str = "balanced accuracy"
 
     def describe(self) -> str:
         """The score in a sentence."""
         text = f"{self.value:.0%} ({self.low:.0%} to {self.high:.0%}) {self.where}"
-        return f"Its balanced accuracy was {text}."
+        return f"Its {self.name} was {text}."
 
 
 def write_scores(folder: Path, scores: Iterable[Score]) -> None:
@@ -50,6 +51,10 @@ def read_scores(folder: Path) -> list[Score]:
 
 def score_of(where: str, scores: Metrics, analysis: Mapping[str, Any] | None) -> Score:
     """The `Score` of some images, from their metrics and their analysis, if they have one."""
+    if interval := scores.get("auc_interval"):  # a test of several findings
+        low, high = interval
+        found = {"value": scores["auc"], "low": low, "high": high, "is_guessing": low <= 0.5}
+        return Score(where=where, name="mean AUC", **found)
     value, low, high = with_interval(scores, "balanced_accuracy")
     return Score(where=where, value=value, low=low, high=high, is_guessing=only_guesses(analysis))
 

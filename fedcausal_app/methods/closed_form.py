@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, one_hot, pad
 
-from fedcausal_app.common.arrays import Arrays, select, total
+from fedcausal_app.common.arrays import Arrays, join, select, total
 from fedcausal_app.methods.rounds import Shapes
 from fedcausal_app.methods.symmetric import fold, unfold
 from fedcausal_app.models.backbones import standardise
+from fedcausal_app.tasks import Problem, Task
 
 PENALTY = 3.0  # in units of the features' mean variance, so that it suits any encoder
 MOST_SAMPLED = 512  # images of a site, where each costs a pass through the encoder
@@ -67,9 +68,37 @@ def solve(sums: Arrays, penalty: float = PENALTY, depths: int | None = None) -> 
     return torch.cat([pad(weight, (0, unread)), bias], dim=1)
 
 
+def moments_of_task(
+    inputs: Tensor, problems: Sequence[Problem], weights: Sequence[Tensor], widths: Sequence[int]
+) -> dict[str, Tensor]:
+    """`moments` for each of a task's problems, so each finding has its own mask and weights."""
+    return join(
+        {
+            str(number): moments(inputs[rows], labels, its_weights, classes, widths)
+            for number, ((rows, labels, classes), its_weights) in enumerate(
+                zip(problems, weights, strict=True)
+            )
+        }
+    )
+
+
+def shapes_of_task(widths: Sequence[int], sizes: Sequence[int]) -> Shapes:
+    """The shapes of `moments_of_task`, for problems with so many classes."""
+    return join({str(number): moment_shapes(widths, size) for number, size in enumerate(sizes)})
+
+
+def solve_task(
+    task: Task, sums: Arrays, penalty: float = PENALTY, depths: int | None = None
+) -> Tensor:
+    """`solve`, for the total of `moments_of_task`."""
+    count = len({name.partition("/")[0] for name in sums})
+    return task.join_heads([solve(select(sums, str(n)), penalty, depths) for n in range(count)])
+
+
 def ridge(sums: Arrays, penalty: float) -> Tensor:
     """The regression for one total of `zz` and `zy`, with the bias as its last column."""
-    zz, zy = unfold(sums["zz"]) / sums["zz"][-1], torch.from_numpy(sums["zy"] / sums["zz"][-1])
+    images = sums["zz"][-1] or 1  # a site alone may know nothing of a finding
+    zz, zy = unfold(sums["zz"]) / images, torch.from_numpy(sums["zy"] / images)
     mean, prevalence = zz[-1, :-1], zy[-1]
     covariance, cross = zz[:-1, :-1] - mean.outer(mean), zy[:-1] - mean.outer(prevalence)
     # The floor covers rounding in the sums, where all images are nearly alike.
@@ -82,7 +111,7 @@ def ridge(sums: Arrays, penalty: float) -> Tensor:
 def left_out_heads(
     sums: Mapping[str, Arrays], domains: Mapping[str, str], solve: Callable[[Arrays], Tensor]
 ) -> dict[str, Tensor]:
-    """For each site, a head that was solved without its domain.
+    """For each site of a single-label task, a head that was solved without its domain.
 
     Empty if some class would be left without images, which would distort the heads' scores.
     """
@@ -90,7 +119,7 @@ def left_out_heads(
     count = min(len(names), _MOST_FOLDS)
     folds = [[site for site in sums if domains[site] in names[i::count]] for i in range(count)]
     totals = [total(sums[site] for site in sites) for sites in folds]
-    if (np.sum([fold_sums["0/zy"][-1] > 0 for fold_sums in totals], axis=0) < 2).any():
+    if (np.sum([fold_sums["0/0/zy"][-1] > 0 for fold_sums in totals], axis=0) < 2).any():
         return {}
     heads: dict[str, Tensor] = {}
     for index, sites in enumerate(folds):

@@ -16,8 +16,10 @@ from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, zero_linear
 from fedcausal_app.models.views import Mix, Views
 from fedcausal_app.settings import Settings
+from fedcausal_app.tasks import Task, task_of
 
 _TUNING_RATES = {"lora": 7e-4, "last-blocks": 5e-5}
+_ATTENTION_RATE = 2e-3
 
 
 class FedAvg(Configurable):
@@ -47,9 +49,13 @@ class FedAvg(Configurable):
     # A subclass loses each of these if it overrides a hook that it vouches for, until it sets it.
     sums_suffice: ClassVar[bool] = True  # the server's hooks need only the mean of the replies
     has_per_image_form: ClassVar[bool] = True  # `PerImage` may train in its place
+    handles_any_task: ClassVar[bool] = True  # it reads labels only through `local.model.task`
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self.task: Task = task_of(settings)
+        if settings.task_name != "single-label":
+            _check_task(type(self), settings)
         if settings.rounds == 0 and not (self.starts_ready or settings.start_from):
             raise InputError(f"{self.name} starts untrained, so 'rounds' must be 1 or more.")
         if settings.predict_views and settings.predict_views != self.views.predict:
@@ -84,6 +90,9 @@ class FedAvg(Configurable):
         `backbone` and `frozen` filled in. The result overrides the card; a preset, a profile and
         the user override it. Add to what `super()` returns.
         """
+        if settings.has_cases:
+            budget = {"rounds": 24, "local-steps": 4, "batch-size": 16, "validate-every": 4}
+            return budget | {"lr": _ATTENTION_RATE, "lr-schedule": "cosine"}
         if settings.is_tuned:
             budget = {"rounds": 24, "local-steps": 4, "batch-size": 16, "validate-every": 4}
             return budget | {"lr": _TUNING_RATES[settings.tune], "lr-schedule": "cosine"}
@@ -187,7 +196,7 @@ class FedAvg(Configurable):
         """The scalar to minimise on one batch. The default `step` calls it, under autocast.
 
         `images` are pixels, or cached features if the backbone is frozen; `local.model` takes
-        either. `labels` are indices into `local.classes`.
+        either. `labels` are indices into `local.classes`, unless the task is multi-label.
         """
         return local.model.task.loss(local.model(images), labels)
 
@@ -285,6 +294,33 @@ class FedAvg(Configurable):
         default = "equal" if self.settings.balance == "cells" else self.weighting
         rule = default if self.settings.weighting == "auto" else self.settings.weighting
         return examples if rule == "examples" else 1
+
+
+def trait_covers(method: type[FedAvg], trait: str, hooks: set[str]) -> bool:
+    """Whether the trait is true, and was set in or below each class that defines one of `hooks`."""
+    promising = [cls for cls in method.__mro__ if vars(cls).get(trait)]
+    covered = {ancestor for cls in promising for ancestor in cls.__mro__}
+    defining = {cls for cls in method.__mro__ if hooks & vars(cls).keys()}
+    return bool(getattr(method, trait)) and defining <= covered
+
+
+def _check_task(method: type[FedAvg], settings: Settings) -> None:
+    """Refuse what cannot work with several findings, or with cases."""
+    if not trait_covers(method, "handles_any_task", {"start", "loss", "step", "finish", "answer"}):
+        own = " If it can, give its class `handles_any_task = True`." * (":" in settings.algorithm)
+        raise InputError(
+            f"{settings.algorithm} cannot do task={settings.task_name}. Use fedcausal, fedavg, "
+            f"fedprox, scaffold, moon, fedsam, feddg-ga or fedomg.{own}"
+        )
+    unfit: dict[str, object] = {"adapt": settings.adapt, "predict-views": settings.predict_views}
+    if settings.has_cases:
+        unfit |= {"tune": settings.is_tuned, "frozen": not settings.frozen}
+        unfit |= {"interventions": settings.strengths, "average-views": settings.average_views}
+    if key := next(filter(unfit.get, unfit), None):
+        why = " A case's images are encoded once, as they are." * (
+            settings.has_cases and key != "adapt"
+        )
+        raise InputError(f"This {key!r} does not go with task={settings.task_name}.{why} Unset it.")
 
 
 def may_read_depths(method: type[FedAvg], settings: Settings) -> bool:

@@ -22,6 +22,7 @@ from fedcausal_app.methods.feduni import SiteGenerator
 from fedcausal_app.methods.options import FedCausalOptions
 from fedcausal_app.methods.prompts import prompts_for
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.models import reads_feature_files
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.generator import PerImageGenerator
@@ -52,18 +53,20 @@ class FedCausal(FedAvg):
     repeated_questions = ("class weights", "moments")
     sums_suffice = True
     has_per_image_form = True
+    handles_any_task = True
 
     @classmethod
     def default_settings(cls, settings: Settings) -> dict[str, Any]:
         defaults = super().default_settings(settings)
         has_start = settings.options.get("dp.unit") != "site"
-        if settings.frozen and has_start:  # a closer fit to the sources costs accuracy elsewhere
+        has_only_head = settings.frozen and not settings.has_cases
+        if has_only_head and has_start:  # a closer fit to the sources costs accuracy elsewhere
             defaults["lr"] = 1e-4
         if settings.predict_views:  # it then never predicts from the image itself
             defaults[f"{cls.name}.consistency"] = 0
         if settings.select_by in ("balanced", "auc"):
             defaults["balance"] = "cells"
-        if settings.fine_tunes:  # each scored round has its head solved, which takes a pass
+        if _learns_features(settings):  # each scored round has its head solved, which takes a pass
             defaults["validate-every"] = defaults.get("rounds", settings.rounds) or 1
         has_noise = "dp.epsilon" in settings.options  # which grows with the number of features
         if settings.is_pretrained and settings.trained_part != "all" and not has_noise:
@@ -81,11 +84,12 @@ class FedCausal(FedAvg):
     @property
     def start_margin(self) -> float:
         # Tuning pays at a new site, which validation at the sources cannot show.
-        return 0.1 if self.settings.fine_tunes else 0.0
+        return 0.1 if _learns_features(self.settings) else 0.0
 
     @property
     def wants_text(self) -> bool:
-        return self.options.text and self.options.closed_form
+        is_plain = self.task.name == "single-label"
+        return self.options.text and self.options.closed_form and is_plain
 
     def check_settings(self) -> None:
         if self.settings.predict_views and not self.has_counterfactuals:
@@ -99,7 +103,8 @@ class FedCausal(FedAvg):
         """Whether families of interventions, or else FedUni's generator, may change the images."""
         settings = self.settings
         may_recolour = settings.may_recolour and settings.interventions != (NONE,)
-        return self.options.weight != 0 and bool(settings.strengths or may_recolour)
+        can_change = bool(settings.strengths or may_recolour) and not settings.has_cases
+        return self.options.weight != 0 and can_change
 
     @property
     def wants_interventions(self) -> bool:
@@ -150,7 +155,8 @@ class FedCausal(FedAvg):
     def _penalty(self) -> float:
         if self.options.penalty:
             return self.options.penalty
-        return closed_form.PENALTY if self.settings.is_pretrained else _UNTRAINED_PENALTY
+        is_learnt = self.settings.is_pretrained or reads_feature_files(self.settings.backbone)
+        return closed_form.PENALTY if is_learnt else _UNTRAINED_PENALTY
 
     @property
     def _may_veto_recolouring(self) -> bool:
@@ -165,13 +171,13 @@ class FedCausal(FedAvg):
 
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         state = _with_weight(state, self._weight)
-        sums = solved_head.gather_moments(state, server) if self.asks_sites else {}
+        sums = solved_head.gather_moments(state, server, self.task) if self.asks_sites else {}
         if self._may_veto_recolouring:
-            head = closed_form.solve(total(sums.values()), self._penalty)
+            head = closed_form.solve_task(self.task, total(sums.values()), self._penalty)
             if not solved_head.survives_recolouring(head, state, server):
                 tell("note", "Recolouring destroys the label, so training goes without it.")
                 state = _with_weight(state, 0)
-                sums = solved_head.gather_moments(state, server)
+                sums = solved_head.gather_moments(state, server, self.task)
         if self.options.closed_form:
             state = self._with_solved_head(state, server, sums)
         return self.with_safe_rate(state, server)
@@ -181,18 +187,21 @@ class FedCausal(FedAvg):
     ) -> ServerState:
         """The state with the closed form as its head, and with its forecast for a new site."""
         text, totals = self.zero_shot_head(server), total(sums.values())
+        if self.task.is_multi_label and not self.settings.alone:
+            solved_head.check_both_sides(totals, server.classes)
 
         def solve(
             sums: Arrays, penalty: float = self._penalty, depths: int | None = None
         ) -> Tensor:
-            head = _SCALE * closed_form.solve(sums, penalty, depths)
+            head = _SCALE * closed_form.solve_task(self.task, sums, penalty, depths)
             return head if text is None else torch.lerp(head, text, _TEXT_SHARE)
 
         memory = dict(state.memory)
         if self.settings.fine_tunes and not self.settings.start_from:
             head = solve(totals, self.options.penalty or _PENALTY_BEFORE_TUNING, depths=1)
             memory |= join({"latest": solved_head.as_weights(head)})
-        if not self.settings.is_private:  # the forecast needs each domain's own sums
+        # The forecast needs each domain's own sums, and has been checked on one task only.
+        if not self.settings.is_private and self.task.name == "single-label":
             score = solved_head.left_out_accuracy(sums, solve, state, server)
             memory |= {} if score is None else {"forecast": np.asarray(score)}
         weights = state.weights | solved_head.as_weights(solve(totals))
@@ -231,14 +240,14 @@ class FedCausal(FedAvg):
         return float(state.memory["forecast"]) if "forecast" in state.memory else None
 
     def prepare(self, state: ServerState, server: ServerRound) -> ServerState:
-        return averaging.with_latest_weights(state) if self.settings.fine_tunes else state
+        return averaging.with_latest_weights(state) if _learns_features(self.settings) else state
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         settings, options = self.settings, self.options
         state = super().aggregate(state, updates, server)
-        if not settings.fine_tunes:
+        if not _learns_features(settings):
             return state
         # Round n counts as n(n + 1). That needs no knowledge of the last, so a run can be extended.
         share = 3 / (server.number + 2) if options.average else 1
@@ -251,20 +260,22 @@ class FedCausal(FedAvg):
     def _with_head_solved_again(self, state: ServerState, server: ServerRound) -> ServerState:
         """The state whose head is the mean of the trained one and a closed form after tuning."""
         try:
-            sums = total(solved_head.gather_moments(state, server).values())
+            sums = total(solved_head.gather_moments(state, server, self.task).values())
         except RunError:
             if not (self.settings.secure_aggregation and self.settings.quorum):
                 raise
             tell("warning", f"A source is away, so round {server.number} has only a trained head.")
             return state
-        solved = solved_head.as_weights(_SCALE * closed_form.solve(sums, self._penalty))
+        solved = solved_head.as_weights(
+            _SCALE * closed_form.solve_task(self.task, sums, self._penalty)
+        )
         head = {name: (state.weights[name] + array) / 2 for name, array in solved.items()}
         return replace(state, weights=state.weights | head)
 
     def start(self, local: LocalRound) -> None:
         settings, model = self.settings, local.model
         lr = settings.lr * float(local.broadcast.get("rate", 1))
-        if settings.fine_tunes:
+        if _learns_features(settings):
             self.optimizer = local.optimizer(model.backbone.parameters(), lr)
             inside = set(model.backbone.parameters())
             rest = [parameter for parameter in model.parameters() if parameter not in inside]
@@ -301,11 +312,13 @@ class FedCausal(FedAvg):
             _, _, concept, negative_elbo = model.causal.sample(concept, self.random)
             terms["elbo"] = options.elbo * negative_elbo
         logits = model.head(concept).split(len(labels))
+        # Not for cases: to be less sure, attention would turn away from the image that decides.
         smoothing = _LABEL_SMOOTHING if self.settings.fine_tunes else 0.0
         terms["label"] = (1 - self.weight) * model.task.loss(logits[0], labels, smoothing)
         if self.weight:
             terms["counterfactual"] = self.weight * model.task.loss(logits[1], labels)
-            terms["consistency"] = self.weight * options.consistency * disagreement(*logits)
+            gaps = list(map(disagreement, *map(model.task.split_logits, logits)))
+            terms["consistency"] = self.weight * options.consistency * torch.stack(gaps).mean()
         loss = torch.stack(list(terms.values())).sum()
         local.descend(loss, self.optimizer, lambda: self.adjust_gradients(local))
         return {"loss": loss, **terms, **logged}
@@ -320,6 +333,11 @@ class FedCausal(FedAvg):
         if self.generator:
             self.generator.save()
         return {}
+
+
+def _learns_features(settings: Settings) -> bool:
+    """Whether rounds change what the head reads: a pretrained backbone, or a case's attention."""
+    return settings.fine_tunes or settings.has_cases
 
 
 def _with_weight(state: ServerState, weight: float) -> ServerState:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from inspect import getmembers, isfunction
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.methods.fedavg import FedAvg, trait_covers
 from fedcausal_app.methods.per_image import PerImage
 from fedcausal_app.settings import Settings
 
@@ -27,7 +27,7 @@ def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
         raise InputError(
             f"{rule} needs each site's own update, which {mode!r} hides. Use the mean.{way_out}"
         )
-    if not _trait_covers(method_type, "sums_suffice", {"begin", "prepare", "aggregate"}):
+    if not trait_covers(method_type, "sums_suffice", {"begin", "prepare", "aggregate"}):
         raise InputError(
             f"{settings.method} needs each site's own update, which {mode!r} hides. If its "
             f"server needs only their mean, give its class `sums_suffice = True`.{way_out}"
@@ -48,6 +48,8 @@ def private_form(method_type: type[FedAvg], settings: Settings) -> FedAvg:
                 "destroy. Use another method."
             )
         return method
+    if settings.is_multi_label:
+        raise InputError("dp.unit=image cannot do a multi-label task. Set dp.unit=site.")
     if not (allows_per_image and method.options_allow_per_image):
         raise InputError(
             "Only a linear head on a frozen encoder can bound each image's effect: "
@@ -74,16 +76,8 @@ def _check_dp_settings(settings: Settings) -> None:
 
 def _allows_per_image(method_type: type[FedAvg], settings: Settings) -> bool:
     """`PerImage` trains in the method's place, so it would ignore a subclass's own functions."""
-    if not (settings.dp and settings.frozen):
+    if not (settings.dp and settings.frozen) or settings.is_multi_label:
         return False
     functions = {name for name, _ in getmembers(method_type, isfunction)}
     ignored = functions - {"check_settings", "check_backbone"}
-    return _trait_covers(method_type, "has_per_image_form", ignored)
-
-
-def _trait_covers(method_type: type[FedAvg], trait: str, hooks: set[str]) -> bool:
-    """Whether the trait is true, and was set in or below each class that defines one of `hooks`."""
-    promising = [cls for cls in method_type.__mro__ if vars(cls).get(trait)]
-    covered = {ancestor for cls in promising for ancestor in cls.__mro__}
-    defining = {cls for cls in method_type.__mro__ if hooks & vars(cls).keys()}
-    return bool(getattr(method_type, trait)) and defining <= covered
+    return trait_covers(method_type, "has_per_image_form", ignored)

@@ -33,7 +33,7 @@ class LocalRound(Protocol):
 
     @property
     def examples(self) -> int:
-        """The number of the site's training images."""
+        """The number of the site's training images or cases."""
 
     def random(self, purpose: str) -> torch.Generator:
         """A generator on the site's device, seeded by the run, site, round and `purpose`."""

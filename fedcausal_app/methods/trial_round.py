@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedcausal_app.common.arrays import total
+from fedcausal_app.datasets.types import UNKNOWN
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Shapes
 
@@ -54,4 +55,6 @@ def find_rate_share(state: ServerState, server: ServerRound) -> float:
 @torch.no_grad()
 def _accuracy(local: LocalRound) -> Tensor:
     features, labels = local.features("validation")
-    return (local.model.eval().classify(features).argmax(dim=1) == labels).float().mean()
+    task, logits = local.model.task, local.model.eval().classify(features)
+    is_right = task.decide(task.log_probabilities(logits)) == labels
+    return is_right[labels != UNKNOWN].float().mean()

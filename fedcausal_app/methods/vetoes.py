@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.datasets.types import UNKNOWN
 from fedcausal_app.methods.rounds import Shapes
+from fedcausal_app.tasks import Task
 
 Correlations = NDArray[np.float64]  # one for each class
 
@@ -24,17 +26,22 @@ _MEAN_LOSS, _CLASS_LOSS = (0.2, 0.15), (0.5, 0.3)
 
 
 def correlation_sums(
-    scores: Sequence[Tensor], labels: Tensor, least_images: int = 1
+    scores: Sequence[Tensor], labels: Tensor, least_images: int, task: Task
 ) -> dict[str, Tensor]:
     """A site's correlation for each set of `scores` and each class, and which classes it judged.
 
     It judges a class if `least_images` belong to it, and as many do not.
     """
-    members = one_hot(labels, scores[0].shape[1]).float()
-    counts = members.sum(dim=0)
-    is_judged = torch.minimum(counts, len(labels) - counts) >= least_images
-    truth = normalize(members - members.mean(dim=0), dim=0)
-    rows = [(normalize(each - each.mean(dim=0), dim=0) * truth).sum(dim=0) for each in scores]
+    members = task.targets(labels, scores[0].shape[1])
+    known = (labels != UNKNOWN).view(len(labels), -1).expand_as(members)
+    counts, totals = members.sum(dim=0), known.sum(dim=0)
+    is_judged = torch.minimum(counts, totals - counts) >= least_images
+
+    def standardised(values: Tensor) -> Tensor:
+        mean = (values * known).sum(dim=0) / totals.clamp(min=1)
+        return normalize((values - mean) * known, dim=0)
+
+    rows = [(standardised(each) * standardised(members)).sum(dim=0) for each in scores]
     return {"correlation": torch.stack(rows) * is_judged, "judges": is_judged.float()}
 
 

@@ -1,5 +1,8 @@
 """Networks, in plain PyTorch. This file imports none, so that listing them is quick."""
 
+import re
+
+from fedcausal_app.common.names import FEATURE_FILES
 from fedcausal_app.stored.files import read_json, user_path
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
@@ -16,6 +19,7 @@ BACKBONES = {
     "timm:NAME": "A pretrained timm model, such as timm:resnet18.a1_in1k.",
     "open_clip:NAME/PRETRAINED": "A CLIP model, such as open_clip:ViT-B-32/openai.",
     "hf:ID": "A model of transformers, such as hf:facebook/dinov2-small.",
+    FEATURE_FILES: "None: each case is an HDF5 file of features, as TRIDENT writes them.",
     "LIBRARY:local-dir:PATH": "A model in a folder, for open_clip, timm or hf.",
 }
 
@@ -23,6 +27,11 @@ BACKBONES = {
 def is_published(backbone: str) -> bool:
     """Whether the backbone comes from a library, and so can have pretrained weights."""
     return ":" in backbone
+
+
+def reads_feature_files(backbone: str) -> bool:
+    """Whether there is no encoder, since the cases' files hold features."""
+    return bool(re.fullmatch(rf"{FEATURE_FILES}(/[\w.-]+/\d{{1,4}})?", backbone))
 
 
 def names_of(backbone: str) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedcausal_app.common.arrays import Arrays
+from fedcausal_app.tasks import SingleLabel, Task
 
 NOT_CALIBRATED = "The model's confidence is not calibrated"
 NO_UNFAMILIAR_FLAG = "The model cannot flag unfamiliar images"
@@ -31,10 +32,19 @@ class Calibration:
     # The `mean` and the main `axes` of the sources' sketches, and the `limit` of distance within
     # which 99% of their images lie. Empty if they are not known.
     familiar: Arrays = field(default_factory=dict)
+    task: Task = field(default_factory=SingleLabel)
+    prevalence: tuple[float, ...] = ()  # of each finding at the sources, in a multi-label task
 
-    def soften(self, scores: Tensor) -> Tensor:
-        """Calibrated log-probabilities, from logits or raw log-probabilities."""
-        return (scores / self.temperature).log_softmax(dim=1)
+    def of_logits(self, logits: Tensor) -> Tensor:
+        """Calibrated log-probabilities."""
+        scaled = logits / self.temperature
+        if self.prevalence:
+            scaled = scaled + logits.new_tensor([math.log(p / (1 - p)) for p in self.prevalence])
+        return self.task.log_probabilities(scaled)
+
+    def soften(self, log_probabilities: Tensor) -> Tensor:
+        """Calibrated log-probabilities, from raw ones."""
+        return self.of_logits(self.task.logits(log_probabilities))
 
     def unexplained(self, features: Tensor) -> Tensor:
         """The PCA residual: the part of each image's sketch outside the sources' subspace."""

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.errors import InputError
-from fedcausal_app.models import is_published
+from fedcausal_app.models import is_published, reads_feature_files
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.classifier import inference_batch, to_arrays
 from fedcausal_app.models.libraries import find_network, software_behind
@@ -108,6 +108,10 @@ def describe_encoder(
 
     With `depths`, it gives the features of several depths.
     """
+
+    if reads_feature_files(name):  # which name their width, once the sites have been asked
+        width, pin = int(name.split("/")[2]) if "/" in name else 1, json_sha256(name)
+        return Encoder(name, False, pin, pin, [], width, Preprocessing(1))
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, image_tower_only)

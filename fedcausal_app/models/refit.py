@@ -14,7 +14,8 @@ from fedcausal_app.common.arrays import Arrays
 class Refit:
     """New logits: `scale` × the log-probabilities, plus `weight` × the unit features, plus `bias`.
 
-    It follows any method's head. Without a `weight`, it is a temperature and a bias.
+    It follows any method's head. Without a `weight`, it is a temperature and a bias. Findings each
+    have a `scale` of their own, for their logit.
     """
 
     arrays: Arrays
@@ -25,7 +26,8 @@ class Refit:
             name: torch.from_numpy(np.array(array, np.float32)).to(logits.device)
             for name, array in self.arrays.items()
         }
-        logits = fitted["scale"] * logits.float().log_softmax(dim=1) + fitted["bias"]
+        scores = logits.float() if fitted["scale"].ndim else logits.float().log_softmax(dim=1)
+        logits = fitted["scale"] * scores + fitted["bias"]
         if "weight" not in fitted:
             return logits
         return logits + normalize(features.float()) @ fitted["weight"].T
@@ -39,6 +41,7 @@ class Decision:
     threshold: float = 0.0
     least_plausible: float | None = None  # a class joins the set from this log-probability up
     offsets: tuple[float, ...] = ()  # that the site's prevalence added, and that no decision counts
+    thresholds: tuple[float, ...] = ()  # the log-probability from which each finding is present
 
     def evened(self, log_probabilities: Tensor) -> Tensor:
         """The log-probabilities as they would be among equally common classes."""
@@ -47,7 +50,9 @@ class Decision:
         return (log_probabilities - log_probabilities.new_tensor(self.offsets)).log_softmax(dim=1)
 
     def labels(self, log_probabilities: Tensor) -> Tensor:
-        """Each image's class, as its number."""
+        """Each image's class, as its number, or else 1 or 0 for each of its findings."""
+        if self.thresholds:
+            return (log_probabilities >= log_probabilities.new_tensor(self.thresholds)).long()
         even = self.evened(log_probabilities)
         if self.positive is None:
             return even.argmax(dim=1)

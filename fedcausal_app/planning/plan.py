@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.seeds import derive_seed
-from fedcausal_app.models import is_published
+from fedcausal_app.models import is_published, reads_feature_files
+from fedcausal_app.models.attention import CaseBackbone
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.frozen import CachedBackbone, Encoder, describe_encoder
 from fedcausal_app.models.libraries import find_network
@@ -41,6 +42,12 @@ class Plan:
     def is_heavy(self) -> bool:
         """Whether the backbone's arithmetic outweighs all else in a step."""
         return is_published(self.settings.backbone) and self.preprocessing.size >= _HEAVY_SIZE
+
+    def fits(self, task: str, features: str) -> bool:
+        """Whether it is made for such data. Before the first roll call, it may not be."""
+        backbone = self.settings.backbone
+        expected = backbone if reads_feature_files(backbone) else ""
+        return (task, features) == (self.settings.task_name, expected)
 
     def to_json(self) -> str:
         """The plan as every request holds it."""
@@ -78,17 +85,21 @@ def with_backbone(plan: Plan, is_remote: bool = False) -> tuple[Plan, Backbone |
             backbone = backbone_over(encoder, settings)
         else:
             backbone = build_backbone(*named, image_tower_only=alone)
-    has_files = "local-dir:" in settings.backbone or settings.pretrained
-    is_pinned = has_files and is_published(settings.backbone)
-    pin = find_network(settings.backbone).identify()[0] if is_pinned and is_remote else ""
+    pin = hash_of_files(settings.backbone, settings.pretrained) if is_remote else ""
     fit = plan.preprocessing.fit if is_known else settings.fit
     preprocessing = replace(backbone.preprocessing, fit=fit)
     described = replace(plan, preprocessing=preprocessing, encoder=encoder, weights_sha256=pin)
     return described, backbone
 
 
+def hash_of_files(backbone: str, pretrained: bool) -> str:
+    """`Plan.weights_sha256`. It is empty if the backbone is built without any file."""
+    has_files = is_published(backbone) and (pretrained or "local-dir:" in backbone)
+    return find_network(backbone).identify()[0] if has_files else ""
+
+
 def backbone_over(encoder: Encoder, settings: Settings) -> Backbone:
     """The model's backbone where the pretrained weights stay frozen. It holds none of them."""
     if not settings.is_tuned:
-        return CachedBackbone(encoder)
+        return (CaseBackbone if settings.has_cases else CachedBackbone)(encoder)
     return TunedBackbone(encoder.load(), settings.tune, settings.lora_rank, settings.tuned_blocks)

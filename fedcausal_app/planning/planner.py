@@ -7,6 +7,7 @@ from typing import Any
 from fedcausal_app.common.names import counted, some_of
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.models import reads_feature_files
 from fedcausal_app.planning import encoders
 from fedcausal_app.planning.plan import Plan
 from fedcausal_app.planning.presets import with_defaults
@@ -28,6 +29,15 @@ _UNDER_NOISE = (
 def make_plan(asked: Settings, survey: Survey) -> Plan:
     """Decide what `asked` leaves open. Until the survey has all that this needs, it is a draft."""
     given, reasons = asked.given(), []
+    if survey.task not in (None, asked.task_name):
+        if asked.task != "auto":
+            raise InputError(f"The sites' data is for task={survey.task}. Unset 'task'.")
+        given["task"] = survey.task
+    if survey.features:
+        given |= {"backbone": survey.features, "pretrained": False}
+        reasons.append(f"backbone={survey.features}: the files hold features, and no images.")
+    elif survey.task and reads_feature_files(asked.backbone):
+        raise InputError("The data has images, and no files of features. Unset 'backbone'.")
     settings = with_defaults(given)
     encoder: dict[str, Any] = {}
     if survey.start:
@@ -115,7 +125,7 @@ def _can_survey(settings: Settings) -> bool:
 def tuning_is_open(settings: Settings) -> bool:
     """Whether `tune=auto` may mean LoRA for this run."""
     may_tune = settings.tune == "auto" and settings.frozen and not settings.predict_views
-    chooses = _chooses_tuning(settings)
+    chooses = _chooses_tuning(settings) and not settings.has_cases
     return bool(may_tune and chooses and settings.rounds and _can_survey(settings))
 
 
@@ -130,7 +140,7 @@ def encoder_is_open(settings: Settings) -> bool:
 
 def interventions_are_open(settings: Settings) -> bool:
     """Whether the survey is to vet the families. Under `local`, each site's own run does that."""
-    if settings.interventions or settings.method == "local":
+    if settings.interventions or settings.method == "local" or settings.has_cases:
         return False
     if not _can_survey(settings) and (
         settings.augment == "interventions" or settings.average_views

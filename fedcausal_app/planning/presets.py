@@ -176,12 +176,16 @@ def _with_backbone(values: Layer, method: "type[FedAvg]") -> Settings:
     """The settings, with the backbone and whether it is frozen filled in for the method."""
     settings, family = Settings.from_flat(values), method.backbone_family
     frozen = False if settings.is_tuned else True if settings.tune == "head" else settings.frozen
+    if settings.has_cases and frozen is None:
+        frozen = True
     wants_frozen = family != "trained" if frozen is None else frozen
     backbone = settings.backbone
     if backbone == "auto":
         if not (wants_frozen or settings.is_tuned):
             backbone = RESNET
-        elif (settings.is_tuned or method.chooses_tuning) and not settings.has_words:
+        elif (
+            settings.is_tuned or settings.has_cases or method.chooses_tuning
+        ) and not settings.has_words:
             backbone = DINOV2_SMALL
             values = values | {"image-size": settings.image_size or SMALL_SIZE}
         else:
@@ -194,7 +198,7 @@ def _with_backbone(values: Layer, method: "type[FedAvg]") -> Settings:
 
 def _applies(when: dict[str, list[str]], settings: Settings, names: dict[str, list[str]]) -> bool:
     """Whether a rule's conditions hold. One on `text` should stand last, since it reads files."""
-    facts = settings.to_flat()
+    facts = settings.to_flat() | {"task": settings.task_name}
     for key, patterns in when.items():
         if key == "text":
             facts[key] = has_text(absolute_backbone(settings.backbone))

@@ -20,6 +20,8 @@ class Survey:
     """Facts about a run's sites, all of them totals. `None` is one that is not known yet."""
 
     is_deployed: bool = False
+    task: str | None = None  # that the sites' data is of
+    features: str = ""  # the backbone's name, if their files hold features
     sources: int | None = None
     training_images: int | None = None  # of all sources
     devices: frozenset[str] = frozenset()  # the kinds that the sources train on, such as `cpu`

@@ -32,9 +32,12 @@ _ALWAYS_OPEN = (OPEN, OPEN)
 TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
     replies.RollCallReply: {"sites": _ALWAYS_OPEN, "partitions": _ALWAYS_OPEN},
     SiteInfo: {
-        **dict.fromkeys(("name", "role", "domain", "fingerprint"), _ALWAYS_OPEN),
+        **dict.fromkeys(
+            ("name", "role", "domain", "task", "features", "fingerprint"), _ALWAYS_OPEN
+        ),
         **dict.fromkeys(("device", "precision", "threads"), _ALWAYS_OPEN),
         "counts": (WITHHELD, WITHHELD),  # but see `PrivacyPolicy.describe`
+        "examples": (WITHHELD, WITHHELD),
         "skipped": (OPEN, WITHHELD),
         "warnings": (OPEN, WITHHELD),
         "notes": (WITHHELD, WITHHELD),
@@ -61,6 +64,7 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
     # A target's scores are the run's result, so neither mode protects them.
     replies.TestReply: {
         "tests": _ALWAYS_OPEN,
+        "details": _ALWAYS_OPEN,
         "prediction_sums": _ALWAYS_OPEN,
         "mixed_up": _ALWAYS_OPEN,
         "feature_sums": (WITHHELD, WITHHELD),

@@ -6,10 +6,12 @@ from pydantic import Field, FiniteFloat
 
 from fedcausal_app.common.names import without_example
 from fedcausal_app.protocol.payload import ArrayGroup, Payload
+from fedcausal_app.settings.schema import TaskName
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Scores = dict[str, int | float | None]  # by metric. A test of one class has no AUC
 Figures = dict[str, Count | FiniteFloat | tuple[FiniteFloat, FiniteFloat] | None]  # or intervals
+Details = dict[str, tuple[FiniteFloat, FiniteFloat] | dict[str, Figures]]  # intervals, and findings
 Layout = list[tuple[str, list[int]]]  # each array's name and shape
 Activity = Literal[
     "idle",
@@ -35,7 +37,10 @@ class SiteInfo(Reply):
     name: str = Field(min_length=1)
     role: Literal["source", "target"]
     domain: str
-    counts: dict[str, dict[str, Count]] = Field(default={})  # split: class: images
+    task: TaskName = "single-label"
+    features: str = Field(default="", pattern=r"^(features/[\w.-]{1,40}/\d{1,4})?$")  # of its files
+    counts: dict[str, dict[str, Count]] = Field(default={})  # split: class or finding: examples
+    examples: Count = 0  # that train, where its findings' counts do not add up to that
     skipped: dict[str, str] = Field(default={})  # file: why it cannot be read
     warnings: list[str] = Field(default=[])
     notes: list[str] = Field(default=[])  # how its data was read
@@ -88,7 +93,7 @@ class Sums(Reply):
 
 
 class ClassCounts(Sums):
-    """A source's training images of each class, as `counts`."""
+    """A source's training examples: of each class as `counts`, and in all as `examples`."""
 
 
 class SurveySums(Sums):
@@ -126,6 +131,7 @@ class TestReply(Reply):
     """A target's scores by test. The sums of its Nth test are named `N/...`."""
 
     tests: dict[str, Scores] = Field(min_length=1)
+    details: dict[str, Details] = Field(default={})  # by test
     prediction_sums: ArrayGroup = Field(default={})
     feature_sums: ArrayGroup = Field(default={})
     mixed_up: list[Count] = Field(default=[])  # classes, as in `AnalysisSums`

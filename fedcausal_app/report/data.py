@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcausal_app.common.data_urls import picture_url
-from fedcausal_app.common.names import counted
+from fedcausal_app.common.names import counted, unit_of
 from fedcausal_app.report.page import Fact, Gallery, Page, Section, TextTable
 
 _MOST_CASES, _MOST_NAMES = 5, 4  # in a line of text. The page has them all
@@ -37,6 +37,13 @@ def counts_of(summary: dict[str, Any]) -> tuple[list[str], dict[str, dict[str, i
     return summary["classes"] + empty["classes"], summary["domains"] | {
         n: {} for n in empty["sites"]
     }
+
+
+def describe_count(summary: dict[str, Any], site: str, name: str) -> str:
+    """A site's images of a class or with a finding, and how many leave that finding unknown."""
+    count = summary["domains"].get(site, {}).get(name, 0)
+    unknown = summary.get("unknown", {}).get(site, {}).get(name)
+    return f"{count:,} ({unknown:,} unknown)" if unknown else f"{count:,}"
 
 
 def describe_ignored(summary: dict[str, Any]) -> Iterator[str]:
@@ -74,7 +81,7 @@ def data_page(
     facts = [
         Fact("Verdict", headline, detail),
         Fact(
-            "Images",
+            f"{unit_of(summary['task']).title()}s",
             f"{sum(summary['splits'].values()):,}",
             f"in {counted(len(classes), 'class', 'classes')}",
         ),
@@ -82,7 +89,7 @@ def data_page(
         Fact("Skipped", f"{len(summary['skipped']):,}", "unreadable or unlabelled"),
         Fact("Copies", f"{copies:,}", "exact or near"),
     ]
-    counts = [[c, *(f"{site.get(c, 0):,}" for site in domains.values())] for c in classes]
+    counts = [[c, *(describe_count(summary, site, c) for site in domains)] for c in classes]
     sizes = [
         [name, *(f"{w} × {h}" for w, h in site.values())] for name, site in summary["sizes"].items()
     ]

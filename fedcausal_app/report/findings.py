@@ -90,7 +90,7 @@ def causes_section(groups: Analyses, analysis: Mapping[str, Any]) -> Section:
     note = charts.cut_note(_MOST_BARS, len(groups), "groups of images")
     groups = dict(list(groups.items())[:_MOST_BARS])
     for name, group in groups.items():
-        if left_out := omitted_by_class(group).text:
+        if left_out := "counts" in group and omitted_by_class(group).text:
             note += f" For {name}, the figures about features leave out {left_out}."
     section = Section("What the model relies on", note=note.strip())
 

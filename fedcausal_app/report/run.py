@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import islice
 
-from fedcausal_app.common.names import counted, name_key, some_of, spellings
+from fedcausal_app.common.names import counted, name_key, some_of, spellings, unit_of
 from fedcausal_app.diagnostics.predictions import (
     hidden_errors,
 )
@@ -80,11 +80,16 @@ def facts_of(run: FinishedRun, baseline: StoredRun | None) -> list[Fact]:
     if forecast := run.result["forecast"]:
         detail = f"{SCORE_NAMES[forecast['by']]}: {BASIS}"
         facts.append(Fact("Forecast for a new site", describe_range(forecast), detail))
-    facts += weakest_facts([run], run.metric)
-    if privacy := run.result["privacy"]:
-        epsilon = f"ε = {privacy['epsilon']:.3g}"
-        facts.append(Fact("Differential privacy", epsilon, describe_privacy(privacy)))
-    return facts
+    return facts + weakest_facts([run], run.metric) + privacy_facts(run)
+
+
+def privacy_facts(run: FinishedRun) -> list[Fact]:
+    """The run's guarantee, if it has one."""
+    if not (privacy := run.result["privacy"]):
+        return []
+    return [
+        Fact("Differential privacy", f"ε = {privacy['epsilon']:.3g}", describe_privacy(privacy))
+    ]
 
 
 def progress_facts(run: StoredRun, has_failed: bool) -> list[Fact]:
@@ -101,15 +106,15 @@ def progress_facts(run: StoredRun, has_failed: bool) -> list[Fact]:
 
 def weakest_facts(runs: list[FinishedRun], metric: str) -> list[Fact]:
     """The site and the class on which these runs of one method score lowest."""
-    facts = []
+    facts, unit = [], unit_of(runs[0].result["task"])
     if site := weakest_site(runs, metric):
-        detail = f"{site.name}, on {counted(site.images, 'image')}"
+        detail = f"{site.name}, on {counted(site.images, unit)}"
         facts.append(Fact("Weakest site", percent(site.score), detail))
     if hidden := hidden_errors(runs):  # a class that a site hid may be the weakest
         detail = f"Classes too small to show hold {counted(hidden, 'error')}"
         facts.append(Fact("Weakest class", "Withheld", detail))
     elif label := weakest_class(runs):
-        detail = f"{label.name}, over {label.images:,} predictions on its images"
+        detail = f"{label.name}, over {label.images:,} predictions on its {unit}s"
         facts.append(Fact("Weakest class", percent(label.score), detail))
     return facts
 
@@ -125,7 +130,9 @@ def scores_section(run: FinishedRun) -> Section:
     section, tests = Section("Scores"), run.result["tests"]
     if not (rows := scores_of(run.result)):
         return section
-    grid = score_grid([*rows, *scores_alone(run.result)], run.metric, headings=_COLUMNS)
+    grid = score_grid(
+        [*rows, *scores_alone(run.result)], run.metric, headings=_COLUMNS, task=run.result["task"]
+    )
     section.tables.append(TextTable("Every test", grid))
 
     if tests and tests.keys().isdisjoint(run.sites):  # a coloured benchmark

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcausal_app.common.names import counted
+from fedcausal_app.common.names import counted, unit_of
 from fedcausal_app.diagnostics.predictions import omitted_by_class, only_guesses
 from fedcausal_app.evaluation.forecast import describe_range
 from fedcausal_app.evaluation.runs import FinishedRun
@@ -26,7 +26,8 @@ def verdict_of(run: FinishedRun) -> Verdict:
         is_new_site = name in run.sites and name in run.unseen
         where = f"At {name}, which took no part" if is_new_site else f"In the test {name}"
         group = run.analysis["tests"].get(name)
-    sentences = list(describe_errors(where, group, run.result["classes"])) if group else []
+    unit = unit_of(run.result["task"])
+    sentences = list(describe_errors(where, group, run.result["classes"], unit)) if group else []
     if name and len(run.headline_tests) > 1:
         sentences.append(f"That is the weakest of {len(run.headline_tests)} tests.")
     if name in run.unseen:
@@ -41,6 +42,9 @@ def verdict_of(run: FinishedRun) -> Verdict:
     if not run.unseen:
         why = "Score it on labelled images of a new site:"
         return Verdict(sentences, why, "fedcausal evaluate RUN IMAGES")
+    if unit == "case":
+        why = "Before a new site uses the model, calibrate it to 30 of that site's labelled cases:"
+        return Verdict(sentences, why, "fedcausal calibrate RUN CASES --out site-model")
     return Verdict(
         sentences,
         "Before a new site uses the model, label 30 of its images and calibrate to them:",
@@ -58,18 +62,20 @@ def verdict_of_unfinished(has_failed: bool) -> Verdict:
     )
 
 
-def describe_errors(where: str, group: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
+def describe_errors(
+    where: str, group: Mapping[str, Any], classes: Sequence[str], unit: str
+) -> Iterator[str]:
     """How many images the model got wrong, and of which classes. `group` is their analysis."""
     omission = omitted_by_class(group)
     right = omission.images - omission.errors
-    yield f"{where}, the model got {right:,} of {counted(omission.images, 'image')} right."
+    yield f"{where}, the model got {right:,} of {counted(omission.images, unit)} right."
     if only_guesses(group):
         yield "That is no better than guessing."
     by_class = zip(classes, group["counts"], group["hits"], strict=True)
     missed = sorted((hits / n, name, n - hits, n) for name, n, hits in by_class if hits < n)
     for _, name, errors, count in missed[:_MOST_CLASSES]:
         verb = "was" if errors == 1 else "were"
-        yield f"{errors:,} of {counted(count, 'image')} labelled {name} {verb} missed."
+        yield f"{errors:,} of {counted(count, unit)} labelled {name} {verb} missed."
     if hidden := omission.errors - omission.shown_errors:
         yield f"Classes too small to show hold {counted(hidden, 'error')}."
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedcausal_app.common.arrays import Arrays
-from fedcausal_app.evaluation.metrics import COUNTS, RECALL
+from fedcausal_app.evaluation.metrics import AUC_OF, COUNTS, RECALL
+from fedcausal_app.evaluation.multi_label import RANKINGS
 
 K = TypeVar("K")
 ArrayLayout = frozenset[tuple[str, str, tuple[int, ...]]]
@@ -54,8 +55,8 @@ def fault_in_scores(scores: Mapping[str, Any] | None, is_test: bool = False) -> 
     """A score that is missing or impossible. All but the loss and the counts are fractions."""
     if scores is None:
         return "its scores are missing"
-    # A test of one class has no AUC, and a source no recall of a class that it lacks.
-    optional = "auc" if is_test else RECALL
+    # A test of one class has no ranking, and a source no score of a class that it lacks.
+    optional = RANKINGS if is_test else (RECALL, AUC_OF)
     scores = {k: v for k, v in scores.items() if not (v is None and k.startswith(optional))}
     if fault := fault_in_metrics(scores):
         return fault

@@ -31,6 +31,7 @@ class Origin:
     sites: dict[str, SiteInfo] | None = None
     encoder_sha256: str | None = None
     class_counts: list[int] | None = None
+    examples: int | None = None  # that train
     reasons: list[str] = field(default_factory=list)  # of its plan
     declined: dict[str, str] = field(default_factory=dict)  # site: why
     given: dict[str, Any] = field(default_factory=dict)  # the settings that it was asked for
@@ -62,29 +63,35 @@ class Federation:
         self.declined = origin.declined if known else dict(self._registry.declined)
         self._registry.declined = dict(self.declined)
         self._check_roles()
+        self.task, self.features = self._kind_of_data()
+        self.is_multi_label = self.task.startswith("multi-label")
         # Sources alone fix the classes: nothing of a target may shape the model.
         named = spellings(name for site in self.sources for name in self.sites[site].classes)
         self.classes = list(named.values())
         if alone := plan.settings.alone:  # it keeps the classes of all, so that tests compare
             self.sources = [self._find_source(alone)]
         trained = {name: self.sites[name].counts.get("train", {}) for name in self.sources}
-        self.examples = {name: sum(counts.values()) for name, counts in trained.items()}
+        self.examples = {
+            name: self.sites[name].examples or sum(counts.values())
+            for name, counts in trained.items()
+        }
         counts: Counter[str] = Counter()
         for site in self.sources:
             counts.update({name_key(k): n for k, n in trained[site].items()})
         self.class_counts = [counts[key] for key in named]
         if not self.policy.reveals(SiteInfo, "counts"):
             self.examples, self.class_counts = dict.fromkeys(self.sources, 1), [1] * len(named)
+        self.total_examples = sum(self.examples.values())
         self._check_classes()
         self._is_new = not known
         if self._is_new:
             self._check_quorum()
             self._check_start()
 
-    def adopt_pooled(self, class_counts: list[int]) -> None:
+    def adopt_pooled(self, class_counts: list[int], examples: int) -> None:
         """Take the counts of a secure sum. Each source is then thought to have their mean."""
-        self.class_counts, mean = class_counts, round(sum(class_counts) / len(self.sources))
-        self.examples = dict.fromkeys(self.sources, max(mean, 1))
+        self.class_counts, self.total_examples = class_counts, examples
+        self.examples = dict.fromkeys(self.sources, max(round(examples / len(self.sources)), 1))
         if self._is_new:
             self._check_class_counts()
 
@@ -98,6 +105,7 @@ class Federation:
             sites,
             pin,
             self.class_counts,
+            self.total_examples,
             list(self.plan.reasons),
             self.declined,
             image_tower_only=self.plan.image_tower_only,
@@ -130,6 +138,19 @@ class Federation:
         """A site's classes that no source has."""
         known = set(map(name_key, self.classes))
         return sorted(name for name in self.sites[site].classes if name_key(name) not in known)
+
+    def _kind_of_data(self) -> tuple[str, str]:
+        """The sites' task, and the encoder of their feature files, on which all must agree."""
+        kinds = {(site.task, site.features): name for name, site in self.sites.items()}
+        if len(kinds) > 1:
+            each = "; ".join(
+                f"{name!r} has {features or task}" for (task, features), name in kinds.items()
+            )
+            raise InputError(
+                f"The sites' data is of different kinds: {each}. Give all the same 'finding', "
+                "'layout' or 'columns.case', and features of one encoder."
+            )
+        return next(iter(kinds))
 
     def _find_source(self, wanted: str) -> str:
         for name in self.sources:
@@ -183,7 +204,7 @@ class Federation:
     def _check_start(self) -> None:
         """Refuse what would give a wrong model or a wrong test. A run that has begun goes on."""
         settings = self.plan.settings
-        for name in self.targets:
+        for name in () if self.is_multi_label else self.targets:  # its other findings are unused
             if fault := unknown_labels(repr(name), self.sites[name].classes, self.classes):
                 raise self._untrained(self.unknown_classes(name)) if self.is_deployed else fault
         if absent := spellings(settings.classes).keys() - spellings(self.classes).keys():
@@ -216,6 +237,8 @@ class Federation:
     def _check_classes(self) -> None:
         if idle := [name for name, count in self.examples.items() if not count]:
             raise InputError(f"{some_of(idle)} would train, but reported no training image.")
+        if len(self.classes) < 2 and self.is_multi_label:
+            raise InputError("The sources record only one finding. Name it alone in 'finding'.")
         if len(self.classes) < 2:
             raise InputError(
                 f"The source domains have only the class {', '.join(self.classes)!r}. "

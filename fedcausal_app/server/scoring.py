@@ -24,9 +24,10 @@ def score_at_targets(
     scores, sums = {}, {}
     exchange.mixed_up |= {site: reply.mixed_up for site, reply in received.good.items()}
     for site, reply in received.good.items():
+        details = reply.model_dump(mode="json", include={"details"})["details"]
         for number, name in enumerate(reply.tests):
             if name == site or not is_deployed:  # a real site speaks only for itself
-                scores[name] = reply.tests[name]
+                scores[name] = details.get(name, {}) | reply.tests[name]
                 sums[name] = select(reply.prediction_sums | reply.feature_sums, str(number))
     return scores, sums
 

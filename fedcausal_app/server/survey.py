@@ -28,6 +28,7 @@ from fedcausal_app.server.warm_start import WarmStart
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.families import ASPECTS
 from fedcausal_app.settings.schema import AT_SITES, OWN
+from fedcausal_app.tasks import task_of
 
 
 def plan_run(
@@ -54,21 +55,20 @@ def plan_run(
                 "A source has left since the run's first sums, and the next would show its part "
                 "as their difference. Ask it to take part again."
             )
-        survey = replace(survey, sources=len(federation.sources))
+        task, features = federation.task, federation.features
+        survey = replace(survey, sources=len(federation.sources), task=task, features=features)
         if plan.settings.secure_aggregation and survey.sources == 1:
             if asked.secure_aggregation:
                 raise InputError(
                     "Secure aggregation hides a site among others, so two or more must train in "
                     "each round. Add sites, or unset 'secure-aggregation'."
                 )
-        else:
-            count_classes(grid, federation, origin.class_counts)
+        elif plan.fits(task, features):  # until it does, the sites can answer nothing
+            count_classes(grid, federation, origin)
             survey = _completed(survey, grid, federation, start)
             if plan.settings.secure_aggregation:
-                summed, origin = (
-                    federation.sources,
-                    replace(origin, class_counts=federation.class_counts),
-                )
+                summed, counts = federation.sources, federation.class_counts
+                origin = replace(origin, class_counts=counts, examples=federation.total_examples)
         planned = plan if origin.sites else make_plan(asked, survey)
         if planned.to_json() == plan.to_json():
             federation.plan = replace(called, reasons=planned.reasons)
@@ -109,7 +109,7 @@ def _completed(
         survey = replace(survey, encoder=plan.settings.backbone)
     if plan.encoder and plan.is_draft and tuning_is_open(plan.settings):
         devices = frozenset(sites[name].device.partition(":")[0] for name in federation.sources)
-        images, flops = sum(federation.class_counts), plan.encoder.flops
+        images, flops = federation.total_examples, plan.encoder.flops
         survey = replace(survey, training_images=images, devices=devices, encoder_flops=flops)
     if plan.vets_interventions:
         emit({"event": "status", "text": "Vetting the interventions"})
@@ -124,11 +124,11 @@ def _vet_interventions(grid: Grid, federation: Federation) -> dict[str, float]:
         len(federation.classes),
     )
     assert encoder
-    sums = _total(
-        grid, federation, SurveyRequest(), closed_form.moment_shapes(encoder.widths[:1], classes)
-    )
+    task = task_of(settings)
+    shapes = closed_form.shapes_of_task(encoder.widths[:1], task.problem_sizes(classes))
+    sums = _total(grid, federation, SurveyRequest(), shapes)
     with using_threads(settings.threads):  # their number changes how sums round
-        head = closed_form.solve(sums).numpy()
+        head = closed_form.solve_task(task, sums).numpy()
     most = images_to_probe(len(federation.sources))
 
     def probe(families: Sequence[str], strength: float) -> Arrays:
@@ -140,13 +140,16 @@ def _vet_interventions(grid: Grid, federation: Federation) -> dict[str, float]:
     return surviving_strengths([name for name in ASPECTS if not settings.preserves(name)], probe)
 
 
-def count_classes(grid: Grid, federation: Federation, known: list[int] | None = None) -> None:
+def count_classes(grid: Grid, federation: Federation, origin: Origin) -> None:
     """Where the roll call withheld the sources' class counts, take their secure sum."""
     policy = federation.policy
     if not policy.reveals(SiteInfo, "counts") and policy.allows(ClassCounts):
-        shapes: Shapes = {"counts": (len(federation.classes),)}
-        counts = known or _total(grid, federation, CountRequest(), shapes)["counts"]
-        federation.adopt_pooled([round(count) for count in counts])
+        counts, examples = origin.class_counts, origin.examples
+        if not counts:
+            shapes: Shapes = {"counts": (len(federation.classes),), "examples": ()}
+            sums = _total(grid, federation, CountRequest(), shapes)
+            counts, examples = [round(n) for n in sums["counts"]], round(float(sums["examples"]))
+        federation.adopt_pooled(counts, examples or sum(counts))
 
 
 def _total(

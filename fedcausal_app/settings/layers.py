@@ -71,6 +71,7 @@ def reading_settings(flags: Mapping[str, Any]) -> Settings:
     valid += [
         "fit",
         "window",
+        "microns-per-pixel",
         "precision",
         "max-unreadable",
         "duplicates",

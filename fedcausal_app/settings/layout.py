@@ -9,6 +9,7 @@ _LEVELS = {
     **dict.fromkeys(("group", "patient"), "group"),
     **dict.fromkeys((ANY, "-", "_", "any", "ignore"), ANY),
     "split": "split",
+    "case": "case",
 }
 
 
@@ -19,10 +20,10 @@ def checked_layout(text: str) -> str:
         words.pop()
     if strays := [word for word in words if word not in _LEVELS]:
         raise ValueError(
-            f"{strays[0]!r} is no level. Join site, class, split, group and * (any name) with /"
+            f"{strays[0]!r} is no level. Join site, class, split, group, case and * (any) with /"
         )
     levels = [_LEVELS[word] for word in words]
     named = [level for level in levels if level != ANY]
-    if "class" not in named or len(set(named)) < len(named):
+    if not {"class", "case"} & {*named} or len(set(named)) < len(named):
         raise ValueError("it needs the level 'class', and each level once, as in site/class/group")
     return "/".join(levels).rstrip(f"/{ANY}")

@@ -163,6 +163,7 @@ Device = Annotated[str, AfterValidator(_known_device)]
 FitChoice = Literal["auto", "crop", "squeeze", "pad"]
 WindowChoice = Annotated[str, BeforeValidator(_joined), AfterValidator(_checked_window)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+TaskName = Literal["single-label", "multi-label", "cases", "multi-label-cases"]
 
 LOCAL_ENGINES = ("ray", "inline")
 # Kinds of run to measure a federation against. Each trains with `base-method`.
@@ -210,6 +211,14 @@ class Columns(Options):
     site: str | None = Field(None, description="The column with the hospital, or `none`.")
     split: str | None = Field(None, description="The column with train, val and test, or `none`.")
     group: str | None = Field(None, description="The column with the patient, or `none`.")
+    case: str | None = Field(None, description="The column with the case, or DICOM's `series`.")
+
+
+def task_name(is_multi_label: bool, has_cases: bool) -> TaskName:
+    """The value of `task` for such data."""
+    if has_cases:
+        return "multi-label-cases" if is_multi_label else "cases"
+    return "multi-label" if is_multi_label else "single-label"
 
 
 class Listing(Options):
@@ -230,12 +239,32 @@ class Listing(Options):
         None,
         description="A regex whose first group in a path is the patient; `given`; or `none`.",
     )
-    finding: str | None = Field(
-        None, description="Of many findings, the one to tell from all the rest."
+    finding: Annotated[str | None, BeforeValidator(_joined)] = Field(
+        None, description="One finding, to tell from the rest; or several, or `all`."
     )
     uncertain: Literal["skip", "positive", "negative"] = Field(
         "skip", description="What -1 means in the column of `finding`."
     )
+    task: Literal["auto", TaskName] = Field("auto", description="`auto`: as the data is laid out.")
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether an example has a yes or a no for each of several findings."""
+        if self.task != "auto":
+            return self.task.startswith("multi-label")
+        return (self.finding or "").lower() == "all" or len(split_commas(self.finding or "")) > 1
+
+    @property
+    def has_cases(self) -> bool:
+        """Whether an example is a case of several images. Under `auto`, files may yet say so."""
+        if self.task != "auto":
+            return self.task.endswith("cases")
+        return (self.columns.case or "none").lower() != "none" or "case" in (self.layout or "")
+
+    @property
+    def task_name(self) -> TaskName:
+        """`task`, or what the other settings imply."""
+        return task_name(self.is_multi_label, self.has_cases)
 
     @property
     def has_groups(self) -> bool:
@@ -336,6 +365,9 @@ class DataSettings(Listing, CommonSettings):
     window: WindowChoice = Field(
         "auto",
         description="LOW,HIGH of deep images. `auto`: the sources'. `each`: each site's own.",
+    )
+    microns_per_pixel: float = Field(
+        0.5, ge=0, le=100, description="Of a slide's tiles. 0: the slide's own pixels."
     )
     max_unreadable: float = Field(
         0.2, ge=0, le=1, description="Stop if more than this share of a domain cannot be read."

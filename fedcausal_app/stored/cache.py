@@ -17,6 +17,7 @@ _HASH = "[0-9a-f]" * 32 + "*"
 _TRIMMED = {
     "images": (f"{_HASH}.npy", f"{_HASH}.json", f"{_HASH}.draft", f".{_HASH}.partial"),
     "features": (f"{_HASH}/{_HASH}.safetensors", f"{_HASH}/.{_HASH}.partial"),
+    "cases": (f"{_HASH}.f32", f"{_HASH}.json"),
     "encoders": (f"{_HASH}.json",),
 }
 # A stored run may need these, and nothing can make them again.

@@ -56,6 +56,8 @@ def run_settings(content: Content, version: int) -> Content:
     settings = _AS_IT_GROUPED | _without_removed_keys(content)
     if settings.get("window", "auto") == "auto":
         settings["window"] = "each"
+    if "," in (finding := str(settings.get("finding"))) or finding.lower() == "all":
+        settings["task"] = "single-label"  # it was one finding's name
     if _is_of_0_1(content):
         settings = {"select-by": "accuracy", "balance": "none"} | settings
         settings["near-duplicates"] = False
@@ -163,6 +165,7 @@ def run_result(result: Content) -> Content:
     """A `result.json` with the keys that it lacks, as they were for the release that wrote it."""
     sites = result["sites"]
     lacking: Content = {
+        "task": "single-label",
         "tune": "head" if result["frozen"] else "all",
         "interventions": [],
         "average_views": 0,
@@ -188,6 +191,9 @@ def run_analysis(analysis: Content, tests: Mapping[str, Any]) -> Content:
 
     `tests` are those of the run's result. In release 0.1, only they count what a site hid.
     """
+    groups = filter(None, [analysis["validation"], *analysis["tests"].values()])
+    if any("sides" in group for group in groups):  # of findings, which no earlier release had
+        return analysis
     migrated: Content = analysis | {"tests": {}}
     for name, group in analysis["tests"].items():
         count, accuracy = tests[name]["count"], tests[name]["accuracy"]

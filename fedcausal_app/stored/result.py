@@ -56,6 +56,7 @@ class RunResult(KeptModel):
     format: NotRequired[int]  # added when it is written
     method: str
     data: str
+    task: str  # as the setting names it
     backbone: str
     frozen: bool  # whether only a head trained
     tune: str  # what trained: `head`, `lora`, `last-blocks` or `all`

@@ -11,10 +11,11 @@ from scipy.stats import beta, binomtest
 from sklearn.linear_model import LogisticRegression
 
 from fedcausal_app import InputError
+from fedcausal_app.datasets.types import UNKNOWN
 from fedcausal_app.evaluation.intervals import class_rates, proportion
 from fedcausal_app.inference.drift import energy_test
 from fedcausal_app.inference.goals import Goals, conformal_limit, sensitive_threshold
-from fedcausal_app.inference.labelled_images import NO_LABEL, LabelledOutputs
+from fedcausal_app.inference.labelled_images import LabelledOutputs
 from fedcausal_app.inference.recalibration import assign_roles, corrected, fit_site
 from fedcausal_app.inference.score_fit import _regress, fit_scores
 
@@ -32,7 +33,7 @@ def site(count, seed, bias=(3, 0, 0), in_scores=1.5, in_features=0.0):
 
 
 def with_labels(images, count):
-    return replace(images, labels=np.where(np.arange(len(images)) < count, images.labels, NO_LABEL))
+    return replace(images, labels=np.where(np.arange(len(images)) < count, images.labels, UNKNOWN))
 
 
 @pytest.mark.parametrize(("count", "coverage"), [(50, 0.9), (99, 0.9), (41, 0.8), (200, 0.95)])
@@ -80,10 +81,10 @@ def test_no_patient_both_fits_and_sets_a_limit():
 
 
 def test_a_held_out_patients_unlabelled_images_fit_nothing():
-    labels, units = np.where(np.arange(120) % 2, NO_LABEL, np.arange(120) % 3), np.arange(120) // 2
+    labels, units = np.where(np.arange(120) % 2, UNKNOWN, np.arange(120) % 3), np.arange(120) // 2
     roles = assign_roles(labels, units, Goals(coverage=0.9), None)
-    assert NO_LABEL in labels[roles.fit]
-    assert NO_LABEL not in labels[roles.sets]
+    assert UNKNOWN in labels[roles.fit]
+    assert UNKNOWN not in labels[roles.sets]
     assert not {*units[roles.fit]} & {*units[roles.sets]}
 
 

@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedcausal_app.common.events import Job
-from fedcausal_app.common.names import counted, name_key, set_flag, spellings, with_example
+from fedcausal_app.common.names import counted, name_key, set_flag, some_of, with_example
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale, Window, choose_scale, measure_scale, spell_window
 from fedcausal_app.datasets.groups import join_by_group, with_dicom_groups
+from fedcausal_app.datasets.images.case_images import CaseImages
 from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
 from fedcausal_app.datasets.images.picture import LOCALIZER, Remark, Remarks
 from fedcausal_app.datasets.images.reader import (
@@ -29,7 +31,15 @@ from fedcausal_app.datasets.images.reader import (
 )
 from fedcausal_app.datasets.images.resize import to_pixels
 from fedcausal_app.datasets.listing.snapshot import check_contents
-from fedcausal_app.datasets.records import IGNORE, ImageSource, Record, describe
+from fedcausal_app.datasets.records import (
+    IGNORE,
+    Case,
+    ImageSource,
+    Record,
+    classes_of,
+    describe,
+    number_labels,
+)
 from fedcausal_app.datasets.types import Indices, Pixels, Split
 from fedcausal_app.errors import DataError
 from fedcausal_app.settings.schema import DataSettings
@@ -187,6 +197,15 @@ class DecodedDomain:
     notes: list[str]
     faults: list[DataError]  # that stop a new run
 
+    @cached_property
+    def features(self) -> str:
+        """The backbone's name, if its cases are files of features."""
+        cases = () if self.images.cases is None else self.images.cases
+        if len(names := {case.encoder() for case in cases}) > 1:
+            kinds = some_of(name or "images" for name in names)
+            raise DataError(f"The cases are of several kinds: {kinds}. Keep one.")
+        return min(names, default="")
+
 
 def decode_domain(
     domain: str,
@@ -213,15 +232,20 @@ def decode_domain(
         readable, on_groups, doubts = with_dicom_groups(readable, ids)
         notes, warnings = notes + on_groups, warnings + doubts
     pictures = np.array(cached.pictures, dtype=np.bytes_)[rows]
-    classes = spellings(record.label for record in readable)
-    number = {key: index for index, key in enumerate(classes)}
-    labels = np.array([number[name_key(record.label)] for record in readable], np.int64)
+    classes, is_multi_label = classes_of(readable), any(record.findings for record in records)
+    labels = number_labels(readable, list(classes.values()), is_multi_label)
+    cases = [
+        CaseImages(record.image, reader, cached.scale, cached.contents[row])
+        for row, record in zip(rows.tolist(), readable, strict=True)
+        if isinstance(record.image, Case)
+    ]
     images = Split(cached.store, rows, labels, units=_units(readable, pictures))
+    images = replace(images, cases=np.array(cases, object) if cases else None)
     skipped, ignored, faults = dict[str, str](), dict[str, str](), {}
     for row, reason in cached.unreadable.items():
         name, label = describe(records[row], row), records[row].label
         (ignored if reason == LOCALIZER else skipped)[name] = reason
-        if name_key(label) not in classes:
+        if name_key(label) not in classes and not is_multi_label:
             faults[label] = lost_class(repr(domain), label, f"{name} ({reason})")
     if ignored:
         notes.append(f"Passed over at {domain!r}: {counted(len(ignored), 'localizer')}.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcausal_app.common.names import counted, name_key, set_flag, some_of, spellings
-from fedcausal_app.datasets.records import IGNORE, Record
+from fedcausal_app.datasets.records import IGNORE, Record, classes_of
 from fedcausal_app.errors import DataError, nearest
 
 _MOST_FLAGS = 3
@@ -49,6 +49,21 @@ def class_faults(
     for name, records in ({**sources, **targets} if agreed else targets).items():
         if fault := unknown_labels(repr(name), (r.label for r in records), classes):
             yield fault
+
+
+def finding_faults(sources: ByDomain) -> Iterator[DataError]:
+    """An error for each finding that the sources never have, or never lack."""
+    records = list(chain(*sources.values()))
+    answers = {(name_key(name), answer) for record in records for name, answer in record.findings}
+    for key, name in classes_of(records).items():
+        leave_out = f"or leave it out with {set_flag(f'labels.{name}', IGNORE)}"
+        if (key, True) not in answers:
+            yield DataError(f"No source has an image with {name!r}. Add some, {leave_out}.")
+        elif (key, False) not in answers:
+            yield DataError(
+                f"No source has an image without {name!r}, and a blank cell means unknown. Write 0 "
+                f"where it is absent, {leave_out}."
+            )
 
 
 def _sources_that_differ(sources: ByDomain, classes: Sequence[str]) -> Iterator[DataError]:

@@ -1,13 +1,14 @@
 """Which images are copies of one picture, and which test images leak from the sources."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from fedcausal_app.common.names import counted, with_example
 from fedcausal_app.datasets.cache.images import DecodedDomain
-from fedcausal_app.datasets.groups import Groups, join_by_group
+from fedcausal_app.datasets.groups import Groups, components, join_by_group
 from fedcausal_app.datasets.images.near_duplicates import number_near_copies
 from fedcausal_app.datasets.records import describe
 from fedcausal_app.datasets.types import Indices, Split
@@ -28,7 +29,25 @@ def number_copies(domains: Domains, settings: DataSettings) -> dict[str, Indices
         rows = np.concatenate([domain.images.rows for domain in domains.values()])
         stores = [domain.cached.table["look"] for domain in domains.values()]
         numbers = number_near_copies(stores, owners[firsts], rows[firsts])[numbers]
+    if any(domain.images.cases is not None for domain in domains.values()):
+        cases = [case for d in domains.values() for case in cast(Any, d.images.cases)]
+        numbers = _number_like_cases([set(case.content.split()) for case in cases])
     return _by_domain(numbers, domains)
+
+
+def _number_like_cases(files: Sequence[set[str]]) -> Indices:
+    """Two cases are copies if over half of one's files are in the other.
+
+    Fewer must not tie them, since unrelated cases can have the same blank slice.
+    """
+    from scipy.sparse import csr_array
+
+    sizes = np.array([len(hashes) for hashes in files])
+    columns = np.unique([one for hashes in files for one in hashes], return_inverse=True)[1]
+    holds = csr_array((np.ones(len(columns)), (np.repeat(range(len(files)), sizes), columns)))
+    shared = (holds @ holds.T).tocoo()
+    is_copy = 2 * shared.data > sizes[shared.row]
+    return components(len(files), shared.row[is_copy], shared.col[is_copy])
 
 
 def number_units(

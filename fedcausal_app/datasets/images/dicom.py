@@ -2,6 +2,11 @@
 
 import io
 import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import imagecodecs
@@ -20,6 +25,7 @@ from fedcausal_app.datasets.images.picture import (
     LOCALIZER,
     DecodingError,
     Deep,
+    Part,
     Picture,
     Remark,
     check_size,
@@ -39,25 +45,51 @@ logging.getLogger("pydicom").setLevel(logging.CRITICAL)  # it quotes the tags th
 
 def decode_dicom(raw: bytes) -> Picture:
     """The middle frame, as a viewer would show it. A loop or a volume often starts blank."""
+    frames = dicom_frames(raw)
+    picture = frames[(len(frames) - 1) // 2].load()
+    return picture._replace(remarks=(Remark.FRAMES,)) if len(frames) > 1 else picture
+
+
+def dicom_frames(raw: bytes) -> list[Part]:
+    """Each frame of a file."""
+    with _without_tags_in_errors():
+        file = pydicom.dcmread(io.BytesIO(raw), force=True)
+        if not any(tag in file for tag in _PIXEL_TAGS):
+            raise DecodingError("a DICOM file that holds no image, or is cut short")
+        if _LOCALIZERS & {str(word).upper() for word in np.ravel(file.get("ImageType"))}:
+            raise DecodingError(LOCALIZER)
+        check_size(file.Columns, file.Rows)
+        if "TransferSyntaxUID" not in file.file_meta:  # old scanners write no header
+            file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+        if not 0 < (count := int(file.get("NumberOfFrames") or 1)) <= len(raw):
+            raise ValueError("impossible number of frames")
+    names = (f"frame {number + 1}" if count > 1 else "" for number in range(count))
+    return [Part(name, partial(_decode, file, number)) for number, name in enumerate(names)]
+
+
+def series_of(path: Path) -> str:
+    """A hash of the series of a file with one frame. Empty for several frames, or for no id."""
+    with suppress(DecodingError), _without_tags_in_errors():
+        file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        if int(file.get("NumberOfFrames") or 1) == 1:
+            return hash_of_id(str(file.get("SeriesInstanceUID") or ""))
+    return ""
+
+
+@contextmanager
+def _without_tags_in_errors() -> Iterator[None]:
     try:
-        return _decode(pydicom.dcmread(io.BytesIO(raw), force=True))
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except (DecodingError, MemoryError):
         raise
     except Exception:  # pydicom raises many kinds, and their texts can hold a tag's value
         raise DecodingError("a DICOM file that is damaged, or holds a video") from None
 
 
-def _decode(file: Dataset) -> Picture:
-    if not any(tag in file for tag in _PIXEL_TAGS):
-        raise DecodingError("a DICOM file that holds no image, or is cut short")
-    if _LOCALIZERS & {str(word).upper() for word in np.ravel(file.get("ImageType"))}:
-        raise DecodingError(LOCALIZER)
-    check_size(file.Columns, file.Rows)
-    if "TransferSyntaxUID" not in file.file_meta:  # old scanners write no header
-        file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
-    frames = int(file.get("NumberOfFrames") or 1)
-    middle = (frames - 1) // 2
-    values = pixel_array(file, index=middle)
+@_without_tags_in_errors()
+def _decode(file: Dataset, frame: int) -> Picture:
+    values = pixel_array(file, index=frame)
     image: Image.Image | Deep
     if file.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, file)[..., :3]
@@ -66,11 +98,11 @@ def _decode(file: Dataset) -> Picture:
     elif values.ndim == 3:
         image = Image.fromarray(values) if values.dtype == np.uint8 else Deep(values)
     else:
-        _lift_frame_tags(file, middle)
+        _lift_frame_tags(file, frame)
         image = _grey(values, file)
     ids = tuple(hash_of_id(str(file.get(tag) or "")) for tag in _ID_TAGS)
     is_reversed = values.ndim == 2 and greyscale.is_reversed(file)
-    return Picture(image, (Remark.FRAMES,) if frames > 1 else (), ids, is_reversed)
+    return Picture(image, (), ids, is_reversed)
 
 
 def _palette(index_type: np.dtype[Any], file: Dataset) -> NDArray[Any]:

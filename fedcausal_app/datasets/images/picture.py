@@ -1,11 +1,12 @@
 """What a decoder finds in a file: an 8-bit or a deep image, and what is lost of it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from importlib import import_module
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image
 from fedcausal_app.common.names import with_example
 from fedcausal_app.common.preprocessing import LONGEST_CROPPED, Preprocessing
 from fedcausal_app.common.windows import Window
+from fedcausal_app.errors import InputError
 
 MOST_PIXELS = 175_000_000
 LOCALIZER = "a localizer, which only plans a scan"
@@ -99,11 +101,11 @@ class Remark(StrEnum):
 
     PAGES = (
         "have further pages, and only the first is read. If the pages are channels, save them as "
-        "the colours of one page."
+        "the colours of one page. If they are slices, set task=cases."
     )
     FRAMES = (
         "have several frames, and only the middle one is read. Export the frames that you want as "
-        "images."
+        "images, or set task=cases to read them all."
     )
     BANDS = (
         "have a further band that is no transparency (alpha), such as infrared. It is left out, "
@@ -128,10 +130,31 @@ class Picture(NamedTuple):
     remarks: tuple[Remark, ...] = ()
     ids: tuple[str, ...] = ()  # hashes of a DICOM file's patient, study and series, or blanks
     is_reversed: bool = False  # a DICOM file's presentation shape swaps its black and white
+    digest: str = ""  # of a whole case, if this picture stands for one
+
+
+class Part(NamedTuple):
+    """One of the images in a file, not yet decoded."""
+
+    name: str  # within the file, such as "slice 12". Empty for its only image
+    load: Callable[[], Picture]
+    cell: tuple[int, int] | None = None  # a tile's column and row in its slide
+    thumbnail: Callable[[], Image.Image] | None = None  # where that is quicker than `load`
 
 
 class DecodingError(Exception):
     """A file holds no picture that we can read. The text quotes nothing from the file."""
+
+
+def needs_extra(module: str) -> Any:
+    """Import a library that reads volumes, slides or feature files."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError:
+        raise InputError(
+            "Volumes, slides and feature files need more packages. "
+            "Run: pip install nibabel openslide-python openslide-bin h5py"
+        ) from None
 
 
 def check_size(width: int, height: int) -> None:

@@ -2,8 +2,10 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self, cast
 
@@ -15,16 +17,20 @@ from fedcausal_app.datasets.images.corruptions import corrupt
 from fedcausal_app.datasets.images.formats import DICOM_SUFFIXES, decode, from_pillow
 from fedcausal_app.datasets.images.picture import (
     CT_WINDOW,
+    LOCALIZER,
     TOO_LARGE,
     DecodingError,
     Deep,
+    Part,
     Picture,
     Remark,
 )
 from fedcausal_app.datasets.images.resize import is_long
-from fedcausal_app.datasets.records import Collage, Corrupted, ImageSource
+from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES, parts_of
+from fedcausal_app.datasets.records import Case, Collage, Corrupted, ImageSource
 from fedcausal_app.errors import InputError, one_line
 from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.stored.files import file_sha256_once, json_sha256
 
 MOST_BYTES = 2**31  # of a file
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff"}
@@ -66,6 +72,7 @@ class Reader:
     measures: bool = True  # the images' own shared scale. If not, each is read by itself
     refuses_other_scales: bool = True  # an image that the known scales would ruin
     ct_window: Window | None = CT_WINDOW  # if not, a CT slice is read as other deep images are
+    microns_per_pixel: float = 0.5  # of a slide's tiles
     # Only stored models change these, to read new images as their training images were read.
     follows_presentation_shape: bool = True
     per_image_window: bool = False  # each deep image has its own window, by its depth
@@ -75,7 +82,9 @@ class Reader:
     def of(cls, settings: DataSettings) -> Self:
         """The reader that these settings ask for."""
         return cls(
-            settings.fixed_window, ct_window=None if settings.window == "each" else CT_WINDOW
+            settings.fixed_window,
+            ct_window=None if settings.window == "each" else CT_WINDOW,
+            microns_per_pixel=settings.microns_per_pixel,
         )
 
     @property
@@ -100,6 +109,8 @@ class Reader:
             path, picture = Path("image"), from_pillow(source, self.eight_bit_colour)
         elif isinstance(source, Path):
             path, picture = source, self._load_file(source, read)
+        elif isinstance(source, Case):
+            path, picture = Path(source.name), self._load_case(source)
         else:
             return Picture(Image.fromarray(source).convert("RGB"))
         if self.refuses_other_scales and (scale := self._known_scale(picture)):
@@ -158,23 +169,73 @@ class Reader:
         """One image on its own, in RGB. If it is deep, it takes `window` or that of its depth."""
         return self.render(self.load(source, read), None)[0]
 
-    def _load_file(self, path: Path, read: ReadBytes) -> Picture:
-        suffix = path.suffix.lower()
+    def _load_file(self, path: Path, read: ReadBytes = read_file) -> Picture:
+        with decoding(path), warnings.catch_warnings(action="ignore"):
+            return decode(read(path), path.suffix.lower(), self.eight_bit_colour)
+
+    def parts(self, case: Case) -> Iterator[Part]:
+        """A case's images, each named by its file and its place in that. One file is open."""
+        for path in case.files:
+            yield from self._parts_of(path)
+
+    def _parts_of(self, path: Path) -> list[Part]:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return decode(read(path), suffix, self.eight_bit_colour)
-        except (UnreadableImageError, MemoryError):  # a lack of memory is no fault of the file
+            with decoding(path), warnings.catch_warnings(action="ignore"):
+                parts = parts_of(path, read_file, self.microns_per_pixel)
+        except UnreadableImageError as error:
+            if error.reason == LOCALIZER:
+                return []
             raise
-        except DecodingError as error:
-            raise UnreadableImageError(path, str(error)) from None
-        except Image.DecompressionBombError:
-            raise UnreadableImageError(path, TOO_LARGE) from None
-        except UnidentifiedImageError:
-            is_foreign = suffix in FOREIGN_SUFFIXES
-            reason = "convert it to PNG or TIFF" if is_foreign else "not in a known image format"
-            raise UnreadableImageError(path, reason) from None
-        except Exception as error:  # decoders raise nearly anything on a damaged file
-            raise UnreadableImageError(path, one_line(error)) from error
+        return [
+            part._replace(name=f"{path.name} {part.name}".strip(), load=partial(_load, path, part))
+            for part in parts
+        ] or [Part(path.name, partial(self._load_file, path))]
+
+    def _load_case(self, case: Case) -> Picture:
+        """One picture to stand for the case. Each file must be readable, as any may decide."""
+        middle = None
+        for number, path in enumerate(case.files):
+            try:
+                if parts := self._parts_of(path):
+                    picture = parts[(len(parts) - 1) // 2].load()
+                    middle = picture if 2 * number < len(case.files) else middle or picture
+            except UnreadableImageError as error:
+                if len(case.files) == 1:
+                    raise
+                raise UnreadableImageError(
+                    Path(case.name), f"a file of it: {error.reason}"
+                ) from None
+        if not middle:
+            raise UnreadableImageError(Path(case.name), LOCALIZER)
+        digest = hashlib.sha256(" ".join(sorted(content_hash(case).split())).encode())
+        return middle._replace(digest=digest.hexdigest()[:32])
+
+
+def _load(path: Path, part: Part) -> Picture:
+    with decoding(path):
+        return part.load()
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Turn whatever a decoder raises on this file into an `UnreadableImageError`."""
+    try:
+        yield
+    except (InputError, MemoryError):  # a lack of memory is no fault of the file
+        raise
+    except DecodingError as error:
+        raise UnreadableImageError(path, str(error)) from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(path, TOO_LARGE) from None
+    except UnidentifiedImageError:
+        reason = "not in a known image format"
+        if path.name.lower().endswith(CASE_SUFFIXES):
+            reason = "a whole case, which is damaged or lies among single images"
+        elif path.suffix.lower() in FOREIGN_SUFFIXES:
+            reason = "convert it to PNG or TIFF"
+        raise UnreadableImageError(path, reason) from None
+    except Exception as error:  # decoders raise nearly anything on a damaged file
+        raise UnreadableImageError(path, one_line(error)) from error
 
 
 def content_hash(source: ImageSource, read: ReadBytes = read_file) -> str:
@@ -185,6 +246,8 @@ def content_hash(source: ImageSource, read: ReadBytes = read_file) -> str:
     """
     if isinstance(source, Collage):
         return "".join(content_hash(path, read) for path in source)
+    if isinstance(source, Case):
+        return " ".join(map(_file_hash, source.files))
     if isinstance(source, Corrupted):
         return f"{content_hash(source.picture, read)} {source.corruption} {source.severity}"
     if not isinstance(source, Path):
@@ -195,8 +258,18 @@ def content_hash(source: ImageSource, read: ReadBytes = read_file) -> str:
         return "absent" if error.reason == "no such file" else error.reason
 
 
+def _file_hash(path: Path) -> str:
+    """A slide is too large to be read at once."""
+    with suppress(OSError):
+        if path.is_file():
+            return file_sha256_once(path)
+    return json_sha256(str(path))  # so that two missing files are no copies
+
+
 def hash_of_picture(picture: Picture, image: Image.Image) -> str:
     """A hash of a picture's pixels at full size, given the `image` that the reader renders."""
+    if picture.digest:
+        return picture.digest
     if isinstance(picture.image, Deep):  # whatever the site's window
         return _hash_pixels(image.size, picture.image.values.astype(np.float32).tobytes())
     return _hash_pixels(image.size, image.tobytes())

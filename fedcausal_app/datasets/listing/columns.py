@@ -15,7 +15,7 @@ from fedcausal_app.datasets.listing.tables import (
 from fedcausal_app.datasets.records import part_of
 from fedcausal_app.errors import InputError
 
-ROLES = ("path", "label", "site", "split", "group")
+ROLES = ("path", "label", "site", "split", "group", "case")
 
 
 def _with_endings(*names: str) -> list[str]:
@@ -30,6 +30,7 @@ _NAMES = {
     "site": _with_endings("hospital", "centre", "center", "site", "domain", "client"),
     "split": ["split", "subset", "set", "partition"],
     "group": _with_endings("patient", "subject", "mrn", "group"),
+    "case": _with_endings("case", "bag", "slide", "series"),  # only where the task has cases
 }
 _NAMES["path"] += ["imagename", "imagefile", "imagefilename", "imageindex", "imageid", "isicid"]
 _NAMES["label"] += ["labels", "findinglabels", "choice", "dx", "diagnosis", "groundtruth"]
@@ -74,7 +75,7 @@ def key_of(name: str) -> str:
 
 def is_known(name: str) -> bool:
     """Whether a column gets a role by its name alone."""
-    return any(name_key(name) in names for names in _NAMES.values())
+    return any(name_key(name) in names for role, names in _NAMES.items() if role != "case")
 
 
 def matching(role: str, names: Iterable[str]) -> list[str]:

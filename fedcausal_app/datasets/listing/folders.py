@@ -4,13 +4,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fedcausal_app.common.names import set_flag, with_example
-from fedcausal_app.datasets.images.formats import DICOM_PREAMBLE, is_bare_dicom, is_dicom
+from fedcausal_app.datasets.images.formats import is_bare_dicom, is_dicom
 from fedcausal_app.datasets.images.reader import FOREIGN_SUFFIXES, SUFFIXES
+from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES, start_of
 from fedcausal_app.datasets.listing.patients import PERSON_NAME
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import DataError, InputError
@@ -38,11 +38,15 @@ _Tree = dict[_Folder, set[str]]  # the names of each folder's subfolders
 
 
 def find_images(
-    folder: Path, ignored: dict[str, str] | None = None, ancestors: tuple[Path, ...] = ()
+    folder: Path,
+    ignored: dict[str, str] | None = None,
+    ancestors: tuple[Path, ...] = (),
+    with_cases: bool = False,
 ) -> Iterator[Path]:
     """Every image below, in a fixed order. Links are followed, unless they lead in a circle.
 
-    Each file and folder that is passed over is added to `ignored`, with the reason.
+    Each file and folder that is passed over is added to `ignored`, with the reason. Volumes,
+    slides and feature files count only `with_cases`.
     """
     ignored = {} if ignored is None else ignored
     real = folder.resolve()
@@ -65,13 +69,17 @@ def find_images(
         if name.startswith((".", "~$")) or name.lower() in _LITTER:
             ignored[str(path)] = LITTER
         elif is_folder:
-            images = find_images(path, ignored, (*ancestors, real))
+            images = find_images(path, ignored, (*ancestors, real), with_cases)
             if first := next(images, None):
                 yield first
                 yield from images
             else:
                 ignored.setdefault(str(path), EMPTY)
-        elif os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES or _is_dicom_file(path):
+        elif (
+            os.path.splitext(name)[1].lower() in _LISTED_SUFFIXES
+            or _is_dicom_file(path)
+            or (with_cases and name.lower().endswith(CASE_SUFFIXES))
+        ):
             yield path
         else:
             ignored[str(path)] = NO_IMAGE
@@ -79,11 +87,18 @@ def find_images(
 
 def _is_dicom_file(path: Path) -> bool:
     """Scanners name these files without a suffix, or by a number full of dots."""
-    if os.path.isfile(path):  # a pipe would never answer
-        with suppress(OSError), path.open("rb") as file:
-            start = file.read(DICOM_PREAMBLE)
-            return is_dicom(start) or is_bare_dicom(start)
-    return False
+    return is_dicom(start := start_of(path)) or is_bare_dicom(start)
+
+
+def without_case_files(files: Iterable[Path], ignored: dict[str, str]) -> list[Path]:
+    """Undo `find_images`' `with_cases`, where the files have turned out to be single images."""
+    images = []
+    for path in files:
+        if path.suffix.lower() in _LISTED_SUFFIXES or not path.name.lower().endswith(CASE_SUFFIXES):
+            images.append(path)
+        else:
+            ignored[str(path)] = NO_IMAGE
+    return images
 
 
 def is_mask_folder(name: str) -> bool:
@@ -169,7 +184,7 @@ def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], listed: Collec
     """Add a record for each image that lies deep enough to have a class, a site and a split."""
     for levels, part, images in leaves:
         cells = {"split": part} | dict(zip(named, levels, strict=False))
-        if not cells.keys() >= set(named) - {"group", ANY}:
+        if not cells.keys() >= set(named) - {"group", "case", ANY}:
             listed.skipped |= dict.fromkeys(map(str, images), NO_CLASS)
         elif cells["split"] and not part_of(cells["split"]):
             raise InputError(
@@ -177,8 +192,12 @@ def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], listed: Collec
                 "test, or correct 'layout'."
             )
         else:
-            names = cells["class"], cells.get("site", root.name), cells["split"]
-            listed.records += [Record(image, *names, cells.get("group", "")) for image in images]
+            names = cells.get("class", ""), cells.get("site", root.name), cells["split"]
+            # Where the folders end above that level, each file says which case it is of.
+            case = str(images[0].parents[max(len(levels) - len(named), 0)]) * ("case" in cells)
+            listed.records += [
+                Record(path, *names, cells.get("group", ""), case) for path in images
+            ]
     if not listed.records:
         raise InputError(f"{root} has no images laid out as {'/'.join(named)}. Correct 'layout'.")
     return listed

@@ -1,6 +1,7 @@
 """Find the column that is plainly the label, or stop and show those that could be."""
 
 import math
+import re
 from itertools import chain
 
 from fedcausal_app.common.names import name_key, set_flag
@@ -16,8 +17,10 @@ from fedcausal_app.datasets.listing.columns import (
     resembles,
     unmarked,
 )
+from fedcausal_app.datasets.listing.multi_label import named_findings
 from fedcausal_app.datasets.listing.tables import (
     TextTable,
+    combined_labels,
     findings_of,
     is_blank,
     is_file_name,
@@ -30,6 +33,8 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import DataSettings
 
 _VAGUE = {"unknown", "unspecified", "notspecified", "?", "-"}
+_LISTS = r"findings?(name)?|tags?"
+_NO_FINDING_COLUMN = r"sex|gender|(is)?(fe)?male|unlabeled|unnamed.*"
 _NEARLY_ALL = 0.95
 _MOST_CLASSES = 50  # of a column whose name does not suggest a label
 
@@ -74,6 +79,27 @@ def find_label(roles: ColumnRoles, settings: DataSettings, is_headless: bool) ->
     raise (InputError if rivals else MissingColumnError)(offer(table, fault, options.items()))
 
 
+def finding_columns(roles: ColumnRoles, settings: DataSettings) -> list[str]:
+    """The label's columns in a multi-label task: one for each finding, or one that names them."""
+    if wanted := {key_of(name) for name in named_findings(settings)}:
+        flags = [name for name in roles.ignored if key_of(name) in wanted]
+    else:
+        flags = [
+            name
+            for name in _flag_columns(roles)
+            if not re.fullmatch(_NO_FINDING_COLUMN, key_of(name))
+            if not any(roles.looks_like(role, name) for role in (*OPTIONAL, "reader", "place"))
+        ]
+    for name in roles.ignored:
+        if name not in flags and (matching("label", [name]) or re.fullmatch(_LISTS, key_of(name))):
+            cells = _filled(roles.table, name)
+            words = {key_of(word) for word in chain(*findings_of(cells).values())}
+            is_list = len(flags) < 2 or combined_labels(cells)
+            if is_list and not all(map(is_flag, words)) and not words & set(map(key_of, flags)):
+                return [name]
+    return flags
+
+
 def _filled(table: TextTable, name: str) -> list[str]:
     return [cell for cell in table.sample(name) if not is_blank(cell)]
 
@@ -102,9 +128,9 @@ def _is_renaming(table: TextTable, name: str, other: str) -> bool:
 def _has_wanted_words(table: TextTable, name: str, settings: DataSettings) -> bool:
     """Whether it holds the `finding`, or else only words for the agreed classes."""
     values = set(_filled(table, name))
-    if settings.finding:
+    if wanted := named_findings(settings):
         parts = chain(*findings_of(set(table.column(name))).values())
-        return name_key(settings.finding) in map(name_key, parts)
+        return not set(map(name_key, wanted)).isdisjoint(map(name_key, parts))
     words = set(map(name_key, [*settings.classes, *settings.labels]))
     return bool(settings.classes and values) and set(map(name_key, values)) <= words
 

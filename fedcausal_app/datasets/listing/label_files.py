@@ -9,9 +9,11 @@ from typing import NamedTuple
 from fedcausal_app.common.names import counted, name_key, set_flag, with_example
 from fedcausal_app.datasets.groups import LOCAL, Groups, is_given, is_placeholder
 from fedcausal_app.datasets.listing import tables
+from fedcausal_app.datasets.listing.cases import SERIES
 from fedcausal_app.datasets.listing.columns import ColumnRoles, side_of
 from fedcausal_app.datasets.listing.labels import UNCERTAIN, Label, read_labels
 from fedcausal_app.datasets.listing.locator import Locator
+from fedcausal_app.datasets.listing.multi_label import NONE_KNOWN, agreed_findings, read_findings
 from fedcausal_app.datasets.listing.roles import read_roles
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import InputError
@@ -39,7 +41,7 @@ def read_label_file(path: Path, settings: DataSettings, needs_labels: bool = Tru
 
     Unless it `needs_labels`, all images are listed with none, in the table's order.
     """
-    locator = Locator(path, settings.images)
+    locator = Locator(path, settings)
     roles = read_roles(path, settings, locator, needs_labels)
     ignored = dict.fromkeys(roles.ignored, "a column without a role")
     listed = Collection([], {}, roles.warnings, [roles.describe()], roles.by_role(), ignored)
@@ -47,28 +49,30 @@ def read_label_file(path: Path, settings: DataSettings, needs_labels: bool = Tru
     listed.notes += roles.table.notes
     for name in roles.ignored[:_MOST_UNUSED]:
         cells = ["" if tables.is_blank(cell) else cell for cell in roles.table.column(name)]
-        listed.unused_cells[name] = {image: cells[rows[0].place] for image, rows in rows_of.items()}
+        listed.unused_cells[name] = {key[0]: cells[rows[0].place] for key, rows in rows_of.items()}
     if not needs_labels:
         listed.records = [rows[0].record for rows in rows_of.values()]
         return listed
 
     findings = tables.findings_of(row.label.name for rows in rows_of.values() for row in rows)
     outvoted = 0
-    for image in sorted(rows_of):  # so that sorting the sheet changes no result
-        rows = [row for row in rows_of[image] if row.label.name] or rows_of[image][:1]
+    for (image, _), its_rows in sorted(rows_of.items()):  # so that their order changes no result
+        rows = [row for row in its_rows if row.label.name] or its_rows[:1]
         label, is_disputed = _agreed_label(rows, roles, settings, findings)
         outvoted += is_disputed
         if label.name:
-            listed.records.append(rows[0].record._replace(label=label.name))
+            listed.records.append(
+                rows[0].record._replace(label=label.name, findings=label.findings)
+            )
         else:
-            is_chosen = label.why_not in (UNCERTAIN, _TIED)
+            is_chosen = label.why_not in (UNCERTAIN, _TIED, NONE_KNOWN)
             (listed.ignored if is_chosen else listed.skipped)[str(image)] = label.why_not
     if outvoted:
         listed.warnings.append(
             f"The readers differ on {counted(outvoted, 'image')}. The majority decides, and a tie "
             "is left out. To decide otherwise, keep one row for each image."
         )
-    if others := locator.others_beside(rows_of.keys()):
+    if others := locator.others_beside({image for image, _ in rows_of}):
         listed.ignored |= dict.fromkeys(map(str, others), f"not in {path.name}")
         text = f"Left out: {counted(len(others), 'image')} not in {path.name}."
         listed.notes.append(with_example(text, str(others[0])))
@@ -88,23 +92,25 @@ def _rows_by_image(
     locator: Locator,
     listed: Collection,
     needs_labels: bool,
-) -> dict[Path, list[_Row]]:
+) -> dict[tuple[Path, str], list[_Row]]:
+    """The rows of each image and its case. An image may belong to several cases."""
     table, rows_of = roles.table, defaultdict(list)
     sites, parts, readers = (roles.cells(roles.first(role)) for role in ("site", "split", "reader"))
-    groups = _given_groups(roles, sites)
+    groups, cases = _given_groups(roles, sites), roles.cells(roles.first("case"))
+    read = read_findings if settings.is_multi_label else read_labels
 
     @cache
     def labels_of(side: str | None) -> list[Label]:
         names = roles.labels_for(side) if needs_labels else []
         blank = Label("", f"no label for the side {side!r}")
-        return read_labels(roles, names, settings) if names else [blank] * len(table.rows)
+        return read(roles, names, settings) if names else [blank] * len(table.rows)
 
     has_sides = (
         needs_labels and len(roles.columns["label"]) == 1 and side_of(roles.columns["label"][0])
     )
     columns = [(side_of(name), roles.cells(name)) for name in roles.columns["path"]]
     files = locator.locate([text for _, texts in columns for text in texts], listed.notes)
-    if any(len(each) > 1 for each in files.values()):
+    if any(len(each) > 1 for each in files.values()) and not settings.has_cases:
         listed.warnings += [
             f"Each row labels all images of its folder, whatever {name!r} says. To label one "
             "image, write its path in the row."
@@ -130,10 +136,15 @@ def _rows_by_image(
                 f"{table.path}, line {line}: unknown split {parts[place]!r}. "
                 "Write train, validation or test, or set columns.split=none."
             )
+        elif "case" in roles.columns and not cases[place]:
+            raise InputError(f"{table.path}, line {line}: the case is blank. Fill it in.")
+        case = cases[place]
+        if len(images) > 1 and not case and (settings.columns.case or "").lower() != SERIES:
+            case = next(texts[place] for _, texts in columns if texts[place])  # the row is one
         group = groups[place] or (f"{LOCAL}{images[0][0]}" if len(images) > 1 else "")
         for image, label in images:
-            record = Record(image, label.name, sites[place], parts[place], group)
-            rows_of[image].append(_Row(place, label, readers[place], record))
+            record = Record(image, label.name, sites[place], parts[place], group, case)
+            rows_of[image, cases[place]].append(_Row(place, label, readers[place], record))
     return rows_of
 
 
@@ -174,10 +185,12 @@ def _agreed_label(
             raise disagreement(rows[0], row, "Remove one.")
         names[row.reader].setdefault(name_key(row.label.name), row.label.name)
         first = firsts.setdefault(row.reader, row)
-        if len(names[row.reader]) > 1 and not settings.finding:
+        if len(names[row.reader]) > 1 and not (settings.finding or settings.is_multi_label):
             flag = set_flag("finding", findings[first.label.name][0])
-            fix = f"Remove one. If each row is a finding, pick one against the rest: {flag}"
+            fix = f"Remove one. If each row is a finding, set finding=all, or pick one: {flag}"
             raise disagreement(first, row, fix)
+    if settings.is_multi_label:
+        return agreed_findings([row.label for row in rows], [row.reader for row in rows])
     votes = defaultdict(list)
     for its_names in names.values():
         parts = [part for name in its_names.values() for part in (name, *findings[name])]

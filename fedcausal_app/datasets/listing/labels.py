@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedcausal_app.common.names import counted, name_key, set_flag, some_of
 from fedcausal_app.datasets.listing import tables
 from fedcausal_app.datasets.listing.columns import ColumnRoles, key_of, unmarked
-from fedcausal_app.datasets.records import Collection
+from fedcausal_app.datasets.records import Collection, Findings
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.schema import DataSettings
 
@@ -20,6 +20,7 @@ class Label(NamedTuple):
 
     name: str
     why_not: str = ""
+    findings: Findings = ()  # as in a `Record`
 
 
 def read_labels(roles: ColumnRoles, names: list[str], settings: DataSettings) -> list[Label]:
@@ -49,7 +50,8 @@ def _no_label(cell: str, line: int) -> str:
     return f"{BLANK} in line {line}{rename}"
 
 
-def _flags_of(roles: ColumnRoles, name: str) -> list[str]:
+def flags_of(roles: ColumnRoles, name: str) -> list[str]:
+    """The cells of a column of 1, 0, -1 and blanks. Any other is an error."""
     column = roles.table.column(name)
     if strays := {cell for cell in set(column) if not tables.is_flag(cell)}:
         row = next(row for row, cell in enumerate(column) if cell in strays)
@@ -62,7 +64,7 @@ def _flags_of(roles: ColumnRoles, name: str) -> list[str]:
 
 
 def _from_flags(roles: ColumnRoles, name: str, settings: DataSettings) -> list[Label]:
-    column, finding = _flags_of(roles, name), unmarked(name)
+    column, finding = flags_of(roles, name), unmarked(name)
     present, absent = Label(finding), Label(_absence(finding))
     unsure = {"skip": Label("", UNCERTAIN), "positive": present, "negative": absent}
     meanings = {cell: present if tables.is_one(cell) else absent for cell in set(column)}
@@ -81,7 +83,7 @@ def _from_one_hot(roles: ColumnRoles, names: list[str]) -> list[Label]:
     """Several ones give a combined label, of which `pick_finding` or a warning takes care."""
     findings: list[list[str]] = [[] for _ in roles.table.rows]
     for name in names:
-        column = _flags_of(roles, name)
+        column = flags_of(roles, name)
         ones = set(filter(tables.is_one, set(column)))
         if any(map(tables.is_uncertain, set(column))):
             raise InputError(
@@ -128,9 +130,9 @@ def describe_combined(collection: Collection) -> list[str]:
         return []
     total, (first, findings) = sum(map(counts.__getitem__, combined)), next(iter(combined.items()))
     return [
-        f"There are several findings, such as {first!r}, in {counted(total, 'image')}. An "
-        "image has one label, so each combination becomes a class of its own. To pick one finding "
-        f"against the rest: {set_flag('finding', findings[0])}"
+        f"There are several findings, such as {first!r}, in {counted(total, 'image')}, and each "
+        f"combination becomes a class of its own. To learn each: {set_flag('finding', 'all')}. "
+        f"To pick one against the rest: {set_flag('finding', findings[0])}"
     ]
 
 

@@ -12,8 +12,16 @@ from urllib.parse import unquote
 
 from fedcausal_app.common.names import counted, with_example
 from fedcausal_app.datasets.images.reader import SUFFIXES
-from fedcausal_app.datasets.listing.folders import find_images, is_mask_folder, without_masks
+from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES
+from fedcausal_app.datasets.listing.cases import are_cases
+from fedcausal_app.datasets.listing.folders import (
+    find_images,
+    is_mask_folder,
+    without_case_files,
+    without_masks,
+)
 from fedcausal_app.errors import InputError
+from fedcausal_app.settings.schema import Listing
 from fedcausal_app.stored.files import cache_folder, user_path
 
 _Parts = tuple[str, ...]
@@ -21,10 +29,10 @@ _LONGEST_PATH = 4096
 
 
 class Locator:
-    """Finds the images of the label file `table`, beside it or else in the given `folders`."""
+    """Finds the images of the label file `table`, beside it or else in the folders of `images`."""
 
-    def __init__(self, table: Path, folders: Sequence[str]) -> None:
-        self._table = table
+    def __init__(self, table: Path, settings: Listing) -> None:
+        self._table, self._settings, folders = table, settings, settings.images
         # The paths in the cache's copy of a Python dataset must be right as they stand.
         self._searches = bool(folders) or not table.is_relative_to(cache_folder().absolute())
         self._folders = [user_path(folder) for folder in folders]
@@ -55,7 +63,7 @@ class Locator:
             notes.append(with_example(note, f"{example} is {by_name[example]}"))
         for text in (text for text in lost if text not in by_name):
             if matches := self._folders_named(text):
-                folders[text] = without_masks(list(find_images(self._only(text, matches))))
+                folders[text] = without_masks(self._files_in(self._only(text, matches)))
         if folders:
             notes.append(f"{counted(len(folders), 'row names', 'rows name')} a folder of images.")
         return {text: [path] for text, path in (paths | by_name).items()} | folders
@@ -81,7 +89,7 @@ class Locator:
                 with suppress(InputError):  # a folder that cannot be opened holds none of ours
                     around = Path(os.path.commonpath(below))
                     around = around if around == root else around.parent  # and its like
-                    others += without_masks(list(find_images(around)))
+                    others += without_masks(self._files_in(around))
         others = [path for path in dict.fromkeys(others) if path not in listed]
         # A listed path may lead to one of them by another way, as through `..` or a link.
         real = {os.path.realpath(parent) for parent in parents}
@@ -89,6 +97,10 @@ class Locator:
             listed_really = set(map(os.path.realpath, filter(os.path.exists, listed)))
             others = [path for path in others if os.path.realpath(path) not in listed_really]
         return others
+
+    def _files_in(self, folder: Path) -> list[Path]:
+        files = list(find_images(folder, with_cases=True))
+        return files if are_cases(files, self._settings) else without_case_files(files, {})
 
     def _started_by(self, text: str) -> list[Path]:
         """The files whose names go on after this id, as `20586908_MG_R.dcm` does."""
@@ -158,9 +170,10 @@ class Locator:
     def _by_name(self) -> dict[str, list[Path]]:
         """The images below the folders, by their name and by their name without its suffix."""
         files = defaultdict(list)
-        for file in dict.fromkeys(file for root in self._roots for file in find_images(root)):
-            stem, suffix = os.path.splitext(name := _folded(file.name))
-            keys = (name, stem, _without_zeros(stem)) if suffix in SUFFIXES else (name,)
+        for file in dict.fromkeys(file for root in self._roots for file in self._files_in(root)):
+            stem, suffix = os.path.splitext((name := _folded(file.name)).removesuffix(".gz"))
+            has_suffix = suffix in SUFFIXES or suffix in CASE_SUFFIXES
+            keys = (name, stem, _without_zeros(stem)) if has_suffix else (name,)
             start = re.match(r"([^\W_]{5,})[_ -]", stem)
             for key in filter(None, [*keys, start and f"{start[1]}/"]):
                 files[key].append(file)

@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from fedcausal_app.common.names import name_key
+from fedcausal_app.datasets.listing.cases import gather_cases
 from fedcausal_app.datasets.listing.columns import MissingColumnError
 from fedcausal_app.datasets.listing.folders import NO_CLASS
 from fedcausal_app.datasets.listing.label_files import NoLabelsError
@@ -111,9 +112,10 @@ def _with_unlabelled(
 ) -> Collection:
     """Add the images, and find patients among all together, since one may have both kinds."""
     domain = listed.records[0].domain if listed.records else "images"
-    listed.records += [
-        rows.get(image, Record(image, "", ""))._replace(domain=domain) for image in images
-    ]
+    rest = Collection([rows.get(i, Record(i, "", ""))._replace(domain=domain) for i in images])
+    if settings.has_cases and images:
+        gather_cases(rest)
+    listed.records += rest.records
     if images:
         add_groups(listed, settings)
         listed.notes = list(dict.fromkeys(listed.notes))

@@ -16,7 +16,7 @@ from fedcausal_app.common.names import counted, name_key, some_of, with_example
 from fedcausal_app.datasets.groups import FOUND, LOCAL, is_given, joined
 from fedcausal_app.datasets.listing.columns import resembles
 from fedcausal_app.datasets.listing.tables import is_flag, is_fraction
-from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.datasets.records import Case, Collection, Record, files_of
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.stored.files import cache_folder
@@ -67,7 +67,7 @@ def add_groups(collection: Collection, settings: DataSettings) -> None:
 
 
 def _by_pattern(collection: Collection, pattern: str) -> None:
-    paths = [Path(str(record.image)).as_posix() for record in collection.records]
+    paths = [(files_of(r.image) or [Path(str(r.image))])[0].as_posix() for r in collection.records]
     start = len(_shared_folder(paths))  # a folder above the data may match by chance
     matches = [re.search(pattern, path[start:]) for path in paths]
     matches = matches if any(matches) else [re.search(pattern, path) for path in paths]
@@ -190,9 +190,16 @@ def _shared_folder(paths: Sequence[str]) -> str:
     return first[: first.rfind("/", 0, next(differing, len(first))) + 1]
 
 
+def _place_of(record: Record) -> str:
+    """An image's path, or the folder or file that holds all of a case."""
+    if isinstance(case := record.image, Case):
+        return os.path.commonpath([file.absolute() for file in case.files]).removesuffix(".gz")
+    return str(record.image)
+
+
 def _own_parts(records: Sequence[Record]) -> list[list[str]]:
     """Each path's folders and stem, less the shared ones and its class's, site's and split's."""
-    paths = [os.path.splitext(str(r.image))[0].replace(os.sep, "/").lower() for r in records]
+    paths = [os.path.splitext(_place_of(r))[0].replace(os.sep, "/").lower() for r in records]
     start, parts = len(_shared_folder(paths)), []
     cache = f"{cache_folder().absolute().as_posix().lower()}/"
     for record, path in zip(records, paths, strict=True):

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from fedcausal_app.common.names import name_key, set_flag
+from fedcausal_app.datasets.listing.cases import SERIES
 from fedcausal_app.datasets.listing.columns import (
     MOSTLY,
     OPTIONAL,
@@ -20,7 +21,7 @@ from fedcausal_app.datasets.listing.columns import (
     side_of,
     unmarked,
 )
-from fedcausal_app.datasets.listing.label_column import find_label
+from fedcausal_app.datasets.listing.label_column import find_label, finding_columns
 from fedcausal_app.datasets.listing.locator import Locator
 from fedcausal_app.datasets.listing.tables import (
     TextTable,
@@ -64,11 +65,14 @@ def read_roles(
     is_headless |= not score_header(table.names) and _starts_with_data(table, locator)
     roles = ColumnRoles(table.without_header() if is_headless else table, {}, table.warnings)
     names = roles.table.names
-    if settings.finding and "label" not in given and _named(settings.finding, names):
+    is_one_finding = settings.finding and not settings.is_multi_label
+    if is_one_finding and "label" not in given and _named(str(settings.finding), names):
         given["label"] = settings.finding
     for role, wanted in given.items():
         if columns := _named(wanted, names):
             roles.columns[role] = columns
+        elif (role, wanted.lower()) == ("case", SERIES):
+            continue
         elif wanted.lower() != "none" or role in ("path", "label"):
             stray = next(part for part in wanted.split(",") if not _named(part, names))
             hint = f"{path} has the header {quoted(names)}. Correct 'columns.{role}'."
@@ -78,7 +82,7 @@ def read_roles(
     twin = other_side(roles.columns["path"][0], roles.ignored) if wants_both_sides else None
     if twin and _files_in(roles, twin, locator):
         roles.columns["path"].append(twin)
-    for role in ("site", "split", "group"):
+    for role in ("site", "split", "group", *["case"] * settings.has_cases):
         columns = [
             n for n in matching(role, roles.ignored) if role != "site" or _are_sites(table, n)
         ]
@@ -87,7 +91,8 @@ def read_roles(
             roles.warnings += _warn_of_rival(role, columns) if needs_labels else []
     if needs_labels:
         if "label" not in given:
-            roles.columns["label"] = find_label(roles, settings, is_headless)
+            columns = finding_columns(roles, settings) if settings.is_multi_label else []
+            roles.columns["label"] = columns or find_label(roles, settings, is_headless)
         paths = roles.columns["path"]
         roles.columns["path"] = [n for n in paths if roles.labels_for(side_of(n))] or paths
         roles.warnings += _warn_of_ignored(roles, set(given))
@@ -148,6 +153,8 @@ def _find_path(roles: ColumnRoles, locator: Locator) -> str:
         if _files_in(roles, name, locator)
     }
     if not counts:
+        if (case := roles.first("case")) and not known:  # its ids name the cases' files or folders
+            return case
         names_files = (n for n in roles.ignored if any(map(is_file_name, table.sample(n))))
         if name := next(chain(known, names_files), None):  # whose files will be said to be missing
             return name

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from fedcausal_app.common.names import name_key
 from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.datasets.groups import is_given
 from fedcausal_app.datasets.images.reader import content_hash
-from fedcausal_app.datasets.records import Collection, Record
+from fedcausal_app.datasets.records import Collection, Record, files_of
 from fedcausal_app.datasets.types import Indices
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import json_sha256
@@ -79,13 +78,13 @@ def _in_domains(collection: Collection, domains: Iterable[str]) -> list[Record]:
 def _rows(images: Sequence[str], records: Sequence[Record]) -> list[tuple[str, ...]]:
     """The records, with a text in place of each image, and only the groups that the user gave."""
     return [
-        (image, record.label, record.domain, record.part, record.group if is_given(record) else "")
-        for image, record in zip(images, records, strict=True)
+        (image, r.label, r.domain, r.part, r.group if is_given(r) else "", *map(repr, r.findings))
+        for image, r in zip(images, records, strict=True)
     ]
 
 
 def _listing(records: Sequence[Record]) -> str:
-    names = [str(r.image) if isinstance(r.image, Path) else content_hash(r.image) for r in records]
+    names = ["\n".join(map(str, files_of(r.image))) or content_hash(r.image) for r in records]
     return json_sha256(_rows(names, records))
 
 

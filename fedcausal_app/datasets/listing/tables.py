@@ -188,7 +188,11 @@ def _from_json(path: Path, text: str) -> TextTable:
 
 def is_file_name(cell: str) -> bool:
     """Whether it ends as an image's name does."""
-    return bool(re.search(r"\.(jpe?g|png|tiff?|bmp|dcm|webp|heic|gif)$", cell, re.IGNORECASE))
+    return bool(
+        re.search(
+            r"\.(jpe?g|png|tiff?|bmp|dcm|webp|heic|gif|nii|gz|svs|ndpi|h5)$", cell, re.IGNORECASE
+        )
+    )
 
 
 def is_blank(cell: str) -> bool:

@@ -1,25 +1,35 @@
 """A user's own data: a folder, a label file, or a folder that holds its label files."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings, with_example
 from fedcausal_app.datasets.groups import Groups, is_given
+from fedcausal_app.datasets.listing.cases import SERIES, are_cases, gather_cases
 from fedcausal_app.datasets.listing.columns import MissingColumnError
 from fedcausal_app.datasets.listing.exports import UNANNOTATED
-from fedcausal_app.datasets.listing.folders import EMPTY, NO_IMAGE, arrange, find_images, find_masks
+from fedcausal_app.datasets.listing.folders import (
+    EMPTY,
+    NO_IMAGE,
+    arrange,
+    find_images,
+    find_masks,
+    without_case_files,
+    without_masks,
+)
 from fedcausal_app.datasets.listing.label_files import read_label_file
 from fedcausal_app.datasets.listing.labels import describe_combined, pick_finding
+from fedcausal_app.datasets.listing.multi_label import complete_findings
 from fedcausal_app.datasets.listing.patients import add_groups
 from fedcausal_app.datasets.listing.python import export_dataset, read_arrays_file
 from fedcausal_app.datasets.listing.tables import TABLE_SUFFIXES
-from fedcausal_app.datasets.records import IGNORE, Collection, Record, part_of
+from fedcausal_app.datasets.records import IGNORE, Case, Collection, Record, part_of
 from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.settings.schema import DataSettings, Settings
+from fedcausal_app.settings.schema import Columns, DataSettings, Settings, task_name
 from fedcausal_app.stored.files import user_path
 
 # Label files within a folder, as Hugging Face and Roboflow name them.
@@ -36,24 +46,37 @@ def read_user_data(
     `has_domains` says whether a folder's top level names domains. If unset, its depth decides.
     """
     if path.is_dir():
+        if "class" not in (settings.layout or "class"):
+            raise InputError(f"layout={settings.layout} gives no labels. Add the level 'class'.")
         collection = _read_folder(path, settings, has_domains)
     else:
         table = export_dataset(read_arrays_file(path)) if path.suffix.lower() == ".npz" else path
         collection = read_label_file(table, settings)
         collection.warnings += _unused(settings, ["layout"], "a folder")
+    files = [cast(Path, record.image) for record in collection.records]
+    if are_cases(files, settings) and not settings.has_cases:  # a column may then name them
+        as_cases = settings.model_copy(update={"task": task_name(settings.is_multi_label, True)})
+        return read_user_data(path, as_cases, has_domains)
     _leave_out_unlabelled(collection, settings)
+    if settings.is_multi_label:
+        complete_findings(collection, settings)
+    if settings.has_cases:
+        gather_cases(collection)
     add_groups(collection, settings)
-    if settings.finding:
-        pick_finding(collection, settings.finding)
-    collection.records = with_class_names(collection.records, settings)
-    collection.warnings += describe_combined(collection)
+    if not settings.is_multi_label:
+        if settings.finding:
+            pick_finding(collection, settings.finding)
+        collection.records = with_class_names(collection.records, settings)
+        collection.warnings += describe_combined(collection)
     return collection
 
 
 def _leave_out_unlabelled(collection: Collection, settings: DataSettings) -> None:
     """Labelling tools put untagged images into a folder such as `no_label`, which is no class."""
     wanted = set(map(name_key, [*settings.classes, *settings.labels]))
-    wanted |= {UNANNOTATED} if settings.finding else set()  # nothing was found there
+    wanted |= (
+        {UNANNOTATED} if settings.finding or settings.is_multi_label else set()
+    )  # nothing was found there
     words = {record.label for record in collection.records}
     words = {word for word in words if name_key(word) in _UNLABELLED_NAMES - wanted}
     if images := [str(r.image) for r in collection.records if r.label in words]:
@@ -69,7 +92,7 @@ def _leave_out_unlabelled(collection: Collection, settings: DataSettings) -> Non
 
 def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -> Collection:
     rest = Collection([])
-    images = _images_in(root, rest)
+    images = _images_in(root, rest, settings)
     others = [Path(name) for name, why in rest.ignored.items() if why == NO_IMAGE]
     tables = [path for path in others if path.suffix.lower() in TABLE_SUFFIXES]
     metadata = [path for path in tables if path.name.lower() in METADATA_NAMES]
@@ -91,7 +114,8 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
             raise InputError(" ".join([f"{error}{hint}", *rest.warnings])) from None
         if beside and not rest.warnings and not settings.layout:
             rest.warnings.append(f"The folders' names are taken as the labels.{hint}")
-        rest.warnings += _unused(settings, ["images", "columns"], "a label file")
+        by_series = settings.columns == Columns.parse({"case": SERIES})
+        rest.warnings += _unused(settings, ["images", "columns"][: 2 - by_series], "a label file")
         rest.warnings += _warn_of_empty_folders(root, rest.ignored)
         for table in metadata:  # which gives no labels, but may name the patients
             with suppress(InputError):
@@ -109,9 +133,11 @@ def _add_cells(whole: Collection, table: Collection) -> None:
         whole.unused_cells.setdefault(name, {}).update(cells)
 
 
-def _images_in(root: Path, rest: Collection) -> list[Path]:
+def _images_in(root: Path, rest: Collection, settings: DataSettings) -> list[Path]:
     """The images below a folder, less their masks. `rest` gets all that is passed over."""
-    images = list(find_images(root, rest.ignored))
+    images = list(find_images(root, rest.ignored, with_cases=True))
+    if not are_cases(without_masks(images), settings):
+        images = without_case_files(images, rest.ignored)
     if masks := find_masks(images):
         rest.ignored |= dict.fromkeys(map(str, masks), "a mask")
         mask, image = next(iter(masks.items()))
@@ -144,7 +170,7 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
         if not path.exists():
             raise InputError(f"There is no file or folder {path}. Check the path.")
         if path.is_dir():
-            files = _images_in(path, rest)
+            files = _images_in(path, rest, settings)
         elif path.suffix.lower() in TABLE_SUFFIXES:
             listed = unlabelled_table(path, settings)
             files = [cast(Path, record.image) for record in listed.records]
@@ -158,6 +184,22 @@ def list_images(paths: Iterable[Path], settings: DataSettings) -> tuple[list[Pat
         count = counted(len(others), "file is not an image", "files are not images")
         rest.notes.append(f"{count}, such as {others[0]}.")
     return images, rest.notes
+
+
+def list_cases(paths: Sequence[Path], settings: DataSettings) -> tuple[list[Case], list[str]]:
+    """`list_images`, for a model of cases."""
+    listed = Collection([])
+    for path in map(user_path, paths):
+        images, notes = list_images([path], settings)
+        listed.notes += notes
+        if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
+            listed.records += unlabelled_table(path, settings).records
+        elif path.is_dir() and "case" in (settings.layout or ""):
+            listed.records += arrange(path, images, layout=settings.layout).records
+        else:
+            listed.records += [Record(image, "", "") for image in images]
+    gather_cases(listed)
+    return [cast(Case, record.image) for record in listed.records], listed.notes
 
 
 def unlabelled_table(path: Path, settings: DataSettings) -> Collection:

@@ -11,7 +11,7 @@ from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.common.windows import Scale, describe_differences, distinct_scales
 from fedcausal_app.datasets.cache.images import DecodedDomain, check_readable, decode_domain
-from fedcausal_app.datasets.checks.classes import class_faults
+from fedcausal_app.datasets.checks.classes import class_faults, finding_faults
 from fedcausal_app.datasets.checks.duplicates import describe_near_copies, mark_leaks
 from fedcausal_app.datasets.groups import Groups
 from fedcausal_app.datasets.images.reader import Reader
@@ -39,7 +39,7 @@ class DomainData:
         reader: Reader | None = None,
     ) -> None:
         self._reader = reader or Reader.of(settings)
-        self._collection, self._settings = collection, settings
+        self._collection, self._settings, self._is_whole = collection, settings, is_whole
         check_readable(settings.data, len(collection.records), collection.skipped, settings)
         domains = collection.by_domain()
         if settings.domains:
@@ -87,6 +87,8 @@ class DomainData:
     def class_faults(self) -> list[DataError]:
         """What is wrong with the classes, as far as that shows before any image is read."""
         tested = {d: self._records[d] for d in sorted(self._domain_of[t] for t in self.targets)}
+        if self._settings.is_multi_label:
+            return [*finding_faults(self._pools)] if self._is_whole else []
         return [*class_faults(self._pools, tested, self._settings.classes)] if self._pools else []
 
     @property
@@ -160,7 +162,8 @@ class DomainData:
         differences = describe_differences(self._scales(preprocessing))
         if differences and self._settings.window == "auto":
             faults.append(DataError(differences))
-        return replace(data, scale=decoded.cached.scale, faults=tuple(faults))
+        scale, features = decoded.cached.scale, decoded.features
+        return replace(data, scale=scale, faults=tuple(faults), features=features)
 
     def _seen(self, decoded: DecodedDomain, positions: Indices, is_trained: bool) -> Seen:
         entry = decoded.cached.entry if self._settings.near_duplicates else ""

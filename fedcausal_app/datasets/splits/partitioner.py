@@ -108,7 +108,7 @@ class Partitioner:
         sides = self._side[self._units[domain][firsts]]
         free = firsts[sides == _FREE]
         wanted = partitions.share_of(len(firsts), share) - int(np.sum(sides == side))
-        labels = self.domains[domain].images.labels[free]
+        labels = self.domains[domain].images.strata[free]
         picked = partitions.stratified_sample(labels, min(max(wanted, 0), len(free)), rng)
         self._side[self._units[domain][free[picked]]] = side
 
@@ -118,8 +118,9 @@ class Partitioner:
         units = self._units[domain][positions]
         firsts = first_occurrences(units)  # one image stands for each unit
         check_enough(domain, len(firsts), count, least)
-        labels = self.domains[domain].images.labels[positions[firsts]]
+        labels = self.domains[domain].images.strata[positions[firsts]]
         classes = len(self.domains[domain].classes)
+        classes += self.domains[domain].images.is_multi_label  # one more stratum, of no finding
         rng = self._rng(domain, "deal")  # anew, so a user's validation part gets the same skew
         if settings.dirichlet:
             shares = rng.dirichlet([settings.dirichlet] * count, classes)

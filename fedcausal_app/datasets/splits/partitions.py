@@ -1,13 +1,14 @@
 """Seeded partitions and samples of labelled images. A partition is disjoint and complete."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcausal_app.datasets.types import Indices, Split
+from fedcausal_app.datasets.types import UNKNOWN, Indices, Split, has_label
 
-_HALF_WEIGHT = 3  # images. A cell of so few counts half, so that no single image counts as a site
+HALF_WEIGHT = 3  # images. A cell of so few counts half, so that no single image counts as a site
 
 
 def spread(total: int, places: int) -> list[int]:
@@ -106,7 +107,7 @@ def cell_weights(labels: Indices) -> NDArray[np.float64]:
     Where one site has most of a class, a model can learn the site in place of the class. Equal
     weights for the (site, class) cells leave it nothing to gain from that.
     """
-    return np.asarray(1 / (np.bincount(labels)[labels] + _HALF_WEIGHT))
+    return np.asarray(1 / (np.bincount(labels)[labels] + HALF_WEIGHT))
 
 
 def balanced_sample(split: Split, most: int, least: int = 1) -> Split:
@@ -115,11 +116,11 @@ def balanced_sample(split: Split, most: int, least: int = 1) -> Split:
     It takes `least` of a class or all, and leaves `least` or none. So neither a sum over the sample
     nor its difference from a sum over all describes fewer.
     """
-    if len(split) <= most:
+    if len(split) <= most or (split.is_multi_label and least > 1):  # findings have no such turns
         return split
     # A fixed shuffle of the rows, so that other seeds pick mostly the same, cached, images.
-    order = np.lexsort((split.rows * 2654435761 % 2**32, split.labels))
-    labels = split.labels[order]
+    order = np.lexsort((split.rows * 2654435761 % 2**32, split.strata))
+    labels = split.strata[order]
     place_in_class = np.arange(len(labels)) - np.searchsorted(labels, labels)
     counts = np.bincount(labels)
     first = labels[np.argsort(place_in_class, kind="stable")[:most]]
@@ -132,3 +133,26 @@ def balanced_sample(split: Split, most: int, least: int = 1) -> Split:
 def first_occurrences(values: NDArray[np.generic]) -> Indices:
     """The position of each value's first occurrence, in order."""
     return np.sort(np.unique(values, return_index=True)[1])
+
+
+def without_telling_examples(split: Split, least: int) -> Split:
+    """A multi-label split of which no sums by finding, however combined, describe under `least`.
+
+    Two findings that are known for nearly the same examples would show the rest as a difference. If
+    some combination covers only n examples, one of those has a leverage of 1/n or more. So where
+    none has over 1 / `least`, there is no such combination. A rare finding becomes unknown first.
+    """
+    from scipy.linalg import orth  # slow to import
+
+    while len(split):
+        sides = np.concatenate([split.labels == 0, split.labels == 1], axis=1)
+        is_rare = np.isin(sides.sum(axis=0), range(1, 2 * least)).reshape(2, -1).any(axis=0)
+        if is_rare.any():
+            split = replace(split, labels=np.where(is_rare, UNKNOWN, split.labels))
+            split = split.take(np.flatnonzero(has_label(split.labels)))
+            continue
+        leverage = np.square(orth(np.c_[sides, np.ones(len(split))])).sum(axis=1)
+        if leverage.max() <= 1 / least + 1e-9:
+            break
+        split = split.take(np.flatnonzero(leverage < leverage.max() - 1e-9))
+    return split

@@ -12,7 +12,7 @@ from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.datasets.listing.user_data import read_user_data
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.splits.domains import DomainData
-from fedcausal_app.datasets.types import FederatedData, JoinedStore, SiteData, Split
+from fedcausal_app.datasets.types import FederatedData, JoinedStore, SiteData, concatenated
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import DataSettings
 
@@ -49,7 +49,7 @@ class OneSite:
         defaults = {key: DataSettings.model_fields[key].default for key in SIMULATION_ONLY}
         settings = settings.model_copy(update=defaults | {"target": (name,) if is_target else ()})
         collection = read_site(name, path, settings)
-        self.labels = {record.label for record in collection.records}
+        self.labels = {name for record in collection.records for name in record.classes}
         reader = replace(Reader.of(settings), known=scales if is_target else ())
         self._data = DomainData(collection, settings, is_whole=False, reader=reader)
         self.sources, self.targets = self._data.sources, self._data.targets
@@ -86,17 +86,10 @@ class PooledData:
             for name in ("train", "validation")
             for member in members
         ]
-        has_minority = all(part.minority is not None for part in parts)
-        units = [part.units for part in parts if part.units is not None]
         owners = np.repeat(range(len(parts)), list(map(len, parts)))
         rows = np.concatenate([part.rows for part in parts])
-        whole = Split(
-            JoinedStore([part.store for part in parts], owners, rows),
-            np.arange(len(rows)),
-            np.concatenate([part.labels for part in parts]),
-            minority=np.concatenate([part.minority for part in parts]) if has_minority else None,
-            units=np.concatenate(units) if len(units) == len(parts) else None,
-        )
+        store = JoinedStore([part.store for part in parts], owners, rows)
+        whole = concatenated(parts, store, np.arange(len(rows)))
         train, validation = np.split(whole.rows, [sum(map(len, parts[: len(members)]))])
         return SiteData(
             classes,
@@ -108,4 +101,5 @@ class PooledData:
             next((member.scale for member in members if member.scale), None),
             tuple(seen for member in members for seen in member.seen),
             tuple(fault for member in members for fault in member.faults),
+            members[0].features,
         )

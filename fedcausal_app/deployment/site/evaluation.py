@@ -37,7 +37,9 @@ def respond_to_evaluation(request: Request, plan: Plan, profile: SiteProfile) ->
         keep_model(request, plan.settings, Path(folder))
         reading = {"fit": profile.fit, "window": profile.window, "precision": profile.precision}
         model = Model(folder, profile.device, False, None, False, **reading)
-    model.settings = model.settings.model_copy(update=profile.listing())
+    if model.task.is_multi_label or profile.is_multi_label:
+        raise DeclinedError(f"Site {profile.name!r} sends scores of one label, not of findings.")
+    model.settings = model.settings.model_copy(update=profile.listing() | {"task": model.task.name})
     model.seen_folder = seen_by_model(profile.state, plan.evaluates)
     with using_threads(profile.threads):
         return _score(model, profile)
@@ -64,7 +66,7 @@ def _score(model: Model, profile: SiteProfile) -> EvaluationReply:
     kind = "validation" if (files.seen == VALIDATED).any() else "new"
     fields = {key: found.pop(key) for key in ("classes", "by_patient")}
     fields["scores"] = {
-        k: v for k, v in found.items() if k not in ("class_counts", "sets", "adapted")
+        k: v for k, v in found.items() if k not in ("class_counts", "sets", "adapted", "task")
     }
     fields["images"] = "perhaps trained on" if is_unknown else kind
     return EvaluationReply.model_validate(fields | {"omits_small_classes": not is_large.all()})

@@ -76,7 +76,12 @@ class SiteProfile(Listing):
         """
         reading = {"fit": self.fit or settings.fit, "window": self.window or settings.window}
         classes = {"classes": settings.classes or self.classes}
-        return settings.model_copy(update=self.listing() | reading | classes)
+        listing = self.listing() | {"task": settings.task_name}  # `as_listed` has the site's own
+        return settings.model_copy(update=listing | reading | classes)
+
+    def as_listed(self, settings: Settings) -> Settings:
+        """`applied_to`, for listing the site's data. Not even the run's task has a say in that."""
+        return self.applied_to(settings).model_copy(update={"task": self.task})
 
     @property
     def requires_privacy(self) -> bool:

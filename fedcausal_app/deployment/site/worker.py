@@ -30,11 +30,13 @@ from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets import SiteData
 from fedcausal_app.datasets.checks.classes import unknown_labels
 from fedcausal_app.datasets.checks.seen import SEEN
+from fedcausal_app.datasets.splits.partitions import without_telling_examples
 from fedcausal_app.datasets.splits.sites import OneSite
 from fedcausal_app.deployment.site.models import folder_of_model, keep_model
 from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, find_folder, read_profile
 from fedcausal_app.deployment.site.relay import Progress, receive, send
 from fedcausal_app.errors import DeclinedError, InputError, RefusalError
+from fedcausal_app.evaluation.multi_label import sides_of
 from fedcausal_app.models import is_published
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.libraries.hub import at_revision
@@ -73,6 +75,8 @@ class _DeployedRuntime(SiteRuntime):
 
         assert isinstance(self.data, OneSite)
         folder, data = self._model_folder, self.data.load(self.data.tested, self.plan.preprocessing)
+        if self.task.has_cases:  # whose features it has already
+            data = self._load(self.data.tested)
         self.release()
         read_as_at_site(folder / "model", self.settings, data.scale)
         report_quietly(partial(report_at_site, data=data, settings=self.settings), folder)
@@ -155,7 +159,8 @@ def _open_data(plan: Plan, profile: SiteProfile) -> OneSite:
             "`classes: A,B` to the server's server.yaml, or give --set classes=A,B."
         )
     scales = tuple(Scale(*scale) for scale in plan.scales)
-    data = OneSite(profile.name, profile.data, trains, profile.domain, plan.settings, scales)
+    listed = profile.as_listed(plan.settings)
+    data = OneSite(profile.name, profile.data, trains, profile.domain, listed, scales)
     for agreed in filter(None, (profile.classes, plan.settings.classes)):
         if fault := unknown_labels(site, data.labels, agreed):
             raise fault
@@ -260,22 +265,31 @@ def _without_small_classes(site: str, data: SiteData, settings: Settings) -> Sit
         raise DeclinedError(
             f"Site {site!r} sends no update from under {LEAST_IMAGES} images. Raise 'batch-size'."
         )
-    counts = np.bincount(data.splits["train"].labels, minlength=len(data.classes))
-    is_kept = counts >= LEAST_IMAGES
-    splits = {
-        n: split.take(np.flatnonzero(is_kept[split.labels])) for n, split in data.splits.items()
-    }
+    train = data.splits["train"]
+    if train.is_multi_label:
+        splits = data.splits | {"train": without_telling_examples(train, LEAST_IMAGES)}
+        is_kept = sides_of(splits["train"].labels).any(axis=1)
+    else:
+        is_kept = np.bincount(train.labels, minlength=len(data.classes)) >= LEAST_IMAGES
+        splits = {n: s.take(np.flatnonzero(is_kept[s.labels])) for n, s in data.splits.items()}
     if min(map(len, splits.values())) < LEAST_IMAGES:
         raise DeclinedError(
             f"Site {site!r} has too few images to send its own sums: it needs {LEAST_IMAGES} of a "
             f"class to train and {LEAST_IMAGES} to validate. Use secure aggregation."
         )
-    if is_kept.all():
+    if is_kept.all() and len(splits["train"]) == len(train):
         return data
+    names = ", ".join(np.array(data.classes)[~is_kept])
     warning = (
         f"Without secure aggregation, classes with under {LEAST_IMAGES} training images take no "
-        f"part: {', '.join(np.array(data.classes)[~is_kept])}."
+        f"part: {names}."
     )
+    if train.is_multi_label:
+        warning = (
+            "Without secure aggregation, sums could give away rare findings and rare combinations. "
+            f"So {counted(len(train) - len(splits['train']), 'training image')} and these findings "
+            f"take no part: {names or 'none'}."
+        )
     return replace(data, splits=splits, warnings=[*data.warnings, warning])
 
 

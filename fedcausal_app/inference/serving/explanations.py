@@ -22,7 +22,12 @@ class Explainer:
         """What the model is for, and how it scored."""
         model, site = self._model, self._site
         classes = some_of(model.classes, _MOST_NAMES)
-        sentences = [f"This model gives an image one of these classes, and no other: {classes}."]
+        unit = "a case" if model.task.has_cases else "an image"
+        sentences = [f"This model gives {unit} one of these classes, and no other: {classes}."]
+        if model.task.is_multi_label:
+            sentences = [f"This model looks for these findings in {unit}, and no other: {classes}."]
+        if model.task.has_cases:
+            sentences.append("The files that you give at once are one case.")
         if model.spec.trained_on:
             sentences.append(f"It learnt from {some_of(model.spec.trained_on, _MOST_NAMES)}.")
         sentences += [score.describe() for score in self._scores[:_MOST_SCORES]]
@@ -54,7 +59,7 @@ class Explainer:
         """Why the label is not the likeliest class, if it is not."""
         assert prediction.probabilities is not None
         likeliest = self._model.classes[prediction.probabilities.argmax()]
-        if not self._site or likeliest == prediction.label:
+        if not self._site or likeliest == prediction.label or prediction.findings is not None:
             return None
         start, site = f"{likeliest} is likelier, but the model is set", self._site
         if site.sensitivity and site.positive in (prediction.label, likeliest):

@@ -47,8 +47,10 @@ class ServerMetrics:
         """Count a batch."""
         self._batches.inc()
         for image, prediction in batch:
-            assert prediction.features is not None
-            self._predictions.labels(prediction.label).inc()
+            if prediction.features is None:  # a case that could not be read to its end
+                continue
+            for name in [prediction.label] if prediction.findings is None else prediction.findings:
+                self._predictions.labels(name).inc()
             self._unfamiliar.inc(bool(prediction.unfamiliar))
             self._latest.append((image, prediction.features.copy()))
 

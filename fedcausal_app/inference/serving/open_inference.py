@@ -15,7 +15,7 @@ from fedcausal_app.inference.inputs import ImageSource, Upload
 from fedcausal_app.inference.model import Model, Prediction
 
 HEADER_LENGTH = "inference-header-content-length"  # where binary data follows the JSON
-MOST_IMAGES = 64
+MOST_IMAGES, MOST_IN_A_CASE = 64, 2000
 _LENGTH = struct.Struct("<I")  # before each BYTES element
 
 
@@ -39,10 +39,14 @@ class InferRequest(BaseModel):
 
 
 def _outputs_of(model: Model) -> dict[str, tuple[str, list[int]]]:
-    """Each output's datatype, and its shape for one image."""
+    """Each output's datatype, and its shape for one image or case."""
     by_class = [len(model.classes)]
     outputs: dict[str, tuple[str, list[int]]] = {"label": ("BYTES", []), "confidence": ("FP32", [])}
+    if model.task.is_multi_label:
+        del outputs["confidence"]
     outputs["probabilities"] = "FP32", by_class
+    if model.task.has_cases:
+        outputs["attention"] = "FP32", [-1]
     if model.calibration.familiar:
         outputs["unfamiliar"] = "BOOL", []
     return outputs | ({"set": ("BOOL", by_class)} if model.gives_sets else {})
@@ -70,7 +74,8 @@ def read_request(
     try:
         end = len(body) if length is None else int(length)
         request = InferRequest.model_validate_json(body[:end])
-        images = list(_images_in(request.inputs[0], body[end:]))
+        most = MOST_IN_A_CASE if model.task.has_cases else MOST_IMAGES
+        images = list(_images_in(request.inputs[0], body[end:], most))
     except ValidationError as error:
         problem = error.errors()[0]
         reason = f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}"
@@ -88,11 +93,11 @@ def read_request(
     return request, images
 
 
-def _images_in(tensor: _Input, binary: bytes) -> Iterator[ImageSource]:
+def _images_in(tensor: _Input, binary: bytes, most: int) -> Iterator[ImageSource]:
     is_files = tensor.datatype == "BYTES"
     count = math.prod(tensor.shape if is_files else tensor.shape[:-3])
-    if count > MOST_IMAGES:
-        raise InputError(f"A request may hold {MOST_IMAGES} images. Send fewer at once.")
+    if count > most:
+        raise InputError(f"A request may hold {most:,} images. Send fewer at once.")
     if not is_files:
         if not binary and np.array(tensor.data).dtype.kind != "i":
             raise ValueError("the values are not whole numbers")
@@ -119,17 +124,16 @@ def response(
     def values(prediction: Prediction, key: str) -> list[Any]:
         if key == "set":
             return [label in (prediction.set or ()) for label in model.classes]
+        if key == "attention" and prediction.attention:
+            return list(prediction.attention.weights.tolist())
         value = getattr(prediction, key)
         return list(value.tolist()) if key == "probabilities" else [value]
 
     known = _outputs_of(model)
-    outputs = [
-        {
-            "name": key,
-            "datatype": known[key][0],
-            "shape": [len(predictions), *known[key][1]],
-            "data": [value for answer in predictions for value in values(answer, key)],
-        }
-        for key in [output.name for output in request.outputs] or known
-    ]
+    outputs = []
+    for key in [output.name for output in request.outputs] or known:
+        kind, shape = known[key]
+        data = [value for answer in predictions for value in values(answer, key)]
+        shape = [len(predictions), *(len(data) if size < 0 else size for size in shape)]
+        outputs.append({"name": key, "datatype": kind, "shape": shape, "data": data})
     return {"model_name": name, "model_version": "1", "id": request.id, "outputs": outputs}

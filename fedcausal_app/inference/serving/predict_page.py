@@ -21,12 +21,13 @@ td + td { padding-left: 1.5rem; text-align: right; white-space: nowrap; }
 _SCRIPT = """
 const percent = share => (100 * share).toFixed(1) + "%";
 const failed = new Map();  // each card that has no answer, with its file
-let queue = Promise.resolve();
+let queue = Promise.resolve(), hasCases = false;
 
 async function refresh() {
   const about = element("about");
   try {
-    const {sentences, cautions} = await call("about");
+    const {task, sentences, cautions} = await call("about");
+    hasCases = task.endsWith("cases");
     about.replaceChildren();
     add(about, "p", sentences.join(" "));
     for (const text of cautions) add(about, "p", text, "warning");
@@ -45,16 +46,23 @@ function show(card, reply) {
     add(card, "p", "No answer. " + reply.doubt, "warning");
     scores = add(card, "details", "", "soft");
     add(scores, "summary", "Its scores, which cannot be trusted");
+  } else if (reply.findings) {
+    add(card, "h2", reply.findings.join(", ") || "No finding");
   } else {
     add(card, "h2", reply.reason ? reply.label : `${reply.label}, ${percent(reply.confidence)}`);
     if (reply.reason) add(card, "p", reply.reason);
     if (reply.set) add(card, "p", "Plausible: " + reply.set.join(" or "));
   }
+  if (reply.decisive) {
+    const weights = reply.decisive.map(([name, weight]) => `${name} (${percent(weight)})`);
+    add(scores, "p", `Of its ${reply.images} images, these count most: ${weights.join(", ")}`);
+  }
   const table = add(scores, "table");
-  for (const [label, share] of ranked.slice(0, 10)) {
+  for (const [label, share] of reply.findings ? ranked : ranked.slice(0, 10)) {
     const row = add(table, "tr");
     add(row, "td", label);
     add(row, "td", percent(share));
+    if (reply.findings) add(row, "td", "from " + percent(reply.thresholds[label]), "soft");
   }
   for (const text of reply.warnings) add(card, "p", text, "warning");
 }
@@ -67,8 +75,8 @@ function clear(card, file) {
 async function send(file) {
   if (file.size > MOST_BYTES) throw new Error(`The file is over ${MOST_BYTES / 2 ** 20} MB.`);
   const headers = /\\.dcm$/i.test(file.name) ? {"Content-Type": "application/dicom"} : {};
-  const seconds = 20 + Math.floor(file.size / 2 ** 18);
-  return call("predict?picture=true", {method: "POST", body: file, headers, seconds});
+  const seconds = (file.form ? 300 : 20) + Math.floor(file.size / 2 ** 18);
+  return call("predict?picture=true", {method: "POST", body: file.form || file, headers, seconds});
 }
 
 // One at a time, so that no file's time runs out while it waits for the others.
@@ -87,8 +95,15 @@ function ask(card, file) {
   });
 }
 
-function take(files) {
-  const cards = [...files].map(file => {
+function asCase(files) {
+  const form = new FormData(), size = files.reduce((sum, file) => sum + file.size, 0);
+  for (const file of files) form.append("files", file);
+  return {name: `A case of ${files.length === 1 ? "1 file" : files.length + " files"}`, size, form};
+}
+
+function take(given) {
+  const files = hasCases && given.length ? [asCase([...given])] : [...given];
+  const cards = files.map(file => {
     const card = document.createElement("article");
     ask(card, file);
     return card;

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from email.parser import BytesParser
+from email.policy import HTTP
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +16,7 @@ from starlette.concurrency import run_in_threadpool
 
 from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.errors import InputError
-from fedcausal_app.inference.inputs import ImageSource, Upload
+from fedcausal_app.inference.inputs import Upload, as_case
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.serving import open_inference
 from fedcausal_app.inference.serving.application import guarded_app
@@ -22,9 +24,11 @@ from fedcausal_app.inference.serving.batcher import Answer, Batcher
 from fedcausal_app.inference.serving.explanations import Explainer
 from fedcausal_app.inference.serving.guard import read_body
 from fedcausal_app.inference.serving.metrics import ServerMetrics
+from fedcausal_app.inference.serving.open_inference import MOST_IN_A_CASE
 from fedcausal_app.inference.serving.predict_page import PAGE
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/1")
+_MOST_DECISIVE = 5  # images of a case
 
 
 def create_app(model: Model, token: str | None = None) -> FastAPI:
@@ -67,16 +71,37 @@ def _open_routes() -> APIRouter:
     return routes
 
 
+def _files_of_form(content_type: str, body: bytes) -> dict[str, Upload]:
+    """A form's files, by name."""
+    form = BytesParser(policy=HTTP).parsebytes(
+        f"Content-Type: {content_type}\r\n\r\n".encode() + body
+    )
+    files: dict[str, Upload] = {}
+    for number, part in enumerate(form.iter_parts()):
+        if (name := part.get_filename()) and isinstance(
+            raw := part.get_payload(decode=True), bytes
+        ):
+            files[f"{number} {name}" if name in files else name] = Upload(raw)
+    if not 0 < len(files) <= MOST_IN_A_CASE:
+        raise InputError(f"A case takes 1 to {MOST_IN_A_CASE:,} files: curl -F f=@A -F f=@B")
+    return files
+
+
 def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> APIRouter:
     routes, explainer = APIRouter(), Explainer(model)
 
     @routes.get("/about")
-    async def about() -> dict[str, list[str]]:
+    async def about() -> dict[str, Any]:
         said = {"sentences": explainer.sentences(), "cautions": explainer.cautions()}
-        return {"classes": model.classes, **said}
+        return {"task": model.task.name, "classes": model.classes, **said}
 
-    async def predict_all(images: list[ImageSource], started: float) -> list[Answer]:
-        results = await asyncio.gather(*map(batcher.predict, images))
+    async def predict_all(images: Mapping[str, Any], started: float) -> list[Answer]:
+        """An answer for each named image. For a model of cases, they are one case."""
+        if model.task.has_cases:
+            with as_case(images.items()) as case:
+                results = [await batcher.predict(case)]
+        else:
+            results = await asyncio.gather(*map(batcher.predict, images.values()))
         for number, (_, prediction, _) in enumerate(results):
             if prediction.error:
                 which = f"image {number}" if len(results) > 1 else "the upload"
@@ -88,11 +113,14 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
     @routes.post("/predict")
     async def predict(request: Request) -> Response:
         started, kind = time.perf_counter(), request.headers.get("content-type", "")
-        if kind.startswith("multipart/"):
+        if not kind.startswith("multipart/"):
+            suffix = ".dcm" if kind.startswith("application/dicom") else ""
+            uploads = {f"upload{suffix}": Upload(await read_body(request), suffix)}
+        elif model.task.has_cases:
+            uploads = await run_in_threadpool(_files_of_form, kind, await read_body(request))
+        else:
             raise HTTPException(415, "Send the file itself as the body: curl --data-binary @FILE")
-        suffix = ".dcm" if kind.startswith("application/dicom") else ""
-        upload = Upload(await read_body(request), suffix)
-        ((image, prediction, warnings),) = await predict_all([upload], started)
+        ((image, prediction, warnings),) = await predict_all(uploads, started)
         answer: dict[str, Any] = {
             "label": prediction.label,
             "confidence": prediction.confidence,
@@ -103,6 +131,10 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
             "reason": explainer.reason(prediction),
             "warnings": warnings,
         }
+        if prediction.findings is not None:
+            answer |= {"findings": prediction.findings, "thresholds": model.thresholds}
+        if attention := prediction.attention:
+            answer |= {"images": len(attention.names), "decisive": attention.top(_MOST_DECISIVE)}
         if request.query_params.get("picture") == "true" and image.pixels is not None:
             answer["picture"] = picture_url(image.pixels)
         return JSONResponse(answer)
@@ -118,7 +150,7 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
         started, length = time.perf_counter(), request.headers.get(open_inference.HEADER_LENGTH)
         body = await read_body(request)
         asked, images = await run_in_threadpool(open_inference.read_request, body, length, model)
-        results = await predict_all(images, started)
+        results = await predict_all({f"image {n}": i for n, i in enumerate(images)}, started)
         answer = open_inference.response(model, name, asked, [one.prediction for one in results])
         if warnings := dict.fromkeys(text for one in results for text in one.warnings):
             answer["parameters"] = {"warnings": " ".join(warnings)}

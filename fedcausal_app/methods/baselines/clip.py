@@ -33,6 +33,7 @@ class ZeroShot(FedAvg):
     """
 
     name = "zero-shot"
+    handles_any_task = False
     backbone_family = "clip"
     sums_suffice = True
     trains = False

@@ -22,6 +22,7 @@ class FedProx(FedAvg):
     """FedProx (Li et al., MLSys 2020): a site's loss gains (μ/2)·‖w - w_server‖²."""
 
     name = "fedprox"
+    handles_any_task = True
     options: FedProxOptions
 
     def start(self, local: LocalRound) -> None:
@@ -43,6 +44,7 @@ class Scaffold(FedAvg):
     """
 
     name = "scaffold"
+    handles_any_task = True
     sums_suffice = True
 
     def start(self, local: LocalRound) -> None:
@@ -85,6 +87,7 @@ class Moon(FedAvg):
     """
 
     name = "moon"
+    handles_any_task = True
     options: MoonOptions
     step_cost = 1.7
 

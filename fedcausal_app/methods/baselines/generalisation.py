@@ -92,6 +92,7 @@ class FedSAM(FedAvg):
     """
 
     name = "fedsam"
+    handles_any_task = True
     options: FedSAMOptions
     step_cost = 2
 
