@@ -96,6 +96,7 @@ class SiteRuntime:
             domain=data.domain or site,
             task=data.task,
             features=data.features,
+            case_depth=data.case_depth,
             counts=self.counts(site),
             examples=self.examples(site) if data.task.startswith("multi-label") else 0,
             skipped=data.skipped,

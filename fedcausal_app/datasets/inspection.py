@@ -150,6 +150,7 @@ class Inspection:
             yield from data.class_faults
             for name, domain in domains.items():
                 check_readable(name, len(domain.records), domain.skipped, settings)
+                _ = domain.features  # which refuses cases of several kinds
             sources = {name: domains[name] for name in data.sites_of}
             sites = Partitioner(sources, data.sites_of, settings, self._copies).sites
         except InputError as error:

@@ -145,7 +145,7 @@ def concatenated(splits: Sequence[Split], store: Store, rows: Indices) -> Split:
 class Seen(NamedTuple):
     """Images that a run has used, so that they can be told from new ones later."""
 
-    pictures: NDArray[np.bytes_]  # a hash of each one's pixels
+    pictures: NDArray[np.bytes_]  # a hash of each one's pixels, or of each file of the cases
     is_trained: bool  # they, or their copies or patients, trained. If not, they only validated
     entry: str  # of the cache, in which near copies are looked up. Empty if they are not
     rows: Indices  # in that entry
@@ -165,6 +165,7 @@ class SiteData:
     seen: tuple[Seen, ...] = ()
     faults: tuple[DataError, ...] = ()  # that stop a new run. One that has begun goes on
     features: str = ""  # the backbone's name, if its cases are files of features
+    case_depth: int = 0  # as the setting, for a model to make cases of new files alike
 
     @property
     def task(self) -> TaskName:

@@ -86,11 +86,18 @@ def _overall(logs: LogProbabilities, labels: Indices, units: Indices, decided: I
     } | effective_counts(answers.labels, answers.units)
 
 
+def _without_small_findings(labels: Indices, least: int) -> Indices:
+    """Or else a mean over findings, less those that are shown, would give the hidden ones."""
+    is_small = sides_of(labels).min(axis=1) < least
+    return labels if least == 1 or is_small.all() else np.where(is_small, UNKNOWN, labels)
+
+
 def score_validation(
     logs: LogProbabilities, labels: Indices, units: Indices, least: int
 ) -> Metrics:
     """A source's scores, with each finding's recalls and AUC, for the server to average."""
     decided, findings = (logs >= EVEN).astype(np.int64), labels.shape[1]
+    labels = _without_small_findings(labels, least)
     metrics, answers = _overall(logs, labels, units, decided), answers_of(decided, labels, units)
     metrics |= recalls_by_class(answers.labels, answers.right, 2 * findings, least)
     areas: Metrics = {f"{AUC_OF}{number}": None for number in range(findings)}
@@ -117,7 +124,8 @@ def score_test(
     """
     decided = (logs >= EVEN).astype(np.int64) if decided is None else decided
     units, sides = np.unique(units, return_inverse=True)[1], sides_of(labels)
-    metrics = _overall(logs, labels, units, decided) | dict.fromkeys(RANKINGS)
+    metrics = _overall(logs, _without_small_findings(labels, least), units, decided)
+    metrics |= dict.fromkeys(RANKINGS)
     if not len(shown := np.flatnonzero(sides.min(axis=1) >= least)):
         return metrics | {"findings": {}}
     drawn = np.concatenate(

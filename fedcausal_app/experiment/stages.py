@@ -16,6 +16,7 @@ from fedcausal_app.common.events import EventSink, tell
 from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.datasets.checks.seen import SEEN, remember_seen
 from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.images.stacks import common_case_depth
 from fedcausal_app.diagnostics.analysis import Analysis
 from fedcausal_app.evaluation.forecast import forecast_from
 from fedcausal_app.evaluation.metrics import Metrics
@@ -76,6 +77,7 @@ def train_and_test(
         folder.retire_result()
         scales = distinct_scales(federation.scales.values())
         reader = ReaderSpec.of(replace(Reader.of(settings), window=federation.window, known=scales))
+        depth = common_case_depth(federation.sites[name].case_depth for name in federation.sources)
         save_model(
             folder.path / "model",
             strategy.method,
@@ -84,7 +86,7 @@ def train_and_test(
             weights=kept.weights,
             calibration=analysis.calibration,
             skipped=analysis.skipped,
-            reader=reader,
+            reader=reader.model_copy(update={"case_depth": depth}),
             trained_on=trained_on,
             precision=federation.precision,
         )

@@ -15,7 +15,7 @@ from fedcausal_app.common.names import counted, name_key, set_flag
 from fedcausal_app.common.windows import Window
 from fedcausal_app.datasets.cache.images import check_readable, lost_class
 from fedcausal_app.datasets.checks.classes import unknown_labels
-from fedcausal_app.datasets.checks.seen import NEW, TRAINED, VALIDATED, how_seen
+from fedcausal_app.datasets.checks.seen import NEW, TRAINED, VALIDATED, how_cases_seen, how_seen
 from fedcausal_app.datasets.groups import Groups, join_by_group, with_dicom_groups
 from fedcausal_app.datasets.images.near_duplicates import THUMBNAIL, thumbnail_of
 from fedcausal_app.datasets.images.picture import LOCALIZER
@@ -23,7 +23,7 @@ from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError, h
 from fedcausal_app.datasets.listing.partly_labelled import read_partly_labelled
 from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.datasets.listing.user_data import read_user_data
-from fedcausal_app.datasets.records import Case, Collection, Record, number_labels, part_of
+from fedcausal_app.datasets.records import Collection, Record, number_labels, part_of
 from fedcausal_app.datasets.types import Indices, Seen, has_label
 from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.evaluation.metrics import LogProbabilities
@@ -196,7 +196,7 @@ def identify(
                 skipped[str(record.image)] = error.reason
             continue
         image = reader.render(picture, None)[0]
-        if seen and not isinstance(record.image, Case):  # one picture makes no copy of a case
+        if seen and not settings.has_cases:
             looks[len(records)] = thumbnail_of(image)
         records.append(record)
         ids.append(picture.ids)
@@ -211,8 +211,11 @@ def identify(
     groups = list(map(Groups(records, settings).key, records))
     hashes = np.array(pictures, "S32")
     units = join_by_group(np.unique(hashes, return_inverse=True)[1], groups)
-    how = how_seen(seen, hashes, looks[: len(records)], units) if seen else np.full(len(units), NEW)
-    paths = np.array([record.image for record in records], object)
+    paths, how = np.array([record.image for record in records], object), np.full(len(units), NEW)
+    if seen and settings.has_cases:
+        how = how_cases_seen(seen, paths.tolist(), units)
+    elif seen:
+        how = how_seen(seen, hashes, looks[: len(records)], units)
     return LabelledFiles(paths, labels, units, how, any(groups), limits, skipped)
 
 

@@ -113,7 +113,10 @@ class Model:
         self.task = spec.task
         if self.settings.task not in ("auto", self.task.name):
             raise InputError(f"This model is for task={self.task.name}. Unset 'task'.")
-        self.settings = self.settings.model_copy(update={"task": self.task.name})
+        facts = {"task": self.task.name, "case_depth": spec.reader.case_depth}
+        if "case_depth" in self.settings.model_fields_set or self.settings.has_cases_named:
+            del facts["case_depth"]
+        self.settings = self.settings.model_copy(update=facts)
         import_stored("method", spec.method, folder, trust_code)
         if backbone and not (spec.encoder or is_published(spec.backbone)):
             raise InputError("This model holds its own backbone. Leave out --backbone.")

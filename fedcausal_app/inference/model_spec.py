@@ -70,6 +70,7 @@ class ReaderSpec(BaseModel, frozen=True, allow_inf_nan=False):
     pinned: Scale | None = None
     ct_window: Window | None = CT_WINDOW
     microns_per_pixel: float = Field(default=0.5, ge=0)
+    case_depth: int = Field(default=0, ge=-1)  # as the setting
     follows_presentation_shape: bool = True
     per_image_window: bool = False
     eight_bit_colour: bool = False

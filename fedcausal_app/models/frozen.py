@@ -111,7 +111,7 @@ def describe_encoder(
 
     if reads_feature_files(name):  # which name their width, once the sites have been asked
         width, pin = int(name.split("/")[2]) if "/" in name else 1, json_sha256(name)
-        return Encoder(name, False, pin, pin, [], width, Preprocessing(1))
+        return Encoder(name, False, pin, pin, [], width, Preprocessing(4))  # the least size
 
     def describe() -> Encoder:
         backbone = _build(name, size, pretrained, image_tower_only)

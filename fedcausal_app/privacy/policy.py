@@ -33,7 +33,8 @@ TABLE: dict[type[Reply], dict[str, tuple[Rule, Rule]]] = {
     replies.RollCallReply: {"sites": _ALWAYS_OPEN, "partitions": _ALWAYS_OPEN},
     SiteInfo: {
         **dict.fromkeys(
-            ("name", "role", "domain", "task", "features", "fingerprint"), _ALWAYS_OPEN
+            ("name", "role", "domain", "task", "features", "case_depth", "fingerprint"),
+            _ALWAYS_OPEN,
         ),
         **dict.fromkeys(("device", "precision", "threads"), _ALWAYS_OPEN),
         "counts": (WITHHELD, WITHHELD),  # but see `PrivacyPolicy.describe`

@@ -39,6 +39,7 @@ class SiteInfo(Reply):
     domain: str
     task: TaskName = "single-label"
     features: str = Field(default="", pattern=r"^(features/[\w.-]{1,40}/\d{1,4})?$")  # of its files
+    case_depth: int = Field(default=0, ge=-1, le=4096)
     counts: dict[str, dict[str, Count]] = Field(default={})  # split: class or finding: examples
     examples: Count = 0  # that train, where its findings' counts do not add up to that
     skipped: dict[str, str] = Field(default={})  # file: why it cannot be read

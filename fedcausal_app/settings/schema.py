@@ -246,19 +246,27 @@ class Listing(Options):
         "skip", description="What -1 means in the column of `finding`."
     )
     task: Literal["auto", TaskName] = Field("auto", description="`auto`: as the data is laid out.")
+    case_depth: int = Field(
+        0, ge=-1, le=32, description="A file's case is the Nth folder above it. -1: it is named."
+    )
 
     @property
     def is_multi_label(self) -> bool:
         """Whether an example has a yes or a no for each of several findings."""
         if self.task != "auto":
             return self.task.startswith("multi-label")
-        return (self.finding or "").lower() == "all" or len(split_commas(self.finding or "")) > 1
+        return self.finding == "all" or len(split_commas(self.finding or "")) > 1
 
     @property
     def has_cases(self) -> bool:
         """Whether an example is a case of several images. Under `auto`, files may yet say so."""
         if self.task != "auto":
             return self.task.endswith("cases")
+        return self.has_cases_named
+
+    @property
+    def has_cases_named(self) -> bool:
+        """Whether `columns.case` or `layout` says which files make a case."""
         return (self.columns.case or "none").lower() != "none" or "case" in (self.layout or "")
 
     @property

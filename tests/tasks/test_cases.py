@@ -133,6 +133,44 @@ def test_loose_dicom_files_are_joined_by_their_series(setting):
     assert "1.2.3" not in last.name
 
 
+def test_a_patients_mask_and_report_are_no_part_of_the_case():
+    for folder in ("data/ill/p1", "data/well/p2"):
+        Path(folder).mkdir(parents=True)
+        for kind in ("t1", "flair", "seg"):
+            volume = nibabel.Nifti1Image(np.arange(64.0).reshape(4, 4, 4), np.eye(4))
+            volume.to_filename(f"{folder}/x_{kind}.nii.gz")
+    assert cases_in("data", layout="class/case")[0] == ("ill", ["x_flair.nii.gz", "x_t1.nii.gz"])
+    files = tuple(Path(get_testdata_file(name)) for name in ("CT_small.dcm", "test-SR.dcm"))
+    assert [part.name for part in Reader().parts(Case("p", files))] == ["CT_small.dcm"]
+
+
+@pytest.mark.parametrize("by", ["folders", "table"])
+def test_a_model_makes_cases_of_new_files_as_its_run_did(by, bags):
+    rows = [["path", "label", "site", "case"]]
+    for file in bags.rglob("*.png"):
+        site, label, case, name = file.parts[-4:]
+        inner = f"{case}/{int(file.stem) % 2}/{name}" if by == "folders" else f"{case}-{name}"
+        rows.append([f"data/{site}/{label}/{inner}", label, site, case])
+        Path(rows[-1][0]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, rows[-1][0])
+    Path("all.csv").write_text("\n".join(map(",".join, rows)))
+    data = {"data": "all.csv", "layout": None, "columns": {"case": "case"}, "rounds": 1}
+    model = fedcausal_app.load(fedcausal_app.run(**RUN | data))
+    if by == "table":
+        assert len(model.predict("all.csv")) == 120
+        with pytest.raises(InputError, match="column 'case'"):
+            model.predict("data/blue")
+        return
+    assert len(model.predict("data/blue/ill/b0")) == 1
+    assert model.evaluate("data/blue")["count"] == 40
+    # Halves of the cases that trained are no new ones.
+    assert fedcausal_app.load(model, case_depth=0).evaluate("data/grey")["count"] == 2 * 8
+    shares = {"shares": {"ill": 0.5, "well": 0.5}, "layout": "case"}
+    assert "20 unlabelled" in str(
+        fedcausal_app.calibrate(model, "data/blue/ill", out="copy", **shares).sentences()
+    )
+
+
 def test_a_few_volumes_among_images_make_no_cases(domains):
     shutil.copytree(domains / "blue", "data")
     nibabel.save(nibabel.Nifti1Image(np.ones((4, 4, 4)), np.eye(4)), "data/one/scan.nii.gz")
@@ -371,6 +409,7 @@ def test_feature_files_need_no_setting_and_no_encoder(succeed):
     result = fedcausal_app.run(**settings, finding="all", out="run").result
     assert (result["task"], result["backbone"]) == ("multi-label-cases", "features/uni_v1/16")
     assert result["tests"]["blue"]["auc"] > 0.95
+    assert fedcausal_app.resume("run", rounds=13).result["rounds"] == 13
 
     text = succeed("predict", "run", "slides/s1.h5", "--heat-maps", "maps")
     (row,) = csv.DictReader(io.StringIO(text))

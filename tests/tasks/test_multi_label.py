@@ -83,6 +83,11 @@ def findings_in(rows, **settings):
         "path,tags a.png,['x';'y'] b.png,['y'] c.png,[]",
         "path,finding a.png,x a.png,y b.png,y c.png,none",
         "path,finding,label a.png,x,1 a.png,y,1 b.png,x,0 b.png,y,1 c.png,x,0 c.png,y,0",
+        "path,finding,status a.png,x,present a.png,y,present b.png,x,absent b.png,y,present "
+        "c.png,x,absent c.png,y,absent",
+        "path,class,xmin,difficult a.png,x,3,0 a.png,y,4,1 b.png,y,5,0 c.png,none,,0",
+        "path,finding,class_id a.png,x,0 a.png,y,1 b.png,y,1 c.png,none,0",
+        "path,label a.png,x/y b.png,y c.png,none",
         "path,reader,x,y a.png,1,1,1 a.png,2,1,1 a.png,3,0,1 b.png,1,0,1 c.png,1,0,0",
         "path,reader,label a.png,1,x|y a.png,2,x|y a.png,3,y b.png,1,y c.png,1,none",
     ],
@@ -94,6 +99,36 @@ def test_each_way_to_write_findings_gives_the_same(text):
         "b": one,
         "c": none,
     }
+
+
+def rows_of(text):
+    return [line.split(",") for line in text.split()]
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("path,finding,present a.png,x,0 b.png,y,1 c.png,z,0", {"x": False}),
+        ("path,label a.png,x/z|y b.png,y c.png,none", {"x/z": True, "y": True}),
+        ("path,label a.png,x?|y b.png,x c.png,none", {"y": True}),
+        ("path,label a.png,unknown b.png,x|y c.png,none", None),
+        ("path,x,Devices a.png,0,1 b.png,1,0 c.png,1,1", {"x": False, "Devices": True}),
+    ],
+)
+def test_a_cell_says_no_more_than_it_says(text, first):
+    assert findings_in(rows_of(text)).get("a") == first
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,finding,seen a.png,x,1 a.png,y,0 b.png,x,0 b.png,y,1", "call it 'present'"),
+        ("path,label,visit,portable a.png,x,0,1 b.png,y,1,0", "columns.label=visit,portable"),
+    ],
+)
+def test_a_table_that_reads_in_two_ways_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        findings_in(rows_of(text))
 
 
 def test_blank_and_uncertain_cells_are_unknown():

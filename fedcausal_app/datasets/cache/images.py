@@ -30,6 +30,7 @@ from fedcausal_app.datasets.images.reader import (
     read_file,
 )
 from fedcausal_app.datasets.images.resize import to_pixels
+from fedcausal_app.datasets.images.stacks import case_depth_of
 from fedcausal_app.datasets.listing.snapshot import check_contents
 from fedcausal_app.datasets.records import (
     IGNORE,
@@ -205,6 +206,12 @@ class DecodedDomain:
             kinds = some_of(name or "images" for name in names)
             raise DataError(f"The cases are of several kinds: {kinds}. Keep one.")
         return min(names, default="")
+
+    @cached_property
+    def case_depth(self) -> int:
+        """How its folders make its cases, for the model to make new ones alike."""
+        cases = () if self.images.cases is None else self.images.cases
+        return case_depth_of([each.case for each in cases]) if len(cases) else 0
 
 
 def decode_domain(

@@ -16,6 +16,8 @@ from fedcausal_app.common.arrays import join, select
 from fedcausal_app.common.names import folder_name
 from fedcausal_app.datasets.cache.images import path_of_entry
 from fedcausal_app.datasets.images.near_duplicates import Thumbnails, number_near_copies
+from fedcausal_app.datasets.images.reader import content_hash
+from fedcausal_app.datasets.records import Case
 from fedcausal_app.datasets.types import Indices, Seen
 from fedcausal_app.errors import InputError
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
@@ -96,6 +98,18 @@ def how_seen(
         copies = number_near_copies(stores, owners, np.concatenate(rows))
         how = np.maximum(how, _group_maximum(np.concatenate(uses), copies)[: len(how)])
     return _group_maximum(how, np.unique(units, return_inverse=True)[1])
+
+
+def how_cases_seen(parts: Sequence[Seen], cases: Sequence[Case], units: Indices) -> Indices:
+    """`how_seen` for cases. One counts as used if over half of its files were."""
+    trained = {one for part in parts if part.is_trained for one in part.pictures.tolist()}
+    used = {one for part in parts for one in part.pictures.tolist()}
+    how = []
+    for case in cases:
+        files = set(np.array(content_hash(case).split(), "S32").tolist())
+        is_trained, is_used = (2 * len(files & known) > len(files) for known in (trained, used))
+        how.append(TRAINED if is_trained else VALIDATED if is_used else NEW)
+    return _group_maximum(np.array(how), np.unique(units, return_inverse=True)[1])
 
 
 def _group_maximum(uses: Indices, groups: Indices) -> Indices:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,9 @@ from fedcausal_app.datasets.images.picture import (
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _ID_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID")
 _LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
+_COMPANIONS = (
+    r" SR |Document|Presentation|Segmentation|^RT (?!Image)|Raw Data|Encapsulated|Waveform"
+)
 # This module is also a pydicom plugin for the JPEG variants that Pillow cannot decode, because
 # pydicom's own plugin for them needs a library under the GPL.
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
@@ -50,10 +54,12 @@ def decode_dicom(raw: bytes) -> Picture:
     return picture._replace(remarks=(Remark.FRAMES,)) if len(frames) > 1 else picture
 
 
-def dicom_frames(raw: bytes) -> list[Part]:
-    """Each frame of a file."""
+def dicom_frames(raw: bytes, is_of_case: bool = False) -> list[Part]:
+    """Each frame of a file. A case passes over what accompanies a scan, as over its localizer."""
     with _without_tags_in_errors():
         file = pydicom.dcmread(io.BytesIO(raw), force=True)
+        if is_of_case and re.search(_COMPANIONS, uid.UID(file.get("SOPClassUID") or "").name):
+            raise DecodingError(LOCALIZER)
         if not any(tag in file for tag in _PIXEL_TAGS):
             raise DecodingError("a DICOM file that holds no image, or is cut short")
         if _LOCALIZERS & {str(word).upper() for word in np.ravel(file.get("ImageType"))}:

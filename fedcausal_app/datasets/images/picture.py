@@ -19,7 +19,7 @@ from fedcausal_app.common.windows import Window
 from fedcausal_app.errors import InputError
 
 MOST_PIXELS = 175_000_000
-LOCALIZER = "a localizer, which only plans a scan"
+LOCALIZER = "a localizer or another file that only accompanies a scan"
 CT_WINDOW = (-1000.0, 1000.0)  # Hounsfield units, from air to dense bone
 TOO_LARGE = f"over {MOST_PIXELS:,} pixels"
 # Scanners often store 8 or 12 bits in 16. Read as 16, those would be black.

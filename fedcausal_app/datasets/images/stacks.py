@@ -1,10 +1,13 @@
 """The images in one file: a volume's slices, a slide's tiles, a clip's frames or TIFF's pages."""
 
 import io
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import fmean
+from typing import TypeVar
 
 import imagecodecs
 from PIL import Image
@@ -19,10 +22,13 @@ from fedcausal_app.datasets.images.formats import (
 from fedcausal_app.datasets.images.picture import MOST_PIXELS, Part, Picture, check_size
 from fedcausal_app.datasets.images.slides import SLIDE_SUFFIXES, slide_size, slide_tiles
 from fedcausal_app.datasets.images.volumes import is_volume, volume_slices
+from fedcausal_app.datasets.records import Case
 
 # Files that can only be cases.
 CASE_SUFFIXES = (".nii", ".nii.gz", ".h5", *SLIDE_SUFFIXES)
+NAMED = -1  # the `case-depth` of cases that only a table or `layout` can tell apart
 _TIFF_SUFFIXES = (".tif", ".tiff")
+_Item = TypeVar("_Item")
 
 
 def start_of(path: Path) -> bytes:
@@ -33,11 +39,38 @@ def start_of(path: Path) -> bytes:
     return b""
 
 
-def is_whole_case(path: Path) -> bool:
-    """Whether a file could not be read as one image."""
-    if path.suffix.lower() in _TIFF_SUFFIXES and (size := slide_size(path)):
-        return size[0] * size[1] > MOST_PIXELS
-    return path.name.lower().endswith(CASE_SUFFIXES)
+def count_whole_cases(files: Sequence[Path]) -> float:
+    """About how many of the files could not be read as one image. Only a few TIFFs are opened."""
+    tiffs = [file for file in files if file.suffix.lower() in _TIFF_SUFFIXES]
+    slides = [math.prod(slide_size(file) or ()) > MOST_PIXELS for file in _some_of(tiffs)]
+    named = sum(file.name.lower().endswith(CASE_SUFFIXES) for file in files)
+    return named + (len(tiffs) * fmean(slides) if tiffs else 0)
+
+
+def case_depth_of(cases: Sequence[Case]) -> int:
+    """The `case-depth` that would make these cases of their files, if nothing named them."""
+    own = [{own_case(f) or str(f.parent) for f in _some_of(case.files)} for case in _some_of(cases)]
+    shared = [keys for keys, case in zip(own, _some_of(cases), strict=True) if len(case.files) > 1]
+    if all(len(keys) == 1 for keys in own) and len(set().union(*shared)) == len(shared):
+        return 0
+    for depth in range(1, min(len(file.parents) for case in cases for file in case.files) + 1):
+        folders = [{file.parents[depth - 1] for file in case.files} for case in cases]
+        if all(len(each) == 1 for each in folders):
+            return depth if len(set().union(*folders)) == len(cases) else NAMED
+    return NAMED
+
+
+def common_case_depth(depths: Iterable[int]) -> int:
+    """That of several sites together."""
+    return min(distinct) if len(distinct := set(depths)) == 1 else NAMED
+
+
+def _some_of(items: Sequence[_Item]) -> Sequence[_Item]:
+    """A few neighbours, and a few from all over."""
+    return [
+        items[n]
+        for n in sorted({*range(len(items))[:5], *range(len(items))[:: len(items) // 5 + 1]})
+    ]
 
 
 def own_case(path: Path) -> str:
@@ -57,7 +90,7 @@ def parts_of(path: Path, read: Callable[[Path], bytes], microns_per_pixel: float
     if _is_dicom(path, start):
         from fedcausal_app.datasets.images.dicom import dicom_frames
 
-        return dicom_frames(read(path))
+        return dicom_frames(read(path), is_of_case=True)
     if is_feature_file(start):
         return feature_tiles(path)
     if is_volume(start):

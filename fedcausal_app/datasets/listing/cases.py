@@ -3,37 +3,36 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
 from fedcausal_app.common.names import counted, name_key, with_example
 from fedcausal_app.datasets.groups import is_given
-from fedcausal_app.datasets.images.stacks import is_whole_case, own_case
+from fedcausal_app.datasets.images.stacks import NAMED, count_whole_cases, own_case
 from fedcausal_app.datasets.records import Case, Collection, Record
-from fedcausal_app.errors import DataError
+from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.schema import Listing
 
 SERIES = "series"  # for `columns.case`, where no column is called so
-_PROBES = 5
 
 
 def are_cases(files: Sequence[Path], settings: Listing) -> bool:
     """Whether the settings ask for cases, or most of these files can be nothing else."""
     if settings.has_cases or settings.task != "auto":
         return settings.has_cases
-    some = files[:: len(files) // _PROBES + 1]
-    return 2 * sum(map(is_whole_case, some)) > len(some)
+    return 2 * count_whole_cases(files) > len(files)
 
 
-def gather_cases(collection: Collection) -> None:
+def gather_cases(collection: Collection, depth: int) -> None:
     """Replace the records with one for each case.
 
     A record that names no case has that of its file: the file itself if it holds many images, or
-    its DICOM series. Failing that, it is its folder.
+    its DICOM series. Failing that, it is its folder. `depth` is the setting `case-depth`.
     """
     members: defaultdict[tuple[str, str], list[Record]] = defaultdict(list)
     for record in collection.records:
-        members[name_key(record.domain), record.case or _case_of(record)].append(record)
+        members[name_key(record.domain), record.case or _case_of(record, depth)].append(record)
     folders = Counter(_folder_of(records) for records in members.values())
     collection.records = []
     for (_, key), records in members.items():
@@ -58,11 +57,21 @@ def _folder_of(records: Sequence[Record]) -> str:
     return str(cast(Path, records[0].image).parent)
 
 
-def _case_of(record: Record) -> str:
+def _case_of(record: Record, depth: int) -> str:
+    if depth == NAMED:
+        raise InputError(
+            "The files do not show which of them make a case, as this model's did not. Give a "
+            "table with a column 'case', or name the folders' level, as in layout=class/case. If "
+            "each volume, slide, series or folder is one case, set case-depth=0."
+        )
     path = cast(Path, record.image)
-    roles = map(name_key, (record.label, record.domain, record.part))
-    is_loose = record.label and name_key(path.parent.name) in roles
-    return own_case(path) or str(path if is_loose else path.parent)
+    folders = [*path.absolute().parents][: depth or 1]
+    roles = {*map(name_key, (record.label, record.domain, record.part))} if record.label else ()
+    inner = list(takewhile(lambda folder: name_key(folder.name) not in roles, folders))
+    folder = path.parents[min(len(inner), len(path.parents)) - 1] if inner else None
+    if depth and folder:
+        return str(folder)
+    return own_case(path) or str(folder or path)
 
 
 def _check_agree(case: Case, records: Sequence[Record]) -> None:

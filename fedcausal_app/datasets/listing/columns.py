@@ -30,7 +30,8 @@ _NAMES = {
     "site": _with_endings("hospital", "centre", "center", "site", "domain", "client"),
     "split": ["split", "subset", "set", "partition"],
     "group": _with_endings("patient", "subject", "mrn", "group"),
-    "case": _with_endings("case", "bag", "slide", "series"),  # only where the task has cases
+    # Only where the task has cases. A slide's or a series' number starts again for each patient.
+    "case": [*_with_endings("case", "bag"), "slide", "slideid", "slidename", "series", "seriesid"],
 }
 _NAMES["path"] += ["imagename", "imagefile", "imagefilename", "imageindex", "imageid", "isicid"]
 _NAMES["label"] += ["labels", "findinglabels", "choice", "dx", "diagnosis", "groundtruth"]

@@ -119,14 +119,23 @@ def find_masks(images: Sequence[Path]) -> dict[Path, Path]:
             suspects.append((image, (image.parent, plain)))
         if is_mask_folder(image.parent.name):
             suspects.append((image, (image.parent.parent, plain)))
+    volumes = _masks_among_volumes(images)
     if not suspects:
-        return {}
+        return volumes
     originals = {}
     for image in images:
         stem = image.stem.lower()
         for key in (stem, _IMAGE_WORD.sub("", stem, count=1)):
             originals[image.parent, key] = image
-    return {mask: originals[key] for mask, key in suspects if key in originals}
+    return volumes | {mask: originals[key] for mask, key in suspects if key in originals}
+
+
+def _masks_among_volumes(files: Sequence[Path]) -> dict[Path, Path]:
+    """A volume such as `x_seg.nii.gz` is a mask beside any other, such as `x_flair.nii.gz`."""
+    volumes = [file for file in files if file.name.lower().endswith((".nii", ".nii.gz"))]
+    masks = {v for v in volumes if re.search(rf"(^|[ _.-]){_MASK}\.nii", v.name.lower())}
+    scans = {volume.parent: volume for volume in volumes if volume not in masks}
+    return {mask: scans[mask.parent] for mask in sorted(masks) if mask.parent in scans}
 
 
 def without_masks(images: Sequence[Path]) -> list[Path]:

@@ -17,7 +17,7 @@ from fedcausal_app.datasets.listing.columns import (
     resembles,
     unmarked,
 )
-from fedcausal_app.datasets.listing.multi_label import named_findings
+from fedcausal_app.datasets.listing.multi_label import VAGUE, named_findings
 from fedcausal_app.datasets.listing.tables import (
     TextTable,
     combined_labels,
@@ -32,7 +32,6 @@ from fedcausal_app.datasets.listing.tables import (
 from fedcausal_app.errors import InputError
 from fedcausal_app.settings.schema import DataSettings
 
-_VAGUE = {"unknown", "unspecified", "notspecified", "?", "-"}
 _LISTS = r"findings?(name)?|tags?"
 _NO_FINDING_COLUMN = r"sex|gender|(is)?(fe)?male|unlabeled|unnamed.*"
 _NEARLY_ALL = 0.95
@@ -81,6 +80,8 @@ def find_label(roles: ColumnRoles, settings: DataSettings, is_headless: bool) ->
 
 def finding_columns(roles: ColumnRoles, settings: DataSettings) -> list[str]:
     """The label's columns in a multi-label task: one for each finding, or one that names them."""
+    if "," in (whole := settings.finding or "") and key_of(whole) in map(key_of, roles.ignored):
+        raise InputError(f"{whole!r} is one column, but reads as a list. Set task=single-label.")
     if wanted := {key_of(name) for name in named_findings(settings)}:
         flags = [name for name in roles.ignored if key_of(name) in wanted]
     else:
@@ -88,15 +89,22 @@ def finding_columns(roles: ColumnRoles, settings: DataSettings) -> list[str]:
             name
             for name in _flag_columns(roles)
             if not re.fullmatch(_NO_FINDING_COLUMN, key_of(name))
-            if not any(roles.looks_like(role, name) for role in (*OPTIONAL, "reader", "place"))
+            if not any(roles.looks_like(role, name) for role in (*OPTIONAL, "reader"))
         ]
     for name in roles.ignored:
         if name not in flags and (matching("label", [name]) or re.fullmatch(_LISTS, key_of(name))):
             cells = _filled(roles.table, name)
             words = {key_of(word) for word in chain(*findings_of(cells).values())}
-            is_list = len(flags) < 2 or combined_labels(cells)
-            if is_list and not all(map(is_flag, words)) and not words & set(map(key_of, flags)):
+            if all(map(is_flag, words)) or words & set(map(key_of, flags)):
+                continue
+            if len(flags) < 2 or combined_labels(cells):
                 return [name]
+            if not wanted:
+                options = [set_flag("columns.label", each) for each in (name, ",".join(flags))]
+                raise InputError(
+                    f"In {roles.table.path}, the findings could be in {name!r} or in "
+                    f"{quoted(flags)}. Add {' or '.join(options)}."
+                )
     return flags
 
 
@@ -115,7 +123,7 @@ def _has_classes(table: TextTable, name: str, most: float = math.inf) -> bool:
 
 def _is_doubtful(table: TextTable, name: str) -> bool:
     cells = _filled(table, name)
-    is_vague = 2 * sum(name_key(cell) in _VAGUE for cell in cells) > len(cells)
+    is_vague = 2 * sum(name_key(cell) in VAGUE for cell in cells) > len(cells)
     return is_vague or (len(set(cells)) > 1 and not _has_classes(table, name))
 
 

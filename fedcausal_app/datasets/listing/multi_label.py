@@ -3,13 +3,14 @@
 A finding is present, absent or unknown. Nothing is taken as absent that the site does not record.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings
 from fedcausal_app.datasets.listing import tables
-from fedcausal_app.datasets.listing.columns import ColumnRoles, unmarked
+from fedcausal_app.datasets.listing.columns import MOSTLY, ColumnRoles, key_of, unmarked
 from fedcausal_app.datasets.listing.labels import BLANK, Label, flags_of
 from fedcausal_app.datasets.records import IGNORE, Collection, Findings, Record, classes_of
 from fedcausal_app.errors import InputError, unknown
@@ -18,6 +19,11 @@ from fedcausal_app.settings.schema import DataSettings, Listing, split_commas
 MOST_FINDINGS = 100  # each has sums of its own, of about 1 MB
 NO_FINDING = "no finding"
 NONE_KNOWN = f"{BLANK} for any of the findings"
+_ANSWERS = {"present", "ispresent", "presence"}
+_PERHAPS_ANSWERS = {"answer", "label", "positive", "result", "status", "value"}
+_UNSURE = {"skip": None, "positive": True, "negative": False}
+VAGUE = {"unknown", "unspecified", "notspecified", "?", "-"}
+_BOX = r"^(xmin|x1|bbox|box|xcent)"
 _NOTHING = {"nofinding", "nofindings", "none", "nolabel"}  # says that all are absent
 
 
@@ -25,13 +31,13 @@ def named_findings(settings: Listing) -> tuple[str, ...]:
     """The names in `finding`. There are none for `all`."""
     if not settings.is_multi_label:
         return (settings.finding,) if settings.finding else ()
-    return () if (settings.finding or "").lower() == "all" else split_commas(settings.finding or "")
+    return () if settings.finding == "all" else split_commas(settings.finding or "")
 
 
 def read_findings(roles: ColumnRoles, names: list[str], settings: DataSettings) -> list[Label]:
     """Each row's findings. A list stays as text, until `complete_findings` knows all lists."""
     cells = roles.table.column(names[0])
-    unsure = {"skip": None, "positive": True, "negative": False}[settings.uncertain]
+    unsure = _UNSURE[settings.uncertain]
 
     @cache
     def label_of(findings: tuple[str, ...], flags: tuple[str, ...]) -> Label:
@@ -54,20 +60,45 @@ def read_findings(roles: ColumnRoles, names: list[str], settings: DataSettings) 
         roles.table.notes.append(f"{column!r} says whether each row's finding is present.")
         pairs = zip(cells, flags_of(roles, column), strict=True)
         return [label_of((finding,), (flag,)) for finding, flag in pairs]
-    return [Label("", NONE_KNOWN) if tables.is_blank(cell) else Label(cell) for cell in cells]
+    silent = {cell for cell in set(cells) if tables.is_blank(cell) or name_key(cell) in VAGUE}
+    return [Label("", NONE_KNOWN) if cell in silent else Label(cell) for cell in cells]
 
 
 def _answers_beside(roles: ColumnRoles, name: str) -> str | None:
     """With a row for each image and finding, the column of 1 and 0 that answers each."""
-    paths, findings = (roles.table.column(each) for each in (roles.columns["path"][0], name))
-    if 2 * len(paths) < len(set(paths)) * len(set(findings)):  # it lists only what is present
-        return None
+    table = roles.table
+    paths, findings = (table.column(each) for each in (roles.columns["path"][0], name))
+    has_boxes = any(re.search(_BOX, key_of(other)) for other in table.names)
+    unclear = []
     for other in (other for other in roles.ignored if other != roles.first("reader")):
-        cells = roles.table.column(other)
+        cells = table.column(other)
+        is_mostly_flags = sum(map(tables.is_flag, cells)) >= MOSTLY * len(cells)
+        if all(map(tables.is_one, cells)) or not (is_mostly_flags and any(cells)):
+            continue
         differs = len(set(zip(paths, cells, strict=True))) > len(set(paths))
-        if differs and all(map(tables.is_flag, set(cells))):
+        is_its_number = len(set(zip(findings, cells, strict=True))) == len(set(findings))
+        if key_of(other) in _ANSWERS or (differs and key_of(other) in _PERHAPS_ANSWERS):
             return other
+        if differs and not (has_boxes or is_its_number):
+            unclear.append(other)
+    if unclear:
+        raise InputError(
+            f"In {table.path}, {unclear[0]!r} may say whether each row's finding is present. If it "
+            "does, call it 'present'. If not, remove it."
+        )
     return None
+
+
+def _lists_of(labels: Iterable[str]) -> dict[str, list[str]]:
+    """Each cell's findings. `Nodule/Mass` is one, unless a part of it also stands alone."""
+    lists = tables.findings_of(labels, keeps_slashes=True)
+    alone = {name_key(word) for words in lists.values() for word in words}
+
+    def parts(word: str) -> list[str]:
+        pieces = [piece.strip() for piece in word.split("/") if piece.strip()]
+        return pieces if alone & set(map(name_key, pieces)) else [word]
+
+    return {cell: [part for word in words for part in parts(word)] for cell, words in lists.items()}
 
 
 def _label(findings: Iterable[tuple[str, bool]]) -> Label:
@@ -83,9 +114,10 @@ def agreed_findings(labels: Sequence[Label], readers: Sequence[str]) -> tuple[La
     for name, answer in (pair for label in labels for pair in label.findings):
         votes[name].append(answer)
     if not (is_by_column := bool(votes)):
-        lists = tables.findings_of([*(label.name for label in labels), "a|b"])  # none by spaces
         named = {
-            (r, n) for r, label in zip(readers, labels, strict=True) for n in lists[label.name]
+            (reader, name)
+            for reader, label in zip(readers, labels, strict=True)
+            for name in tables.parts_of(label.name, keeps_slashes=True)
         }
         votes |= {name: [(r, name) in named for r in set(readers)] for _, name in sorted(named)}
     agreed = [(name, 2 * sum(v) > len(v)) for name, v in votes.items() if 2 * sum(v) != len(v)]
@@ -99,19 +131,22 @@ def agreed_findings(labels: Sequence[Label], readers: Sequence[str]) -> tuple[La
 
 def complete_findings(collection: Collection, settings: DataSettings) -> None:
     """Give every record its `findings`: the wanted ones, under the names that `labels.*` give."""
-    lists = tables.findings_of(r.label for r in collection.records if not r.findings)
+    lists = _lists_of(r.label for r in collection.records if not r.findings)
     recorded: defaultdict[str, set[str]] = defaultdict(set)  # the findings in each site's lists
-    for record in collection.records:
-        recorded[name_key(record.domain)].update(() if record.findings else lists[record.label])
+    for site, listed in {(r.domain, r.label) for r in collection.records if not r.findings}:
+        recorded[name_key(site)].update(word.rstrip("? ") for word in lists[listed])
     words = {*classes_of(r for r in collection.records if r.findings).values()}
     name_of = _names(words.union(*recorded.values()), settings, collection)
 
     @cache
     def label_of(findings: Findings, listed: str, site: str) -> Label:
-        present = set(map(name_key, lists.get(listed, ())))
+        said = {
+            name_key(word.rstrip("? ")): _UNSURE[settings.uncertain] if word[-1] == "?" else True
+            for word in lists.get(listed, ())
+        }
         answers: dict[str, bool] = {}
-        for word, answer in findings or [(w, name_key(w) in present) for w in recorded[site]]:
-            if name := name_of.get(name_key(word)):
+        for word, answer in findings or [(w, said.get(name_key(w), False)) for w in recorded[site]]:
+            if answer is not None and (name := name_of.get(name_key(word))):
                 answers[name] = answer or answers.get(name, False)
         return _label(sorted(answers.items()))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets.listing.cases import gather_cases
 from fedcausal_app.datasets.listing.columns import MissingColumnError
-from fedcausal_app.datasets.listing.folders import NO_CLASS
+from fedcausal_app.datasets.listing.folders import NO_CLASS, arrange
 from fedcausal_app.datasets.listing.label_files import NoLabelsError
 from fedcausal_app.datasets.listing.labels import BLANK
 from fedcausal_app.datasets.listing.patients import add_groups
@@ -49,7 +49,11 @@ def read_partly_labelled(
             listed = read_user_data(path, settings, has_domains=False)
             return _with_unlabelled(listed, _take_unlabelled(listed), {}, settings)
         if not samples:
-            return _with_unlabelled(Collection([], notes=notes), images, {}, settings)
+            placed = (
+                arrange(path, images, layout=settings.layout).records if settings.layout else []
+            )
+            rows = {Path(str(record.image)): record for record in placed}
+            return _with_unlabelled(Collection([], notes=notes), images, rows, settings)
         path = samples[0]
         settings = settings.model_copy(update={"data": str(path)})
 
@@ -93,7 +97,11 @@ def _has_labels(
     tops = {folder.parts[0] for folder in folders if folder.parts}
     has_table = any(path.name.lower() in METADATA_NAMES for path in root.iterdir())
     may_be_classes = expects and 2 <= len(tops) <= len(classes)
-    return bool(settings.layout or is_named or has_table or may_be_classes)
+    return (
+        "class" in settings.layout
+        if settings.layout
+        else bool(is_named or has_table or may_be_classes)
+    )
 
 
 def _take_unlabelled(listed: Collection) -> list[Path]:
@@ -114,7 +122,7 @@ def _with_unlabelled(
     domain = listed.records[0].domain if listed.records else "images"
     rest = Collection([rows.get(i, Record(i, "", ""))._replace(domain=domain) for i in images])
     if settings.has_cases and images:
-        gather_cases(rest)
+        gather_cases(rest, settings.case_depth)
     listed.records += rest.records
     if images:
         add_groups(listed, settings)

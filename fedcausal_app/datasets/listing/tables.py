@@ -24,7 +24,8 @@ _SAMPLE_ROWS = 2000
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 _WORDS = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
-_SEPARATORS = re.compile(r"[|;,+/&\n\t\uff0c\uff1b\u3001]| and ")
+_WORDS |= {"present": 1.0, "absent": 0.0, "uncertain": -1.0}
+_SEPARATORS = r"[|;,+&\n\t\uff0c\uff1b\u3001]| and "
 
 _Row = tuple[int, Sequence[str]]  # its line, and a cell for each column
 _Line = TypeVar("_Line", tuple[int, str, list[str]], tuple[str, int, list[str]])
@@ -227,12 +228,12 @@ def is_flag(cell: str) -> bool:
     return is_blank(cell) or _number(cell) in (1, 0, -1)
 
 
-def findings_of(labels: Iterable[str]) -> dict[str, list[str]]:
+def findings_of(labels: Iterable[str], keeps_slashes: bool = False) -> dict[str, list[str]]:
     """Each distinct label's parts: those of `a|b`, of `a, b`, or of a list as Python writes it.
 
     Spaces part a label only where all words recur in other labels, unlike those of `no tumour`.
     """
-    parts = {label: _parts(label) for label in sorted(set(labels))}
+    parts = {label: parts_of(label, keeps_slashes) for label in sorted(set(labels))}
     if any(len(findings) > 1 for findings in parts.values()):
         return parts
     words = {label: label.split() for label in parts}
@@ -243,9 +244,14 @@ def findings_of(labels: Iterable[str]) -> dict[str, list[str]]:
     return words if are_uneven and 2 * recurring > len(lists) else parts
 
 
-def _parts(cell: str) -> list[str]:
+def parts_of(cell: str, keeps_slashes: bool = False) -> list[str]:
+    """The names in one cell."""
     inner = re.sub(r'^(\{"choices": *)?\[(.*)\]\}?$', r"\2", cell)
-    parts = inner.split("|") if "|" in inner else _SEPARATORS.split(inner)
+    parts = (
+        inner.split("|")
+        if "|" in inner
+        else re.split(_SEPARATORS + ("" if keeps_slashes else "|/"), inner)
+    )
     return [name for part in parts if (name := part.strip(" '\""))]
 
 

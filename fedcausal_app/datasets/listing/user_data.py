@@ -61,7 +61,7 @@ def read_user_data(
     if settings.is_multi_label:
         complete_findings(collection, settings)
     if settings.has_cases:
-        gather_cases(collection)
+        gather_cases(collection, settings.case_depth)
     add_groups(collection, settings)
     if not settings.is_multi_label:
         if settings.finding:
@@ -198,7 +198,7 @@ def list_cases(paths: Sequence[Path], settings: DataSettings) -> tuple[list[Case
             listed.records += arrange(path, images, layout=settings.layout).records
         else:
             listed.records += [Record(image, "", "") for image in images]
-    gather_cases(listed)
+    gather_cases(listed, settings.case_depth)
     return [cast(Case, record.image) for record in listed.records], listed.notes
 
 

@@ -162,10 +162,15 @@ class DomainData:
         differences = describe_differences(self._scales(preprocessing))
         if differences and self._settings.window == "auto":
             faults.append(DataError(differences))
-        scale, features = decoded.cached.scale, decoded.features
-        return replace(data, scale=scale, faults=tuple(faults), features=features)
+        data = replace(data, features=decoded.features, case_depth=decoded.case_depth)
+        return replace(data, scale=decoded.cached.scale, faults=tuple(faults))
 
     def _seen(self, decoded: DecodedDomain, positions: Indices, is_trained: bool) -> Seen:
+        if decoded.images.cases is not None:
+            files = [
+                one for case in decoded.images.cases[positions] for one in case.content.split()
+            ]
+            return Seen(np.array(files, "S32"), is_trained, "", positions[:0])
         entry = decoded.cached.entry if self._settings.near_duplicates else ""
         return Seen(decoded.pictures[positions], is_trained, entry, decoded.images.rows[positions])
 

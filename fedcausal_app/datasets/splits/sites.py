@@ -9,6 +9,7 @@ from fedcausal_app.common.names import name_key, spellings
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets.images.reader import Reader
+from fedcausal_app.datasets.images.stacks import common_case_depth
 from fedcausal_app.datasets.listing.user_data import read_user_data
 from fedcausal_app.datasets.records import Collection
 from fedcausal_app.datasets.splits.domains import DomainData
@@ -102,4 +103,5 @@ class PooledData:
             tuple(seen for member in members for seen in member.seen),
             tuple(fault for member in members for fault in member.faults),
             members[0].features,
+            common_case_depth(member.case_depth for member in members),
         )
