@@ -93,13 +93,28 @@ def test_tritons_client_can_use_it(server, model, domains):
         tensor.set_data_from_numpy(array, binary)
         result = client.infer("cells", [tensor], headers={**HEADERS})
         np.testing.assert_allclose(result.as_numpy("probabilities"), expected, atol=1e-5)
-        assert list(result.as_numpy("label")) == CLASSES
+        assert list(result.as_numpy("label")) == [name.encode() for name in CLASSES]
         assert result.as_numpy("set").diagonal().all()
+    plain = [triton.InferRequestedOutput("label", False), triton.InferRequestedOutput("confidence")]
+    result = client.infer("cells", [tensor], outputs=plain, headers={**HEADERS})
+    assert result.get_output("label")["data"] == CLASSES
+    assert result.get_output("confidence")["parameters"] == {"binary_data_size": 4 * len(paths)}
     with pytest.raises(InferenceServerException, match="output 'logits'"):
         client.infer(
             "cells", [tensor], outputs=[triton.InferRequestedOutput("logits")], headers={**HEADERS}
         )
     client.close()
+
+
+def test_a_models_fault_is_json_and_is_counted(model, domains, monkeypatch):
+    image = (domains / "blue/one/00.png").read_bytes()
+    app, address = create_app(model), "http://127.0.0.1"
+    with TestClient(app, address, raise_server_exceptions=False) as client:
+        assert client.get("/v2/models/cells/ready").json() == {"name": "cells", "ready": True}
+        monkeypatch.setattr(model.network, "infer", lambda *_, **__: 1 / 0)
+        answer = client.post("/predict", content=image)
+        assert (answer.status_code, list(answer.json())) == (500, ["error"])
+        assert 'responses_total{status="500"} 1' in client.get("/metrics").text
 
 
 def test_bad_requests_get_a_reason(client, server, domains):

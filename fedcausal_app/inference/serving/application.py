@@ -40,12 +40,14 @@ def guarded_app(
         return page.response(bool(token))
 
     async def refuse(request: Request, error: Exception) -> Response:
-        if not isinstance(error, AnyHTTPException):
+        if isinstance(error, InputError | ClientDisconnect):
             error = HTTPException(400, str(error))
+        elif not isinstance(error, AnyHTTPException):  # its text could quote the image's tags
+            error = HTTPException(500, "The model failed. The server's log says why.")
         if request.method == "POST":
             count_refusal(error.status_code)
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
-    for kind in (AnyHTTPException, InputError, ClientDisconnect):
+    for kind in (AnyHTTPException, InputError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
     return app

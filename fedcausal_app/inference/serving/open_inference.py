@@ -28,6 +28,7 @@ class _Input(BaseModel):
 
 class _Output(BaseModel):
     name: str
+    parameters: dict[str, Any] = {}
 
 
 class InferRequest(BaseModel):
@@ -36,6 +37,7 @@ class InferRequest(BaseModel):
     id: str = ""
     inputs: list[_Input] = Field(min_length=1, max_length=1)
     outputs: list[_Output] = []
+    parameters: dict[str, Any] = {}
 
 
 def _outputs_of(model: Model) -> dict[str, tuple[str, list[int]]]:
@@ -137,3 +139,20 @@ def response(
         shape = [len(predictions), *(len(data) if size < 0 else size for size in shape)]
         outputs.append({"name": key, "datatype": kind, "shape": shape, "data": data})
     return {"model_name": name, "model_version": "1", "id": request.id, "outputs": outputs}
+
+
+def take_binary_outputs(request: InferRequest, answer: dict[str, Any]) -> bytes:
+    """Move out of `answer` the data that is asked for in binary, and return it."""
+    wanted = {output.name: output.parameters.get("binary_data") for output in request.outputs}
+    parts = []
+    for output in answer["outputs"]:
+        own = wanted.get(output["name"])
+        if not (request.parameters.get("binary_data_output") if own is None else own):
+            continue
+        data = output.pop("data")
+        if output["datatype"] == "BYTES":
+            parts.append(b"".join(_LENGTH.pack(len(raw)) + raw for raw in map(str.encode, data)))
+        else:
+            parts.append(np.array(data, "<f4" if output["datatype"] == "FP32" else bool).tobytes())
+        output["parameters"] = {"binary_data_size": len(parts[-1])}
+    return b"".join(parts)

@@ -59,9 +59,13 @@ def _open_routes() -> APIRouter:
     async def health() -> dict[str, bool]:
         return {"live": True, "ready": True}  # it listens only once the model has run
 
-    ready = [f"{path}/ready" for path in _MODEL_PATHS]
-    for path in ("/health", "/v2/health/live", "/v2/health/ready", *ready):
+    async def model_health(name: str) -> dict[str, Any]:
+        return {"name": name, "ready": True}
+
+    for path in ("/health", "/v2/health/live", "/v2/health/ready"):
         routes.get(path)(health)
+    for path in _MODEL_PATHS:
+        routes.get(f"{path}/ready")(model_health)
 
     @routes.get("/v2")
     async def server() -> dict[str, Any]:
@@ -154,7 +158,12 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
         answer = open_inference.response(model, name, asked, [one.prediction for one in results])
         if warnings := dict.fromkeys(text for one in results for text in one.warnings):
             answer["parameters"] = {"warnings": " ".join(warnings)}
-        return JSONResponse(answer)
+        binary = open_inference.take_binary_outputs(asked, answer)
+        plain = JSONResponse(answer)
+        if not binary:
+            return plain
+        header = {open_inference.HEADER_LENGTH: str(len(plain.body))}
+        return Response(bytes(plain.body) + binary, 200, header, "application/octet-stream")
 
     for path in _MODEL_PATHS:
         routes.get(path)(metadata)
