@@ -1,12 +1,12 @@
 # One image for the server and the sites. From the repository's root:
 #   docker build -f deploy/Dockerfile -t fedcausal .
 # PyTorch's wheels bring CUDA, so a host needs only NVIDIA's driver and container toolkit.
+# They leave out cards before Turing (T4), such as the V100 and the P100.
 FROM python:3.12-slim-bookworm
 
-# Triton compiles a small C module when it first runs on a GPU.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev nginx-light \
+    && apt-get install -y --no-install-recommends nginx-light \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
 RUN pip install --no-cache-dir "/source[dp]" \
@@ -15,5 +15,6 @@ RUN pip install --no-cache-dir "/source[dp]" \
 
 USER 1000
 WORKDIR /state
-ENV HOME=/state USER=fedcausal
+# GKE mounts NVIDIA's driver here.
+ENV HOME=/state USER=fedcausal LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENTRYPOINT ["fedcausal"]

@@ -39,6 +39,7 @@ class SiteEncoder:
         device: torch.device,
         precision: str,
         skips_training_images: bool = False,
+        micro_batch: int | None = None,
     ) -> None:
         self._encoder, self._views = encoder, views
         self._skipped = "train" if skips_training_images else None
@@ -46,7 +47,8 @@ class SiteEncoder:
         self._network: Backbone | None = None
         self._caches: dict[str, FeatureCache] = {}
         largest = min(inference_batch(encoder.preprocessing.size), 256)
-        self._batch = 2 ** int(np.log2(largest)) * (8 if device.type == "cuda" else 1)
+        self._usual_batch = 2 ** int(np.log2(largest)) * (8 if device.type == "cuda" else 1)
+        self._batch = min(self._usual_batch, micro_batch or self._usual_batch)
 
     def release(self) -> None:
         """Free the encoder's memory. It is loaded again if it is needed."""
@@ -146,7 +148,7 @@ class SiteEncoder:
     def _cache(self, view: int, views: Views, batch: int) -> FeatureCache:
         counterfactual = view and [view, astuple(views.mix) if views.mix else views.texture]
         if (key := repr((counterfactual, batch))) not in self._caches:
-            smaller = [] if batch == self._batch else [f"batches of {batch}"]
+            smaller = [] if batch == self._usual_batch else [f"batches of {batch}"]
             self._caches[key] = FeatureCache([*self._recipe(counterfactual), *smaller])
         return self._caches[key]
 

@@ -57,7 +57,14 @@ class SiteRuntime:
         self.encoder: SiteEncoder | None = None
         if plan.encoder:
             skips = bool(method and not method.reads_training_images)
-            self.encoder = SiteEncoder(plan.encoder, self.views, self.device, self.precision, skips)
+            self.encoder = SiteEncoder(
+                plan.encoder,
+                self.views,
+                self.device,
+                self.precision,
+                skips,
+                self.settings.micro_batch,
+            )
         # Whether features replace the images. If not, the encoder's are computed on demand.
         self.holds_features = bool(self.settings.frozen and plan.encoder and not plan.is_draft)
         self.frozen_weights = FrozenWeights(state / folder_name(plan.run_id), self._own_weights)

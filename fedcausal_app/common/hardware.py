@@ -53,6 +53,11 @@ def gpu_fault(device: str = "cuda") -> str | None:
         _try_gpu(device)
     except (AssertionError, RuntimeError) as error:  # a build without CUDA asserts
         reason = one_line(error)[:200]
+        if "out of memory" in reason or "busy or unavailable" in reason:
+            return (
+                f"This machine's GPU is full or in use ({reason}). `nvidia-smi` shows what holds "
+                "it. Wait for that, or pick another card with device=cuda:N."
+            )
         return (
             f"PyTorch {torch.__version__} cannot compute on this machine's GPU ({reason}). Install "
             "a build for its driver and its generation, from https://pytorch.org/get-started."
@@ -145,4 +150,6 @@ def using_threads(threads: int | None) -> Iterator[None]:
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     """`torch.autocast` at the given precision. It is off for `fp32`."""
     mixed = precision != "fp32"
+    if device.type == "cuda" and not mixed:  # TF32 would round convolutions to ten bits
+        torch.backends.cudnn.allow_tf32 = False
     return torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed)

@@ -11,8 +11,8 @@ import joblib
 
 from fedcausal_app._flower.environment import child_environment, scratch_folder
 from fedcausal_app.common.events import EVENTS_VARIABLE, EventSink, pass_on
-from fedcausal_app.common.hardware import choose_device
 from fedcausal_app.engines.bundle import write_app
+from fedcausal_app.engines.gpu_probe import cluster_has_gpus, probe_device
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.planning.plan import Plan, with_backbone
@@ -27,20 +27,21 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
-    device = None if settings.cluster else choose_device(settings.device)
+    device, free = (None, None) if settings.cluster else probe_device(settings.device)
     with_backbone(Plan(settings))
     report({"event": "note", "text": "Starting Flower and Ray"})
 
     nodes, given = min(sources, _MOST_NODES), settings.given()
     gpus = visible_gpus(device) if device else []
     if device:
-        resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads)
+        resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads, free)
         # Ray shows each worker its own GPU as the first.
         settings = settings.model_copy(update={"threads": resources.threads, "device": device.type})
         federation = federation_config(nodes, resources)
     else:
         settings = settings.model_copy(update={"threads": settings.threads or 1})
-        gpu_share = 1 / MOST_WORKERS_PER_GPU if settings.device.startswith("cuda") else 0.0
+        has_gpus = cluster_has_gpus(str(settings.cluster), settings.device)
+        gpu_share = 1 / MOST_WORKERS_PER_GPU if has_gpus else 0.0
         federation = (  # a Ray cluster knows its own cores and GPUs
             f"num-supernodes={nodes} client-resources-num-cpus={settings.threads} "
             f"client-resources-num-gpus={gpu_share}"

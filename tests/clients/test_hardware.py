@@ -10,6 +10,7 @@ from support import call_main, quick_run
 from fedcausal_app import InputError
 from fedcausal_app.common import hardware
 from fedcausal_app.methods.fedavg import FedAvg
+from fedcausal_app.models.backbones import Backbone
 
 
 def pretend(monkeypatch, gpus=0, mps=False, bf16=True, fault=None):
@@ -73,6 +74,24 @@ def test_a_gpu_that_cannot_compute_is_named_and_not_used(monkeypatch, capsys, gp
         hardware.choose_device("cuda")
     status, output, _ = call_main(capsys, monkeypatch, "doctor")
     assert (status, fault in output) == (1, True)
+
+
+def test_a_full_card_is_not_blamed_on_the_build(monkeypatch):
+    pretend(monkeypatch, 1, fault="CUDA error: out of memory")
+    with pytest.raises(InputError, match=r"full or in use(?!.*Install)"):
+        hardware.choose_device("cuda")
+
+
+def test_micro_batch_limits_a_frozen_encoder(on_clip, cold_cache, monkeypatch):
+    sizes, view = [], Backbone.view
+
+    def watching(backbone, images, *arguments):
+        sizes.append(len(images))
+        return view(backbone, images, *arguments)
+
+    monkeypatch.setattr(Backbone, "view", watching)
+    on_clip(method="fed3r", micro_batch=3)
+    assert max(sizes) == 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a PyTorch that finds no GPU")
