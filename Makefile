@@ -8,20 +8,19 @@ QUICK := tests/_flower tests/cli tests/datasets tests/deployment tests/engines t
 	tests/methods/test_hooks.py \
 	tests/methods/test_every_method.py::test_it_learns_and_its_saved_model_agrees
 
-.PHONY: demo gpu install lint programs pytest quick test
+.PHONY: demo gpu install lint lock programs pytest quick test
 
 demo: install
 	$(BIN)/fedcausal demo
 
 install: $(VENV)/.installed
 
-# PACS is a folder of <domain>/<class>/<image>. Without it, only the tests run.
-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "PyTorch finds no GPU"'
-	$(BIN)/pytest -m gpu --numprocesses 4
-	[ -z "$(PACS)" ] || $(BIN)/python benchmarks/speed.py "$(PACS)" image-size=224 --only plain,feduni
-	[ -z "$(PACS)" ] || $(BIN)/python benchmarks/frozen_speed.py "data=$(PACS)" domains=photo \
-		clients=2 preset=paper --methods fedclip,fedcausal
+# For a machine without a network. It uses its own Python, and unpacks any wheels/ for what that
+# lacks: benchmarks/wheels.py fetches them. GPU=--rehearse tries the steps on a CPU.
+gpu:
+	rm -rf build/wheels
+	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/wheels; done
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels" $(PYTHON) benchmarks/gpu.py $(GPU)
 
 test:
 	$(MAKE) --jobs 2 $(VENV)/.installed-dev programs
@@ -54,12 +53,29 @@ $(BIN)/pip:
 		|| { echo "fedcausal needs Python 3.11.4 or later. Try: make PYTHON=python3.12"; exit 2; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable .
+# On all cores, unlike pip. Packages hold some files that are not meant to compile.
+COMPILE = $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib 2>/dev/null || true
+# The tested versions, where this Python has a lock file. `make lock` rewrites it.
+LOCK := python-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])').lock
+INSTALL = $(BIN)/pip install --no-compile $(addprefix --constraint ,$(wildcard $(LOCK)))
+# On Linux, PyPI's PyTorch brings 4 GB of CUDA. `make TORCH_INDEX=` takes it even without a GPU.
+TORCH_INDEX ?= $(shell [ "$$(uname)" != Linux ] || command -v nvidia-smi >/dev/null \
+	|| echo https://download.pytorch.org/whl/cpu)
+
+$(VENV)/.torch: | $(BIN)/pip
+	[ -z "$(TORCH_INDEX)" ] || $(INSTALL) --no-deps --retries 0 --timeout 15 \
+		--index-url $(TORCH_INDEX) torch torchvision || echo "Taking PyTorch from PyPI instead."
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --no-compile --editable '.[cases,data,dev,dp,onnx,tensorboard]'
-	@# On all cores, unlike pip. Packages hold some files that are not meant to compile.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib 2>/dev/null || true
+$(VENV)/.installed: pyproject.toml | $(VENV)/.torch
+	$(INSTALL) --editable .
+	@$(COMPILE)
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
+	$(INSTALL) --editable '.[cases,data,dev,dp,mlflow,onnx,tensorboard]'
+	@$(COMPILE)
 	touch $@ $(VENV)/.installed
+
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > $(LOCK)

@@ -27,12 +27,14 @@ from fedcausal_app.settings import Settings
 _SAMPLE_SECONDS = 3
 
 
-def write_random_clip(folder: Path) -> str:
+def write_random_clip(folder: Path, is_small: bool = False) -> str:
     folder.mkdir()
     config = {"model_cfg": open_clip.get_model_config("ViT-B-32-quickgelu")}
+    for tower in ("vision_cfg", "text_cfg") * is_small:
+        config["model_cfg"][tower] |= {"layers": 1, "width": 64}
     (folder / "open_clip_config.json").write_text(json.dumps(config))
     torch.manual_seed(0)  # so that the cache serves a second benchmark too
-    weights = open_clip.create_model("ViT-B-32-quickgelu").state_dict()
+    weights = open_clip.create_model(f"local-dir:{folder}", load_weights=False).state_dict()
     save_file(weights, folder / "open_clip_model.safetensors")
     return f"open_clip:local-dir:{folder}"
 
@@ -56,10 +58,11 @@ def main() -> None:
     )
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--methods", default="fedclip,caufed-clip,fedcausal")
+    parser.add_argument("--backbone", help="another CLIP, for images of 224 px")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        backbone = write_random_clip(Path(scratch, "clip"))
+        backbone = arguments.backbone or write_random_clip(Path(scratch, "clip"))
         common = {"set": arguments.settings, "backbone": backbone, "engine": "inline"}
         common["report"] = False
         print("| | Encoding every epoch, s | Cold run, s | Ratio | Warm / cold |")

@@ -3,6 +3,9 @@
 Importing this package loads neither torch nor Ray.
 """
 
+import os
+import sys
+
 from fedcausal_app.api import (
     calibrate,
     compare,
@@ -19,8 +22,15 @@ from fedcausal_app.api import (
     update,
     write_report,
 )
+from fedcausal_app.common.startup import spare_the_collector
 from fedcausal_app.errors import InputError, RunError
 from fedcausal_app.version import VERSION
+
+# Or PyTorch sends some products on a GPU to Triton, which needs a C compiler and Python's headers.
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+
+if any(word.startswith(__name__) for word in sys.orig_argv[1:4]):  # python -m, of our own modules
+    spare_the_collector()
 
 __version__ = VERSION
 __all__ = [

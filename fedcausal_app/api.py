@@ -262,7 +262,7 @@ def load(
     trust_code: bool = False,
     **settings: Any,
 ) -> Model:
-    """Load the model of a finished run, from the run's folder or from its `model/`.
+    """Load the model of a finished run, from the run's folder, its `model/`, or `hf:ORG/NAME`.
 
     Args:
         device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
@@ -322,7 +322,7 @@ def _evaluate_at_sites(
 ) -> Evaluation:
     from fedcausal_app.deployment.connection import find_connection
     from fedcausal_app.settings import Settings
-    from fedcausal_app.settings.layers import gather
+    from fedcausal_app.settings.layers import absolute_model, gather
     from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES
 
     if engine in LOCAL_ENGINES:
@@ -331,7 +331,7 @@ def _evaluate_at_sites(
     if strays := given.keys() - set(valid):
         raise unknown("setting for --engine", min(strays), valid)
     settings = Settings.from_flat(given | {"method": "fedavg", "data": AT_SITES})
-    connection, path = find_connection(engine), Path(os.path.abspath(user_path(model)))
+    connection, path = find_connection(engine), Path(absolute_model(model))
 
     from fedcausal_app.engines.remote import evaluate_remotely
     from fedcausal_app.inference.scores import SiteEvaluations
@@ -469,8 +469,21 @@ def export(
     overwrite: bool = False,
     backbone: str | None = None,
     trust_code: bool = False,
+    format: str = "onnx",
 ) -> Path:
-    """Write a model as the ONNX file `out`, as `fedcausal export` does. `overwrite` replaces it."""
+    """Write a model to `out`, as `fedcausal export` does.
+
+    Args:
+        overwrite: Replace an ONNX file.
+        format: `onnx` for a file, or `hub` for a folder that the Hugging Face hub takes.
+    """
+    if format.lower() == "hub":
+        from fedcausal_app.inference.hub_export import export_for_hub
+
+        export_for_hub(user_path(model), user_path(out), backbone, trust_code)
+        return user_path(out)
+    if format.lower() != "onnx":
+        raise unknown("format", format, ["onnx", "hub"])
     path = free_path(out, overwrite)
     from fedcausal_app.inference.export import export_onnx
 

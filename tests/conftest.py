@@ -169,3 +169,8 @@ def succeed(capsys, monkeypatch):
 def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDCAUSAL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def empty_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))

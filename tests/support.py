@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -170,3 +171,11 @@ def save_image(path, pixels=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(noise(list(bytes(path))) if pixels is None else pixels).save(path, **options)
     return path
+
+
+def put_in_hub_cache(folder, repository):
+    """As if the folder's files had been downloaded. Call it under the fixture `empty_hub`."""
+    root = Path("hub", f"models--{repository.replace('/', '--')}")
+    shutil.copytree(folder, root / "snapshots" / ("a" * 40))
+    (root / "refs").mkdir()
+    (root / "refs" / "main").write_text("a" * 40)

@@ -1,6 +1,7 @@
 """The environment of Flower's and Ray's processes: private, on loopback, and without telemetry."""
 
 import os
+import re
 import secrets
 import socket
 import sys
@@ -54,7 +55,11 @@ def flower_environment() -> dict[str, str]:
     for name in ("FEDCAUSAL_DATA", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
         if environment.get(name):
             environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
+    store = environment.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    if local := re.fullmatch(r"(sqlite:///|file:(?!/)|)([^:]+)", store):
+        store = local[1] + os.path.abspath(local[2]) if store != "databricks" else store
     return environment | {
+        "MLFLOW_TRACKING_URI": store,
         # Flower starts its own programs by name.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
         "FEDCAUSAL_CACHE": str(cache_folder().absolute()),

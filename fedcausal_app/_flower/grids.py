@@ -1,7 +1,9 @@
 """What differs between Flower's kinds of `Grid`, and one that runs its nodes in this process."""
 
+import sys
 import uuid
 from collections.abc import Iterable
+from typing import Any, cast
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -10,7 +12,6 @@ from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 NO_HANDLER = "No query function registered"  # in the error of a ClientApp that lacks one
 _FIRST_NODE_ID = 2  # 1 is the SuperLink's
@@ -24,7 +25,7 @@ ABSENCES = {
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE: NO_REPLY,
 }
 # Seconds between polls. Flower's own `send_and_receive` sleeps for 3 in a deployment.
-_PAUSES = {HttpGrid.send_and_receive: 0.1, InMemoryGrid.send_and_receive: 0.02}
+_PAUSES = {"HttpGrid": 0.1, "InMemoryGrid": 0.02}
 # A message is announced before its parts have arrived. Flower then waits a second to ask again.
 FIRST_RETRY = 0.05  # seconds
 
@@ -35,20 +36,29 @@ def retry_parts_sooner() -> None:
     pull_objects.__kwdefaults__["initial_backoff"] = FIRST_RETRY
 
 
+def _flowers_grid(name: str) -> Any:
+    """One of Flower's grids, or `()` if none is loaded: importing them takes over a second."""
+    return getattr(sys.modules.get("flwr.superlink.grid"), name, ())
+
+
 def is_remote(grid: Grid) -> bool:
     """Whether the grid is a deployment's, and not a simulation's."""
-    return isinstance(grid, HttpGrid)
+    return isinstance(grid, _flowers_grid("HttpGrid"))
 
 
 def poll_pause(grid: Grid) -> float | None:
     """Seconds between polls for replies. `None` for a grid with its own `send_and_receive`."""
-    return _PAUSES.get(type(grid).send_and_receive)
+    own = type(grid).send_and_receive
+    pauses = {
+        getattr(_flowers_grid(name), "send_and_receive", None): s for name, s in _PAUSES.items()
+    }
+    return pauses.get(own)
 
 
 def registered_names(grid: Grid) -> dict[int, str]:
     """The nodes that are online, with the name under which each one's key is registered."""
-    if isinstance(grid, HttpGrid):
-        return {node.node_id: node.name for node in grid.get_nodes()}
+    if is_remote(grid):
+        return {node.node_id: node.name for node in cast(Any, grid).get_nodes()}
     return dict.fromkeys(grid.get_node_ids(), "")
 
 

@@ -18,6 +18,7 @@ from fedcausal_app.cli import (
     site,
 )
 from fedcausal_app.common.names import printable
+from fedcausal_app.common.startup import spare_the_collector
 from fedcausal_app.errors import InputError, RunError, describe_os_error
 
 app = typer.Typer(
@@ -53,6 +54,7 @@ app.command("list")(catalogue.list_names)
 
 def main() -> None:
     """Exit with 0 when done, 2 for bad input, 1 for a failed run and 130 when interrupted."""
+    spare_the_collector()
     # A scheduler's stop then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     typer.core.HAS_RICH = False  # or Typer 0.20 escapes plain help too: \[required]

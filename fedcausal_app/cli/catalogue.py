@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fedcausal_app.common.field_encoders import FIELD_ENCODERS, SHORT_NAMES
 from fedcausal_app.errors import unknown
 
 
@@ -25,7 +26,8 @@ def _rules() -> list[list[str]]:
 def _backbones() -> list[list[str]]:
     from fedcausal_app.models import BACKBONES
 
-    return [list(item) for item in BACKBONES.items()]
+    of_fields = {name: FIELD_ENCODERS[full].summary() for name, full in SHORT_NAMES.items()}
+    return [list(item) for item in (BACKBONES | of_fields).items()]
 
 
 def _shipped(kind: str) -> list[list[str]]:

@@ -16,7 +16,7 @@ from fedcausal_app import api
 from fedcausal_app.cli.flags import TrustCode, flag, keywords
 from fedcausal_app.common.events import Event, listening
 from fedcausal_app.common.names import counted, printable
-from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.errors import InputError
 from fedcausal_app.stored.files import (
     check_not_input,
     decode_text,
@@ -25,7 +25,7 @@ from fedcausal_app.stored.files import (
     writing,
 )
 
-ModelPath = Annotated[Path, typer.Argument(help="A run's folder, or a model's.")]
+ModelPath = Annotated[Path, typer.Argument(help="A run's folder, a model's, or hf:ORG/NAME.")]
 Images = Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables of paths.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 DeviceName = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
@@ -106,17 +106,15 @@ def predict(
 
 def export(
     model: ModelPath,
-    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
-    format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx.")] = "onnx",
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file or the folder to write.")],
+    format_: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx or hub.")] = "onnx",
     overwrite: Overwrite = False,
     backbone: MovedEncoder = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write the whole path from pixels to probabilities as one ONNX file."""
-    if format_.lower() != "onnx":
-        raise unknown("format", format_, ["onnx"])
+    """Write a model as one ONNX file, or as a folder for the Hugging Face hub."""
     with listening(_tell_event):
-        api.export(model, out, overwrite, backbone, trust_code)
+        api.export(model, out, overwrite, backbone, trust_code, format_)
     _remark(f"Wrote {out}")
 
 

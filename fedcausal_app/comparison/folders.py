@@ -14,7 +14,7 @@ from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import json_sha256, read_json
 from fedcausal_app.stored.yaml_files import read_versioned_yaml
 
-_NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard")
+_NO_EFFECT = ("out", "engine", "preset", "report", "report-images", "tensorboard", "mlflow")
 _HARDWARE = ("device", "precision", "threads", "deterministic", "profile")
 
 

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedcausal_app.common.events import EventSink, listening, tell
 from fedcausal_app.common.names import unit_of, without_example
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.experiment import checkpoint, notices, tensorboard
+from fedcausal_app.experiment import checkpoint, mlflow_log, notices, tensorboard
 from fedcausal_app.experiment.alone import train_each_alone
 from fedcausal_app.experiment.model_card import model_card
 from fedcausal_app.experiment.resume import as_planned, check_resumable
@@ -47,6 +47,8 @@ def run_experiment(
         raise InputError("The backbone 'own' is for a strategy in a Flower app of your own.")
     if settings.tensorboard:
         tensorboard.check_installed()
+    if settings.mlflow:
+        mlflow_log.check_installed()
     folder = RunFolder(settings.out, settings.tensorboard)
     stored = folder.path / "checkpoint"
     with listening(report), ExitStack() as held:
@@ -101,10 +103,14 @@ def run_experiment(
         except Exception as error:
             record_failure(folder.path, error)
             write_report(settings)
+            if settings.mlflow:
+                mlflow_log.update_mlflow(folder.path, origin.run_id, "FAILED")
             report({"event": "note", "text": f"To go on: fedcausal resume {folder.path}"})
             raise
         report({"event": "status", "text": "Writing the report"})
         write_report(settings)
+        if settings.mlflow:
+            mlflow_log.update_mlflow(folder.path, origin.run_id, "FINISHED")
     report({"event": "finished", "folder": str(folder.path), "result": result})
 
 

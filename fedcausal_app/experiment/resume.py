@@ -32,7 +32,7 @@ CHANGEABLE: tuple[str, ...] = (
     "connect-timeout",
 )
 CHANGEABLE += ("data", "images")
-CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard")
+CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard", "mlflow")
 CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch", "deterministic")
 
 

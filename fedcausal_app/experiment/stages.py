@@ -23,6 +23,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.multi_label import with_findings_named
 from fedcausal_app.evaluation.selection import SCORE_NAMES, selection_score
 from fedcausal_app.experiment import checkpoint, notices, tensorboard
+from fedcausal_app.experiment.mlflow_log import update_mlflow
 from fedcausal_app.inference.model_files import save_model
 from fedcausal_app.inference.model_spec import ReaderSpec
 from fedcausal_app.methods.rounds import ServerState
@@ -162,6 +163,8 @@ def _train(
         report(_round_event(history, settings.rounds, settings.select_by))
         if scalars:
             scalars.log(history.records)
+        if settings.mlflow:
+            update_mlflow(folder.path, run_id)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             write_report()
             reported = time.monotonic()

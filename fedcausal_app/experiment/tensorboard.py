@@ -16,6 +16,14 @@ def check_installed() -> None:
         raise InputError("'tensorboard' needs its package. Run: pip install tensorboard")
 
 
+def scalars_of(record: Record) -> dict[str, float]:
+    """A round's numbers, by names such as `validation/accuracy`."""
+    losses = mean_over_sites(log.get("train", {}) for log in record["sites"].values())
+    groups = {"validation": record["validation"] or {}, "train": losses}
+    groups |= {"bytes": record["bytes"], "time": {"seconds": record["seconds"]}}
+    return {f"{group}/{k}": v for group, values in groups.items() for k, v in values.items()}
+
+
 class TensorBoardLog:
     """Writes a run's rounds as TensorBoard events in `folder`."""
 
@@ -30,12 +38,8 @@ class TensorBoardLog:
     def log(self, records: Sequence[Record]) -> None:
         """Write the records that are new since the last call."""
         for record in records[self._logged :]:
-            losses = mean_over_sites(log.get("train", {}) for log in record["sites"].values())
-            groups = {"validation": record["validation"] or {}, "train": losses}
-            groups |= {"bytes": record["bytes"], "time": {"seconds": record["seconds"]}}
-            for group, values in groups.items():
-                for name, value in values.items():
-                    self._writer.add_scalar(f"{group}/{name}", value, record["round"])
+            for name, value in scalars_of(record).items():
+                self._writer.add_scalar(name, value, record["round"])
         self._logged = len(records)
         self._writer.flush()
 

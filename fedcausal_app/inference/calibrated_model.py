@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.inference.track_record import read_scores, write_scores
 from fedcausal_app.models.calibration import NO_UNFAMILIAR_FLAG, NOT_CALIBRATED
 from fedcausal_app.stored.arrays import write_arrays
-from fedcausal_app.stored.files import atomic, make_private_folder
+from fedcausal_app.stored.files import atomic, new_folder
 
 _HEADING = "\n## At one site\n"
 
@@ -82,10 +81,7 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         site = fit_site(images, classes, model.spec.temperature, goals)
     familiar = familiar_at_site(site) or ({} if model.site else model.calibration.familiar)
 
-    out = out.resolve()
-    make_private_folder(out.parent)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-        folder = Path(scratch) / "model"
+    with new_folder(out) as folder:
         _copy_weights_and_code(model.folder, folder)
         write_scores(folder, read_scores(model.folder))
         if familiar:
@@ -96,7 +92,6 @@ def write_calibrated(model: Model, data: Any, out: Path, goals: Goals) -> None:
         model_files.write_description(folder, model.spec.model_copy(update=changes))
         with atomic(folder / "README.md") as card:
             card.write_text(_card(model.folder / "README.md", site), encoding="utf-8")
-        folder.rename(out)
     if model.seen_folder:
         remember_seen(model.seen_folder, model.spec.weights_sha256)
 

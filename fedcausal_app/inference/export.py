@@ -3,11 +3,13 @@
 import json
 import logging
 import os
+import shutil
 import warnings
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from fedcausal_app.models.resize import FILTERS, crop_and_resize
 from fedcausal_app.stored.files import FORMAT, atomic, check_not_input
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+_MOST_BYTES = 1.9e9  # Protocol Buffers end at 2 GiB
 _TOLERANCE = 1e-3  # on noise, which is harder than real images
 _INPUT = "Bytes of RGB images as (batch, height, width, 3), upright and of any size."
 _CASE = " The batch is one case, and gets one answer."
@@ -51,9 +54,8 @@ class _Pipeline(nn.Module):
         outputs = {"probabilities": logs.exp(), **attention}
         if calibration.familiar:
             outputs["unfamiliar"] = calibration.is_unfamiliar(features)
-        if (
-            model.site or model.task.is_multi_label
-        ):  # under a threshold, the label need not be the likeliest class
+        # Under a threshold, the label need not be the likeliest class.
+        if model.site or model.task.is_multi_label:
             outputs["label"] = model.decision.labels(logs)
         if model.gives_sets:
             outputs["set"] = model.decision.sets(logs)
@@ -96,10 +98,26 @@ def export_onnx(
     }
     for key, value in described.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
-    content = proto.SerializeToString()
-    _check(content, model)
-    with atomic(out) as scratch:
-        scratch.write_bytes(content)
+    _write(proto, model, out)
+
+
+def _write(proto: Any, model: Model, out: Path) -> None:
+    """A model that is too large for one file has its weights beside it, in `NAME.data`."""
+    import onnx
+
+    is_large = sum(value.nbytes for value in model.network.state_dict().values()) > _MOST_BYTES
+    weights = out.with_name(f"{out.name}.data")
+    if is_large and weights.exists() and not out.exists():
+        raise InputError(f"{weights} exists, and would be replaced. Give another --out.")
+    with atomic(out) as scratch, TemporaryDirectory(dir=scratch.parent, prefix=".") as folder:
+        whole = Path(folder, "model.onnx")
+        onnx.save_model(proto, whole, save_as_external_data=is_large, location=weights.name)
+        _check(whole, model)
+        if is_large:
+            whole.with_name(weights.name).chmod(0o600)
+            whole.with_name(weights.name).replace(weights)
+            tell("note", f"The weights are in {weights}. Keep both files together.")
+        shutil.copyfile(whole, scratch)
 
 
 def _noise(model: Model, count: int, height: int, width: int) -> Any:
@@ -129,7 +147,7 @@ def _convert(model: Model) -> Any:
     return program.model_proto
 
 
-def _check(content: bytes, model: Model) -> None:
+def _check(file: Path, model: Model) -> None:
     """Compare the export with the model, on a batch whose shape differs from the traced one."""
     import onnxruntime
 
@@ -137,7 +155,7 @@ def _check(content: bytes, model: Model) -> None:
     images = _noise(model, 3, 50, 45)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
     if reads_feature_files(model.spec.backbone):
         logs = model.network.log_probabilities([images[None]], model.views)
         expected = model.calibration.soften(torch.from_numpy(logs)).exp().numpy()

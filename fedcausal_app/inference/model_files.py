@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +13,7 @@ from torch import nn
 from fedcausal_app.common.arrays import Arrays, join, select, sha256
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.datasets.images.reader import Reader
-from fedcausal_app.errors import InputError
+from fedcausal_app.errors import InputError, as_input_error
 from fedcausal_app.inference.model_spec import (
     RUN_SETTINGS,
     HeadSpec,
@@ -25,15 +26,20 @@ from fedcausal_app.inference.site_fit import SiteFit
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.calibration import Calibration
+from fedcausal_app.models.libraries.hub import from_hub, revision_of
 from fedcausal_app.models.refit import Refit
 from fedcausal_app.models.seeding import seeded
 from fedcausal_app.planning.plan import Plan
+from fedcausal_app.settings.layers import hub_model
 from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.arrays import read_arrays, write_arrays
 from fedcausal_app.stored.files import damaged, read_json, write_json
 from fedcausal_app.stored.migrations import CHANGED, MODEL_FORMAT, model_checksum
 from fedcausal_app.tasks import task_of
+
+# Those that may leave a site, beside `model.json`. They hold no code.
+SHARED_FILES = ("model.safetensors", "familiar.safetensors", "scores.json", "README.md")
 
 
 def save_model(
@@ -164,7 +170,9 @@ def read_site_fit(folder: Path, spec: ModelSpec) -> SiteFit | None:
 
 
 def find_description(path: Path) -> Path:
-    """The `model.json` of a run's folder, of a model's folder, or beside a model's file."""
+    """The `model.json` of a run's or a model's folder, of a model's file, or of `hf:ORG/NAME`."""
+    if repository := hub_model(path):
+        return _download(repository)
     folder = path.parent if path.name in ("model.json", "model.safetensors") else path
     for candidate in (folder / "model" / "model.json", folder / "model.json"):
         if candidate.is_file():
@@ -172,3 +180,20 @@ def find_description(path: Path) -> Path:
     if alone := sorted(folder.glob("alone/*/model")):
         raise InputError(f"{path} has a model for each site. Give one, such as {alone[0].parent}.")
     raise InputError(f"There is no model in {path}. Give a finished run's folder, or its model/.")
+
+
+def _download(repository: str) -> Path:
+    """A model's files from the hub, all of one commit. Returns the path of its `model.json`."""
+    advice = "Check its name, and that `fedcausal export --format hub` wrote it."
+    with as_input_error(
+        lambda reason: f"Cannot get the model hf:{repository} ({reason}). {advice}"
+    ):
+        description = from_hub(repository, ["model.json"])
+        spec, pinned = read_description(description), revision_of([description])
+        from_hub(pinned, ["model.safetensors"])
+        if spec.familiar_sha256:
+            from_hub(pinned, ["familiar.safetensors"])
+    for optional in SHARED_FILES[2:]:
+        with suppress(OSError):
+            from_hub(pinned, [optional])
+    return description

@@ -89,7 +89,7 @@ def build_backbone(
     published = find_network(name, image_tower_only=image_tower_only)
     with published.building():
         network = published.build(side, pretrained)
-        preprocessing = stored or published.preprocessing(network)
+        preprocessing = stored or published.recipe.preprocessing or published.preprocessing(network)
     side = side or preprocessing.size
     return Backbone(network, _measure_width(name, network, side), replace(preprocessing, size=side))
 

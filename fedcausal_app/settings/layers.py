@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedcausal_app.common.field_encoders import SHORT_NAMES
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.files import shipped
 from fedcausal_app.settings.schema import (
@@ -37,7 +38,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
             "data": data if is_name else _absolute(data),
             "images": tuple(_images_folder(folder, data) for folder in settings.images),
             "backbone": absolute_backbone(settings.backbone),
-            "start_from": settings.start_from and _absolute(settings.start_from),
+            "start_from": settings.start_from and absolute_model(settings.start_from),
             "engine": absolute_engine(settings.engine),
         }
     )
@@ -89,8 +90,19 @@ def names_python_object(data: str) -> bool:
 
 def absolute_backbone(name: str) -> str:
     """Spell a backbone in a folder with its whole path. `hf:./folder` is short for one."""
-    name = re.sub(r"^hf:(?=[./~])", "hf:local-dir:", name)
+    name = re.sub(r"^hf:(?=[./~])", "hf:local-dir:", SHORT_NAMES.get(name.lower(), name))
     return re.sub(r"(?s)(?<=:local-dir:).+", lambda path: _absolute(path[0]), name)
+
+
+def absolute_model(name: str | os.PathLike[str]) -> str:
+    """A model's absolute path, or its name on the hub."""
+    return os.fspath(name) if hub_model(name) else _absolute(os.fspath(name))
+
+
+def hub_model(name: str | os.PathLike[str]) -> str:
+    """The `ORG/NAME` or `ORG/NAME@COMMIT` of a model called `hf:ORG/NAME`. Empty for a path."""
+    match = re.fullmatch(r"hf:(\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?)", os.fspath(name))
+    return match[1] if match and not os.path.exists(name) else ""
 
 
 def absolute_engine(name: str) -> str:

@@ -613,6 +613,7 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     report: bool = Field(True, description="Write `report.html` when the run ends.")
     report_images: bool = Field(False, description="Let the report show some of the images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
+    mlflow: bool = Field(False, description="Log the run to MLflow.")
     preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")

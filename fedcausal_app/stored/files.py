@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import count, takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from charset_normalizer import from_bytes
@@ -94,6 +95,16 @@ def atomic(path: Path, sole_writer: bool = False, durable: bool = True) -> Itera
     finally:
         with suppress(OSError):  # absent, or on a disk that cannot be written
             scratch.unlink()
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` only if the block ends without an error."""
+    make_private_folder(path.resolve().parent)
+    with TemporaryDirectory(dir=path.resolve().parent, prefix=".") as scratch:
+        make_private_folder(folder := Path(scratch, "new"))
+        yield folder
+        folder.rename(path.resolve())
 
 
 def set_aside(path: Path) -> Path:

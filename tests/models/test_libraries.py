@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import open_clip
 import pytest
@@ -13,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from support import put_in_hub_cache
 
 import fedcausal_app
 from fedcausal_app import InputError
@@ -36,17 +36,8 @@ def assert_close(ours, theirs):
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
-    """Put a folder into the Hugging Face cache, as a download would."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-
-    def as_repository(folder, repository):
-        root = tmp_path / "hub" / f"models--{repository.replace('/', '--')}"
-        shutil.copytree(folder, root / "snapshots" / ("a" * 40))
-        (root / "refs").mkdir()
-        (root / "refs" / "main").write_text("a" * 40)
-
-    return as_repository
+def publish(empty_hub):
+    return put_in_hub_cache
 
 
 @pytest.mark.parametrize("mode", ["shortest", "squash"])

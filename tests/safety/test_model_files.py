@@ -125,6 +125,7 @@ def test_a_default_is_pinned_and_only_a_missing_file_has_a_substitute(hub):
         "/timm/resnet18.a1_in1k/resolve/491b427b45c94c7fb0e78b5474cc919aff584bbf/model.safetensors",
         "/someone/else/resolve/main/model.safetensors",
         "/someone/else/resolve/main/pytorch_model.bin",
+        "/someone/else/resolve/main/model.safetensors.index.json",
     ]
 
 

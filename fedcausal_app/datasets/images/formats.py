@@ -98,9 +98,9 @@ def _deep_colours(image: ImageFile.ImageFile, raw: bytes) -> NDArray[Any] | None
 
 
 def _from_heif(raw: bytes) -> Picture:
-    import pillow_heif
+    import pi_heif
 
-    file = pillow_heif.open_heif(io.BytesIO(raw))
+    file = pi_heif.open_heif(io.BytesIO(raw))
     check_size(*file.size)
     return _with_pages(from_pillow(file[file.primary_index].to_pillow()), len(file) > 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from fedcausal_app.common.field_encoders import FIELD_ENCODERS, SHORT_NAMES
 from fedcausal_app.deployment.site.profile import SiteProfile, find_folder
 from fedcausal_app.methods import registry
 from fedcausal_app.models import is_published
@@ -17,7 +18,14 @@ from fedcausal_app.settings.schema import REFERENCE_METHODS, EngineSettings
 
 _BUILT_IN = {*registry.METHODS, *REFERENCE_METHODS, "auto"}
 # These concern only the server, so an approval holds whatever they are.
-_SERVERS_OWN = {"out", "report", "report-images", "tensorboard", *EngineSettings.describe()}
+_SERVERS_OWN = {
+    "out",
+    "report",
+    "report-images",
+    "tensorboard",
+    "mlflow",
+    *EngineSettings.describe(),
+}
 _HOW = {
     OPEN: "as they are",
     SUMMED: "only inside a secure sum",
@@ -92,7 +100,8 @@ class Terms:
         needs_no_files = (
             library in ("timm", "torchvision") and model.replace(".", "_").isidentifier()
         )
-        is_listed = any(fnmatchcase(name, pattern) for pattern in profile.downloads)
+        needs_no_files &= name not in FIELD_ENCODERS  # whose configurations are on the hub
+        is_listed = any(fnmatchcase(name, SHORT_NAMES.get(p, p)) for p in profile.downloads)
         return is_listed or (needs_no_files and not self.is_pretrained)
 
     @property

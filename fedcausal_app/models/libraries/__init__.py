@@ -3,6 +3,7 @@
 import pkgutil
 from importlib.metadata import version
 
+from fedcausal_app.common.field_encoders import SHORT_NAMES
 from fedcausal_app.errors import unknown
 from fedcausal_app.models import BACKBONES, small
 from fedcausal_app.models.libraries.base import Network
@@ -32,7 +33,7 @@ def find_network(name: str, *, image_tower_only: bool = False) -> Network:
     if library not in _LIBRARIES or not model:
         import timm
 
-        known = [*small.NETWORKS, *(f"timm:{known}" for known in timm.list_models())]
+        known = [*small.NETWORKS, *SHORT_NAMES, *(f"timm:{known}" for known in timm.list_models())]
         raise unknown("backbone", name, known, f"Choose from: {', '.join(BACKBONES)}.")
     kind: type[Network] = pkgutil.resolve_name(f"{__name__}.{_LIBRARIES[library][1]}")
     return kind(name, image_tower_only)

@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from fedcausal_app.common.field_encoders import FIELD_ENCODERS, FieldEncoder
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.errors import InputError, as_input_error
+from fedcausal_app.models import names_of
 from fedcausal_app.models.libraries.hub import offline
 from fedcausal_app.stored.files import file_sha256_once, json_sha256, visible_files
 
 _SMALL_FILES = (".json", ".txt", ".model")
+_PLAIN = FieldEncoder("", "", "")  # whose files say all
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Network(ABC):
 
     def __init__(self, name: str, image_tower_only: bool) -> None:
         self.name, self.image_tower_only = name, image_tower_only
-        self.model = name.partition(":")[2]
+        self.model = known.model if (known := FIELD_ENCODERS.get(name)) else name.partition(":")[2]
+        self.recipe = FIELD_ENCODERS.get(names_of(name)[-1], _PLAIN)  # of a packed copy too
         self.repository = _after("hf-hub:", self.model)
         path = _after("local-dir:", self.model)
         self.folder = Path(path) if path else None
@@ -95,7 +100,8 @@ class Network(ABC):
         """A hash of the weights alone, and one that covers the architecture too."""
         hashes = {path: file_sha256_once(path) for path in self.files()}
         weights = [value for path, value in hashes.items() if path.suffix != ".json"]
-        whole = ["" if self.folder else self.name, *hashes.values()]
+        own_name = "" if self.recipe is _PLAIN else names_of(self.name)[-1]
+        whole = [own_name if self.folder else self.name, *hashes.values()]
         return json_sha256(weights), json_sha256(whole)
 
     def downloading(self) -> AbstractContextManager[None]:
@@ -122,6 +128,11 @@ class Network(ABC):
             offline() if self.folder else nullcontext(),
         ):
             yield
+
+
+def with_patch_mean(tokens: Tensor, first_patch: int = 1) -> Tensor:
+    """The class token beside the mean of the patches' tokens."""
+    return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(dim=1)], dim=1)
 
 
 def _after(prefix: str, text: str) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from fedcausal_app.models.libraries.base import Network, TextTower
 from fedcausal_app.models.libraries.hub import from_hub
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_TEXT = "text"  # in a packed folder, for the configuration of a text tower from transformers
 _PIXEL_KEYS = ("mean", "std", "interpolation", "resize_mode")
 _NAMES_CODE = re.compile(
     r'"(auto_map|quantization_config|\w+_implementation\w*)": (?!null|"sdpa"|"eager")'
@@ -42,6 +44,7 @@ class OpenClipNetwork(Network):
                 openai = f"{self.model.replace('/', '-')}/openai"  # as in the papers' ViT-B/32
                 close = [openai] if openai in names else names
                 raise unknown("open_clip model", self.model, close, hint)
+            self.published = self.published | self.recipe.arguments
 
     def published_files(self) -> list[Path]:
         if self.repository:
@@ -89,7 +92,7 @@ class OpenClipNetwork(Network):
             report = open_clip.load_checkpoint(clip, str(self._weights()), strict=False)
             if missing := getattr(report, "missing_keys", None):
                 raise InputError(f"{self.name} has no weights for {missing[0]}. Restore its files.")
-        tokenizer = open_clip.get_tokenizer(self.model if self.repository else self._config())
+        tokenizer = open_clip.get_tokenizer(self._tokenizer_name())
 
         def tokenize(texts: list[str]) -> Tensor:
             tokens: Tensor = tokenizer(texts)
@@ -108,6 +111,10 @@ class OpenClipNetwork(Network):
         )
 
     def pack(self, folder: Path) -> None:
+        if text := self._text_configuration():
+            (folder / _TEXT).mkdir()
+            shutil.copyfile(text, folder / _TEXT / text.name)
+            open_clip.get_tokenizer(self._tokenizer_name()).tokenizer.save_pretrained(folder)
         super().pack(folder)
         if self.published:  # open_clip itself holds the configuration
             model = open_clip.get_model_config(self.architecture)
@@ -123,22 +130,33 @@ class OpenClipNetwork(Network):
     def _config(self) -> str:
         return self.architecture if self.published else f"local-dir:{self._weights().parent}"
 
-    def _check_text_tower(self) -> None:
-        """A text tower from transformers has a configuration of its own, which can name code."""
-        if self.published:  # open_clip's own list
-            return
+    def _tokenizer_name(self) -> str:
+        return self.model if self.repository else self._config()
+
+    def _text_options(self) -> dict[str, Any]:
+        if self.published:
+            return dict(open_clip.get_model_config(self.architecture).get("text_cfg", {}))
         config = json.loads((self._weights().parent / "open_clip_config.json").read_bytes())
-        if name := config["model_cfg"].get("text_cfg", {}).get("hf_model_name"):
-            is_folder = Path(name).is_dir()
-            path = Path(name, "config.json") if is_folder else from_hub(name, ["config.json"])
-            if key := _NAMES_CODE.search(json.dumps(json.loads(path.read_bytes()))):
-                raise InputError(
-                    f"The text tower of {self.name} asks for code that is not installed, by "
-                    f"{key[1]!r}. Name another backbone."
-                )
+        return dict(config["model_cfg"].get("text_cfg", {}))
+
+    def _text_configuration(self) -> Path | None:
+        """A text tower from transformers has a configuration of its own, which can name code."""
+        if not (name := self._text_options().get("hf_model_name")):
+            return None
+        places = [*([self.folder / _TEXT] if self.folder else []), Path(name)]
+        found = [place / "config.json" for place in places if place.is_dir()]
+        path = found[0] if found else from_hub(name, ["config.json"])
+        if key := _NAMES_CODE.search(json.dumps(json.loads(path.read_bytes()))):
+            raise InputError(
+                f"The text tower of {self.name} asks for code that is not installed, by "
+                f"{key[1]!r}. Name another backbone."
+            )
+        return path
 
     def _create(self, **changes: Any) -> Any:
-        self._check_text_tower()
+        if text := self._text_configuration():
+            place = {"hf_model_name": str(text.parent), "hf_model_pretrained": False}
+            changes["text_cfg"] = self._text_options() | place
         with _quiet():  # it warns of random weights, which we replace ourselves
             return open_clip.create_model(
                 self._config(),

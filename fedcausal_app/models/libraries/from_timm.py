@@ -1,8 +1,9 @@
 """`timm:NAME`, `timm:hf-hub:ID` and `timm:local-dir:PATH`."""
 
 import json
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 from timm.data.config import resolve_model_data_config
@@ -11,7 +12,7 @@ from torch import nn
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.models.libraries.base import Network
+from fedcausal_app.models.libraries.base import Network, with_patch_mean
 from fedcausal_app.models.libraries.hub import from_hub
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -57,7 +58,9 @@ class TimmNetwork(Network):
 
     def build(self, size: int | None, pretrained: bool) -> nn.Module:
         name = self.model
-        arguments: dict[str, Any] = {"num_classes": 0}
+        arguments: dict[str, Any] = self.recipe.arguments | {"num_classes": 0}
+        if "mlp_layer" in arguments:
+            arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
         if self.folder or self.repository:
             folder = self.files()[0].parent
             name = f"local-dir:{folder}"
@@ -66,9 +69,12 @@ class TimmNetwork(Network):
             is_fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
             if pretrained:
                 arguments["pretrained_cfg_overlay"] = {"file": str(self.files()[0])}
-        if size and is_fixed:
+        if size and (is_fixed or "img_size" in arguments):
             arguments["img_size"] = size
-        return timm.create_model(name, pretrained=pretrained, **arguments)
+        network: Any = timm.create_model(name, pretrained=pretrained, **arguments)
+        if self.recipe.adds_patch_mean:
+            network.forward_head = partial(with_patch_mean, first_patch=network.num_prefix_tokens)
+        return cast(nn.Module, network)
 
     def preprocessing(self, network: nn.Module) -> Preprocessing:
         config = resolve_model_data_config(network)

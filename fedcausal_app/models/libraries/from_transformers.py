@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.errors import InputError
 from fedcausal_app.models.libraries import image_processors
-from fedcausal_app.models.libraries.base import Network, TextTower
+from fedcausal_app.models.libraries.base import Network, TextTower, with_patch_mean
 from fedcausal_app.models.libraries.hub import from_hub, offline
 
-_FILES = (["model.safetensors", "pytorch_model.bin"], ["config.json"], ["preprocessor_config.json"])
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
+_PROCESSORS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+)  # transformers 5 writes the last
 _TEXT_FAMILIES = ("clip", "siglip")  # by `model_type`; SigLIP 2 at a fixed size is a siglip
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False}
@@ -28,7 +32,15 @@ class TransformersNetwork(Network):
     offline_options = "give a folder as hf:local-dir:PATH"
 
     def published_files(self) -> list[Path]:
-        return [from_hub(self.model, names) for names in _FILES]
+        weights = [from_hub(self.model, _WEIGHTS)]
+        if (index := weights[0]).suffix == ".json":
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            weights = [from_hub(self.model, [shard]) for shard in shards]
+        return [*weights, *self._published_configuration()]
+
+    def _published_configuration(self) -> list[Path]:
+        wanted = [["config.json"], *([] if self.recipe.preprocessing else [_PROCESSORS])]
+        return [from_hub(self.model, names) for names in wanted]
 
     @property
     def has_text(self) -> bool:
@@ -41,7 +53,9 @@ class TransformersNetwork(Network):
         # CLIP's image features meet its text features only after this layer.
         is_projected = not self.image_tower_only and self._family() == "clip"
         projection = model.visual_projection if is_projected else nn.Identity()
-        return _Pooled(getattr(model, "vision_model", model), projection)
+        return _Pooled(
+            getattr(model, "vision_model", model), projection, self.recipe.adds_patch_mean
+        )
 
     def build_text(self, pretrained: bool) -> TextTower:
         model, tokenizer = self._load(pretrained), self._tokenizer()
@@ -80,8 +94,7 @@ class TransformersNetwork(Network):
         if self.folder:
             return self.files()[0].parent
         with self.downloading():
-            from_hub(self.model, ["preprocessor_config.json"])
-            return from_hub(self.model, ["config.json"]).parent
+            return self._published_configuration()[0].parent
 
     def _family(self) -> str:
         with self.building():
@@ -167,8 +180,9 @@ def _as_siglip_reads(text: str) -> str:
 class _Pooled(nn.Module):
     """The model's pooled output, or else its class token."""
 
-    def __init__(self, model: Any, projection: nn.Module) -> None:
+    def __init__(self, model: Any, projection: nn.Module, adds_patch_mean: bool) -> None:
         super().__init__()
+        self._adds_patch_mean = adds_patch_mean
         # ViT's dense pooler is absent from most checkpoints, and would be left random.
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None
@@ -186,6 +200,8 @@ class _Pooled(nn.Module):
             order = torch.arange(patches, device=images.device)
             arguments["noise"] = order.expand(images.shape[0], -1)
         output = self.model(**arguments)
+        if self._adds_patch_mean:
+            return with_patch_mean(output.last_hidden_state)
         pooled = getattr(output, "pooler_output", None)
         if pooled is None:
             states = output.last_hidden_state

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from fedcausal_app.common.events import assigned
+from fedcausal_app.errors import InputError
 
 # The encoders that the package or its manual names, each at a fixed commit.
 _TESTED = {
@@ -37,7 +38,7 @@ def revision_of(files: Iterable[Path]) -> str:
 def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
     """The first of these files that a repository has. A copy on this machine needs no network."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     repository, _, named = repository.partition("@")
@@ -50,6 +51,11 @@ def from_hub(repository: str, alternatives: Sequence[str]) -> Path:
         try:
             return Path(hf_hub_download(repository, name, revision=revision))
         except Exception as error:
+            if isinstance(error, GatedRepoError):
+                raise InputError(
+                    f"{repository} is gated. Get access at https://huggingface.co/{repository}, "
+                    "and then run `hf auth login` on each machine, or set HF_TOKEN."
+                ) from None
             failure = type(error).__name__
             # After a timeout, the next file would have another hash than the other sites' copy.
             if not isinstance(error, RemoteEntryNotFoundError):
