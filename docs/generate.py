@@ -18,13 +18,19 @@ def replace_block(path: Path, header: str, lines: list[str]) -> None:
     path.write_text(before + block + (f"\n{after}" if after else ""), encoding="utf-8")
 
 
+def is_in_manual(key: str) -> bool:
+    """The baselines' coefficients are left to `fedcausal list settings`."""
+    return key.rpartition(".")[0] in ("", "columns", "dp", "fedcausal", "feduni", "caufed-clip")
+
+
 def main() -> None:
     """Write both lists."""
     keys, table = ["config", "set", "resume"], []
     for key, default, meaning in TOPICS["settings"]():
         keys.append(key)
         shown = f"`{default}`" if default else ""
-        table.append(f"| `{key}` | {shown} | {meaning} |")
+        if is_in_manual(key):
+            table.append(f"| `{key}` | {shown} | {meaning} |")
     replace_block(ROOT / "docs/reference.md", "| Key | Default | Meaning |\n|---|---|---|", table)
     declared = [f'{key} = ""' for key in keys]
     replace_block(ROOT / "pyproject.toml", "[tool.flwr.app.config]", declared)

@@ -18,7 +18,7 @@ import httpx
 import pytest
 import typer
 from served import serving
-from support import ROOT
+from support import ROOT, put_in_hub_cache
 
 import fedcausal_app
 from fedcausal_app.cli import app, main
@@ -89,7 +89,14 @@ EXPECTED = {
         ("model.predict", r"^two False \[\('two', 0\.\d+\), .*\] \[0\.\d+, [\d.]+\]$"),
         ("export", r"Wrote model\.onnx"),
         ("onnxruntime", "^two$"),
+        ("--format hub", "Wrote shared"),
         ("serve", SERVED),
+    ],
+    "tasks": [
+        ("finding=all", rf"The findings are effusion, mass.* test north .*{GOOD}"),
+        ("predict", r"path,label,.*effusion,mass.* incoming/0\.png,"),
+        ("layout=", rf"36 cases, of 5 each.* test north {GOOD}"),
+        ("--heat-maps", r"decisive,attention.* biopsies/north/one/n0,one,.*,5,\d\.png\|"),
     ],
     "compare": [
         ("local,pooled", rf"fedcausal {GOOD} local {GOOD} pooled {GOOD}.* Against pooled.* gain"),
@@ -122,7 +129,7 @@ EXPECTED = {
         ("secure-aggregation", rf"under secure aggregation.* test north {GOOD}"),
         ("dp.epsilon", r"test north \d.* ε = 8 and δ = 1e-06 for each image"),  # noise has no seed
     ],
-    "results": [("run", REAL_DATA), *[("compare", REAL_DATA)] * 6],
+    "results": [("run", REAL_DATA), *[("compare", REAL_DATA)] * 5],
     "extending": [
         ("class Smooth", rf"Smooth, kept round \d of 2.* test p=1\.0 {GOOD}"),
         ("smooth:Smooth", rf"fedavg {GOOD} smooth:Smooth {GOOD}.* smooth\.amount=0\.(05|2)"),
@@ -178,9 +185,10 @@ def at_small_scale(words, encoder):
     words = [encoder if word.startswith("hf:") else word for word in words]
     if words[0] in ("run", "compare"):
         words += ["--engine", "inline"]
-        words += ["--backbone", encoder] if "cells" in words and "--backbone" not in words else []
+        is_ours = {"cells", "chest.csv", "biopsies"} & {*words}
+        words += ["--backbone", encoder] if is_ours and "--backbone" not in words else []
         words += [] if "runs/cells" in words else ["--set", "report=false"]
-    return words
+    return [*words, "--backbone", "open_clip:hf-hub:org/clip"] if "hub" in words else words
 
 
 def check_page(page, encoder):
@@ -261,12 +269,27 @@ def follow_tutorial(tmp_path_factory, domains, encoder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "tutorial"])
-def test_examples_give_what_they_should(page, follow_tutorial, encoder):
+def test_examples_give_what_they_should(page, follow_tutorial, encoder, empty_hub):
     shutil.copytree(follow_tutorial(), ".", dirs_exist_ok=True)
     Path("labels.csv").unlink()
     if page == "security":
         output_of(examples_of("deployment")[0][0], encoder)
+    if page == "models":
+        put_in_hub_cache(encoder.removeprefix("open_clip:local-dir:"), "org/clip")
+    if page == "tasks":
+        write_findings_and_cases()
     check_page(page, encoder)
+
+
+def write_findings_and_cases():
+    rows = ["path,site,effusion,mass"]
+    for number, path in enumerate(sorted(Path("cells").glob("*/*/*.png"))):
+        _, lab, digit, _ = path.parts
+        rows.append(f"{path},{lab},{int(digit == 'one')},{int(digit != 'two')}")
+        case = Path("biopsies", lab, digit, f"{lab[0]}{number % 60 // 5}")
+        case.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, case / f"{number % 5}.png")
+    Path("chest.csv").write_text("\n".join(rows))
 
 
 def test_the_tutorial_ends_with_a_served_calibrated_model(follow_tutorial):
@@ -301,7 +324,9 @@ def test_prose_names_real_commands_settings_and_scripts(page):
 def test_the_reference_has_ten_everyday_settings_and_then_the_schemas():
     everyday, _, rest = PAGES["reference"].read_text().partition("\n## All settings\n")
     rows = re.findall(r"^\| `(.*?)` \| `?(.*?)`? \| (.*) \|$", rest, re.M)
-    assert [list(row) for row in rows] == TOPICS["settings"](), "Run: python docs/generate.py"
+    is_in_manual = runpy.run_path(str(ROOT / "docs/generate.py"))["is_in_manual"]
+    expected = [row for row in TOPICS["settings"]() if is_in_manual(row[0])]
+    assert [list(row) for row in rows] == expected, "Run: python docs/generate.py"
     first = re.findall(r"^\| `(.*?)` \|", everyday.split("\n\n")[2], re.M)
     assert len(set(first) & {key for key, _, _ in rows}) == 10
 

@@ -126,7 +126,9 @@ class SiteRuntime:
 
     def examples(self, site: str) -> int:
         """The number of the site's training examples."""
-        return len(self._load(site).splits.get("train", ()))
+        if (data := self._load(site)).task.startswith("multi-label"):
+            return len(data.splits.get("train", ()))
+        return sum(self.counts(site).get("train", {}).values())
 
     @property
     def least_in_a_sum(self) -> int:

@@ -170,7 +170,9 @@ class SiteData:
     @property
     def task(self) -> TaskName:
         """The kind of its examples and their labels."""
-        split = next(iter(self.splits.values()))
+        split = next(iter(self.splits.values()), None)  # a user's own loaders have none
+        if split is None:
+            return "single-label"
         return task_name(split.is_multi_label, split.cases is not None)
 
 

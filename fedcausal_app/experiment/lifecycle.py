@@ -31,6 +31,8 @@ from fedcausal_app.stored.run_folder import REQUESTED, RunFolder, record_failure
 from fedcausal_app.strategies import SiteStrategy
 from fedcausal_app.version import VERSION
 
+_UNSTORED = {"fingerprint", "task", "features", "case_depth", "examples"}  # of a site
+
 
 def run_experiment(
     settings: Settings,
@@ -194,7 +196,7 @@ def _finish_run(
         "privacy": _guarantee(strategy),
         "classes": federation.classes,
         "sites": {
-            name: site.without_file_names().model_dump(exclude={"fingerprint"})
+            name: site.without_file_names().model_dump(exclude=_UNSTORED)
             for name, site in federation.sites.items()
             if name in {*federation.sources, *federation.targets}
         },

@@ -20,8 +20,6 @@ class Survey:
     """Facts about a run's sites, all of them totals. `None` is one that is not known yet."""
 
     is_deployed: bool = False
-    task: str | None = None  # that the sites' data is of
-    features: str = ""  # the backbone's name, if their files hold features
     sources: int | None = None
     training_images: int | None = None  # of all sources
     devices: frozenset[str] = frozenset()  # the kinds that the sources train on, such as `cpu`
@@ -31,6 +29,8 @@ class Survey:
     encoder: str | None = None  # the backbone that those two were measured on
     start: dict[str, Any] = field(default_factory=dict)  # the settings of `start-from`'s model
     new_classes: tuple[str, ...] = ()  # that this model lacks
+    task: str | None = None  # that the sites' data is of
+    features: str = ""  # the backbone's name, if their files hold features
 
 
 def images_to_probe(sources: int) -> int:

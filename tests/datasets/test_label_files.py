@@ -27,7 +27,7 @@ def write(text, name="list.csv"):
 def listed(data, **settings):
     """Each image's path from here, with its label, site, split and group."""
     records = read_collection(given_settings({"data": data, **settings})).records
-    return {str(one.image.relative_to(Path.cwd())): tuple(one[1:]) for one in records}
+    return {str(one.image.relative_to(Path.cwd())): tuple(one[1:5]) for one in records}
 
 
 def labels(data, **settings):

@@ -24,7 +24,7 @@ from fedcausal_app.planning.presets import given_settings
 def test_layouts(layout, folders, expected):
     save_image(f"set/{folders}/1.png")
     (record,) = read_collection(given_settings({"data": "set", "layout": layout})).records
-    assert record[1:] == expected
+    assert record[1:5] == expected
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_a_manifest_gives_the_folders_result(clean, domains):
 )
 def test_files_as_people_save_them(clean, change, encoding):
     def content(collection):
-        return [(one.image, *map(name_key, one[1:])) for one in collection.records]
+        return [(one.image, *map(name_key, one[1:5])) for one in collection.records]
 
     assert content(read(change(clean), encoding)) == content(read(clean))
 
@@ -113,7 +113,7 @@ def test_splits_subsets_and_unlabelled_items(domains):
 
 def test_blank_cells_and_a_groups_split():
     text = "path,label,site_id,split,Patient No\na,x,h,test,1\nb,x,h,,01\nc,x,h,NA,N/A\nd,NA,h,,2\n"
-    assert [one[2:] for one in read(text).records] == [
+    assert [one[2:5] for one in read(text).records] == [
         ("h", "test", "1"),
         ("h", "test", "01"),
         ("h", "", ""),

@@ -15,6 +15,8 @@ def test_a_single_label_tasks_parts_agree():
         expected = -(targets.lerp(torch.tensor(1 / 3), smoothing) * logs).sum(dim=1).mean()
         torch.testing.assert_close(task.loss(logits, labels, smoothing), expected)
     assert task.decide(logs).tolist() == [0, 2, 0, 1]
-    scores = task.test_scores(logs.numpy(), Split(logs.numpy(), np.arange(4), labels.numpy()))
+    scores = task.test_scores(
+        logs.numpy(), Split(logs.numpy(), np.arange(4), labels.numpy()), "abc", 1
+    )
     assert scores["accuracy"] == 0.75
     assert scores["loss"] == pytest.approx(task.loss(logits, labels).item())

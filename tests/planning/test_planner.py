@@ -20,6 +20,7 @@ from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL, SIGLIP
 from fedcausal_app.planning.planner import make_plan
 from fedcausal_app.planning.presets import resolve
 from fedcausal_app.planning.survey import Survey
+from fedcausal_app.tasks import SingleLabel
 
 # The tiny CLIP barely sees these labels, so the default penalty would shrink them away.
 FAINT = {"method": "fedcausal", "tune": "lora", "rounds": 4, "fedcausal": {"penalty": 0.01}}
@@ -186,7 +187,7 @@ def test_the_measure_is_the_point_biserial_correlation():
     rng = np.random.default_rng(0)
     labels = np.array([0] * 12 + [1] * 9 + [2] * 3)
     scores = rng.normal(size=(24, 3)) + np.eye(3)[labels]
-    sums = correlation_sums([torch.from_numpy(scores)], torch.from_numpy(labels), least_images=5)
+    sums = correlation_sums([torch.from_numpy(scores)], torch.from_numpy(labels), 5, SingleLabel())
     expected = [pointbiserialr(labels == c, scores[:, c]).statistic for c in (0, 1)]
     assert sums["correlation"][0].tolist() == pytest.approx([*expected, 0], abs=1e-6)
     assert sums["judges"].tolist() == [1, 1, 0]  # three images are too few to send a figure of

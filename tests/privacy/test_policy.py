@@ -116,6 +116,7 @@ def test_the_roll_call_tells_what_the_table_says(mode, domains, tmp_path):
     told = sites["grey"] | {"counts": sum(sites["grey"]["counts"]["train"].values())}
     policy = strategy.federation.policy
     expected = set(policy.fields(replies.SiteInfo, OPEN)) - {"window"}  # only a profile sets that
+    expected -= {"examples", "features", "case_depth"}  # which only other tasks have
     assert {field for field, value in told.items() if value} == expected
 
 

@@ -92,8 +92,8 @@ def test_without_it_no_sum_is_that_of_a_few_images(count, root):
     keep(count, root / "grey" / "one")
     grid, settings = Profiled(root), {"method": "fedcausal", "fedcausal": {"weight": 0}}
     run, _ = run_on_grid(grid, **RUN | PLAIN | settings | {"rounds": 0})
-    sums = [arrays_in(one) for one in grid.replies if "sums/0/zy" in arrays_in(one)]
-    grey, yellow = (np.abs(one["sums/0/zy"]).sum(axis=0) > 0 for one in sums)
+    sums = [arrays_in(one) for one in grid.replies if "sums/0/0/zy" in arrays_in(one)]
+    grey, yellow = (np.abs(one["sums/0/0/zy"]).sum(axis=0) > 0 for one in sums)
     assert (grey.tolist(), yellow.tolist()) == ([False, True, True], [True] * 3)
     assert not run.result["sites"]["grey"]["counts"]["train"].get("one")
 

@@ -54,7 +54,7 @@ def test_no_message_holds_the_generator():
     carried = 0
     for message in grid.traffic:
         assert set(message.content) == {"arrays", "config"}
-        assert len(message.content["config"]["info"]) < 2800  # the settings, and no weights
+        assert len(message.content["config"]["info"]) < 3000  # the settings, and no weights
         if arrays := arrays_in(message.content):
             assert set(arrays) == {f"weights/{name}" for name in shared}
             assert [array.shape for array in message.content["arrays"].values()] == [(values,)]

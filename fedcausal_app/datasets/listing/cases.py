@@ -9,7 +9,8 @@ from typing import cast
 
 from fedcausal_app.common.names import counted, name_key, with_example
 from fedcausal_app.datasets.groups import is_given
-from fedcausal_app.datasets.images.stacks import NAMED, count_whole_cases, own_case
+from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES, NAMED, count_whole_cases, own_case
+from fedcausal_app.datasets.listing.folders import find_images, without_masks
 from fedcausal_app.datasets.records import Case, Collection, Record
 from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.schema import Listing
@@ -22,6 +23,17 @@ def are_cases(files: Sequence[Path], settings: Listing) -> bool:
     if settings.has_cases or settings.task != "auto":
         return settings.has_cases
     return 2 * count_whole_cases(files) > len(files)
+
+
+def find_images_or_cases(root: Path, ignored: dict[str, str], settings: Listing) -> list[Path]:
+    """`find_images`, with volumes, slides and feature files only if the data is of cases."""
+    passed_over: dict[str, str] = {}
+    files = list(find_images(root, passed_over, with_cases=True))
+    has_case_files = any(file.name.lower().endswith(CASE_SUFFIXES) for file in files)
+    if has_case_files and not are_cases(without_masks(files), settings):
+        return list(find_images(root, ignored))
+    ignored |= passed_over
+    return files
 
 
 def gather_cases(collection: Collection, depth: int) -> None:

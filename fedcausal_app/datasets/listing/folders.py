@@ -90,17 +90,6 @@ def _is_dicom_file(path: Path) -> bool:
     return is_dicom(start := start_of(path)) or is_bare_dicom(start)
 
 
-def without_case_files(files: Iterable[Path], ignored: dict[str, str]) -> list[Path]:
-    """Undo `find_images`' `with_cases`, where the files have turned out to be single images."""
-    images = []
-    for path in files:
-        if path.suffix.lower() in _LISTED_SUFFIXES or not path.name.lower().endswith(CASE_SUFFIXES):
-            images.append(path)
-        else:
-            ignored[str(path)] = NO_IMAGE
-    return images
-
-
 def is_mask_folder(name: str) -> bool:
     """Whether a folder's name says that it holds masks."""
     return bool(re.fullmatch(_MASK, name.lower()))

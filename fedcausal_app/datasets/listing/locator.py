@@ -13,11 +13,9 @@ from urllib.parse import unquote
 from fedcausal_app.common.names import counted, with_example
 from fedcausal_app.datasets.images.reader import SUFFIXES
 from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES
-from fedcausal_app.datasets.listing.cases import are_cases
+from fedcausal_app.datasets.listing.cases import find_images_or_cases
 from fedcausal_app.datasets.listing.folders import (
-    find_images,
     is_mask_folder,
-    without_case_files,
     without_masks,
 )
 from fedcausal_app.errors import InputError
@@ -99,8 +97,7 @@ class Locator:
         return others
 
     def _files_in(self, folder: Path) -> list[Path]:
-        files = list(find_images(folder, with_cases=True))
-        return files if are_cases(files, self._settings) else without_case_files(files, {})
+        return find_images_or_cases(folder, {}, self._settings)
 
     def _started_by(self, text: str) -> list[Path]:
         """The files whose names go on after this id, as `20586908_MG_R.dcm` does."""

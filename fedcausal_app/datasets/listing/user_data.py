@@ -8,17 +8,19 @@ from typing import cast
 
 from fedcausal_app.common.names import counted, name_key, some_of, spellings, with_example
 from fedcausal_app.datasets.groups import Groups, is_given
-from fedcausal_app.datasets.listing.cases import SERIES, are_cases, gather_cases
+from fedcausal_app.datasets.listing.cases import (
+    SERIES,
+    are_cases,
+    find_images_or_cases,
+    gather_cases,
+)
 from fedcausal_app.datasets.listing.columns import MissingColumnError
 from fedcausal_app.datasets.listing.exports import UNANNOTATED
 from fedcausal_app.datasets.listing.folders import (
     EMPTY,
     NO_IMAGE,
     arrange,
-    find_images,
     find_masks,
-    without_case_files,
-    without_masks,
 )
 from fedcausal_app.datasets.listing.label_files import read_label_file
 from fedcausal_app.datasets.listing.labels import describe_combined, pick_finding
@@ -135,9 +137,7 @@ def _add_cells(whole: Collection, table: Collection) -> None:
 
 def _images_in(root: Path, rest: Collection, settings: DataSettings) -> list[Path]:
     """The images below a folder, less their masks. `rest` gets all that is passed over."""
-    images = list(find_images(root, rest.ignored, with_cases=True))
-    if not are_cases(without_masks(images), settings):
-        images = without_case_files(images, rest.ignored)
+    images = find_images_or_cases(root, rest.ignored, settings)
     if masks := find_masks(images):
         rest.ignored |= dict.fromkeys(map(str, masks), "a mask")
         mask, image = next(iter(masks.items()))
