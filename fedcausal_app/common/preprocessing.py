@@ -27,6 +27,7 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         # JSON brings lists, and caches need a hashable key.
+        object.__setattr__(self, "crop", float(self.crop))  # 1 and 1.0 would be two caches
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
 

@@ -18,6 +18,7 @@ from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import CauFedCLIPOptions
 from fedcausal_app.methods.prompts import SlowPrompt, prompts_for, with_context
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
+from fedcausal_app.methods.site_axes import fit_eraser
 from fedcausal_app.models.backbones import Backbone, standardise
 from fedcausal_app.models.classifier import Classifier
 from fedcausal_app.models.heads import ConceptClassifier, CosineHead
@@ -45,7 +46,14 @@ class CauFedCLIP(FedAvg):
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         options = self.options
         learnt = options.learn_prompts and not self.has_text
-        return ConceptClassifier(backbone, len(classes), options.hidden, options.causal, learnt)
+        shape = options.hidden, options.causal, learnt, self._site_axes
+        return ConceptClassifier(backbone, len(classes), *shape)
+
+    @property
+    def _site_axes(self) -> int:
+        """Finding them takes each site's own sums, of features that stay the same."""
+        can_find = self.settings.frozen and self.options.causal and not self.settings.is_private
+        return self.options.site_axes if can_find else 0
 
     def answer(self, local: LocalRound, question: str) -> dict[str, Tensor]:
         return {"sums": class_sums(local)}
@@ -68,6 +76,10 @@ class CauFedCLIP(FedAvg):
                 f"Site {local.site!r} has the encoder without its tokenizer. Copy all of its files."
             )
         parameters: list[Tensor] = list(local.model.parameters())
+        self.concepts = concept_sums(local) if self._site_axes else {}
+        # Adam's steps keep their length however little there is to mend, and then only harm.
+        is_damped = options.damping and self.has_text and self.settings.frozen
+        share = min(2 * training_error(local), 1) if is_damped else 1
         self.random = local.random("latents")
         self.prompts: dict[str, SlowPrompt] = {}
         self.anchors = dict.fromkeys("gl", head.anchors)
@@ -78,14 +90,16 @@ class CauFedCLIP(FedAvg):
                 contexts["l"] = local.private.get("l-prompt", prompts.context())
             once = options.prompt_step != "epoch"
             for name, context in contexts.items():
-                self.prompts[name] = SlowPrompt(local, prompts, context, options.prompt_lr, once)
+                self.prompts[name] = SlowPrompt(
+                    local, prompts, context, share * options.prompt_lr, once
+                )
         elif not self.has_text and options.l_prompt:
             if "l-prompt" not in local.private:
                 local.private["l-prompt"] = standardise(class_sums(local))
             local.private["l-prompt"].requires_grad_(options.learn_prompts)
             self.anchors["l"] = local.private["l-prompt"]
             parameters.append(self.anchors["l"])
-        self.optimizer = local.optimizer(parameters)
+        self.optimizer = local.optimizer(parameters, share * self.settings.lr)
 
     def step(self, local: LocalRound, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         for name, prompt in self.prompts.items():
@@ -100,7 +114,7 @@ class CauFedCLIP(FedAvg):
         if model.causal:
             s, z, c, negative_elbo = model.causal.sample(x, self.random)
             terms["elbo"] = options.elbo * negative_elbo
-        terms["label"] = model.task.loss(model.head(c, self.anchors["g"]), labels)
+        terms["label"] = model.task.loss(model.head(model.eraser(c), self.anchors["g"]), labels)
         for name, latent, weight in (("g", s, options.g_prompt), ("l", z, options.l_prompt)):
             if weight:
                 logits = model.head(latent, self.anchors[name])
@@ -114,12 +128,15 @@ class CauFedCLIP(FedAvg):
             prompt.descend()
         if "l" in self.prompts:
             local.private["l-prompt"] = self.prompts["l"].context
-        return {"context": self.prompts["g"].context} if self.prompts else {}
+        return self.concepts | ({"context": self.prompts["g"].context} if self.prompts else {})
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
     ) -> ServerState:
         state = super().aggregate(state, updates, server)
+        if self._site_axes:
+            eraser = fit_eraser(updates, server.domains, self._site_axes)
+            state = replace(state, weights=state.weights | eraser)
         if not (self.has_text and self.options.learn_prompts):
             return state
         context = torch.from_numpy(self.average(updates, "extras")["context"])
@@ -130,6 +147,22 @@ def class_sums(local: LocalRound) -> Tensor:
     """The sum of the site's standardised training features for each class."""
     features, labels = local.features("train")
     return local.model.task.targets(labels, len(local.classes)).T @ standardise(features)
+
+
+@torch.no_grad()
+def concept_sums(local: LocalRound) -> dict[str, Tensor]:
+    """Each class's count, and its sum of the shared model's concepts before any erasing."""
+    features, labels = local.features("train")
+    members = local.model.task.targets(labels, len(local.classes)).T
+    concepts = local.model.get_submodule("causal")(standardise(features))
+    return {"sums": members @ concepts, "counts": members.sum(dim=1)}
+
+
+@torch.no_grad()
+def training_error(local: LocalRound) -> float:
+    """The share of the site's training images that the shared model gets wrong."""
+    features, labels = local.features("train")
+    return (local.model.classify(features).argmax(dim=1) != labels).float().mean().item()
 
 
 def prompt_loss(logits: Tensor, labels: Tensor) -> Tensor:

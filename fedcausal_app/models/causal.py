@@ -65,6 +65,22 @@ class _Prior(nn.Module):
         return Gaussian(concept + self.network(concept), self.log_variance)
 
 
+class Eraser(nn.Module):
+    """Removes a few orthonormal `axes`, of which unused ones are zero, around a `centre`."""
+
+    axes: Tensor
+    centre: Tensor
+
+    def __init__(self, width: int, axes: int) -> None:
+        super().__init__()
+        self.register_buffer("axes", torch.zeros(axes, width))
+        self.register_buffer("centre", torch.zeros(width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """The values, with the centre's own place on each axis."""
+        return values - (values - self.centre) @ self.axes.T @ self.axes
+
+
 class CausalModule(nn.Module):
     """A variational model that infers a concept from standardised features.
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
 from fedcausal_app.models.backbones import Backbone, standardise
-from fedcausal_app.models.causal import CausalModule, Gaussian
+from fedcausal_app.models.causal import CausalModule, Eraser, Gaussian
 from fedcausal_app.models.classifier import Classifier, zero_linear
 
 
@@ -91,18 +91,28 @@ class ConceptClassifier(Classifier):
     kind = "concept"
 
     def __init__(
-        self, backbone: Backbone, classes: int, hidden: int, causal: bool, learnt: bool = False
+        self,
+        backbone: Backbone,
+        classes: int,
+        hidden: int,
+        causal: bool,
+        learnt: bool = False,
+        site_axes: int = 0,
     ) -> None:
         head = CosineHead(backbone.width, classes, learnt)
-        super().__init__(backbone, head, hidden=hidden, causal=causal)
+        super().__init__(backbone, head, hidden=hidden, causal=causal, site_axes=site_axes)
         self.causal = CausalModule(backbone.width, hidden) if causal else None
+        self.eraser = Eraser(backbone.width, site_axes) if site_axes else nn.Identity()
 
     def classify(self, features: Tensor) -> Tensor:
         x = standardise(features)
-        return super().classify(self.causal(x) if self.causal else x)
+        return super().classify(self.eraser(self.causal(x)) if self.causal else x)
 
     def parts(self, features: Tensor) -> dict[str, Tensor]:
-        return self.causal.means(standardise(features)) if self.causal else {}
+        if not self.causal:
+            return {}
+        means = self.causal.means(standardise(features))
+        return means | {"c": self.eraser(means["c"])}
 
 
 class CausalClassifier(Classifier):

@@ -121,9 +121,10 @@ def _with_defaults(given: Layer) -> Settings:
             "'select-by=minority' needs a benchmark that marks its shortcut, such as cmnist or "
             "waterbirds. Leave it unset."
         )
-    presets = read_shipped("preset", chosen.preset)["rules"] if chosen.preset else []
+    preset = read_shipped("preset", chosen.preset) if chosen.preset else {}
+    presets = preset.get("rules", [])
     presets += read_shipped("profile", chosen.profile)["rules"] if chosen.profile else []
-    given.setdefault("method", card.get("method", "fedcausal"))
+    given.setdefault("method", preset.get("method") or card.get("method", "fedcausal"))
     chosen = Settings.from_flat(given)
     if chosen.method in registry.METHODS:  # a user's own is checked by `registry.create`
         registry.check_options(chosen)

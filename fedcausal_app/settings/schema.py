@@ -614,7 +614,9 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
     report_images: bool = Field(False, description="Let the report show some of the images.")
     tensorboard: bool = Field(False, description="Log each round to `tensorboard/` in the folder.")
     mlflow: bool = Field(False, description="Log the run to MLflow.")
-    preset: str | None = Field(None, description="A named set of settings: `cpu` or `paper`.")
+    preset: str | None = Field(
+        None, description="A named set of settings: `cpu`, `paper` or `joined`."
+    )
     profile: str | None = Field(None, description="A named kind of site: `cpu` or `gpu`.")
     out: str = Field("", description="The run's folder. Unset: a new one under `runs/`.")
 

@@ -33,6 +33,8 @@ def _if_tuned(settings: Mapping[str, Any]) -> Content:
 
 # A run's settings
 
+_AS_CAUFED_CLIP_WAS = {"caufed-clip.damping": False, "caufed-clip.site-axes": 0}
+
 
 def config_file(content: Content, version: int) -> Content:
     """A file of settings for a new run. One that a run of format 1 wrote has every key."""
@@ -58,6 +60,8 @@ def run_settings(content: Content, version: int) -> Content:
         settings["window"] = "each"
     if "," in (finding := str(settings.get("finding"))) or finding.lower() == "all":
         settings["task"] = "single-label"  # it was one finding's name
+    if "caufed-clip.causal" in settings:
+        settings |= _AS_CAUFED_CLIP_WAS
     if _is_of_0_1(content):
         settings = {"select-by": "accuracy", "balance": "none"} | settings
         settings["near-duplicates"] = False
@@ -120,7 +124,9 @@ def defaults_since_changed(config: Content, is_tuned: bool) -> Content:
 
     `is_tuned` says whether it was asked to tune, and did not only choose that.
     """
-    always: Content = {"depths": False}
+    always: Content = {"depths": False} | (
+        _AS_CAUFED_CLIP_WAS if "caufed-clip.causal" in config else {}
+    )
     if _is_of_0_1(config):
         always |= {"select-by": "accuracy", "balance": "none"}
         earlier = {"backbone": {"open_clip:ViT-B-32/openai"}}
@@ -141,6 +147,9 @@ def run_identity(identity: Content, config: Content, old_origin: Content) -> Con
     """What named the folder of a run of format 1, if today its settings have this `identity`."""
     left_out = {"select-by": "accuracy", "secure-aggregation": False, "quorum": 0.5}
     values = {key: value for key, value in identity.items() if left_out.get(key, ()) != value}
+    options = values.pop("caufed-clip.", {})
+    if options := {k: v for k, v in options.items() if k not in ("damping", "site_axes")}:
+        values["caufed-clip."] = options
     if "dp." in values:
         values["dp."] = values["dp."] | {"classes": values.pop("classes", [])}
     if (

@@ -16,8 +16,10 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.caufed_clip import prompt_loss
 from fedcausal_app.methods.prompts import SlowPrompt, prompts_for
+from fedcausal_app.methods.rounds import Update
+from fedcausal_app.methods.site_axes import fit_eraser
 from fedcausal_app.models.backbones import standardise
-from fedcausal_app.models.causal import CausalModule
+from fedcausal_app.models.causal import CausalModule, Eraser
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.text import Prompts
 from fedcausal_app.planning.presets import resolve
@@ -130,7 +132,7 @@ def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
     everything = b"".join(array.tobytes() for _, array in sent)
     assert not any(prompt[0].tobytes() in everything for prompt in private)
     parts = {name.rpartition("/")[2].split(".")[0] for name, _ in sent}
-    assert parts == {"causal", "head", "sums" if backbone else "context"}
+    assert parts == {"causal", "head", "eraser", "counts", "sums", *["context"] * (not backbone)}
 
 
 @pytest.mark.parametrize("width", [512, 768, 1024, 2048])
@@ -160,3 +162,29 @@ def test_it_trains_a_wide_resnet(domains):
     run = fedcausal_app.run(**FOLDER_RUN | settings | {"lr": 2e-3}, data=domains)
     assert not run.result["frozen"]
     assert rounds_of(run)[-1]["validation"]["accuracy"] > 0.7
+
+
+def test_erasing_gives_all_domains_one_mean_whatever_their_classes():
+    rng, counts = np.random.default_rng(0), np.array([[30.0, 5], [4, 20], [9, 9], [1, 7]])
+    classes, styles = rng.normal(size=(2, 6)), rng.normal(size=(2, 6))[[0, 0, 1, 1]]
+    means, domains = classes + styles[:, None], dict(zip("abcd", "xxyy", strict=True))
+    updates = [
+        Update(site=site, weights={}, examples=1, extras={"sums": mean * n[:, None], "counts": n})
+        for site, mean, n in zip(domains, means, counts, strict=True)
+    ]
+    eraser = Eraser(6, 3)
+    fitted = fit_eraser(updates, domains, 3)
+    eraser.load_state_dict({k.removeprefix("eraser."): torch.tensor(v) for k, v in fitted.items()})
+    erased = eraser(torch.tensor(means).float())
+    torch.testing.assert_close(erased, erased[:1].expand(4, -1, -1), atol=1e-5, rtol=0)
+    assert (erased[0, 0] - erased[0, 1]).norm() > 1
+    assert not fit_eraser(updates, dict.fromkeys("abcd", "x"), 3)["eraser.axes"].any()
+
+
+def test_a_site_where_nothing_is_wrong_changes_nothing(on_clip, monkeypatch):
+    monkeypatch.setattr("fedcausal_app.methods.caufed_clip.training_error", lambda local: 0)
+    plain = {"method": "caufed-clip", "caufed-clip.site-axes": 0}
+    for damping, moves in ((True, False), (False, True)):
+        rounds = rounds_of(on_clip(**plain, **{"caufed-clip.damping": damping}))
+        losses = [record["validation"]["loss"] for record in rounds]
+        assert (losses[-1] != pytest.approx(losses[0], rel=1e-4)) == moves

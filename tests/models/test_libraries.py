@@ -11,6 +11,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 from support import put_in_hub_cache
 
@@ -205,3 +206,9 @@ def test_a_models_own_code_is_never_run():
     with pytest.raises(InputError, match="custom code"):
         features("hf:local-dir:custom")
     assert not Path("ran").exists()
+
+
+def test_a_plan_that_has_travelled_names_the_same_feature_cache(clip):
+    own = build_backbone(f"open_clip:local-dir:{clip}").preprocessing
+    adapter = TypeAdapter(type(own))
+    assert repr(adapter.validate_json(adapter.dump_json(own))) == repr(own)
