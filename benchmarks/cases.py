@@ -61,7 +61,7 @@ def score_bags(bags: list[Bag], out: Path) -> None:
         with (out / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["path", "site", "case", "label"], *some])
     wanted = {f"bag{n}": abnormal[0].name for n, (_, _, abnormal) in enumerate(bags) if abnormal}
-    settings = RUN | {"data": out / "all.csv", "columns": {"case": "case"}}
+    settings: dict[str, Any] = RUN | {"data": out / "all.csv", "columns": {"case": "case"}}
     scores = []
     for site in tables:
         mean = fedcausal_app.run(**settings, target=site, rounds=0, out=out / f"mean-{site}")
@@ -85,7 +85,7 @@ def describe(scores: list[float]) -> str:
 
 def score_whole(root: Path, out: Path) -> None:
     for site in sorted(path for path in root.iterdir() if path.is_dir()):
-        settings = RUN | {"data": root, "target": site.name}
+        settings: dict[str, Any] = RUN | {"data": root, "target": site.name}
         by_case = fedcausal_app.run(
             **settings, layout="site/class/case", out=out / f"cases-{site.name}"
         )

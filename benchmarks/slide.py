@@ -70,9 +70,8 @@ def rate_of(network: torch.nn.Module) -> float:
 
 def main(folder: str, side: str = "50000", tissue: str = "0.2") -> None:
     os.environ["FEDCAUSAL_CACHE"] = str(Path(folder, f"cache-{time.time():.0f}"))
-    for site in ("a", "b"):
-        write_slide(Path(folder, "data", site, "x", "slide.svs"), 2000, 0.9)
-    write_slide(Path(folder, "data", "a", "y", "slide.svs"), 2500, 0.9)
+    for name, small in (("x", 2000), ("y", 2500)):  # a source, stained all over
+        write_slide(Path(folder, "data", "a", name, "slide.svs"), small, np.inf)
     write_slide(Path(folder, "data", "b", "x", "slide.svs"), int(side), float(tissue))
     encoder = describe_encoder(DINOV2_SMALL, SMALL_SIZE, True, depths=True)
     network = encoder.load()

@@ -69,8 +69,8 @@ def _about_cluster(address: str) -> dict[str, Any]:
     quieten_ray()
     import ray
 
-    with ray.init(address):
-        return {"gpus": ray.cluster_resources().get("GPU", 0)}
+    ray.init(address)
+    return {"gpus": ray.cluster_resources().get("GPU", 0)}
 
 
 if __name__ == "__main__":

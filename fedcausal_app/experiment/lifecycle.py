@@ -106,13 +106,13 @@ def run_experiment(
             record_failure(folder.path, error)
             write_report(settings)
             if settings.mlflow:
-                mlflow_log.update_mlflow(folder.path, origin.run_id, "FAILED")
+                mlflow_log.update_mlflow(folder.path, strategy.federation.plan.run_id, "FAILED")
             report({"event": "note", "text": f"To go on: fedcausal resume {folder.path}"})
             raise
         report({"event": "status", "text": "Writing the report"})
         write_report(settings)
         if settings.mlflow:
-            mlflow_log.update_mlflow(folder.path, origin.run_id, "FINISHED")
+            mlflow_log.update_mlflow(folder.path, strategy.federation.plan.run_id, "FINISHED")
     report({"event": "finished", "folder": str(folder.path), "result": result})
 
 

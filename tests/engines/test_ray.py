@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 from deployed import wait_for
-from support import BIN, ROOT, command, example, final_hash, quick_run, with_python_path
+from support import BIN, ROOT, command, example, final_hash, quick_run, weights_of, with_python_path
 
 import fedcausal_app
 from fedcausal_app.common.hardware import GPU_FLAG
@@ -190,6 +190,8 @@ def test_flwr_run_works_offline_in_a_checkout_and_in_a_new_app(sandbox, flwr_run
     assert command("new", "1 My App").returncode == 0
     flwr_run("seven", config, "--federation-config", nodes, app="1 My App")
     assert final_hash("two") == final_hash("seven") == final_hash(quick_run(feduni={"beta": 2}))
+    flwr_run("joined", "preset='joined' backbone='mlp' profile='cpu' report=false test-p=0")
+    assert {"compressor", "causal"} < {name.split(".")[0] for name in weights_of("joined")}
     assert sandbox.requests == []
 
 

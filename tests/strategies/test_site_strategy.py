@@ -12,7 +12,7 @@ from fedcausal_app.common.arrays import sha256
 from fedcausal_app.datasets import open_data
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.server import replies, transport
-from fedcausal_app.strategies import FedUni, SiteStrategy
+from fedcausal_app.strategies import FedCausal, FedUni, SiteStrategy
 
 SMALL = {"clients": 3, "rounds": 2, "local_steps": 2, "profile": "cpu"}
 
@@ -44,6 +44,14 @@ def test_a_second_start_inherits_no_private_state():
     initial = strategy.connect(grid)
     first, second = (strategy.start(grid, initial).arrays["head.weight"].numpy() for _ in range(2))
     assert np.array_equal(first, second)
+
+
+def test_the_joined_recipe_averages_both_papers_modules_over_a_frozen_clip(clip):
+    strategy = FedCausal(preset="joined", backbone=f"open_clip:local-dir:{clip}", **SMALL)
+    shared = train(strategy, InlineGrid())
+    assert {name.split(".")[0] for name in shared} == {"compressor", "causal", "head"}
+    assert strategy.method.views.train == 2
+    assert shared["causal.q_c.network.2.weight"].any()  # it starts at zero
 
 
 def test_no_message_holds_the_generator():
