@@ -144,6 +144,15 @@ def test_a_patients_mask_and_report_are_no_part_of_the_case():
     assert [part.name for part in Reader().parts(Case("p", files))] == ["CT_small.dcm"]
 
 
+def test_every_kind_of_dicom_image_is_part_of_its_case():
+    file = pydicom.dcmread(get_testdata_file("CT_small.dcm"))
+    kinds = [uid for uid in vars(pydicom.uid).values() if isinstance(uid, pydicom.uid.UID)]
+    assert len(kinds := [uid for uid in kinds if "Image Storage" in uid.name]) > 40
+    for file.SOPClassUID in kinds:
+        file.save_as("one.dcm")
+        assert len([*Reader().parts(Case("p", (Path("one.dcm"),)))]) == 1, file.SOPClassUID.name
+
+
 @pytest.mark.parametrize("by", ["folders", "table"])
 def test_a_model_makes_cases_of_new_files_as_its_run_did(by, bags):
     rows = [["path", "label", "site", "case"]]

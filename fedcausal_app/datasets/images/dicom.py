@@ -35,9 +35,8 @@ from fedcausal_app.datasets.images.picture import (
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _ID_TAGS = ("PatientID", "StudyInstanceUID", "SeriesInstanceUID")
 _LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
-_COMPANIONS = (
-    r" SR |Document|Presentation|Segmentation|^RT (?!Image)|Raw Data|Encapsulated|Waveform"
-)
+# Words in the names of those kinds of file that accompany a scan.
+_COMPANIONS = r" SR |Document| State |Segmentation|^RT (?!Image)|Raw Data|Encapsulated|Waveform"
 # This module is also a pydicom plugin for the JPEG variants that Pillow cannot decode, because
 # pydicom's own plugin for them needs a library under the GPL.
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
