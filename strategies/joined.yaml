@@ -7,6 +7,7 @@ rules:
       backbone: open_clip:ViT-B-32/openai
       tune: head
       depths: false
+      augment: auto
       interventions: recolour
       weighting: equal
       fedcausal.weight: 0.5

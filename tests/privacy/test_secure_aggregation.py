@@ -48,7 +48,8 @@ def assert_alike(secure, plain, tolerance=1e-6):
         {"method": "scaffold", "clients": 4, "rounds": 2},
         {"method": "fediir"},
         {"method": "fedcausal", "rounds": 0},
-        *({"method": name, "clip": True} for name in ("caufed-clip", "faa-clip", "fed3r")),
+        {"method": "caufed-clip", "clip": True, "caufed-clip.site-axes": 0},  # they need each site
+        *({"method": name, "clip": True} for name in ("faa-clip", "fed3r")),
     ],
     ids=lambda settings: settings["method"],
 )

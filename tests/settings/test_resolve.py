@@ -40,7 +40,13 @@ def test_preset_rules_follow_the_users_backbone():
     assert resolve({"data": "images", "preset": "cpu", "backbone": "cnn"}).image_size is None
 
 
-@pytest.mark.parametrize("preset", shipped("preset"))
+@pytest.mark.parametrize("data", [*shipped("card"), "images"])
+def test_the_joined_preset_holds_on_any_data(data):
+    method = registry.create(resolve({"data": data, "preset": "joined"}))
+    assert (method.name, method.settings.frozen, method.options.causal) == ("fedcausal", True, True)
+
+
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
 @pytest.mark.parametrize("data", [*shipped("card"), "images"])
 def test_presets_give_every_method_the_same_budget(preset, data):
     def budget(method):

@@ -147,7 +147,8 @@ def test_a_patients_mask_and_report_are_no_part_of_the_case():
 def test_every_kind_of_dicom_image_is_part_of_its_case():
     file = pydicom.dcmread(get_testdata_file("CT_small.dcm"))
     kinds = [uid for uid in vars(pydicom.uid).values() if isinstance(uid, pydicom.uid.UID)]
-    assert len(kinds := [uid for uid in kinds if "Image Storage" in uid.name]) > 40
+    kinds = [uid for uid in kinds if "Image Storage" in uid.name]
+    assert len(kinds) > 40
     for file.SOPClassUID in kinds:
         file.save_as("one.dcm")
         assert len([*Reader().parts(Case("p", (Path("one.dcm"),)))]) == 1, file.SOPClassUID.name
@@ -418,7 +419,7 @@ def test_feature_files_need_no_setting_and_no_encoder(succeed):
     result = fedcausal_app.run(**settings, finding="all", out="run").result
     assert (result["task"], result["backbone"]) == ("multi-label-cases", "features/uni_v1/16")
     assert result["tests"]["blue"]["auc"] > 0.95
-    assert fedcausal_app.resume("run", rounds=13).result["rounds"] == 13
+    assert fedcausal_app.resume("run", rounds=13, progress=False).result["rounds"] == 13
 
     text = succeed("predict", "run", "slides/s1.h5", "--heat-maps", "maps")
     (row,) = csv.DictReader(io.StringIO(text))
