@@ -1,6 +1,7 @@
 """A model as a folder for the Hugging Face hub. Nothing is uploaded."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -54,7 +55,8 @@ def export_for_hub(
 
 def _card_of(model: Model, backbone: str) -> ModelCard:
     own = model.folder / "README.md"
-    text = ModelCard.load(own).text if own.exists() else "# Image classifier\n"
+    text = own.read_text(encoding="utf-8") if own.exists() else "# Image classifier\n"
+    text = re.sub(r"(?s)\A---\n.*?\n---\n", "", text)  # the metadata of a model from the hub
     library, _, source = backbone.partition(":")
     source = FIELD_ENCODERS[backbone].model if backbone in FIELD_ENCODERS else source
     is_on_hub = library == "hf" or source.startswith("hf-hub:")
