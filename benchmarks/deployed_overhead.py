@@ -1,4 +1,4 @@
-"""Time five rounds of the default method on three tiny sites, deployed on loopback and inline.
+"""Time five rounds of the default method on three tiny sites, inline and deployed securely.
 
     python benchmarks/deployed_overhead.py SITES_FOLDER [KEY=VALUE]...
 
@@ -45,9 +45,7 @@ def main(data: str, *pairs: str) -> None:
                 deployment.configure(name, data=images / name)
                 deployment.start(name)
             wait_for(lambda: deployment.online() == set(names))
-            deployed = seconds(
-                "deployed", "--engine", deployment.folder, "--set=secure-aggregation=false"
-            )
+            deployed = seconds("deployed", "--engine", deployment.folder)
     print(f"Inline: {inline:.0f} s. Deployed: {deployed:.0f} s, or {deployed - inline:.0f} s more.")
 
 

@@ -61,7 +61,8 @@ def encoded(settings: Settings) -> tuple[dict[str, list[Images]], Sequence[int]]
     """Each site's training and validation images, and the widths of their features."""
     plan, data = with_backbone(Plan(settings))[0], open_data(settings)
     assert plan.encoder
-    encoder = SiteEncoder(plan.encoder, Views(), torch.device("cpu"), "fp32")
+    precision = "fp32" if settings.precision == "auto" else settings.precision
+    encoder = SiteEncoder(plan.encoder, Views(), torch.device("cpu"), precision)
     sites: dict[str, list[Images]] = {}
     for site in data.sources:
         sites[site] = []

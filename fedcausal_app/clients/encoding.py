@@ -24,7 +24,7 @@ from fedcausal_app.models.quick import quicken
 from fedcausal_app.models.views import Views, counterfactual_view
 
 # Raise this whenever the same encoder gives other features for the same pixels.
-_VERSION = 2
+_VERSION = 3
 _SHARD = 1024  # images
 _BATCHES_IN_A_SHARD = 8  # an interrupted run loses at most so many
 

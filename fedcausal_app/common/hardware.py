@@ -14,7 +14,9 @@ from threadpoolctl import ThreadpoolController
 from fedcausal_app.common.events import warn_once
 from fedcausal_app.errors import InputError, one_line
 
+# Of the activations. In int8, only a linear layer's own product has whole numbers.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES["int8"] = torch.float32
 GPU_FLAG = '--federation-config "client-resources-num-gpus=0.5"'
 
 
@@ -100,6 +102,8 @@ def choose_precision(name: str, device: torch.device, is_heavy: bool = False) ->
 
     On a CPU, only a heavy network gains more from bfloat16 than the conversions cost.
     """
+    if name == "int8" and not is_quick_in(name, device):
+        raise InputError("precision=int8 needs an x86 CPU with AVX2. Unset it, or set device=cpu.")
     if name != "auto":
         return name
     if device.type == "cuda":
@@ -109,6 +113,8 @@ def choose_precision(name: str, device: torch.device, is_heavy: bool = False) ->
 
 def is_quick_in(precision: str, device: torch.device) -> bool:
     """Whether the device has instructions for this precision."""
+    if precision == "int8":
+        return device.type == "cpu" and has_onednn()
     if device.type == "cpu":
         return precision == "fp32" or (precision == "bf16" and has_native_bf16())
     return precision != "bf16" or choose_precision("auto", device) == "bf16"
@@ -116,8 +122,12 @@ def is_quick_in(precision: str, device: torch.device) -> bool:
 
 def has_native_bf16() -> bool:
     """Whether the CPU has bfloat16 instructions, without which it is slower than float32."""
-    has_instructions = torch.cpu._is_avx512_bf16_supported() or has_amx()
-    return has_instructions and torch.backends.mkldnn.is_available()
+    return has_onednn() and (torch.cpu._is_avx512_bf16_supported() or has_amx())
+
+
+def has_onednn() -> bool:
+    """Whether oneDNN's kernels for x86 run here."""
+    return torch.cpu._is_avx2_supported() and torch.backends.mkldnn.is_available()
 
 
 def has_amx() -> bool:
@@ -148,8 +158,8 @@ def using_threads(threads: int | None) -> Iterator[None]:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    """`torch.autocast` at the given precision. It is off for `fp32`."""
-    mixed = precision != "fp32"
+    """`torch.autocast` at the given precision. It is off for `fp32` and `int8`."""
+    mixed = DTYPES[precision] != torch.float32
     if device.type == "cuda" and not mixed:  # TF32 would round convolutions to ten bits
         torch.backends.cudnn.allow_tf32 = False
     return torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcausal_app.common.events import Job, tell
-from fedcausal_app.common.hardware import choose_device, is_quick_in
+from fedcausal_app.common.hardware import choose_device, choose_precision, is_quick_in
 from fedcausal_app.datasets.checks.seen import find_seen, read_seen
 from fedcausal_app.datasets.images.case_images import CaseImages
 from fedcausal_app.datasets.images.reader import UnreadableImageError
@@ -161,7 +161,7 @@ class Model:
 
     def _precision_on(self, device: torch.device, tested: str) -> str:
         if self.settings.precision != "auto":
-            return self.settings.precision
+            return choose_precision(self.settings.precision, device)
         if is_quick_in(tested, device):
             return tested
         tell("note", f"The model was tested in {tested}, which this machine lacks. It uses fp32.")

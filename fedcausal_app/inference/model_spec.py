@@ -30,7 +30,7 @@ from fedcausal_app.settings.schema import Settings, TrainingSettings
 from fedcausal_app.tasks import MultiLabel, SingleLabel
 
 TrainedPart = Literal["head", "lora", "last-blocks", "all"]
-NumberFormat = Literal["fp32", "bf16", "fp16"]
+NumberFormat = Literal["fp32", "bf16", "fp16", "int8"]
 # What a user's hooks may read while its model is loaded. None of them names code or a path.
 RUN_SETTINGS = TrainingSettings.describe().keys() - {
     *("method", "base-method", "alone", "backbone", "descriptions", "start-from", "continuation"),

@@ -67,6 +67,11 @@ class FedAvg(Configurable):
                 f"tune={settings.tune} needs a pretrained backbone, such as "
                 f"hf:facebook/dinov2-small. {settings.backbone} has none: unset 'tune'."
             )
+        if settings.precision == "int8" and not settings.frozen:
+            raise InputError(
+                "A backbone cannot train in int8. Set tune=head, or train without it and give "
+                "precision=int8 to `evaluate` and `predict`."
+            )
         if settings.depths and not may_read_depths(type(self), settings):
             raise InputError(
                 "'depths' needs a frozen or tuned encoder, and a method that does not match its "

@@ -10,26 +10,32 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from fedcausal_app.common.hardware import has_amx, has_native_bf16
+from fedcausal_app.common.hardware import DTYPES, has_amx, has_onednn, is_quick_in
+from fedcausal_app.models import int8
+from fedcausal_app.models.backbones import Backbone
 
 
-def quicken(network: nn.Module, device: torch.device, precision: str) -> None:
-    """Change the network in place, for inference under `autocast` at this precision."""
+def quicken(backbone: Backbone, device: torch.device, precision: str) -> None:
+    """Change the backbone in place, for inference under `autocast` at this precision."""
     if device.type != "cpu":
         return
-    avoid_weight_copies(network)
-    if precision != "bf16" or not has_native_bf16():
+    avoid_weight_copies(backbone)
+    if not (has_onednn() and is_quick_in(precision, device)):
         return
-    # A transformer keeps the layout that its first convolution gives, and adds slowly in any other.
-    network.to(memory_format=torch.channels_last)
-    network.forward = partial(_with_quickest_attention, network.forward)
-    fused = dict(filter(None, map(_take_gelu, list(network.modules()))))
+    if precision == "bf16":
+        # A transformer keeps the layout of its first convolution, and adds slowly in any other.
+        backbone.to(memory_format=torch.channels_last)
+        backbone.forward = partial(_with_quickest_attention, backbone.forward)
     layer: Any
-    for layer in network.modules():
-        if _is_plain_linear(layer):
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().bfloat16())
-            bias = None if layer.bias is None else layer.bias.detach().bfloat16()
-            layer.forward = partial(_packed_linear, layer, weight, bias, fused.get(layer))
+    if precision == "int8":
+        for layer, sizes in int8.input_sizes(backbone).items():
+            if _is_plain_linear(layer):
+                _replace(layer, int8.quantised(layer, sizes), precision)
+        return
+    fused = dict(filter(None, map(_take_gelu, list(backbone.modules()))))
+    for layer in filter(_is_plain_linear, backbone.modules()):
+        form = fused.get(layer)
+        _replace(layer, _packed(layer, DTYPES[precision], form), precision, form)
 
 
 def _with_quickest_attention(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -54,18 +60,29 @@ def _is_plain_linear(layer: Any) -> bool:
     return getattr(type(layer), "forward", None) is nn.Linear.forward
 
 
-def _packed_linear(
-    layer: nn.Linear, weight: Tensor, bias: Tensor | None, form: str | None, inputs: Tensor
-) -> Tensor:
-    """oneDNN's product with weights that are laid out once, and with GELU in the same pass."""
-    if torch.is_grad_enabled() or not torch.is_autocast_enabled("cpu"):  # as for a heat map
+def _replace(
+    layer: Any, quick: Callable[[Tensor], Tensor], precision: str, form: str | None = None
+) -> None:
+    """Let `quick` do the layer's work in inference, but not for a heat map or an export."""
+
+    def forward(inputs: Tensor) -> Tensor:
+        is_inference = not (torch.is_grad_enabled() or torch.compiler.is_exporting())
+        if is_inference and torch.is_autocast_enabled("cpu") == (precision == "bf16"):
+            return quick(inputs)
         plain = nn.Linear.forward(layer, inputs)
         return gelu(plain, approximate=form) if form else plain
+
+    layer.forward = forward
+
+
+def _packed(layer: nn.Linear, dtype: torch.dtype, form: str | None) -> Callable[[Tensor], Tensor]:
+    """oneDNN's product with weights that are laid out once, and with GELU in the same pass."""
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype))
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
     after = "gelu" if form else "none"
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(
-        inputs.bfloat16(), weight, bias, after, [], form or ""
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(
+        inputs.to(dtype), weight, bias, after, [], form or ""
     )
-    return output
 
 
 def _take_gelu(block: nn.Module) -> tuple[nn.Module, str] | None:

@@ -162,7 +162,7 @@ Chances = Annotated[
 Device = Annotated[str, AfterValidator(_known_device)]
 FitChoice = Literal["auto", "crop", "squeeze", "pad"]
 WindowChoice = Annotated[str, BeforeValidator(_joined), AfterValidator(_checked_window)]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 TaskName = Literal["single-label", "multi-label", "cases", "multi-label-cases"]
 
 LOCAL_ENGINES = ("ray", "inline")
