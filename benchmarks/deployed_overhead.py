@@ -18,6 +18,7 @@ from pathlib import Path
 from deployed import FEDCAUSAL, Deployment, classes_in, wait_for
 
 IMAGES = 4
+SETTINGS = "--preset=cpu", "--rounds=5", "--set=threads=1"  # the sites share this machine
 
 
 def main(data: str, *pairs: str) -> None:
@@ -29,7 +30,7 @@ def main(data: str, *pairs: str) -> None:
                 shutil.copy(file, copy)
 
         def seconds(name: str, *flags: object) -> float:
-            command = [*FEDCAUSAL, "run", "--rounds=5", f"--out={scratch}/{name}", *map(str, flags)]
+            command = [*FEDCAUSAL, "run", *SETTINGS, f"--out={scratch}/{name}", *map(str, flags)]
             started = time.perf_counter()
             subprocess.run([*command, *(f"--set={pair}" for pair in pairs)], check=True)
             return time.perf_counter() - started

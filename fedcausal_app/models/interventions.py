@@ -163,13 +163,24 @@ FAMILIES = {
 }
 
 
-def intervene(images: Tensor, strengths: Strengths, draws: Tensor, always: bool = False) -> Tensor:
-    """Apply each family, by its chance or `always`. `draws` are (image, family, `DRAWS`)."""
+def intervene(
+    images: Tensor, strengths: Strengths, draws: Tensor, always: bool = False, skips: bool = False
+) -> Tensor:
+    """Apply each family, by its chance or `always`. `draws` are (image, family, `DRAWS`).
+
+    With `skips`, a family is computed only for the images that get it. That is quicker on a CPU,
+    but a GPU would wait for the choice, and an image's rounding then depends on its batch.
+    """
     with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
         for values, (name, family) in zip(draws.unbind(dim=1), FAMILIES.items(), strict=True):
             if strength := strengths.get(name):
-                is_chosen = _each(values[:, -1].abs() <= (1 if always else family.chance))
-                images = torch.where(is_chosen, family.apply(images, values, strength), images)
+                chosen = values[:, -1].abs() <= (1 if always else family.chance)
+                if not skips:
+                    changed = family.apply(images, values, strength)
+                    images = torch.where(_each(chosen), changed, images)
+                elif chosen.any():
+                    changed = family.apply(images[chosen], values[chosen], strength)
+                    images = images.index_put((chosen,), changed)
     return images
 
 
@@ -177,4 +188,4 @@ def intervene_at_random(images: Tensor, strengths: Strengths, random: torch.Gene
     """A fresh counterfactual of each image."""
     shape = (len(images), len(FAMILIES), DRAWS)
     draws = 2 * torch.rand(shape, generator=random, device=images.device) - 1
-    return intervene(images, strengths, draws)
+    return intervene(images, strengths, draws, skips=images.device.type == "cpu")

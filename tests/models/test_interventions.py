@@ -119,3 +119,11 @@ def test_a_gpu_makes_the_same_views():
     images, mix = photos(16), Mix(tuple(ALL.items()))
     on_gpu = counterfactual_view(images.cuda(), 1, 0, mix).cpu()
     assert (on_gpu - counterfactual_view(images, 1, 0, mix)).abs().mean() < 1e-3
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_skipping_the_images_that_a_family_leaves_alone_changes_nothing(count):
+    images = photos(count)
+    skipped = intervene(images, ALL, draws(count), skips=True)
+    torch.testing.assert_close(skipped, intervene(photos(count), ALL, draws(count)))
+    assert torch.equal(images, photos(count))
