@@ -35,7 +35,7 @@ def notes_at_start(method: FedAvg, federation: Federation) -> Iterator[str]:
     trains_all = not (settings.frozen or settings.is_tuned)
     is_heavy = is_published(settings.backbone) and trains_all and settings.rounds
     if _is_on_cpu(federation) and is_heavy and not settings.preset:
-        yield "This may take hours on a CPU. Try the preset 'cpu'."
+        yield "A whole backbone trains slowly on a CPU. The preset 'cpu' has a smaller budget."
     if method.wants_text and method.has_text:
         first = described(settings, federation.classes)[0].replace("_", " ")
         yield (

@@ -66,7 +66,7 @@ class _ProgressLine:
     def show_round(self, event: Event) -> None:
         text = f"Round {event['round']}/{event['rounds']}: "
         if event["score"] is not None:
-            text += "validation {score_name} {score:.1%}, ".format(**event)
+            text += "validation {score_name} {score:.1%} in round {scored_round}, ".format(**event)
         self.show(f"{text}{duration(event['seconds_left'])} left", event["round"], event["rounds"])
 
     def show_job(self, event: Event) -> None:

@@ -186,12 +186,13 @@ def _train(
 
 def _round_event(history: History, rounds: int, select_by: str) -> dict[str, Any]:
     recent = [*history.records[-9:], *([history.unscored] if history.unscored else [])]
-    scored = next((r["validation"] for r in reversed(history.records) if r["validation"]), None)
+    scored = next((r for r in reversed(history.records) if r["validation"]), None)
     return {
         "event": "round",
         "round": history.rounds_done,
         "rounds": rounds,
-        "score": scored and selection_score(scored, select_by),
+        "score": scored and selection_score(scored["validation"], select_by),
+        "scored_round": scored and scored["round"],
         "score_name": SCORE_NAMES[select_by],
         "seconds_left": median(r["seconds"] for r in recent) * (rounds - history.rounds_done),
     }
