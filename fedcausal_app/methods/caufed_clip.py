@@ -46,8 +46,17 @@ class CauFedCLIP(FedAvg):
     def build_model(self, backbone: Backbone, classes: Sequence[str]) -> Classifier:
         options = self.options
         learnt = options.learn_prompts and not self.has_text
-        shape = options.hidden, options.causal, learnt, self._site_axes
+        shape = options.hidden, options.causal, learnt, self._site_axes, self._blends
         return ConceptClassifier(backbone, len(classes), *shape)
+
+    @property
+    def _is_damped(self) -> bool:
+        return bool(self.options.damping and self.has_text and self.settings.frozen)
+
+    @property
+    def _blends(self) -> bool:
+        """Under differential privacy, noise would decide zero-shot's share."""
+        return self._is_damped and not self.settings.dp
 
     @property
     def _site_axes(self) -> int:
@@ -61,7 +70,9 @@ class CauFedCLIP(FedAvg):
     def begin(self, state: ServerState, server: ServerRound) -> ServerState:
         if self.has_text:
             prompts = prompts_for(self.settings, server.classes)
-            return with_context(state, prompts, prompts.context())
+            state = with_context(state, prompts, prompts.context())
+            start = {"head.zero_shot": state.weights["head.anchors"]} if self._blends else {}
+            return replace(state, weights=state.weights | start)
         sums = total(server.ask(server.examples, "class sums", state).values())["sums"]
         anchors = standardise(torch.from_numpy(sums))
         scale = np.asarray(self.options.scale, np.float32)
@@ -78,8 +89,7 @@ class CauFedCLIP(FedAvg):
         parameters: list[Tensor] = list(local.model.parameters())
         self.concepts = concept_sums(local) if self._site_axes else {}
         # Adam's steps keep their length however little there is to mend, and then only harm.
-        is_damped = options.damping and self.has_text and self.settings.frozen
-        share = min(2 * training_error(local), 1) if is_damped else 1
+        share = min(2 * training_error(local), 1) if self._is_damped else 1
         self.random = local.random("latents")
         self.prompts: dict[str, SlowPrompt] = {}
         self.anchors = dict.fromkeys("gl", head.anchors)
@@ -128,7 +138,8 @@ class CauFedCLIP(FedAvg):
             prompt.descend()
         if "l" in self.prompts:
             local.private["l-prompt"] = self.prompts["l"].context
-        return self.concepts | ({"context": self.prompts["g"].context} if self.prompts else {})
+        sent = self.concepts | ({"context": self.prompts["g"].context} if self.prompts else {})
+        return sent | ({"zero-shot error": zero_shot_error(local)} if self._blends else {})
 
     def aggregate(
         self, state: ServerState, updates: Sequence[Update], server: ServerRound
@@ -137,6 +148,10 @@ class CauFedCLIP(FedAvg):
         if self._site_axes:
             eraser = fit_eraser(updates, server.domains, self._site_axes)
             state = replace(state, weights=state.weights | eraser)
+        if self._blends:  # what training gains at the sources, it partly loses at other domains
+            error = self.average(updates, "extras")["zero-shot error"]
+            share = np.asarray(np.clip(0.5 - error, 0, 0.5), np.float32)
+            state = replace(state, weights=state.weights | {"head.share": share})
         if not (self.has_text and self.options.learn_prompts):
             return state
         context = torch.from_numpy(self.average(updates, "extras")["context"])
@@ -163,6 +178,14 @@ def training_error(local: LocalRound) -> float:
     """The share of the site's training images that the shared model gets wrong."""
     features, labels = local.features("train")
     return (local.model.classify(features).argmax(dim=1) != labels).float().mean().item()
+
+
+@torch.no_grad()
+def zero_shot_error(local: LocalRound) -> Tensor:
+    """The share of the site's training images that zero-shot gets wrong."""
+    (features, labels), head = local.features("train"), local.model.head
+    logits: Tensor = head(features, head.zero_shot)
+    return (logits.argmax(dim=1) != labels).float().mean()
 
 
 def prompt_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class CauFedCLIPOptions(BuiltInOptions, prefix="caufed-clip"):
     prompt_step: Literal["round", "epoch"] | None = Field(
         None, description="How often a prompt steps. Unset: `round`, with a longer step."
     )
-    damping: bool = Field(True, description="Lower a site's rates as its error falls below a half.")
+    damping: bool = Field(True, description="Stay nearer to zero-shot, the better that is.")
     site_axes: int = Field(8, ge=0, le=64, description="Most axes of the site to erase from c.")
     hidden: int = Field(64, ge=1, description="Hidden units of each of the module's networks.")
     scale: float = Field(20.0, gt=0, description="The logit scale, if no text tower gives one.")

@@ -41,6 +41,22 @@ class CosineHead(nn.Module):
             return self.scale * normalize(features.float()) @ normalize(anchors).T
 
 
+class BlendedHead(CosineHead):
+    """Also holds the `zero_shot` anchors, whose logits have a `share` in a prediction."""
+
+    zero_shot: Tensor
+    share: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        self.register_buffer("zero_shot", torch.zeros(classes, width))
+        self.register_buffer("share", torch.tensor(0.0))
+
+    def blend(self, logits: Tensor, features: Tensor) -> Tensor:
+        """Trained `logits`, moved by the share toward zero-shot's for the encoder's `features`."""
+        return logits + self.share * (self(features, self.zero_shot) - logits)
+
+
 class Compressor(nn.Sequential):
     """FedUni's soft mask: an MLP that gives each feature a weight between 0 and 1."""
 
@@ -98,15 +114,20 @@ class ConceptClassifier(Classifier):
         causal: bool,
         learnt: bool = False,
         site_axes: int = 0,
+        blends: bool = False,
     ) -> None:
-        head = CosineHead(backbone.width, classes, learnt)
-        super().__init__(backbone, head, hidden=hidden, causal=causal, site_axes=site_axes)
-        self.causal = CausalModule(backbone.width, hidden) if causal else None
-        self.eraser = Eraser(backbone.width, site_axes) if site_axes else nn.Identity()
+        width = backbone.width
+        head = BlendedHead(width, classes) if blends else CosineHead(width, classes, learnt)
+        super().__init__(
+            backbone, head, hidden=hidden, causal=causal, site_axes=site_axes, blends=blends
+        )
+        self.causal = CausalModule(width, hidden) if causal else None
+        self.eraser = Eraser(width, site_axes) if site_axes else nn.Identity()
 
     def classify(self, features: Tensor) -> Tensor:
         x = standardise(features)
-        return super().classify(self.eraser(self.causal(x)) if self.causal else x)
+        logits = super().classify(self.eraser(self.causal(x)) if self.causal else x)
+        return self.head.blend(logits, x) if isinstance(self.head, BlendedHead) else logits
 
     def parts(self, features: Tensor) -> dict[str, Tensor]:
         if not self.causal:

@@ -132,7 +132,8 @@ def test_l_prompts_learn_apart_and_no_message_holds_one_or_the_encoder(
     everything = b"".join(array.tobytes() for _, array in sent)
     assert not any(prompt[0].tobytes() in everything for prompt in private)
     parts = {name.rpartition("/")[2].split(".")[0] for name, _ in sent}
-    assert parts == {"causal", "head", "eraser", "counts", "sums", *["context"] * (not backbone)}
+    of_text = set() if backbone else {"context", "zero-shot error"}
+    assert parts == {"causal", "head", "eraser", "counts", "sums", *of_text}
 
 
 @pytest.mark.parametrize("width", [512, 768, 1024, 2048])
@@ -188,3 +189,27 @@ def test_a_site_where_nothing_is_wrong_changes_nothing(on_clip, monkeypatch):
         rounds = rounds_of(on_clip(**plain, **{"caufed-clip.damping": damping}))
         losses = [record["validation"]["loss"] for record in rounds]
         assert (losses[-1] != pytest.approx(losses[0], rel=1e-4)) == moves
+
+
+@pytest.mark.parametrize(("error", "share"), [(0.1, 0.4), (0.7, 0)])
+def test_zero_shot_has_a_share_where_it_is_mostly_right(on_clip, monkeypatch, error, share):
+    monkeypatch.setattr(
+        "fedcausal_app.methods.caufed_clip.zero_shot_error", lambda local: torch.tensor(error)
+    )
+    zero_shot = fedcausal_app.load(on_clip(method="zero-shot")).network
+    model = fedcausal_app.load(on_clip(method="caufed-clip", lr=0.01, rounds=3)).network
+    x = standardise(torch.randn(5, model.backbone.width))
+    trained = model.head(model.eraser(model.causal(x)))
+    assert not torch.allclose(trained, zero_shot.classify(x), atol=0.01)
+    expected = share * zero_shot.classify(x) + (1 - share) * trained
+    torch.testing.assert_close(model.classify(x), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_zero_shots_share_follows_its_error_on_the_training_images(on_clip, domains):
+    run = on_clip(method="zero-shot")
+    files = [*domains.glob("grey/*/*"), *domains.glob("yellow/*/*")]
+    predictions = fedcausal_app.load(run).predict(files)
+    right = sum(one.label == file.parent.name for one, file in zip(predictions, files, strict=True))
+    error = 1 - (right - 24 * run.result["validation"]["accuracy"]) / 96
+    model = fedcausal_app.load(on_clip(method="caufed-clip", lr=0.01, rounds=3)).network
+    assert model.head.share.item() == pytest.approx(0.5 - error, abs=1e-5)
