@@ -59,9 +59,9 @@ class Estimator:
         if settings.local_steps:
             trained = self._listing.sites(settings) * settings.local_steps * settings.batch_size
         trained *= rounds * settings.fraction_train
-        passes = registry.load(settings.algorithm).step_cost
+        passes = method.step_cost
         # The smallest network's step stands for a head's, and for the loop around any step.
-        seconds = passes * trained / settings.batch_size * self._step_overhead()
+        seconds = passes * method.head_cost * trained / settings.batch_size * self._step_overhead()
         if settings.frozen:
             key = settings.data, settings.backbone, settings.image_size, method.views.train
             forwards = 0.0 if key in self._encoded else sources * (1 + method.views.train) + tests

@@ -31,6 +31,7 @@ class CauFedCLIP(FedAvg):
     options: CauFedCLIPOptions
     backbone_family = "clip"
     sums_suffice = True
+    head_cost = 4
     starts_ready = True
     wants_text = True
     learnt_broadcast = ("context",)

@@ -39,6 +39,7 @@ class FedAvg(Configurable):
     trains: ClassVar[bool] = True  # if not, the run ends after `begin`
     takes_steps: ClassVar[bool] = True  # if not, a site's round is `start` and `finish` alone
     step_cost: ClassVar[float] = 1  # roughly, in FedAvg's steps
+    head_cost: ClassVar[float] = 1  # of all that follows the backbone, in linear heads
     caveat: ClassVar[str] = ""  # printed below a comparison that has this method
     standardises_features: ClassVar[bool] = False  # before they reach the head
     chooses_tuning: ClassVar[bool] = False  # whether `tune=auto` may mean LoRA for it
