@@ -2,8 +2,10 @@
 
     python benchmarks/encoding.py MODEL IMAGE_FOLDER [onnxruntime] [openvino] [compile] [int8]
 
-MODEL must be on an `hf:` encoder, and predict from one view. The other runtimes are given pixels
-that are already decoded. `pip install --no-deps openvino` gives OpenVINO without its telemetry.
+MODEL must be on a frozen `hf:` encoder at its own size, with one view and no depths. `int8` is ONNX
+Runtime's. ONEDNN_MAX_CPU_ISA=AVX2 and ATEN_CPU_CAPABILITY=avx2 imitate an older CPU. The other
+runtimes are given pixels that are already decoded. `pip install --no-deps openvino` gives OpenVINO
+without its telemetry.
 """
 
 import sys
@@ -53,7 +55,9 @@ def peer(
     if name == "openvino":
         import openvino
 
-        compiled = openvino.Core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": threads})
+        hint = "bf16" if precision == "bf16" else "f32"
+        config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint}
+        compiled = openvino.Core().compile_model(file, "CPU", config)
         return lambda: compiled(pixels.numpy())[0]
 
     import onnxruntime
@@ -72,6 +76,7 @@ def peer(
 def main(path: str, folder: str, *peers: str) -> None:
     model = fedcausal_app.load(path, "cpu", adapt=False)
     name, precision = model.backbone_name.removeprefix("hf:"), model.network.precision
+    rounded = fedcausal_app.load(path, "cpu", adapt=False, precision="int8")
     files = list_images([Path(folder)], model.settings)[0]
     files = list(islice(files, 0, None, max(len(files) // COUNT, 1)))[:COUNT]
     network, processor = Pooled(name).eval(), AutoImageProcessor.from_pretrained(name)
@@ -84,6 +89,9 @@ def main(path: str, folder: str, *peers: str) -> None:
         with autocast(CPU, own):
             return network(read())
 
+    def predict(own: Any) -> Any:
+        return [one.features for _, one in own.examine(own.read(files))]
+
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         exact = network.requires_grad_(False)(read())
     left, right = (torch.randn(2048, 2048).to(DTYPES[precision]) for _ in range(2))
@@ -91,7 +99,8 @@ def main(path: str, folder: str, *peers: str) -> None:
         ways: dict[str, Callable[[], Any]] = {
             "plain fp32": lambda: plain("fp32"),
             f"plain {precision}": lambda: plain(precision),
-            "predict": lambda: [one.features for _, one in model.examine(model.read(files))],
+            "predict": lambda: predict(model),
+            "predict in int8": lambda: predict(rounded),
             **{one: peer(one, network, read(), precision, scratch) for one in peers},
         }
         others = {"product": lambda: left @ right, "decoding": lambda: list(model.read(files))}

@@ -64,6 +64,8 @@ class _ProgressLine:
             self._due = 2 * elapsed
 
     def show_round(self, event: Event) -> None:
+        if not event["round"]:  # the start's time says nothing about a round's
+            return
         text = f"Round {event['round']}/{event['rounds']}: "
         if event["score"] is not None:
             text += "validation {score_name} {score:.1%} in round {scored_round}, ".format(**event)
