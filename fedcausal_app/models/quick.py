@@ -31,11 +31,18 @@ def quicken(backbone: Backbone, device: torch.device, precision: str) -> None:
         for layer, sizes in int8.input_sizes(backbone).items():
             if _is_plain_linear(layer):
                 _replace(layer, int8.quantised(layer, sizes), precision)
+        backbone.forward = partial(_few_at_a_time, backbone.forward)
         return
     fused = dict(filter(None, map(_take_gelu, list(backbone.modules()))))
     for layer in filter(_is_plain_linear, backbone.modules()):
         form = fused.get(layer)
         _replace(layer, _packed(layer, DTYPES[precision], form), precision, form)
+
+
+def _few_at_a_time(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """int8 passes over the activations many times, which is quick only within the CPU's cache."""
+    count = max(2**17 // images.shape[-1] ** 2, 1)
+    return torch.cat([forward(part) for part in images.split(count)])
 
 
 def _with_quickest_attention(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
