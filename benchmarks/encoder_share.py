@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 import time
-from collections import Counter
 from functools import wraps
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch
 import fedcausal_app
 from fedcausal_app.models import backbones
 
-SECONDS: Counter[str] = Counter()
+SECONDS: list[float] = []
 
 
 def add_timer(owner: object, name: str) -> None:
@@ -29,7 +28,7 @@ def add_timer(owner: object, name: str) -> None:
     def timed(*args: Any, **kwargs: Any) -> Any:
         started = time.process_time()
         result = function(*args, **kwargs)
-        SECONDS[name] += time.process_time() - started
+        SECONDS.append(time.process_time() - started)
         return result
 
     setattr(owner, name, timed)
@@ -40,10 +39,10 @@ def main(data: str, target: str, *pairs: str) -> None:
     add_timer(torch.Tensor, "backward")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEDCAUSAL_CACHE"] = f"{scratch}/cache"
-        settings = {"preset": "cpu", "engine": "inline", "out": f"{scratch}/run"}
+        settings: dict[str, Any] = {"preset": "cpu", "engine": "inline", "out": f"{scratch}/run"}
         fedcausal_app.run(data=data, target=target, set=list(pairs), **settings)
     whole = time.process_time()
-    print(f"{whole:.0f} CPU s, of which {1 - SECONDS.total() / whole:.0%} are not the encoder's.")
+    print(f"{whole:.0f} CPU s, of which {1 - sum(SECONDS) / whole:.0%} are not the encoder's.")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ from fedcausal_app.inference.scores import Evaluation, evaluation_of
 from fedcausal_app.inference.subgroups import subgroups_of
 from fedcausal_app.models import is_published, reads_feature_files
 from fedcausal_app.models.adaptation import describe_adaptation
+from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.classifier import Classifier, Inference, inference_batch
 from fedcausal_app.models.libraries.hub import at_revision
 from fedcausal_app.models.quick import quicken
@@ -156,7 +157,8 @@ class Model:
         self.network.to(chosen).eval()
         self.network.precision = self._precision_on(chosen, spec.precision)
         encoder = self.network.backbone.network if self.task.has_cases else self.network.backbone
-        quicken(encoder, chosen, self.network.precision)
+        if isinstance(encoder, Backbone):  # a model of feature files has none
+            quicken(encoder, chosen, self.network.precision)
         self.batch_size = inference_batch(self.preprocessing.size)
 
     def _precision_on(self, device: torch.device, tested: str) -> str:

@@ -54,7 +54,7 @@ class BlendedHead(CosineHead):
 
     def blend(self, logits: Tensor, features: Tensor) -> Tensor:
         """Trained `logits`, moved by the share toward zero-shot's for the encoder's `features`."""
-        return logits + self.share * (self(features, self.zero_shot) - logits)
+        return logits + self.share * (self.forward(features, self.zero_shot) - logits)
 
 
 class Compressor(nn.Sequential):

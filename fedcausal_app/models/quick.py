@@ -25,13 +25,13 @@ def quicken(backbone: Backbone, device: torch.device, precision: str) -> None:
     if precision == "bf16":
         # A transformer keeps the layout of its first convolution, and adds slowly in any other.
         backbone.to(memory_format=torch.channels_last)
-        backbone.forward = partial(_with_quickest_attention, backbone.forward)
+        vars(backbone)["forward"] = partial(_with_quickest_attention, backbone.forward)
     layer: Any
     if precision == "int8":
         for layer, sizes in int8.input_sizes(backbone).items():
             if _is_plain_linear(layer):
                 _replace(layer, int8.quantised(layer, sizes), precision)
-        backbone.forward = partial(_few_at_a_time, backbone.forward)
+        vars(backbone)["forward"] = partial(_few_at_a_time, backbone.forward)
         return
     fused = dict(filter(None, map(_take_gelu, list(backbone.modules()))))
     for layer in filter(_is_plain_linear, backbone.modules()):
