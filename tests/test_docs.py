@@ -129,7 +129,7 @@ EXPECTED = {
         ("secure-aggregation", rf"under secure aggregation.* test north {GOOD}"),
         ("dp.epsilon", r"test north \d.* ε = 8 and δ = 1e-06 for each image"),  # noise has no seed
     ],
-    "results": [("run", REAL_DATA), *[("compare", REAL_DATA)] * 4],
+    "results": [("run", REAL_DATA), *[("compare", REAL_DATA)] * 6],
     "extending": [
         ("class Smooth", rf"Smooth, kept round \d of 2.* test p=1\.0 {GOOD}"),
         ("smooth:Smooth", rf"fedavg {GOOD} smooth:Smooth {GOOD}.* smooth\.amount=0\.(05|2)"),
