@@ -22,17 +22,25 @@ def quicken(backbone: Backbone, device: torch.device, precision: str) -> None:
     avoid_weight_copies(backbone)
     if not (has_onednn() and is_quick_in(precision, device)):
         return
+    if precision == "int8":
+        _quantise_layers(backbone)
+    else:
+        _pack_layers(backbone, precision)
+
+
+def _quantise_layers(backbone: Any) -> None:
+    layer: Any
+    for layer, sizes in int8.input_sizes(backbone).items():
+        if _is_plain_linear(layer):
+            _replace(layer, int8.quantised(layer, sizes), "int8")
+    backbone.forward = partial(_few_at_a_time, backbone.forward)
+
+
+def _pack_layers(backbone: Any, precision: str) -> None:
     if precision == "bf16":
         # A transformer keeps the layout of its first convolution, and adds slowly in any other.
         backbone.to(memory_format=torch.channels_last)
-        vars(backbone)["forward"] = partial(_with_quickest_attention, backbone.forward)
-    layer: Any
-    if precision == "int8":
-        for layer, sizes in int8.input_sizes(backbone).items():
-            if _is_plain_linear(layer):
-                _replace(layer, int8.quantised(layer, sizes), precision)
-        vars(backbone)["forward"] = partial(_few_at_a_time, backbone.forward)
-        return
+        backbone.forward = partial(_with_quickest_attention, backbone.forward)
     fused = dict(filter(None, map(_take_gelu, list(backbone.modules()))))
     for layer in filter(_is_plain_linear, backbone.modules()):
         form = fused.get(layer)
