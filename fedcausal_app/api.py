@@ -39,10 +39,10 @@ def run(
         InputError: For bad input, before any training.
         RunError: If the run fails.
     """
-    from fedcausal_app.planning.presets import resolve
+    from fedcausal_app.planning.flags import resolve
 
     # First, so that a typo fails before the slow imports.
-    resolved = resolve(_with_exported_data(settings), trust_code=trust_code)
+    resolved = resolve(settings, trust_code=trust_code)
 
     from fedcausal_app.engines import launch, show_plan
     from fedcausal_app.experiment.folder import Run
@@ -91,7 +91,7 @@ def update(
         changes: Settings that differ from the old run's.
     """
     from fedcausal_app.settings.layers import gather
-    from fedcausal_app.settings.schema import split_commas
+    from fedcausal_app.settings.values import split_commas
 
     joining, leaving = split_commas(add or ()), split_commas(remove or ())
     if not (joining or leaving):
@@ -102,13 +102,14 @@ def update(
 
     from fedcausal_app.engines import update_run
     from fedcausal_app.experiment.folder import Run
+    from fedcausal_app.planning.flags import with_exported_data
 
     with _progress(progress) as report:
         update_run(
             old,
             joining,
             leaving,
-            gather(_with_exported_data(changes) | {"out": new}),
+            gather(with_exported_data(changes) | {"out": new}),
             report,
             trust_code,
             reveal,
@@ -148,11 +149,12 @@ def compare(
         settings: Those of every run, as for `run`.
     """
     from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
+    from fedcausal_app.planning.flags import with_exported_data
     from fedcausal_app.settings import new_run_folder
     from fedcausal_app.settings.layers import gather
     from fedcausal_app.settings.trust import check_config
 
-    common = gather(_with_exported_data(settings))
+    common = gather(with_exported_data(settings))
     if config := settings.get("config"):
         check_config(config, settings | {"method": methods or recipe}, trust_code)
     # One run's config.yaml can then serve as the base of a comparison.
@@ -191,12 +193,12 @@ def inspect(
         return _census(settings, html or save)
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import Inspection
-    from fedcausal_app.planning.presets import given_settings
+    from fedcausal_app.planning.flags import given_settings, with_exported_data
     from fedcausal_app.stored.yaml_files import write_yaml
 
     page = free_path(html, overwrite, "--html") if html else None
     config = free_path(save, overwrite, "--save") if save else None
-    flags = _with_exported_data(settings | {"data": data})
+    flags = with_exported_data(settings | {"data": data})
     given = given_settings(flags)
     collection = read_collection(given)
     for flag, out in (("--html", page), ("--save", config)):
@@ -227,7 +229,7 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
     connection = find_connection(given["engine"])
 
     from fedcausal_app.engines.remote import count_remotely
-    from fedcausal_app.planning.presets import given_settings
+    from fedcausal_app.planning.flags import given_settings
 
     no_model = {"method": "fedavg", "backbone": "auto", "tune": "auto"}
     return count_remotely(connection, given_settings(given | no_model), emit)
@@ -244,14 +246,6 @@ def _progress(is_shown: bool) -> AbstractContextManager[EventSink]:
     from fedcausal_app.experiment.progress import showing
 
     return showing() if is_shown else nullcontext(lambda event: None)
-
-
-def _with_exported_data(settings: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(data := settings.get("data"), str | os.PathLike | None):
-        return settings
-    from fedcausal_app.datasets.listing.python import export_dataset
-
-    return settings | {"data": export_dataset(data)}
 
 
 def load(

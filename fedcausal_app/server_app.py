@@ -18,7 +18,8 @@ from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resume import check_not_revoked, stored_settings
 from fedcausal_app.experiment.site_scores import score_at_sites
 from fedcausal_app.experiment.update import updated_settings
-from fedcausal_app.planning.presets import resolve, with_defaults
+from fedcausal_app.planning.defaults import with_defaults
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import gather
 

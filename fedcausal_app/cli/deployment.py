@@ -35,7 +35,7 @@ def init(
 ) -> None:
     """Write the certificates, a bundle for each site, and the start commands."""
     from fedcausal_app.deployment.provision import initialise
-    from fedcausal_app.settings.schema import split_commas
+    from fedcausal_app.settings.values import split_commas
 
     settings = {"host": host, "port": port, "control-port": control_port, "listen": listen}
     initialise(user_path(out), split_commas(sites), accept=accept, classes=classes, **settings)

@@ -89,7 +89,7 @@ def demo() -> None:
     from fedcausal_app.evaluation.tables import percent, scores_of, table
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.planning.presets import resolve
+    from fedcausal_app.planning.flags import resolve
     from fedcausal_app.settings import new_run_folder
 
     folder = new_run_folder("demo")

@@ -7,8 +7,8 @@ from typing import Any
 from fedcausal_app.common.names import name_key
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.planning.planner import encoder_is_open
-from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import json_sha256, read_json

@@ -10,7 +10,7 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.settings import Options
 from fedcausal_app.settings.files import read_shipped
 from fedcausal_app.settings.layers import flatten, merge, parse_pairs
-from fedcausal_app.settings.schema import Names, is_list, split_commas
+from fedcausal_app.settings.values import Names, is_list, split_commas
 from fedcausal_app.stored.files import user_path
 from fedcausal_app.stored.yaml_files import read_yaml
 

@@ -25,7 +25,8 @@ from fedcausal_app.datasets.splits.domains import DomainData
 from fedcausal_app.datasets.splits.partitioner import Partitioner
 from fedcausal_app.datasets.types import Pixels
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.schema import DataSettings, Settings, task_name
+from fedcausal_app.settings.listing import task_name
+from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.stored.files import FORMAT
 
 _DEEPEST = 6  # folders between an image and its site

@@ -11,7 +11,7 @@ from fedcausal_app.common.names import name_key
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.common.windows import Scale
 from fedcausal_app.errors import DataError
-from fedcausal_app.settings.schema import TaskName, task_name
+from fedcausal_app.settings.listing import TaskName, task_name
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]

@@ -16,7 +16,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.schema import Classes, Options
+from fedcausal_app.settings.options import Options
+from fedcausal_app.settings.values import Classes
 from fedcausal_app.stored.files import user_path
 from fedcausal_app.stored.yaml_files import read_yaml
 

@@ -11,7 +11,7 @@ from fedcausal_app.common.names import folder_name
 from fedcausal_app.errors import DamagedFileError, InputError
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.inference.model_files import read_description
-from fedcausal_app.planning.presets import with_defaults
+from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.privacy.budget import LEDGER, Budget
 from fedcausal_app.server.federation import Origin
 from fedcausal_app.settings import Settings

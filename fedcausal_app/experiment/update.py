@@ -11,7 +11,7 @@ from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.experiment.checkpoint import load_origin
 from fedcausal_app.experiment.start_from import UNRECORDED, trained_on
-from fedcausal_app.planning.presets import with_defaults
+from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import merge, with_absolute_paths
 from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES

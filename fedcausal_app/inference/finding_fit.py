@@ -20,7 +20,7 @@ from fedcausal_app.inference.model_spec import ModelSpec
 from fedcausal_app.inference.recalibration import LEAST_TO_FIT, fit_site, references_among
 from fedcausal_app.inference.site_fit import FindingFit, SiteFit, SiteSummary
 from fedcausal_app.models.refit import Refit
-from fedcausal_app.settings.schema import split_commas
+from fedcausal_app.settings.values import split_commas
 
 _SIDES = ("absent", "present")
 

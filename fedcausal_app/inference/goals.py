@@ -12,7 +12,7 @@ from scipy.stats import binom
 
 from fedcausal_app.common.names import name_key, some_of
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.settings.schema import Options
+from fedcausal_app.settings.options import Options
 
 _ROUNDING = 1e-9
 _LEAST_SHARE = 1e-3  # a class that the site does not expect stays possible

@@ -1,18 +1,20 @@
 """Find a method by name. Its module, and torch with it, is imported only by `load`."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedcausal_app.errors import InputError, import_named, nearest, unknown
 from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.methods.rules import RULES as RULES
 from fedcausal_app.methods.rules import load_rule as load_rule
+from fedcausal_app.settings.listing import Columns
+from fedcausal_app.settings.options import Options, below, unknown_key
 from fedcausal_app.settings.schema import (
+    GROUPS,
     REFERENCE_METHODS,
-    Columns,
-    Options,
     Privacy,
     Settings,
-    unknown_key,
+    check_not_removed,
 )
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ def create(settings: Settings) -> "FedAvg":
     In the instance's own `settings`, `dp.unit` is `image` or `site`, and never `auto`.
     """
     method_type = load(settings.algorithm)
-    check_options(settings, method_type)
+    check_keys(settings.options | {"server-rule": settings.server_rule}, method_type)
     if not method_type.trains:
         settings = settings.model_copy(update={"rounds": 0})
     from fedcausal_app.methods.privacy_forms import private_form
@@ -79,28 +81,28 @@ def create(settings: Settings) -> "FedAvg":
     return private_form(method_type, settings) if settings.is_private else method_type(settings)
 
 
-def check_key(key: str) -> None:
-    """Refuse an unknown key without a dot. The suggestion may be a method's key."""
-    common = Settings.describe()
-    if "." not in key and key not in common:
-        raise unknown_key(key, common if nearest(key, common) else describe_options())
+def check_keys(values: Mapping[str, Any], method_type: "type[FedAvg] | None" = None) -> None:
+    """Refuse an unknown key or server rule, or a bad value for any built-in method's key.
 
-
-def check_options(settings: Settings, method_type: "type[FedAvg] | None" = None) -> None:
-    """Check the server rule's name and every method's keys, so that one file can serve several.
-
-    The keys of `method_type` are left out, since its instance checks them.
+    One file can then serve several methods. A user's own keys look like typos until their class is
+    loaded, so keys with a dot wait for that `method_type`, whose instance checks its own.
     """
-    if settings.server_rule not in ("auto", *RULES):
-        raise unknown("server rule", settings.server_rule, RULES)
-    for key in settings.options:
-        owner = key.partition(".")[0]
-        if owner == "dp" or (method_type and owner == method_type.name):
+    check_not_removed(values)
+    is_users = any(":" in str(values.get(key)) for key in ("method", "base-method"))
+    own = method_type.options_type.describe(f"{method_type.name}.") if method_type else {}
+    common = Settings.describe()
+    for key in values:
+        owner, has_dot, _ = key.partition(".")
+        is_own = is_users or (method_type and owner == method_type.name)
+        if key in common or (has_dot and (is_own or owner in GROUPS)):
             continue
-        if owner not in METHODS | RULES:
-            known = method_type.options_type.describe(f"{method_type.name}.") if method_type else {}
-            raise unknown_key(key, [*describe_options(), *known])
-        OPTIONS.get(owner, Options).parse(settings.options_of(owner), f"{owner}.")
+        if has_dot and owner in METHODS | RULES:
+            OPTIONS.get(owner, Options).parse(below(owner, values), f"{owner}.")
+        else:
+            is_near = not has_dot and nearest(key, common)
+            raise unknown_key(key, common if is_near else describe_options() | own)
+    if (rule := values.get("server-rule", "auto")) not in ("auto", *RULES):
+        raise unknown("server rule", str(rule), RULES)
 
 
 def describe_options() -> dict[str, tuple[Any, str]]:

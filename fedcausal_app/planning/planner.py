@@ -9,8 +9,8 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models import reads_feature_files
 from fedcausal_app.planning import encoders
+from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.planning.plan import Plan
-from fedcausal_app.planning.presets import with_defaults
 from fedcausal_app.planning.survey import Survey
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.families import ASPECTS, write_strengths

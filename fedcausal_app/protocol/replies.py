@@ -6,7 +6,7 @@ from pydantic import Field, FiniteFloat
 
 from fedcausal_app.common.names import without_example
 from fedcausal_app.protocol.payload import ArrayGroup, Payload
-from fedcausal_app.settings.schema import TaskName
+from fedcausal_app.settings.listing import TaskName
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Scores = dict[str, int | float | None]  # by metric. A test of one class has no AUC

@@ -11,20 +11,15 @@ from typing import Any
 from fedcausal_app.common.field_encoders import SHORT_NAMES
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.settings.files import shipped
-from fedcausal_app.settings.schema import (
-    AT_SITES,
-    LOCAL_ENGINES,
-    RIVALS,
-    Columns,
-    Listing,
-    Settings,
-)
+from fedcausal_app.settings.listing import Columns, Listing
+from fedcausal_app.settings.schema import AT_SITES, LOCAL_ENGINES, RIVALS, Settings
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.files import user_path
 from fedcausal_app.stored.yaml_files import read_versioned_yaml, read_yaml
 
 Layer = dict[str, Any]
 _DEEPEST_NESTING = 3
+_DEFAULTED = ("method", "backbone", "select-by", "tune")
 NO_POOLING = "pooled needs all images on one machine. Simulate it, with the engine ray or inline."
 
 
@@ -63,6 +58,14 @@ def gather(flags: Mapping[str, Any]) -> Layer:
         texts = read_yaml(user_path(str(given.pop("descriptions"))))
         given = flatten({"descriptions": texts}) | given
     return given
+
+
+def spelt_out(given: Layer) -> Layer:
+    """The layer with `method+rule` as two keys, and without an `auto` that the defaults fill in."""
+    if "+" in str(given.get("method")):
+        method, rule = str(given["method"]).split("+", 1)
+        given = given | {"method": method, "server-rule": rule}
+    return {key: value for key, value in given.items() if key not in _DEFAULTED or value != "auto"}
 
 
 def reading_settings(flags: Mapping[str, Any]) -> Settings:

@@ -1,169 +1,31 @@
 """Every setting that is not one method's own, with its type, range and default."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeGuard
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-from fedcausal_app.common.names import spellings
-from fedcausal_app.errors import InputError, unknown
+from fedcausal_app.errors import InputError
 from fedcausal_app.settings import families
-from fedcausal_app.settings.layout import checked_layout
-
-
-class Options(BaseModel):
-    """A frozen, validated group of settings. Outside Python, keys have hyphens for `_`."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        alias_generator=lambda name: name.rstrip("_").replace("_", "-"),
-        populate_by_name=True,
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _truth_is_no_number(cls, value: object, info: ValidationInfo) -> object:
-        kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind not in (bool, bool | None):
-            raise ValueError("it is not a switch, so true and false make no sense")
-        return value
-
-    @classmethod
-    def describe(cls, prefix: str = "") -> dict[str, tuple[Any, str]]:
-        """Each key's default and meaning."""
-        return {
-            f"{prefix}{field.alias}": (
-                None if field.is_required() else field.default,
-                field.description or "",
-            )
-            for field in cls.model_fields.values()
-            if not field.exclude
-        }
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """Validate `values`, whose keys users write with `prefix` in front."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = f"{prefix}{problem['loc'][0]}" if problem["loc"] else ""
-            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-            if problem["type"] == "extra_forbidden":
-                raise unknown_key(key, cls.describe(prefix)) from None
-            where = f"Bad value {problem['input']!r} for {key!r}: " if key else ""
-            raise InputError(f"{where}{reason}.") from None
-
-
-def check_not_removed(keys: Iterable[str]) -> None:
-    """Refuse a setting that no longer exists, and name what replaces it."""
-    for key in keys:
-        if advice := REMOVED.get(key) or REMOVED.get(key.partition(".")[0]):
-            raise InputError(f"The setting {key!r} has been removed. {advice}")
-
-
-def unknown_key(key: str, valid: Iterable[str]) -> InputError:
-    """The error for a key that is not among `valid`, with the nearest as a suggestion."""
-    return unknown("setting", key, valid, hint="`fedcausal list settings` shows them all.")
-
-
-def is_list(value: object) -> TypeGuard[Iterable[object]]:
-    """Whether the value is a list, a tuple, a range or a NumPy array."""
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
-
-
-def split_commas(value: object) -> tuple[str, ...]:
-    """The names in a text or a list, split at commas, since Flower's run config has no lists."""
-    items = value if is_list(value) else [value]
-    names = [name.strip() for item in items for name in str(item).split(",")]
-    return tuple(name for name in names if name)
-
-
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys(values))
-
-
-def _known_device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
-        raise ValueError("it must be 'auto', 'cpu', 'mps', 'cuda' or 'cuda:N'")
-    return name
-
-
-def _split_text(value: object) -> tuple[str, ...]:
-    """Only a text is split at commas, so that an item of a list may hold one."""
-    return tuple(map(str, value)) if is_list(value) else split_commas(value)
-
-
-def _joined(value: object) -> object:
-    return ",".join(map(str, value)) if is_list(value) else value
-
-
-def _checked_window(text: str) -> str:
-    if text in ("auto", "each"):
-        return text
-    with suppress(ValueError):
-        low, high = map(float, text.split(","))
-        if -1e30 < low < high < 1e30:
-            return f"{low:.10g},{high:.10g}"
-    raise ValueError("it must be 'auto', 'each', or LOW,HIGH with LOW below HIGH, as in -160,240")
-
-
-def _checked_classes(names: tuple[str, ...]) -> tuple[str, ...]:
-    if len(spelt := spellings(names)) == 1:
-        raise ValueError("it needs two or more names, as in benign,malignant")
-    return tuple(spelt.values())
-
-
-def _checked_pattern(pattern: str) -> str:
-    if pattern.lower() in ("none", "given"):
-        return pattern.lower()
-    try:
-        if re.compile(pattern).groups:
-            return pattern
-    except re.error as error:
-        raise ValueError(f"it is no regular expression ({error})") from None
-    raise ValueError(r"it needs brackets around the patient, as in (P\d+)_")
-
-
-def _auto_as_unset(value: object) -> object:
-    return None if value == "auto" else value
-
-
-def _one_place_for_the_class(template: str) -> str:
-    if template.count("{}") != 1:
-        raise ValueError("it needs one {} where the class goes, as in 'a photo of a {}.'")
-    return template
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
-Classes = Annotated[tuple[str, ...], BeforeValidator(_split_text), AfterValidator(_checked_classes)]
-Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(split_commas)]
-Chances = Annotated[
-    tuple[Annotated[float, Field(ge=0, le=1)], ...],
-    BeforeValidator(split_commas),
-    Field(min_length=1),
-]
-Device = Annotated[str, AfterValidator(_known_device)]
-FitChoice = Literal["auto", "crop", "squeeze", "pad"]
-WindowChoice = Annotated[str, BeforeValidator(_joined), AfterValidator(_checked_window)]
-Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
-TaskName = Literal["single-label", "multi-label", "cases", "multi-label-cases"]
+from fedcausal_app.settings.listing import Listing, with_listing
+from fedcausal_app.settings.options import Options, below
+from fedcausal_app.settings.values import (
+    AutoSwitch,
+    Chances,
+    Classes,
+    Counts,
+    Device,
+    FitChoice,
+    Names,
+    Precision,
+    Prompt,
+    WindowChoice,
+)
 
 LOCAL_ENGINES = ("ray", "inline")
 # Kinds of run to measure a federation against. Each trains with `base-method`.
@@ -171,6 +33,7 @@ REFERENCE_METHODS = {
     "local": "Each source trains alone: what no federation would give.",
     "pooled": "All sources' images as one site: what sharing them would give.",
 }
+GROUPS = ("columns", "descriptions", "dp", "labels")  # the prefixes of keys that are no method's
 AT_SITES = "at-sites"  # stands for `data` where each site brings its own
 # Keys or prefixes that are refused, each with what to do in its place.
 REMOVED = {
@@ -188,6 +51,13 @@ RIVALS = [
 ]
 
 
+def check_not_removed(keys: Iterable[str]) -> None:
+    """Refuse a setting that no longer exists, and name what replaces it."""
+    for key in keys:
+        if advice := REMOVED.get(key) or REMOVED.get(key.partition(".")[0]):
+            raise InputError(f"The setting {key!r} has been removed. {advice}")
+
+
 class Privacy(Options):
     """Differential privacy. Users write its keys as `dp.epsilon`."""
 
@@ -199,102 +69,6 @@ class Privacy(Options):
     clip: float = Field(
         1.0, gt=0, description="Greatest length of a site's update, or of an image's gradient."
     )
-
-
-class Columns(Options):
-    """A label file's columns. Users write its keys as `columns.label`."""
-
-    path: str | None = Field(None, description="The column with each image's path, name or id.")
-    label: Annotated[str | None, BeforeValidator(_joined)] = Field(
-        None, description="The column with the class, or several one-hot columns."
-    )
-    site: str | None = Field(None, description="The column with the hospital, or `none`.")
-    split: str | None = Field(None, description="The column with train, val and test, or `none`.")
-    group: str | None = Field(None, description="The column with the patient, or `none`.")
-    case: str | None = Field(None, description="The column with the case, or DICOM's `series`.")
-
-
-def task_name(is_multi_label: bool, has_cases: bool) -> TaskName:
-    """The value of `task` for such data."""
-    if has_cases:
-        return "multi-label-cases" if is_multi_label else "cases"
-    return "multi-label" if is_multi_label else "single-label"
-
-
-class Listing(Options):
-    """How files are matched with labels. At a deployed site, only its profile decides this."""
-
-    columns: Columns = Field(Columns.parse({}), exclude=True)
-    labels: dict[str, Annotated[str, Field(pattern=r"\S")]] = Field(
-        {},
-        description="`labels.WORD=CLASS` maps a site's own word. `ignore` leaves its images out.",
-    )
-    images: Annotated[tuple[str, ...], BeforeValidator(_split_text)] = Field(
-        (), description="Folders in which a label file's images lie. Unset: its own."
-    )
-    layout: Annotated[str, AfterValidator(checked_layout)] | None = Field(
-        None, description="A folder's levels, such as `site/class/group`. Unset: guessed."
-    )
-    group_pattern: Annotated[str, AfterValidator(_checked_pattern)] | None = Field(
-        None,
-        description="A regex whose first group in a path is the patient; `given`; or `none`.",
-    )
-    finding: Annotated[str | None, BeforeValidator(_joined)] = Field(
-        None, description="One finding, to tell from the rest; or several, or `all`."
-    )
-    uncertain: Literal["skip", "positive", "negative"] = Field(
-        "skip", description="What -1 means in the column of `finding`."
-    )
-    task: Literal["auto", TaskName] = Field("auto", description="`auto`: as the data is laid out.")
-    case_depth: int = Field(
-        0, ge=-1, le=32, description="A file's case is the Nth folder above it. -1: it is named."
-    )
-
-    @property
-    def is_multi_label(self) -> bool:
-        """Whether an example has a yes or a no for each of several findings."""
-        if self.task != "auto":
-            return self.task.startswith("multi-label")
-        return self.finding == "all" or len(split_commas(self.finding or "")) > 1
-
-    @property
-    def has_cases(self) -> bool:
-        """Whether an example is a case of several images. Under `auto`, files may yet say so."""
-        if self.task != "auto":
-            return self.task.endswith("cases")
-        return self.has_cases_named
-
-    @property
-    def has_cases_named(self) -> bool:
-        """Whether `columns.case` or `layout` says which files make a case."""
-        return (self.columns.case or "none").lower() != "none" or "case" in (self.layout or "")
-
-    @property
-    def task_name(self) -> TaskName:
-        """`task`, or what the other settings imply."""
-        return task_name(self.is_multi_label, self.has_cases)
-
-    @property
-    def has_groups(self) -> bool:
-        """False if `group-pattern=none` has turned all groups off."""
-        return self.group_pattern != "none"
-
-    def listing(self) -> dict[str, Any]:
-        """Just these settings, by their names in Python."""
-        return {name: getattr(self, name) for name in Listing.model_fields}
-
-
-def with_listing(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat values, with the keys `columns.*` and `labels.*` gathered under those two names."""
-    if "labels" in values:
-        raise InputError("'labels' needs a word and its class. Write labels.B=benign, for example.")
-    if "columns" in values:
-        raise InputError("'columns' needs a role. Write columns.label=NAME, for example.")
-    rest = {
-        key: value for key, value in values.items() if not key.startswith(("columns.", "labels."))
-    }
-    columns = Columns.parse(_below("columns", values), "columns.")
-    return rest | {"columns": columns, "labels": _below("labels", values)}
 
 
 class CommonSettings(Options):
@@ -311,7 +85,7 @@ class CommonSettings(Options):
 
     def options_of(self, prefix: str) -> dict[str, Any]:
         """The values given as `prefix.KEY`, by `KEY`, not yet validated."""
-        return _below(prefix, self.options)
+        return below(prefix, self.options)
 
     @property
     def algorithm(self) -> str:
@@ -427,7 +201,7 @@ class ModelSettings(CommonSettings):
         (), description="What carries the label and must not change, such as `colour,orientation`."
     )
 
-    prompt: Annotated[str, AfterValidator(_one_place_for_the_class)] = Field(
+    prompt: Prompt = Field(
         "a photo of a {}.", description="The sentence for a text tower. The class goes in its {}."
     )
     descriptions: dict[str, Annotated[str, Field(pattern=r"\S")]] = Field(
@@ -581,7 +355,7 @@ class HardwareSettings(Options):
 class PrivacySettings(CommonSettings):
     """The privacy modes."""
 
-    secure_aggregation: Annotated[bool | None, BeforeValidator(_auto_as_unset)] = Field(
+    secure_aggregation: AutoSwitch = Field(
         None,
         description="The server sees only sums. `auto`: on in a deployment of two or more sources.",
     )
@@ -650,6 +424,8 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
             raise ValueError("'cluster' is for the engine 'ray'. Unset one of the two")
         if self.alone and self.method in REFERENCE_METHODS:
             raise ValueError(f"{self.method} chooses its own sites. Unset 'alone'")
+        if {self.method, self.base_method.partition("+")[0]} <= REFERENCE_METHODS.keys():
+            raise ValueError(f"'base-method' cannot be {self.base_method}. Name one that trains")
         is_private = self.secure_aggregation or self.options_of("dp")
         if is_private and self.method in REFERENCE_METHODS:
             raise ValueError(
@@ -694,15 +470,9 @@ class Settings(PrivacySettings, HardwareSettings, EngineSettings, TrainingSettin
         check_not_removed(values)
         values = with_listing(values)
         common = {key: value for key, value in values.items() if "." not in key}
-        descriptions = _below("descriptions", values)
+        descriptions = below("descriptions", values)
         dotted = [key for key in values if "." in key and not key.startswith("descriptions.")]
         options = {key: values[key] for key in dotted}
         settings = cls.parse({"descriptions": descriptions, **common, "options": options})
         _ = settings.dp  # checks its keys
         return settings
-
-
-def _below(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values whose keys are `group.KEY`, by `KEY`."""
-    prefix = f"{group}."
-    return {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}

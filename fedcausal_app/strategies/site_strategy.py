@@ -17,7 +17,7 @@ from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.models.classifier import frozen_names
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.privacy.budget import Budget, check_outweighs_noise
 from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.protocol.requests import InitialWeightsRequest

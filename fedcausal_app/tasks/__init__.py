@@ -1,6 +1,6 @@
 """All that depends on the kind of label: targets, loss, probabilities, decision and scores."""
 
-from fedcausal_app.settings.schema import Listing
+from fedcausal_app.settings.listing import Listing
 from fedcausal_app.tasks.multi_label import MultiLabel
 from fedcausal_app.tasks.single_label import SingleLabel
 from fedcausal_app.tasks.task import Problem, Task

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedcausal_app.datasets.types import Indices, Split
 from fedcausal_app.evaluation.intervals import Answers
 from fedcausal_app.evaluation.metrics import Metrics
-from fedcausal_app.settings.schema import TaskName, task_name
+from fedcausal_app.settings.listing import TaskName, task_name
 
 
 class Problem(NamedTuple):

@@ -15,7 +15,7 @@ from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.experiment import checkpoint
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.report.charts import Chart
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key != "method"}

@@ -17,7 +17,8 @@ from fedcausal_app.evaluation.forecast import describe_forecast
 from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.methods.fedcausal import FedCausal
 from fedcausal_app.models import SIGLIP
-from fedcausal_app.planning.presets import resolve, with_defaults
+from fedcausal_app.planning.defaults import with_defaults
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.result import read_result
 

@@ -10,7 +10,7 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import OPTIONS, FedProxOptions
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.privacy import noise
 from fedcausal_app.strategies import SiteStrategy
 

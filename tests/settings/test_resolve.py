@@ -11,7 +11,7 @@ from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.models import DINOV2_SMALL, RESNET, SIGLIP
-from fedcausal_app.planning.presets import resolve
+from fedcausal_app.planning.flags import resolve
 from fedcausal_app.settings import Options, Settings
 from fedcausal_app.settings.files import shipped
 
@@ -167,7 +167,7 @@ def test_typos_are_told_before_torch_is_imported():
     program = """
 import sys
 from fedcausal_app import InputError
-from fedcausal_app.planning.presets import given_settings, resolve
+from fedcausal_app.planning.flags import given_settings, resolve
 
 given_settings({"data": "cmnist", "method": "feduni"})
 for pair in sys.argv[1:]:

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedcausal_app.common.events import Job, assigned
+from fedcausal_app.common.events import Job, assigned, warn_once
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets.benchmarks.layouts import Spec, find_layout, read_layout
 from fedcausal_app.datasets.images.corruptions import CORRUPTIONS
+from fedcausal_app.datasets.listing.folders import find_images
 from fedcausal_app.datasets.records import Collection, Corrupted, Record
 from fedcausal_app.errors import InputError, one_line
+from fedcausal_app.settings.files import read_shipped
 from fedcausal_app.settings.schema import DataSettings
 from fedcausal_app.stored.files import user_path
 
@@ -38,6 +40,18 @@ def without_downloads(applies: bool = True) -> AbstractContextManager[None]:
 def data_folder() -> Path:
     """Where benchmarks are kept: `$FEDCAUSAL_DATA`, or `~/.local/share/fedcausal`."""
     return user_path(os.environ.get("FEDCAUSAL_DATA") or "~/.local/share/fedcausal")
+
+
+def card_or_folder(name: str) -> str:
+    """For a card's name that is a folder too: the card if its data is here, and else the folder."""
+    folder = Path(name).absolute()
+    if not any(find_images(folder)):
+        return name
+    if is_at_hand(read_shipped("card", name)):
+        warn_once(f"{name} means the benchmark, not the folder {folder}. For that, write ./{name}")
+        return name
+    warn_once(f"{name} means the folder {folder}, as your own data. The benchmark is not here.")
+    return str(folder)
 
 
 def is_at_hand(card: Spec) -> bool:

@@ -13,7 +13,7 @@ from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES, NAMED, count_who
 from fedcausal_app.datasets.listing.folders import find_images, without_masks
 from fedcausal_app.datasets.records import Case, Collection, Record
 from fedcausal_app.errors import DataError, InputError
-from fedcausal_app.settings.schema import Listing
+from fedcausal_app.settings.listing import Listing
 
 SERIES = "series"  # for `columns.case`, where no column is called so
 

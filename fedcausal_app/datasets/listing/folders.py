@@ -14,7 +14,7 @@ from fedcausal_app.datasets.images.stacks import CASE_SUFFIXES, start_of
 from fedcausal_app.datasets.listing.patients import PERSON_NAME
 from fedcausal_app.datasets.records import Collection, Record, check_distinct, part_of
 from fedcausal_app.errors import DataError, InputError
-from fedcausal_app.settings.layout import ANY
+from fedcausal_app.settings.listing import ANY
 
 DEEPEST = 32
 NO_IMAGE, EMPTY, LITTER = "not an image", "a folder without images", "hidden, or a system's own"

@@ -19,7 +19,7 @@ from fedcausal_app.datasets.listing.folders import (
     without_masks,
 )
 from fedcausal_app.errors import InputError
-from fedcausal_app.settings.schema import Listing
+from fedcausal_app.settings.listing import Listing
 from fedcausal_app.stored.files import cache_folder, user_path
 
 _Parts = tuple[str, ...]

@@ -14,7 +14,9 @@ from fedcausal_app.datasets.listing.columns import MOSTLY, ColumnRoles, key_of, 
 from fedcausal_app.datasets.listing.labels import BLANK, Label, flags_of
 from fedcausal_app.datasets.records import IGNORE, Collection, Findings, Record, classes_of
 from fedcausal_app.errors import InputError, unknown
-from fedcausal_app.settings.schema import DataSettings, Listing, split_commas
+from fedcausal_app.settings.listing import Listing
+from fedcausal_app.settings.schema import DataSettings
+from fedcausal_app.settings.values import split_commas
 
 MOST_FINDINGS = 100  # each has sums of its own, of about 1 MB
 NO_FINDING = "no finding"

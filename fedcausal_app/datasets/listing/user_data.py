@@ -31,7 +31,8 @@ from fedcausal_app.datasets.listing.tables import TABLE_SUFFIXES
 from fedcausal_app.datasets.records import IGNORE, Case, Collection, Record, part_of
 from fedcausal_app.errors import DataError, InputError
 from fedcausal_app.settings.layers import with_absolute_paths
-from fedcausal_app.settings.schema import Columns, DataSettings, Settings, task_name
+from fedcausal_app.settings.listing import Columns, task_name
+from fedcausal_app.settings.schema import DataSettings, Settings
 from fedcausal_app.stored.files import user_path
 
 # Label files within a folder, as Hugging Face and Roboflow name them.

@@ -13,17 +13,15 @@ from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL, RESNET, SIGLIP
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten
-from fedcausal_app.settings.schema import (
+from fedcausal_app.settings.listing import Columns, Listing, with_listing
+from fedcausal_app.settings.values import (
     Classes,
-    Columns,
     Device,
     FitChoice,
-    Listing,
     Names,
     Precision,
     WindowChoice,
     split_commas,
-    with_listing,
 )
 from fedcausal_app.stored.files import file_sha256_once, json_sha256, user_path, visible_files
 from fedcausal_app.stored.yaml_files import read_yaml
