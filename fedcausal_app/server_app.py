@@ -1,6 +1,5 @@
-"""The Flower ServerApp: one run, with its settings taken from the run config."""
+"""The Flower ServerApp: one run, which the run config describes."""
 
-import json
 import os
 from pathlib import Path
 
@@ -10,10 +9,19 @@ from flwr.serverapp import Grid, ServerApp
 from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid, is_remote, retry_parts_sooner
 from fedcausal_app.clients.encoding_time import announce_encoding
-from fedcausal_app.common.events import listening
+from fedcausal_app.common.events import EventSink, listening
 from fedcausal_app.errors import InputError
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
+from fedcausal_app.experiment.orders import (
+    Count,
+    Evaluate,
+    Order,
+    Resume,
+    Train,
+    Update,
+    read_order,
+)
 from fedcausal_app.experiment.progress import server_reporting
 from fedcausal_app.experiment.resume import check_not_revoked, stored_settings
 from fedcausal_app.experiment.site_scores import score_at_sites
@@ -28,47 +36,55 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    """Start or resume the run that the run config describes."""
+    """Do what one of our commands has ordered, or else the run that `flwr run` was given."""
     retry_parts_sooner()
     config = dict(context.run_config)
-    # `fedcausal run` sends the settings as it has resolved them, and reads events from the log.
-    order = json.loads(str(config.pop("order", "{}")))
-    with server_reporting(to_log=bool(order)) as report:
-        if order.get("census"):
-            with listening(report):
-                found = take_census(Settings.from_flat(order["settings"]), grid)
-            return report({"event": "counted", "found": found})
-        if model := order.get("evaluate"):
-            with listening(report):
-                found = score_at_sites(Path(model), Settings.from_flat(order["settings"]), grid)
-            return report({"event": "counted", "found": found})
+    order = config.pop("order", "")
+    with server_reporting(to_log=bool(order)) as report, listening(report):
+        if order:
+            _carry_out(read_order(str(order)), grid, report)
+            return
         if folder := config.pop("resume", ""):
-            changes = order.get("changes") or gather(config)
-            trusts = bool(order.get("trust-code"))
-            settings = stored_settings(Path(str(folder)).absolute(), changes, trusts)
-        elif update := order.get("update"):
-            with listening(report):
-                settings = updated_settings(Path(update.pop("run")), **update)
-        elif order:
-            settings = with_defaults(order["settings"])
+            settings = stored_settings(Path(str(folder)).absolute(), gather(config))
         else:
             settings = resolve(config, is_deployed=is_remote(grid))
-        if order.get("dry-run"):
-            return report_plan(settings, grid, report)
-        _check_place(Path(settings.out))
-        if not order and not is_remote(grid):  # `flwr run`, simulating on this machine
-            with listening(report):
-                announce_encoding([settings])
-        grid = InProcessGrid(1, client_app.app) if settings.engine == "inline" else grid
-        resume = bool(folder or order.get("resume"))
-        if resume and "registered" in order:
-            check_not_revoked(settings, order["registered"])
-        run_experiment(settings, grid, report, resume, order.get("given"))
-    return None
+        _check_place(settings)
+        if not is_remote(grid):
+            announce_encoding([settings])
+        if settings.engine == "inline":
+            grid = InProcessGrid(1, client_app.app)
+        run_experiment(settings, grid, report, resume=bool(folder))
 
 
-def _check_place(out: Path) -> None:
+def _carry_out(order: Order, grid: Grid, report: EventSink) -> None:
+    match order:
+        case Count():
+            found = take_census(Settings.from_flat(order.settings), grid)
+            report({"event": "counted", "found": found})
+        case Evaluate():
+            found = score_at_sites(Path(order.model), Settings.from_flat(order.settings), grid)
+            report({"event": "counted", "found": found})
+        case Train(is_dry=True):
+            report_plan(with_defaults(order.settings), grid, report)
+        case Train():
+            settings = with_defaults(order.settings)
+            _check_place(settings)
+            if order.resume and order.registered is not None:
+                check_not_revoked(settings, order.registered)
+            run_experiment(settings, grid, report, order.resume, order.given)
+        case Resume():
+            settings = stored_settings(Path(order.run), order.changes, order.trust_code)
+            _check_place(settings)
+            check_not_revoked(settings, order.registered)
+            run_experiment(settings, grid, report, resume=True)
+        case Update():
+            settings = updated_settings(order)
+            _check_place(settings)
+            run_experiment(settings, grid, report)
+
+
+def _check_place(settings: Settings) -> None:
     """A confined server can write few folders, and what it writes in its own /tmp is lost."""
-    runs = os.environ.get("FEDCAUSAL_RUNS")
+    runs, out = os.environ.get("FEDCAUSAL_RUNS"), Path(settings.out)
     if runs and not out.resolve().is_relative_to(Path(runs).resolve()):
         raise InputError(f"This server keeps its runs in {runs}. Give --out {Path(runs, out.name)}")

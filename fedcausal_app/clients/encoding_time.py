@@ -19,8 +19,8 @@ from fedcausal_app.models.backbones import Backbone
 from fedcausal_app.models.interventions import FAMILIES
 from fedcausal_app.models.quick import quicken
 from fedcausal_app.planning.plan import Plan, with_backbone
-from fedcausal_app.planning.planner import interventions_are_open, make_plan, tuning_is_open
-from fedcausal_app.planning.survey import Survey, images_to_probe
+from fedcausal_app.planning.planner import interventions_are_open, tuning_is_open, with_tuning
+from fedcausal_app.planning.survey import images_to_probe
 from fedcausal_app.settings import Settings
 
 Missing = set[tuple[int, bytes]]  # pairs of a view and an image's hash
@@ -112,13 +112,7 @@ class EncodingForecast:
 def _will_tune(plan: Plan, data: FederatedData) -> bool:
     assert plan.encoder
     images = sum(len(data.load(site, plan.preprocessing).splits["train"]) for site in data.sources)
-    survey = Survey(
-        sources=len(data.sources),
-        training_images=images,
-        devices=frozenset({"cpu"}),
-        encoder_flops=plan.encoder.flops,
-    )
-    return make_plan(plan.settings, survey).settings.is_tuned
+    return with_tuning(plan.settings, len(data.sources), images, "cpu", plan.encoder.flops).is_tuned
 
 
 def _with_views_to_come(missing: Missing, views: int, probed: int) -> Missing:

@@ -13,8 +13,7 @@ from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import inference_batch
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.planning.planner import make_plan, tuning_is_open
-from fedcausal_app.planning.survey import Survey
+from fedcausal_app.planning.planner import tuning_is_open, with_tuning
 from fedcausal_app.settings import Settings
 
 _FORWARDS_IN_A_STEP = 3  # the backward pass costs about two
@@ -44,13 +43,10 @@ class Estimator:
         """The settings with `tune=auto` decided."""
         if not tuning_is_open(settings):
             return settings
-        survey = Survey(
-            sources=self._listing.sites(settings),
-            training_images=round(images * (1 - settings.validation_share)),
-            devices=frozenset({choose_device(settings.device).type}),
-            encoder_flops=_flops(settings.backbone, settings.image_size),
-        )
-        return make_plan(settings, survey).settings
+        sources, training = self._listing.sites(settings), images * (1 - settings.validation_share)
+        device = choose_device(settings.device).type
+        flops = _flops(settings.backbone, settings.image_size)
+        return with_tuning(settings, sources, round(training), device, flops)
 
     def _seconds(self, settings: Settings, sources: int, tests: int) -> float:
         method = registry.create(settings)

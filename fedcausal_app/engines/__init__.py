@@ -1,6 +1,6 @@
 """Where a run executes: in this process, in Flower's simulation, or in a deployment."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 from fedcausal_app.common.events import EventSink, listening
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.errors import InputError, RunError, as_run_error
+from fedcausal_app.experiment.orders import Update
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
 from fedcausal_app.stored.run_folder import RunFolder
@@ -43,7 +44,7 @@ def show_plan(settings: Settings, report: EventSink) -> None:
         from fedcausal_app.engines.remote import run_remotely
 
         with _as_run_error():
-            return run_remotely(connection, settings, report, resume=False, is_dry=True)
+            return run_remotely(connection, settings, report, is_dry=True)
     from fedcausal_app.engines.inline import plan_inline
 
     with _as_run_error(), TemporaryDirectory() as scratch:  # for the simulated sites' state
@@ -83,30 +84,19 @@ def resume_run(
     launch(settings, report, resume=True)
 
 
-def update_run(
-    folder: Path,
-    add: Sequence[str],
-    remove: Sequence[str],
-    changes: dict[str, Any],
-    report: EventSink,
-    trust_code: bool = False,
-    reveal: bool = False,
-) -> None:
-    """Do the run in `folder` again with other sites. It may lie on a deployment's server."""
-    if changes.get("engine", "ray") not in LOCAL_ENGINES and not folder.exists():
-        connection = find_connection(changes["engine"])
+def update_run(order: Update, report: EventSink) -> None:
+    """Do a run again with other sites. Its folder may lie on a deployment's server."""
+    if order.changes.get("engine", "ray") not in LOCAL_ENGINES and not Path(order.run).exists():
+        connection = find_connection(order.changes["engine"])
         from fedcausal_app.engines.remote import update_remotely
 
-        update = {"run": str(folder), "add": add, "remove": remove, "changes": changes}
         with _as_run_error():
-            update_remotely(
-                connection, update | {"trust_code": trust_code, "reveal": reveal}, report
-            )
+            update_remotely(connection, order, report)
         return
     from fedcausal_app.experiment.update import updated_settings
 
     with listening(report):
-        settings = updated_settings(folder, add, remove, changes, trust_code, reveal)
+        settings = updated_settings(order)
     launch(settings, report)
 
 
@@ -115,9 +105,9 @@ def _write_missing_report(settings: Settings) -> None:
     page, result = Path(settings.out, "report.html"), Path(settings.out, "result.json")
     is_current = page.exists() and page.stat().st_mtime >= result.stat().st_mtime
     if settings.report and not is_current:
-        from fedcausal_app.experiment.lifecycle import write_report
+        from fedcausal_app.experiment.stages import write_run_report
 
-        write_report(settings)
+        write_run_report(settings)
 
 
 def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:

@@ -13,6 +13,7 @@ import tomli_w
 
 from fedcausal_app.deployment import COMPONENTS
 from fedcausal_app.errors import InputError
+from fedcausal_app.experiment.orders import Order, write_order
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 
@@ -65,11 +66,12 @@ def app_manifest(name: str, config: dict[str, str]) -> str:
     return tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
 
 
-def write_app(folder: Path, method: str, config: dict[str, str]) -> None:
-    """Write a Flower app with this run config, and with the code of `method` if it is a user's."""
+def write_app(folder: Path, order: Order, method: str = "") -> None:
+    """Write a Flower app that holds the order, with the code of `method` if it is a user's."""
     folder.mkdir()
+    config = {"order": write_order(order)}
     (folder / "pyproject.toml").write_text(app_manifest("fedcausal-app", config), encoding="utf-8")
-    for source, name in _files_of(method):
+    for source, name in _files_of(method) if method else ():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / name)
 

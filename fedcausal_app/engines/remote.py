@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.errors import RunError, unknown
+from fedcausal_app.experiment.orders import Count, Evaluate, Order, Resume, Train, Update
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 
@@ -23,43 +25,47 @@ def run_remotely(
     connection: Connection,
     settings: Settings,
     report: EventSink,
-    resume: bool,
+    resume: bool = False,
     is_dry: bool = False,
 ) -> None:
     """Submit a run and wait for its end. Unless `settings` name sites, it uses all registered."""
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
-        settings = settings if resume else _with_members(settings, connection, control)
-        fields = {"settings": settings.given(), "resume": resume, "dry-run": is_dry}
-        order = json.dumps(fields | {"registered": _names(control)})
-        _submit(control, connection, settings.algorithm, {"order": order}, report)
+        given = (settings if resume else _with_members(settings, connection, control)).given()
+        order = Train(given, resume=resume, is_dry=is_dry, registered=_names(control))
+        _submit(control, connection, order, report, settings.algorithm)
+
+
+def resume_remotely(
+    connection: Connection, run: Path, changes: dict[str, Any], report: EventSink, trust_code: bool
+) -> None:
+    """Resume a run whose folder is only on the server. A user's method must be installed there."""
+    with controlling(connection) as control:
+        order = Resume(str(run), changes, trust_code, _names(control))
+        _submit(control, connection, order, report)
+
+
+def update_remotely(connection: Connection, order: Update, report: EventSink) -> None:
+    """Update a run whose folder is only on the server."""
+    with controlling(connection) as control:
+        _with_sites(Settings.parse({"sites": order.add}), control)  # refuses a stranger
+        _submit(control, connection, replace(order, classes=connection.classes), report)
 
 
 def count_remotely(connection: Connection, settings: Settings, report: EventSink) -> dict[str, Any]:
     """Submit a run that only calls the roll, and return the sites' class counts."""
-    return _ask_sites(connection, settings, {"census": True}, report)
+    with controlling(connection) as control:
+        order = Count(_with_members(settings, connection, control).given())
+        return dict(_submit(control, connection, order, report)["found"])
 
 
 def evaluate_remotely(
     connection: Connection, model: Path, settings: Settings, report: EventSink
 ) -> dict[str, Any]:
     """Submit a run that only scores a model on the server's disk, and return the sites' scores."""
-    return _ask_sites(connection, settings, {"evaluate": str(model)}, report)
-
-
-def _ask_sites(
-    connection: Connection, settings: Settings, order: dict[str, Any], report: EventSink
-) -> dict[str, Any]:
-    events: list[Event] = []
-
-    def keep(event: Event) -> None:
-        events.append(event)
-        report(event)
-
     with controlling(connection) as control:
-        order = order | {"settings": _with_members(settings, connection, control).given()}
-        _submit(control, connection, settings.algorithm, {"order": json.dumps(order)}, keep)
-    return dict(events[-1]["found"])
+        order = Evaluate(str(model), _with_members(settings, connection, control).given())
+        return dict(_submit(control, connection, order, report)["found"])
 
 
 def _names(control: Control) -> list[str]:
@@ -82,34 +88,12 @@ def _with_sites(settings: Settings, control: Control) -> Settings:
     return settings.model_copy(update={"sites": settings.sites or tuple(sorted(names))})
 
 
-def resume_remotely(
-    connection: Connection,
-    folder: Path,
-    changes: dict[str, Any],
-    report: EventSink,
-    trust_code: bool,
-) -> None:
-    """Resume a run whose folder is only on the server. A user's method must be installed there."""
-    with controlling(connection) as control:
-        fields = {"changes": changes, "trust-code": trust_code}
-        order = json.dumps(fields | {"registered": _names(control)})
-        _submit(control, connection, "fedavg", {"resume": str(folder), "order": order}, report)
-
-
-def update_remotely(connection: Connection, update: dict[str, Any], report: EventSink) -> None:
-    """Update a run whose folder is only on the server, with `updated_settings`'s arguments."""
-    with controlling(connection) as control:
-        _with_sites(Settings.parse({"sites": update["add"]}), control)  # refuses a stranger
-        order = json.dumps({"update": update | {"classes": connection.classes}})
-        _submit(control, connection, "fedavg", {"order": order}, report)
-
-
 def _submit(
-    control: Control, connection: Connection, method: str, config: dict[str, str], report: EventSink
-) -> None:
-    """Start a run, and relay the events in its log until it ends. Ctrl-C stops the run."""
+    control: Control, connection: Connection, order: Order, report: EventSink, method: str = ""
+) -> Event:
+    """Start a run, relay the events in its log, and return the last. Ctrl-C stops the run."""
     with scratch_folder() as scratch:
-        write_app(scratch / "app", method, config)
+        write_app(scratch / "app", order, method)
         run = control.start(scratch / "app", connection.federation)
     text = f"Submitted as Flower's run {run}. Its files stay on the server."
     report({"event": "note", "text": text})
@@ -118,8 +102,8 @@ def _submit(
         for line in control.log_lines(run):
             if not line.startswith(EVENT_MARK):
                 other_lines.append(line)
-            elif pass_on(json.loads(line.removeprefix(EVENT_MARK)), report):
-                return
+            elif pass_on(event := json.loads(line.removeprefix(EVENT_MARK)), report):
+                return dict(event)
     except KeyboardInterrupt:
         with suppress(httpx.HTTPError):
             control.stop(run)

@@ -11,7 +11,7 @@ from fedcausal_app.evaluation.selection import mean_over_sites
 from fedcausal_app.experiment.resume import finished_result
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import json_sha256
-from fedcausal_app.stored.result import read_result
+from fedcausal_app.stored.result import KeptModel, Outcome, RunResult, read_result
 from fedcausal_app.stored.run_folder import has_begun
 
 RunOne = Callable[[Settings, EventSink, bool], None]  # the last is whether it resumes
@@ -29,14 +29,14 @@ def model_folders(run: Path, result: Mapping[str, Any]) -> list[Path]:
 
 def train_each_alone(
     settings: Settings, sources: Iterable[str], run_one: RunOne, report: EventSink
-) -> dict[str, Any]:
+) -> Outcome:
     """Do the runs that are missing, and return their part of `result.json`."""
 
     def progress_only(event: Event) -> None:
         if event["event"] in ("status", "round", "job"):  # their warnings are gathered below
             report(event)
 
-    results: dict[str, Mapping[str, Any]] = {}
+    results: dict[str, RunResult] = {}
     for site in sources:
         folder = folder_of(Path(settings.out), site)
         changes = {
@@ -53,17 +53,14 @@ def train_each_alone(
 
     runs = list(results.values())
     names = [name for name in runs[0]["tests"] if all(name in run["tests"] for run in runs)]
-    kept = ("selected_round", "validation", "tests", "choices")
     return {
         "selected_round": None,
-        **{
-            key: json_sha256([run[key] for run in runs])
-            for key in ("selected_weights_sha256", "final_weights_sha256")
-        },
-        "validation": mean_over_sites(run["validation"] for run in runs),
+        "selected_weights_sha256": json_sha256([run["selected_weights_sha256"] for run in runs]),
+        "final_weights_sha256": json_sha256([run["final_weights_sha256"] for run in runs]),
+        "validation": mean_over_sites(run["validation"] or {} for run in runs),
         "tests": {name: _mean_test([run["tests"][name] for run in runs]) for name in names},
         "absent_targets": sorted({name for run in runs for name in run["absent_targets"]}),
-        "alone": {site: {key: run[key] for key in kept} for site, run in results.items()},
+        "alone": {site: _kept(run) for site, run in results.items()},
         "undelivered": [],
         "choices": {},
         "forecast": None,
@@ -71,6 +68,15 @@ def train_each_alone(
         "skipped": list(dict.fromkeys(text for run in runs for text in run["skipped"])),
         "warnings": [text for run in runs for text in run["warnings"]],
         "seconds": round(sum(run["seconds"] for run in runs), 1),
+    }
+
+
+def _kept(run: RunResult) -> KeptModel:
+    return {
+        "selected_round": run["selected_round"],
+        "validation": run["validation"],
+        "tests": run["tests"],
+        "choices": run["choices"],
     }
 
 

@@ -1,10 +1,10 @@
 """A run's rounds with their checkpoints, and then the kept model's calibration and test."""
 
 import time
-from collections.abc import Callable
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from fedcausal_app.common.arrays import sha256
-from fedcausal_app.common.events import EventSink, tell
+from fedcausal_app.common.events import emit, tell
 from fedcausal_app.common.windows import distinct_scales
 from fedcausal_app.datasets.checks.seen import SEEN, remember_seen
 from fedcausal_app.datasets.images.reader import Reader
@@ -29,9 +29,13 @@ from fedcausal_app.inference.model_spec import ReaderSpec
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import AnalysisSums
 from fedcausal_app.server.delivery import deliver
+from fedcausal_app.server.federation import Origin
 from fedcausal_app.server.history import History, KeptRound
 from fedcausal_app.server.scoring import analyse_at_sources, score_at_targets
+from fedcausal_app.server.warm_start import WarmStart
+from fedcausal_app.settings import Settings
 from fedcausal_app.stored.files import write_json
+from fedcausal_app.stored.result import Outcome
 from fedcausal_app.stored.run_folder import RunFolder, warnings_of_faults
 from fedcausal_app.strategies import SiteStrategy
 
@@ -42,71 +46,41 @@ _NO_GAIN = (
 )
 
 
-def train_and_test(
-    strategy: SiteStrategy,
-    resumed: History | None,
-    grid: Grid,
-    folder: RunFolder,
-    report: EventSink,
-    write_report: Callable[[], None],
-    trained_on: list[str],
-) -> dict[str, Any]:
-    """Train, save and test the model, and return that part of `result.json`."""
-    settings, federation, started = strategy.settings, strategy.federation, time.monotonic()
+@dataclass(frozen=True)
+class Experiment:
+    """A run whose sites have answered, and whose plan is final."""
+
+    strategy: SiteStrategy
+    grid: Grid
+    folder: RunFolder
+    origin: Origin
+    start: WarmStart | None  # the whole model that it takes its first weights from
+
+    @property
+    def trained_on(self) -> list[str]:
+        """Whose data its model holds, also through `start-from`."""
+        return sorted({*self.origin.inherited, *self.strategy.federation.contributors})
+
+
+def train_and_test(run: Experiment, resumed: History | None) -> Outcome:
+    """Train, and then calibrate, save, test and deliver the kept model."""
+    strategy, federation, started = run.strategy, run.strategy.federation, time.monotonic()
     if resumed:
         tell("note", f"Going on after round {resumed.rounds_done}")
         started -= sum(r["seconds"] for r in (*resumed.records, resumed.unscored) if r)
-    kept = _train(strategy, resumed, grid, folder, report, write_report)
-
-    report({"event": "status", "text": f"Testing round {kept.number}"})
-
-    ask = partial(analyse_at_sources, strategy.exchange, grid, kept.weights)
-    policy, domains = federation.policy, {s: federation.sites[s].domain for s in federation.sources}
-    is_pooled = not policy.reveals(AnalysisSums, "sums")
-    may_ask, task = policy.allows(AnalysisSums), strategy.method.task
-    analysis = Analysis(domains, ask if may_ask else None, is_pooled, settings.threads, task)
-    analysis.of_sources()
-
-    def test() -> dict[str, Metrics]:
-        state = ServerState(kept.weights, analysis.calibration.familiar)
-        temperatures = 1.0, analysis.calibration.temperature
-        scores, sums = score_at_targets(strategy.exchange, grid, state, temperatures)
-        analysis.of_targets(sums)
-        return scores
-
-    def save() -> None:
-        folder.retire_result()
-        scales = distinct_scales(federation.scales.values())
-        reader = ReaderSpec.of(replace(Reader.of(settings), window=federation.window, known=scales))
-        depth = common_case_depth(federation.sites[name].case_depth for name in federation.sources)
-        save_model(
-            folder.path / "model",
-            strategy.method,
-            federation.plan,
-            classes=federation.classes,
-            weights=kept.weights,
-            calibration=analysis.calibration,
-            skipped=analysis.skipped,
-            reader=reader.model_copy(update={"case_depth": depth}),
-            trained_on=trained_on,
-            precision=federation.precision,
-        )
-        if not federation.is_deployed:
-            remember_seen(folder.path / SEEN, sha256(kept.weights))
-
-    if (folder.path / "result.json").exists():  # the old model serves until the new is tested
-        tests = test()
-        save()
+    kept = _train(run, resumed)
+    emit({"event": "status", "text": f"Testing round {kept.number}"})
+    analysis = _calibrate(run, kept)
+    if (run.folder.path / "result.json").exists():  # the old model serves until the new is tested
+        tests = _test(run, kept, analysis)
+        _save(run, kept, analysis)
     else:  # a test that fails then still leaves a model
-        save()
-        tests = test()
-    write_json(folder.path / "analysis.json", analysis.found)
-    undelivered = []
-    if federation.is_deployed:
-        report({"event": "status", "text": "Sending the model to the sites"})
-        description = (folder.path / "model" / "model.json").read_text(encoding="utf-8")
-        familiar = analysis.calibration.familiar
-        undelivered = deliver(strategy.exchange, grid, description, kept.weights, familiar)
+        _save(run, kept, analysis)
+        tests = _test(run, kept, analysis)
+    write_json(run.folder.path / "analysis.json", analysis.found)
+    undelivered = _deliver(run, kept, analysis) if federation.is_deployed else []
+
+    settings, task = strategy.settings, strategy.method.task
     validation = kept.validation
     if validation and task.is_multi_label:
         validation = with_findings_named(validation, federation.classes)
@@ -145,28 +119,30 @@ def train_and_test(
     }
 
 
-def _train(
-    strategy: SiteStrategy,
-    resumed: History | None,
-    grid: Grid,
-    folder: RunFolder,
-    report: EventSink,
-    write_report: Callable[[], None],
-) -> KeptRound:
-    settings, reported = strategy.settings, time.monotonic()
+def write_run_report(settings: Settings) -> None:
+    """Write the run's report.html, if it wants one. A failure is only a warning."""
+    if settings.report:
+        from fedcausal_app.experiment.reports import report_during_run, report_quietly
+
+        report_quietly(report_during_run, Path(settings.out))
+
+
+def _train(run: Experiment, resumed: History | None) -> KeptRound:
+    strategy, folder, reported = run.strategy, run.folder, time.monotonic()
+    settings = strategy.settings
 
     def after_round(history: History) -> None:
         nonlocal reported
         folder.log_rounds(history.records)
         run_id = strategy.federation.plan.run_id
-        checkpoint.save_checkpoint(folder.path / "checkpoint", run_id, history)
-        report(_round_event(history, settings.rounds, settings.select_by))
+        checkpoint.save_checkpoint(folder.checkpoint, run_id, history)
+        emit(_round_event(history, settings.rounds, settings.select_by))
         if scalars:
             scalars.log(history.records)
         if settings.mlflow:
             update_mlflow(folder.path, run_id)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            write_report()
+            write_run_report(settings)
             reported = time.monotonic()
 
     strategy.after_round = after_round
@@ -177,11 +153,62 @@ def _train(
     ):
         if resumed:
             strategy.history = resumed
-            strategy.run_rounds(grid)
+            strategy.run_rounds(run.grid)
         else:
-            strategy.start(grid, ArrayRecord())
+            strategy.start(run.grid, ArrayRecord())
     assert strategy.history.kept is not None  # at least one round has been scored
     return strategy.history.kept
+
+
+def _calibrate(run: Experiment, kept: KeptRound) -> Analysis:
+    strategy, federation = run.strategy, run.strategy.federation
+    ask = partial(analyse_at_sources, strategy.exchange, run.grid, kept.weights)
+    analysis = Analysis(
+        {name: federation.sites[name].domain for name in federation.sources},
+        ask if federation.policy.allows(AnalysisSums) else None,
+        not federation.policy.reveals(AnalysisSums, "sums"),
+        strategy.settings.threads,
+        strategy.method.task,
+    )
+    analysis.of_sources()
+    return analysis
+
+
+def _test(run: Experiment, kept: KeptRound, analysis: Analysis) -> dict[str, Metrics]:
+    state = ServerState(kept.weights, analysis.calibration.familiar)
+    temperatures = 1.0, analysis.calibration.temperature
+    scores, sums = score_at_targets(run.strategy.exchange, run.grid, state, temperatures)
+    analysis.of_targets(sums)
+    return scores
+
+
+def _save(run: Experiment, kept: KeptRound, analysis: Analysis) -> None:
+    settings, federation = run.strategy.settings, run.strategy.federation
+    run.folder.retire_result()
+    scales = distinct_scales(federation.scales.values())
+    reader = ReaderSpec.of(replace(Reader.of(settings), window=federation.window, known=scales))
+    depth = common_case_depth(federation.sites[name].case_depth for name in federation.sources)
+    save_model(
+        run.folder.path / "model",
+        run.strategy.method,
+        federation.plan,
+        classes=federation.classes,
+        weights=kept.weights,
+        calibration=analysis.calibration,
+        skipped=analysis.skipped,
+        reader=reader.model_copy(update={"case_depth": depth}),
+        trained_on=run.trained_on,
+        precision=federation.precision,
+    )
+    if not federation.is_deployed:
+        remember_seen(run.folder.path / SEEN, sha256(kept.weights))
+
+
+def _deliver(run: Experiment, kept: KeptRound, analysis: Analysis) -> list[str]:
+    emit({"event": "status", "text": "Sending the model to the sites"})
+    description = (run.folder.path / "model" / "model.json").read_text(encoding="utf-8")
+    familiar = analysis.calibration.familiar
+    return deliver(run.strategy.exchange, run.grid, description, kept.weights, familiar)
 
 
 def _round_event(history: History, rounds: int, select_by: str) -> dict[str, Any]:

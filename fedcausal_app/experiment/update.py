@@ -1,6 +1,6 @@
 """The settings of a new run that some sites have joined or left."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from fedcausal_app.common.names import name_key, some_of
 from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.experiment.checkpoint import load_origin
+from fedcausal_app.experiment.orders import Update
 from fedcausal_app.experiment.start_from import UNRECORDED, trained_on
 from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.settings import Settings
@@ -25,20 +26,9 @@ _FIXED |= {"method", "base-method", "backbone", "tune", "frozen"}
 _ENCODER = ("backbone", "image-size", "depths")  # which the sites hold, whatever the default is now
 
 
-def updated_settings(
-    run: Path,
-    add: Sequence[str],
-    remove: Sequence[str],
-    changes: Mapping[str, Any],
-    trust_code: bool = False,
-    reveal: bool = False,
-    classes: Sequence[str] = (),
-) -> Settings:
-    """The settings that `run` was given, before it chose anything, for the new set of sites.
-
-    With `reveal`, a single site may join or leave a run under secure aggregation. `classes` are the
-    federation's, for a run that names none.
-    """
+def updated_settings(order: Update) -> Settings:
+    """The settings that the old run was given, before it chose anything, for the new sites."""
+    run, changes, add = Path(order.run), order.changes, list(order.add)
     if (stored := read_config(run)) is None:
         raise InputError(f"There is no run in {run}. Give the folder that `fedcausal run` wrote.")
     if fixed := sorted(changes.keys() & _FIXED):
@@ -47,17 +37,20 @@ def updated_settings(
     origin = load_origin(run / "checkpoint")
     sites: dict[str, Any] = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
-    given, agreed = origin.given or stored, {"classes": list(classes)} if classes else {}
+    given, agreed = (
+        origin.given or stored,
+        {"classes": list(order.classes)} if order.classes else {},
+    )
     old = Settings.from_flat(stored)
     encoder = {key: old.to_flat()[key] for key in _ENCODER if old.trained_part != "all"}
     asked = with_absolute_paths(Settings.from_flat(merge([agreed, given, encoder, dict(changes)])))
-    check_code_of(asked, run, trust_code)
+    check_code_of(asked, run, order.trust_code)
     settings = with_defaults(asked.given())
     _check_budget(settings, changes)
 
     is_deployed = settings.data == AT_SITES or settings.engine not in LOCAL_ENGINES
     roles = _roles(sites, is_deployed, settings)
-    leaving = [_among(name, [*roles, *origin.inherited]) for name in remove]
+    leaving = [_among(name, [*roles, *origin.inherited]) for name in order.remove]
     if not is_deployed and add:
         add = [_among(name, _domains_at_hand(settings)) for name in add]
     for name in add:
@@ -80,7 +73,7 @@ def updated_settings(
         counts = dict(zip(sorted(sources, key=name_key), settings.clients_per_domain, strict=False))
         trained = sorted({*sources, *add} - {*leaving}, key=name_key)
         update["clients_per_domain"] = tuple(counts.get(name, 1) for name in trained)
-    if old.secure_aggregation and not (settings.dp or reveal):
+    if old.secure_aggregation and not (settings.dp or order.reveal):
         before = {name for name, role in roles.items() if role == "source"}
         held_out = set(map(name_key, update["target"]))
         freed = {name for name in roles if name_key(name) in map(name_key, given.get("target", ()))}

@@ -105,6 +105,16 @@ def make_plan(asked: Settings, survey: Survey) -> Plan:
     )
 
 
+def with_tuning(
+    settings: Settings, sources: int, images: int, device: str, flops: float
+) -> Settings:
+    """The settings with `tune=auto` decided as a run would, from its facts in place of a survey."""
+    survey = Survey(
+        sources=sources, training_images=images, devices=frozenset({device}), encoder_flops=flops
+    )
+    return make_plan(settings, survey).settings
+
+
 def approvable(settings: Settings) -> dict[str, Any]:
     """The flat settings as a site's owner sees them, with `auto` where the plan decides."""
     flat = registry.create(settings).settings.to_flat()

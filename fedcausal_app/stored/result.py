@@ -50,10 +50,26 @@ class Forecast(TypedDict):
     by: str  # which score it is, as a value of `select-by`
 
 
-class RunResult(KeptModel):
+class Outcome(KeptModel):
+    """The part of a result that training and testing give."""
+
+    selected_weights_sha256: str  # of the kept round
+    final_weights_sha256: str  # of the last round
+    zero_shot: NotRequired[ModelScores]  # of the untrained backbone, if it has a text tower
+    alone: NotRequired[dict[str, KeptModel]]  # for `local`, each source's model
+    absent_targets: list[str]  # deployed targets that did not test the model
+    undelivered: list[str]  # deployed sites that did not receive it
+    forecast: Forecast | None
+    calibrated: bool | None  # whether a temperature was fitted. `None` if that is not recorded
+    skipped: list[str]  # what the model goes without, and why
+    warnings: list[str]
+    seconds: float
+
+
+class RunResult(Outcome):
     """The content of `result.json`."""
 
-    format: NotRequired[int]  # added when it is written
+    format: NotRequired[int]
     method: str
     data: str
     task: str  # as the setting names it
@@ -67,23 +83,12 @@ class RunResult(KeptModel):
     adapted: bool  # whether test-time adaptation changed a test
     seed: int
     rounds: int
-    selected_weights_sha256: str  # of the kept round
-    final_weights_sha256: str  # of the last round
-    zero_shot: NotRequired[ModelScores]  # of the untrained backbone, if it has a text tower
-    alone: NotRequired[dict[str, KeptModel]]  # for `local`, each source's model
-    absent_targets: list[str]  # deployed targets that did not test the model
-    undelivered: list[str]  # deployed sites that did not receive it
-    forecast: Forecast | None
-    calibrated: bool | None  # whether a temperature was fitted. `None` if that is not recorded
-    skipped: list[str]  # what the model goes without, and why
     secure_aggregation: bool
     privacy: dict[str, Any] | None  # `epsilon`, `delta`, `unit` and the rest of what DP spent
     classes: list[str]  # in the order of the model's outputs
     sites: dict[str, RunSite]
     trained_on: list[str]  # whose data the model holds, also through `start-from`
     declined: dict[str, str]  # site: why it took no part
-    warnings: list[str]
-    seconds: float
     versions: dict[str, str]  # of fedcausal, Flower and torch
 
 

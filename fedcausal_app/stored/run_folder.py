@@ -105,7 +105,7 @@ class RunFolder:
     """A run's folder, as the run that writes it uses it."""
 
     def __init__(self, path: str, has_tensorboard: bool = False) -> None:
-        self.path = Path(path)
+        self.path, self.checkpoint = Path(path), Path(path, "checkpoint")
         self._records_written = 0
         # What the run would replace, beside its content.
         self._extras = [REQUESTED, "error.txt", *(["tensorboard"] if has_tensorboard else [])]

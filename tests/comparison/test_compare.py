@@ -312,8 +312,8 @@ def test_flags_override_a_recipe():
 def test_it_warns_if_the_methods_default_backbones_differ(
     named, is_warned, domains, clip, monkeypatch
 ):
-    monkeypatch.setattr("fedcausal_app.planning.flags.SIGLIP", f"open_clip:local-dir:{clip}")
-    monkeypatch.setattr("fedcausal_app.planning.flags.RESNET", "mlp")
+    monkeypatch.setattr("fedcausal_app.planning.defaults.SIGLIP", f"open_clip:local-dir:{clip}")
+    monkeypatch.setattr("fedcausal_app.planning.defaults.RESNET", "mlp")
     rows = ["zero-shot", {"name": "plain", "method": "fedavg", "image-size": 8} | named]
     Path("two.yaml").write_text(json.dumps({"format": 1, "methods": rows}))
     done = fedcausal_app.compare(recipe="two.yaml", data=domains, out="out", **QUICK)
