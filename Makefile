@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# The tests' processes share the cores, so an idle thread must not spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK := tests/_flower tests/cli tests/datasets tests/deployment tests/engines tests/evaluation \
 	tests/protocol tests/settings tests/privacy/test_policy.py tests/test_arrays.py \
 	tests/methods/test_hooks.py \

@@ -184,14 +184,16 @@ def flwr_run(sandbox, tmp_path):
 
 
 def test_flwr_run_works_offline_in_a_checkout_and_in_a_new_app(sandbox, flwr_run):
-    config = "profile='cpu' feduni.beta=2 report=false test-p=0"
-    flwr_run("two", config)
+    common = "profile='cpu' report=false test-p=0"
+    flwr_run("joined", f"{common} preset='joined' backbone='mlp' fedcausal.hidden=8")
+    assert {"compressor", "causal"} < {name.split(".")[0] for name in weights_of("joined")}
+    inline = quick_run(preset="joined", backbone="mlp", fedcausal={"hidden": 8})
+    assert final_hash("joined") == final_hash(inline)
+
     nodes = "num-supernodes=7 client-resources-num-cpus=1 init-args-num-cpus=1"
     assert command("new", "1 My App").returncode == 0
-    flwr_run("seven", config, "--federation-config", nodes, app="1 My App")
-    assert final_hash("two") == final_hash("seven") == final_hash(quick_run(feduni={"beta": 2}))
-    flwr_run("joined", "preset='joined' backbone='mlp' profile='cpu' report=false test-p=0")
-    assert {"compressor", "causal"} < {name.split(".")[0] for name in weights_of("joined")}
+    flwr_run("seven", f"{common} feduni.beta=2", "--federation-config", nodes, app="1 My App")
+    assert final_hash("seven") == final_hash(quick_run(feduni={"beta": 2}))
     assert sandbox.requests == []
 
 
