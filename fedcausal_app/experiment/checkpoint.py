@@ -39,14 +39,12 @@ class _Record(BaseModel, strict=True):
     rejected: dict[str, str] = {}
 
 
-_RECORDS, _SCORES = TypeAdapter(list[_Record]), TypeAdapter(_Scores)
+_RECORDS, _SCORES, _ORIGIN = TypeAdapter(list[_Record]), TypeAdapter(_Scores), TypeAdapter(Origin)
 
 
 def save_origin(folder: Path, origin: Origin) -> None:
     """Write `run.json`: what a resumed run must find unchanged."""
-    content = TypeAdapter(Origin).dump_python(
-        origin, exclude={"preprocessing", "caveat", "approved"}
-    )
+    content = _ORIGIN.dump_python(origin, exclude={"preprocessing", "caveat", "approved"})
     write_json(folder / "run.json", {"format": migrations.ORIGIN_FORMAT, **content})
 
 
@@ -57,7 +55,7 @@ def load_origin(folder: Path) -> Origin:
             try:
                 content = read_json(path, migrations.ORIGIN_FORMAT)
                 has_rounds = (folder / "state.json").exists()
-                return TypeAdapter(Origin).validate_python(migrations.origin(content, has_rounds))
+                return _ORIGIN.validate_python(migrations.origin(content, has_rounds))
             except InputError:
                 raise
             except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -51,9 +51,8 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def read_depths(self) -> None:
         """From now on, join the standardised features of several depths."""
-        self.taps = find_taps(self.network.eval(), self.blank().repeat(2, 1, 1, 1))
-        depths = read_taps(self.network, self.taps, self.blank())
-        self.widths = tuple(features.shape[1] for features in depths)
+        taps = find_taps(self.network.eval(), self.blank())
+        self.taps, self.widths = list(taps), (self.widths[0], *taps.values())
         self.width = sum(self.widths)
 
     def blank(self) -> Tensor:

@@ -17,15 +17,17 @@ from torch.nn.functional import layer_norm
 _DEPTHS = (1 / 2, 2 / 3)  # as shares of the blocks. Stored models rely on them
 
 
-def find_taps(network: nn.Module, images: Tensor) -> list[str]:
-    """The names of the blocks to read, given two or more `images`. There may be none."""
-    blocks = repeated_blocks(network, layers_in_use(network, images))
+def find_taps(network: nn.Module, image: Tensor) -> dict[str, int]:
+    """The width of each block to read, by name, given a batch of one image. There may be none."""
+    blocks = repeated_blocks(network, layers_in_use(network, image))
     names = {layer: name for name, layer in network.named_modules()}
     places = sorted({round(share * len(blocks)) for share in _DEPTHS} - {0})
     taps = [names[blocks[place - 1]] for place in places]
-    _, *deviations = read_taps(network, taps, images)
+    _, *deviations = read_taps(network, taps, image.repeat(2, 1, 1, 1))
     # Some blocks work on windows or patches, and have no row for each image.
-    return [tap for tap, rows in zip(taps, deviations, strict=True) if len(rows) == len(images)]
+    return {
+        tap: rows.shape[1] for tap, rows in zip(taps, deviations, strict=True) if len(rows) == 2
+    }
 
 
 def read_taps(network: nn.Module, taps: Sequence[str], images: Tensor) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The libraries that published networks come from. Each is imported only when it is named."""
 
 import pkgutil
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 
 from fedcausal_app.common.field_encoders import SHORT_NAMES
 from fedcausal_app.errors import unknown
@@ -15,6 +16,7 @@ _LIBRARIES = {
     "timm": (["timm"], "from_timm:TimmNetwork"),
     "torchvision": (["torchvision"], "from_torchvision:TorchvisionNetwork"),
 }
+version = cache(metadata.version)  # each call would parse the package's metadata again
 
 
 def software_behind(name: str) -> list[str]:
