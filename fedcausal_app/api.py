@@ -102,11 +102,11 @@ def update(
 
     from fedcausal_app.engines import update_run
     from fedcausal_app.experiment.folder import Run
-    from fedcausal_app.experiment.orders import Update
+    from fedcausal_app.experiment.orders import UpdateOrder
     from fedcausal_app.planning.flags import with_exported_data
 
     changes = gather(with_exported_data(changes) | {"out": new})
-    order = Update(str(old), joining, leaving, changes, trust_code, reveal)
+    order = UpdateOrder(str(old), joining, leaving, changes, trust_code, reveal)
     with _progress(progress) as report:
         update_run(order, report)
     return Run(new)

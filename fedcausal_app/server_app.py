@@ -14,12 +14,12 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.experiment.census import take_census
 from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
 from fedcausal_app.experiment.orders import (
-    Count,
-    Evaluate,
+    CountOrder,
+    EvaluateOrder,
     Order,
-    Resume,
-    Train,
-    Update,
+    ResumeOrder,
+    TrainOrder,
+    UpdateOrder,
     read_order,
 )
 from fedcausal_app.experiment.progress import server_reporting
@@ -58,26 +58,26 @@ def main(grid: Grid, context: Context) -> None:
 
 def _carry_out(order: Order, grid: Grid, report: EventSink) -> None:
     match order:
-        case Count():
+        case CountOrder():
             found = take_census(Settings.from_flat(order.settings), grid)
             report({"event": "counted", "found": found})
-        case Evaluate():
+        case EvaluateOrder():
             found = score_at_sites(Path(order.model), Settings.from_flat(order.settings), grid)
             report({"event": "counted", "found": found})
-        case Train(is_dry=True):
+        case TrainOrder(is_dry=True):
             report_plan(with_defaults(order.settings), grid, report)
-        case Train():
+        case TrainOrder():
             settings = with_defaults(order.settings)
             _check_place(settings)
             if order.resume and order.registered is not None:
                 check_not_revoked(settings, order.registered)
             run_experiment(settings, grid, report, order.resume, order.given)
-        case Resume():
+        case ResumeOrder():
             settings = stored_settings(Path(order.run), order.changes, order.trust_code)
             _check_place(settings)
             check_not_revoked(settings, order.registered)
             run_experiment(settings, grid, report, resume=True)
-        case Update():
+        case UpdateOrder():
             settings = updated_settings(order)
             _check_place(settings)
             run_experiment(settings, grid, report)

@@ -102,9 +102,7 @@ class SiteRound:
         backbone, views = self.model.backbone.eval(), self.views
         labels = to_device(self.splits[split].labels, self.device)
         changes = (parameter for parameter in backbone.parameters() if parameter.requires_grad)
-        if self.encoder and not any(
-            change.any() for change in changes
-        ):  # it is still as pretrained
+        if self.encoder and not any(map(Tensor.any, changes)):  # it is still as pretrained
             cached = self.encoder.features(self.site, self.splits[split], view, views)
             return to_device(cached, self.device), labels
         with self.autocast():

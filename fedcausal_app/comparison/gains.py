@@ -12,8 +12,8 @@ from fedcausal_app.evaluation.intervals import Answers, BySeed, estimate, mean_s
 from fedcausal_app.experiment.alone import folder_of, model_folders
 from fedcausal_app.experiment.answers import Scored, read_answers
 
-Record = dict[str, Any]
-Reader = Callable[[Path], dict[Scored, Answers]]  # from a run's folder to its answers
+Gain = dict[str, Any]
+ReadAnswers = Callable[[Path], dict[Scored, Answers]]  # from a run's folder to its answers
 Chooser = Callable[[Finished, str], list[Scored]]  # from a run and a site to the splits to score
 
 
@@ -50,7 +50,7 @@ def _reference(method: str, row: RowSummary, rows: list[RowSummary]) -> RowSumma
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
 
-def _on_tests(row: RowSummary, read: Reader) -> BySeed:
+def _on_tests(row: RowSummary, read: ReadAnswers) -> BySeed:
     """The row's answers at the unseen sites, or else on the sources' own tests."""
     return [
         [
@@ -63,7 +63,9 @@ def _on_tests(row: RowSummary, read: Reader) -> BySeed:
     ]
 
 
-def _gains(row: RowSummary, local: RowSummary, is_balanced: bool, read: Reader) -> Iterator[Record]:
+def _gains(
+    row: RowSummary, local: RowSummary, is_balanced: bool, read: ReadAnswers
+) -> Iterator[Gain]:
     """For each source, what it gains on its own images and at the unseen sites."""
     for site in sorted({site for run in local.by_seed[0] for site in run.result["alone"]}):
         for images, choose in (("own", _own_images), ("unseen", _unseen_images)):
@@ -80,7 +82,7 @@ def _gains(row: RowSummary, local: RowSummary, is_balanced: bool, read: Reader) 
 
 
 def _paired(
-    row: RowSummary, local: RowSummary, site: str, choose: Chooser, read: Reader
+    row: RowSummary, local: RowSummary, site: str, choose: Chooser, read: ReadAnswers
 ) -> tuple[BySeed, BySeed]:
     """The row's answers and the site's own, from the runs in which the site was a source."""
     together, alone = [], []

@@ -42,7 +42,7 @@ _LEAST_DAYS = 30
 _PROTOBUF = {"content-type": "application/protobuf"}
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     """The outcome of one check. `text` says what was found, or how to fix it."""
 
     topic: str
@@ -52,7 +52,7 @@ class Finding(NamedTuple):
 
 def examine(
     site: str | None, engine: str | None, data: str | None, backbone: str | None
-) -> Iterator[Finding]:
+) -> Iterator[Check]:
     """Check this machine and each argument that is given, and yield a finding for each check."""
     profile = read_profile(profile_path(site)) if site else None
     checks: list[_Check] = [
@@ -70,11 +70,11 @@ def examine(
         checks += _server_checks(engine)
     for topic, check in checks:
         try:
-            yield Finding(topic, True, check())
+            yield Check(topic, True, check())
         except (InputError, RunError) as error:
-            yield Finding(topic, False, str(error))
+            yield Check(topic, False, str(error))
         except OSError as error:
-            yield Finding(topic, False, describe_os_error(error))
+            yield Check(topic, False, describe_os_error(error))
 
 
 def _site_checks(profile: SiteProfile) -> Iterator[_Check]:

@@ -11,7 +11,7 @@ from typing import Any
 from fedcausal_app.common.events import EventSink, listening
 from fedcausal_app.deployment.connection import find_connection
 from fedcausal_app.errors import InputError, RunError, as_run_error
-from fedcausal_app.experiment.orders import Update
+from fedcausal_app.experiment.orders import UpdateOrder
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.schema import LOCAL_ENGINES
 from fedcausal_app.stored.run_folder import RunFolder
@@ -84,7 +84,7 @@ def resume_run(
     launch(settings, report, resume=True)
 
 
-def update_run(order: Update, report: EventSink) -> None:
+def update_run(order: UpdateOrder, report: EventSink) -> None:
     """Do a run again with other sites. Its folder may lie on a deployment's server."""
     if order.changes.get("engine", "ray") not in LOCAL_ENGINES and not Path(order.run).exists():
         connection = find_connection(order.changes["engine"])

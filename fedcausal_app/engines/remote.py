@@ -16,7 +16,14 @@ from fedcausal_app.deployment.connection import Connection
 from fedcausal_app.deployment.control import controlling
 from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.errors import RunError, unknown
-from fedcausal_app.experiment.orders import Count, Evaluate, Order, Resume, Train, Update
+from fedcausal_app.experiment.orders import (
+    CountOrder,
+    EvaluateOrder,
+    Order,
+    ResumeOrder,
+    TrainOrder,
+    UpdateOrder,
+)
 from fedcausal_app.methods import registry
 from fedcausal_app.settings import Settings
 
@@ -32,7 +39,7 @@ def run_remotely(
     registry.create(settings)  # checks the method here, sooner than the server would
     with controlling(connection) as control:
         given = (settings if resume else _with_members(settings, connection, control)).given()
-        order = Train(given, resume=resume, is_dry=is_dry, registered=_names(control))
+        order = TrainOrder(given, resume=resume, is_dry=is_dry, registered=_names(control))
         _submit(control, connection, order, report, settings.algorithm)
 
 
@@ -41,11 +48,11 @@ def resume_remotely(
 ) -> None:
     """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
-        order = Resume(str(run), changes, trust_code, _names(control))
+        order = ResumeOrder(str(run), changes, trust_code, _names(control))
         _submit(control, connection, order, report)
 
 
-def update_remotely(connection: Connection, order: Update, report: EventSink) -> None:
+def update_remotely(connection: Connection, order: UpdateOrder, report: EventSink) -> None:
     """Update a run whose folder is only on the server."""
     with controlling(connection) as control:
         _with_sites(Settings.parse({"sites": order.add}), control)  # refuses a stranger
@@ -55,7 +62,7 @@ def update_remotely(connection: Connection, order: Update, report: EventSink) ->
 def count_remotely(connection: Connection, settings: Settings, report: EventSink) -> dict[str, Any]:
     """Submit a run that only calls the roll, and return the sites' class counts."""
     with controlling(connection) as control:
-        order = Count(_with_members(settings, connection, control).given())
+        order = CountOrder(_with_members(settings, connection, control).given())
         return dict(_submit(control, connection, order, report)["found"])
 
 
@@ -64,7 +71,7 @@ def evaluate_remotely(
 ) -> dict[str, Any]:
     """Submit a run that only scores a model on the server's disk, and return the sites' scores."""
     with controlling(connection) as control:
-        order = Evaluate(str(model), _with_members(settings, connection, control).given())
+        order = EvaluateOrder(str(model), _with_members(settings, connection, control).given())
         return dict(_submit(control, connection, order, report)["found"])
 
 

@@ -15,7 +15,7 @@ from fedcausal_app.engines.bundle import write_app
 from fedcausal_app.engines.gpu_probe import cluster_has_gpus, probe_device
 from fedcausal_app.engines.resources import MOST_WORKERS_PER_GPU, Resources, divide, visible_gpus
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.experiment.orders import Train
+from fedcausal_app.experiment.orders import TrainOrder
 from fedcausal_app.planning.plan import Plan, with_backbone
 from fedcausal_app.settings import Settings
 
@@ -49,7 +49,7 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         )
 
     with scratch_folder() as scratch:
-        order = Train(settings.given(), given, resume)
+        order = TrainOrder(settings.given(), given, resume)
         write_app(scratch / "app", order, settings.algorithm)
         environment = child_environment(scratch, gpus)
         if settings.cluster:

@@ -107,12 +107,12 @@ def findings_grid(test: Metrics, validation: Metrics | None = None) -> list[list
     titles = {"auc": "AUC", "average_precision": "Average precision"}
     titles |= {"sensitivity": "Sensitivity", "specificity": "Specificity"}
     known = (validation or {}).get("findings", {})
-    grid = [["", *["AUC at sources"] * bool(known), *titles.values(), "Present"]]
+    grid = [["", "AUC at sources", *titles.values(), "Present"]]
     for name, scores in test["findings"].items():
-        before = [f"{known[name]['auc']:.0%}" if name in known else "-"] * bool(known)
+        before = f"{known[name]['auc']:.0%}" if name in known else "-"
         count = f"{scores['count']:,} of {scores['known']:,}"
-        grid.append([name, *before, *(with_interval_text(scores, key) for key in titles), count])
-    return grid
+        grid.append([name, before, *(with_interval_text(scores, key) for key in titles), count])
+    return grid if known else [[line[0], *line[2:]] for line in grid]
 
 
 def scores_of(result: RunResult, model: ModelScores | None = None) -> ScoreRows:

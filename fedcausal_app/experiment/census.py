@@ -36,9 +36,9 @@ def take_census(settings: Settings, grid: Grid) -> dict[str, Any]:
             counts.update({spelt[name_key(label)]: count for label, count in by_class.items()})
         if counts.total():
             domains[name] = +counts
-    notes, confounding = (
-        [],
-        find_confounding(domains) if len(domains) > 1 and not federation.is_multi_label else None,
+    notes = []
+    confounding = (
+        find_confounding(domains) if len(domains) > 1 and not federation.is_multi_label else None
     )
     if is_private and federation.policy.allows(ClassCounts):
         domains["all sources"] = Counter(

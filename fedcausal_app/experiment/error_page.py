@@ -14,7 +14,14 @@ from fedcausal_app.errors import InputError
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.scores import Evaluation
 from fedcausal_app.inference.suspects import find_suspects
-from fedcausal_app.report.page import Case, Page, Section, TextTable, Verdict, render_page
+from fedcausal_app.report.page import (
+    CaptionedPicture,
+    Page,
+    PageTable,
+    Section,
+    Verdict,
+    render_page,
+)
 from fedcausal_app.report.verdict import describe_errors
 from fedcausal_app.stored.files import check_not_input, writing
 
@@ -42,22 +49,20 @@ def evaluate_with_page(model: Model, data: Any, by: str | Iterable[str], out: Pa
     errors = Section("Errors", note=_ORDER if suspects else "There are none.")
     if len(suspects) > _MOST_SHOWN:
         errors.note += f" These are the first {_MOST_SHOWN} of {counted(len(suspects), 'error')}."
-    root, shown = (
-        os.path.commonpath([os.path.dirname(os.path.abspath(str(p))) for p in files.paths]),
-        suspects[:_MOST_SHOWN],
-    )
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(str(p))) for p in files.paths])
+    shown = suspects[:_MOST_SHOWN]
     for suspect, image in zip(shown, model.read(files.paths[s.row] for s in shown), strict=True):
         label, said = classes[images.labels[suspect.row]], classes[suspect.predicted]
         caption = f"Labelled {label} ({suspect.plausibility:.0%}). The model says {said}."
         link = "" if image.pixels is None else picture_url(image.pixels, _LARGEST)
-        errors.cases.append(Case(os.path.relpath(str(image.path), root), caption, link))
+        errors.cases.append(CaptionedPicture(os.path.relpath(str(image.path), root), caption, link))
 
     predicted = images.labels.copy()
-    predicted[[one.row for one in suspects]] = [one.predicted for one in suspects]
+    predicted[[s.row for s in suspects]] = [s.predicted for s in suspects]
     sums = error_sums(images.log_probabilities, images.labels, 1, predicted)
     counts = {name: sums[name].tolist() for name in sums}
     verdict = describe_errors("Here", counts, classes, unit_of(model.task.name))
-    tables = [TextTable(title or "All images", grid) for title, grid in evaluation.grids().items()]
+    tables = [PageTable(title or "All images", grid) for title, grid in evaluation.grids().items()]
     scores = Section("Scores", tables=tables, note=" ".join(evaluation.sentences()))
     page = Page(
         "The model's errors", _PRIVATE, [], model.skipped, [scores, errors], Verdict([*verdict])

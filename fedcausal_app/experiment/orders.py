@@ -13,7 +13,7 @@ from fedcausal_app.version import VERSION
 
 
 @dataclass(frozen=True)
-class Train:
+class TrainOrder:
     """`fedcausal run`, or `resume` of a run whose folder the command could read."""
 
     settings: dict[str, Any]
@@ -24,7 +24,7 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Resume:
+class ResumeOrder:
     """`fedcausal resume` of a run whose folder is only on the server."""
 
     run: str
@@ -34,7 +34,7 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateOrder:
     """`fedcausal update`. Its fields are the arguments of `api.update`."""
 
     run: str
@@ -47,21 +47,21 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Count:
+class CountOrder:
     """`fedcausal inspect --engine`."""
 
     settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Evaluate:
+class EvaluateOrder:
     """`fedcausal evaluate --engine`."""
 
     model: str
     settings: dict[str, Any]
 
 
-Order = Train | Resume | Update | Count | Evaluate
+Order = TrainOrder | ResumeOrder | UpdateOrder | CountOrder | EvaluateOrder
 
 
 def write_order(order: Order) -> str:

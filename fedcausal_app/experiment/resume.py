@@ -23,15 +23,16 @@ from fedcausal_app.stored.result import RunResult, result_if_whole
 from fedcausal_app.stored.run_folder import command_to_remove, read_config
 
 # The content of `data` is checked, so it may move. The hardware can change the rounding.
-CHANGEABLE: tuple[str, ...] = (
+CHANGEABLE = (
     "rounds",
     "engine",
     "cluster",
     "quorum",
     "round-timeout",
     "connect-timeout",
+    "data",
+    "images",
 )
-CHANGEABLE += ("data", "images")
 CHANGEABLE_OUTPUT = ("out", "report", "report-images", "tensorboard", "mlflow")
 CHANGEABLE_HARDWARE = ("device", "threads", "micro-batch", "deterministic")
 
@@ -47,10 +48,8 @@ def stored_settings(folder: Path, changes: Mapping[str, Any], trust_code: bool =
 
     if not (folder / "config.yaml").exists():  # it was stopped before it had a plan
         return with_defaults(settings.given())
-    state, began = (
-        folder / "checkpoint" / "state.json",
-        load_origin(folder / "checkpoint").settings or stored,
-    )
+    state = folder / "checkpoint" / "state.json"
+    began = load_origin(folder / "checkpoint").settings or stored
     try:
         states = [*folder.glob("checkpoint/state.json"), *folder.glob("alone/*/*/state.json")]
         done = max((int(read_json(path)["round"]) for path in states), default=0)

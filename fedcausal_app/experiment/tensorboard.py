@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.selection import mean_over_sites
-from fedcausal_app.server.history import Record
+from fedcausal_app.server.history import RoundRecord
 from fedcausal_app.stored.files import make_private_folder
 
 
@@ -16,7 +16,7 @@ def check_installed() -> None:
         raise InputError("'tensorboard' needs its package. Run: pip install tensorboard")
 
 
-def scalars_of(record: Record) -> dict[str, float]:
+def scalars_of(record: RoundRecord) -> dict[str, float]:
     """A round's numbers, by names such as `validation/accuracy`."""
     losses = mean_over_sites(log.get("train", {}) for log in record["sites"].values())
     groups = {"validation": record["validation"] or {}, "train": losses}
@@ -35,7 +35,7 @@ class TensorBoardLog:
             path.unlink()
         self._writer, self._logged = SummaryWriter(str(folder)), 0
 
-    def log(self, records: Sequence[Record]) -> None:
+    def log(self, records: Sequence[RoundRecord]) -> None:
         """Write the records that are new since the last call."""
         for record in records[self._logged :]:
             for name, value in scalars_of(record).items():

@@ -10,7 +10,7 @@ from fedcausal_app.common.names import name_key, some_of
 from fedcausal_app.datasets import has_domains, read_collection
 from fedcausal_app.errors import InputError, unknown
 from fedcausal_app.experiment.checkpoint import load_origin
-from fedcausal_app.experiment.orders import Update
+from fedcausal_app.experiment.orders import UpdateOrder
 from fedcausal_app.experiment.start_from import UNRECORDED, trained_on
 from fedcausal_app.planning.defaults import with_defaults
 from fedcausal_app.settings import Settings
@@ -26,7 +26,7 @@ _FIXED |= {"method", "base-method", "backbone", "tune", "frozen"}
 _ENCODER = ("backbone", "image-size", "depths")  # which the sites hold, whatever the default is now
 
 
-def updated_settings(order: Update) -> Settings:
+def updated_settings(order: UpdateOrder) -> Settings:
     """The settings that the old run was given, before it chose anything, for the new sites."""
     run, changes, add = Path(order.run), order.changes, list(order.add)
     if (stored := read_config(run)) is None:
@@ -37,10 +37,8 @@ def updated_settings(order: Update) -> Settings:
     origin = load_origin(run / "checkpoint")
     sites: dict[str, Any] = {name: site.model_dump() for name, site in (origin.sites or {}).items()}
     sites = sites or read_result(run)["sites"]
-    given, agreed = (
-        origin.given or stored,
-        {"classes": list(order.classes)} if order.classes else {},
-    )
+    given = origin.given or stored
+    agreed = {"classes": list(order.classes)} if order.classes else {}
     old = Settings.from_flat(stored)
     encoder = {key: old.to_flat()[key] for key in _ENCODER if old.trained_part != "all"}
     asked = with_absolute_paths(Settings.from_flat(merge([agreed, given, encoder, dict(changes)])))

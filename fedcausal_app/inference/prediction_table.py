@@ -29,9 +29,8 @@ def write_predictions(
         maps: A folder, which gets each case's heat map.
     """
     columns, unit = _columns(model, top_k), unit_of(model.task.name)
-    writer = csv.DictWriter(
-        file, columns + ["heat_map"] * bool(maps), extrasaction="ignore", lineterminator="\n"
-    )
+    header = [*columns, "heat_map"] if maps else columns
+    writer = csv.DictWriter(file, header, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     labelled = unfamiliar = 0
     unreadable, job = [], Job("Predicting", len(sources), f"{unit}s")
@@ -63,7 +62,9 @@ def write_predictions(
 
 
 def _columns(model: Model, top_k: int) -> list[str]:
-    columns = ["path", "label", *["confidence"] * (not model.task.is_multi_label), "error"]
+    columns = ["path", "label", "confidence", "error"]
+    if model.task.is_multi_label:
+        columns.remove("confidence")
     if model.adapt:
         columns.append("adapted")
     if model.scores_outliers:

@@ -61,10 +61,10 @@ def solve(sums: Arrays, penalty: float = PENALTY, depths: int | None = None) -> 
     """
     by_depth = [select(sums, str(depth)) for depth in range(len(sums) // 2)]
     read = by_depth[:depths]
-    heads = [ridge(own, penalty) / len(read) for own in read]
+    heads = [ridge(depth_sums, penalty) / len(read) for depth_sums in read]
     weight = torch.cat([head[:, :-1] for head in heads], dim=1)
     bias = torch.stack([head[:, -1:] for head in heads]).sum(dim=0)
-    unread = sum(len(own["zy"]) - 1 for own in by_depth[len(read) :])
+    unread = sum(len(depth_sums["zy"]) - 1 for depth_sums in by_depth[len(read) :])
     return torch.cat([pad(weight, (0, unread)), bias], dim=1)
 
 

@@ -96,12 +96,10 @@ class FedAvg(Configurable):
         `backbone` and `frozen` filled in. The result overrides the card; a preset, a profile and
         the user override it. Add to what `super()` returns.
         """
-        if settings.has_cases:
+        if settings.has_cases or settings.is_tuned:
             budget = {"rounds": 24, "local-steps": 4, "batch-size": 16, "validate-every": 4}
-            return budget | {"lr": _ATTENTION_RATE, "lr-schedule": "cosine"}
-        if settings.is_tuned:
-            budget = {"rounds": 24, "local-steps": 4, "batch-size": 16, "validate-every": 4}
-            return budget | {"lr": _TUNING_RATES[settings.tune], "lr-schedule": "cosine"}
+            lr = _ATTENTION_RATE if settings.has_cases else _TUNING_RATES[settings.tune]
+            return budget | {"lr": lr, "lr-schedule": "cosine"}
         return {"rounds": 20, "lr": 1e-3, "lr-schedule": "cosine"} if settings.frozen else {}
 
     def check_settings(self) -> None:
@@ -313,19 +311,19 @@ def trait_covers(method: type[FedAvg], trait: str, hooks: set[str]) -> bool:
 def _check_task(method: type[FedAvg], settings: Settings) -> None:
     """Refuse what cannot work with several findings, or with cases."""
     if not trait_covers(method, "handles_any_task", {"start", "loss", "step", "finish", "answer"}):
-        own = " If it can, give its class `handles_any_task = True`." * (":" in settings.algorithm)
+        is_users = ":" in settings.algorithm
+        hint = " If it can, give its class `handles_any_task = True`." if is_users else ""
         raise InputError(
             f"{settings.algorithm} cannot do task={settings.task_name}. Use fedcausal, fedavg, "
-            f"fedprox, scaffold, moon, fedsam, feddg-ga or fedomg.{own}"
+            f"fedprox, scaffold, moon, fedsam, feddg-ga or fedomg.{hint}"
         )
     unfit: dict[str, object] = {"adapt": settings.adapt, "predict-views": settings.predict_views}
     if settings.has_cases:
         unfit |= {"tune": settings.is_tuned, "frozen": not settings.frozen}
         unfit |= {"interventions": settings.strengths, "average-views": settings.average_views}
     if key := next(filter(unfit.get, unfit), None):
-        why = " A case's images are encoded once, as they are." * (
-            settings.has_cases and key != "adapt"
-        )
+        is_of_cases = settings.has_cases and key != "adapt"
+        why = " A case's images are encoded once, as they are." if is_of_cases else ""
         raise InputError(f"This {key!r} does not go with task={settings.task_name}.{why} Unset it.")
 
 

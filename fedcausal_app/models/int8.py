@@ -33,7 +33,7 @@ def input_sizes(backbone: Backbone) -> dict[nn.Module, Tensor]:
         for layer in backbone.modules():
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        backbone(torch.cat([interpolate(one, side, mode="bilinear") for one in patterns]))
+        backbone(torch.cat([interpolate(image, side, mode="bilinear") for image in patterns]))
     return sizes
 
 

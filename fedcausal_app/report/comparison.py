@@ -11,7 +11,7 @@ from fedcausal_app.evaluation.intervals import Estimate
 from fedcausal_app.evaluation.tables import ALL, percent
 from fedcausal_app.report import charts
 from fedcausal_app.report.findings import SHORTCUT_HOW
-from fedcausal_app.report.page import Fact, Page, Section, TextTable
+from fedcausal_app.report.page import Fact, Page, PageTable, Section
 from fedcausal_app.report.run import (
     P_HOW,
     against_p,
@@ -35,7 +35,7 @@ def comparison_page(folder: Path) -> Page:
         page.facts += rows.facts(f" on {title}" if len(tables) > 1 else "")
         page.warnings += [note for note in table["notes"] if note not in page.warnings]
         grids = [
-            TextTable(*pair) for pair in zip(table["grid_titles"], table["grids"], strict=True)
+            PageTable(*pair) for pair in zip(table["grid_titles"], table["grids"], strict=True)
         ]
         page.sections.append(Section(title, list(rows.figures()), grids))
     return page

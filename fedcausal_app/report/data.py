@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedcausal_app.common.data_urls import picture_url
 from fedcausal_app.common.names import counted, unit_of
-from fedcausal_app.report.page import Fact, Gallery, Page, Section, TextTable
+from fedcausal_app.report.page import Fact, Gallery, Page, PageTable, Section
 
 _MOST_CASES, _MOST_NAMES = 5, 4  # in a line of text. The page has them all
 _LEVELS = {"blocks": "Blocks a run", "harms": "Warning", "minor": "Minor"}
@@ -94,12 +94,12 @@ def data_page(
         [name, *(f"{w} × {h}" for w, h in site.values())] for name, site in summary["sizes"].items()
     ]
     tables = [
-        TextTable("Images of each class", [["Class", *domains], *counts]),
-        TextTable("Sizes in pixels", [["Site", "Smallest", "Median", "Largest"], *sizes]),
+        PageTable("Images of each class", [["Class", *domains], *counts]),
+        PageTable("Sizes in pixels", [["Site", "Smallest", "Median", "Largest"], *sizes]),
     ]
     notes = " ".join([*summary["notes"], *describe_ignored(summary)])
     unused = [[name, why] for name, why in summary["ignored"].items()]
-    rest = Section("Passed over", tables=[TextTable("All of it", [["Name", "Why"], *unused])])
+    rest = Section("Passed over", tables=[PageTable("All of it", [["Name", "Why"], *unused])])
     pictures = defaultdict(list)
     for site, label, name, pixels in samples:
         pictures[site, label].append((name, _link(pixels)))
@@ -122,7 +122,7 @@ def _finding_section(number: int, finding: dict[str, Any], pixels: Mapping[str, 
             section.galleries.append(Gallery(case["text"], shown))
         else:
             plain.append([case["text"]])
-    section.tables += [TextTable("Each of them", [["Where"], *plain])] if plain else []
+    section.tables += [PageTable("Each of them", [["Where"], *plain])] if plain else []
     return section
 
 

@@ -10,7 +10,7 @@ from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.runs import FinishedRun, StoredRun
 from fedcausal_app.evaluation.tables import FINDINGS_METRICS, findings_grid, percent
 from fedcausal_app.report import charts
-from fedcausal_app.report.page import Fact, Section, TextTable, Verdict
+from fedcausal_app.report.page import Fact, PageTable, Section, Verdict
 from fedcausal_app.report.run import fact_to_compare, privacy_facts
 
 _MOST_TESTS, _MOST_CURVES, _MOST_BARS = 3, 10, 30
@@ -100,7 +100,7 @@ def findings_section(
     for name in scored[:_MOST_TESTS]:
         found = tests[name]["findings"]
         grid = findings_grid(tests[name], validation)
-        section.tables.append(TextTable(f"{name}, with 95% intervals", grid))
+        section.tables.append(PageTable(f"{name}, with 95% intervals", grid))
         weakest = sorted(found, key=lambda finding: found[finding]["auc"])[:_MOST_BARS]
         how = "Guessing has 50%. Whiskers are 95% intervals."
         how += charts.cut_note(_MOST_BARS, len(found), "findings, the weakest,")
@@ -117,5 +117,5 @@ def findings_section(
             section.note += f" {name} has too few images to score {some_of(unscored)}."
     if not scored and validation and (areas_at_sources := validation.get("findings")):
         rows = [[name, percent(scores["auc"])] for name, scores in areas_at_sources.items()]
-        section.tables.append(TextTable("Source validation", [["", "AUC"], *rows]))
+        section.tables.append(PageTable("Source validation", [["", "AUC"], *rows]))
     return section

@@ -35,7 +35,7 @@ class Fact(NamedTuple):
     starts_row: bool = False  # the first fact always does
 
 
-class TextTable(NamedTuple):
+class PageTable(NamedTuple):
     """A table whose cells are already text."""
 
     title: str
@@ -49,7 +49,7 @@ class Gallery(NamedTuple):
     pictures: list[tuple[str, str]]  # each one's name and data URL
 
 
-class Case(NamedTuple):
+class CaptionedPicture(NamedTuple):
     """One picture with its caption."""
 
     name: str
@@ -63,10 +63,10 @@ class Section:
 
     title: str
     charts: list["Chart"] = field(default_factory=list)
-    tables: list[TextTable] = field(default_factory=list)
+    tables: list[PageTable] = field(default_factory=list)
     note: str = ""
     galleries: list[Gallery] = field(default_factory=list)
-    cases: list[Case] = field(default_factory=list)
+    cases: list[CaptionedPicture] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.charts or self.tables or self.note or self.galleries or self.cases)

@@ -29,7 +29,7 @@ from fedcausal_app.evaluation.tables import (
     scores_of,
 )
 from fedcausal_app.report import charts
-from fedcausal_app.report.page import Fact, Section, TextTable
+from fedcausal_app.report.page import Fact, PageTable, Section
 
 _METRICS = TITLES | {"macro_f1": "Macro-F1"}
 _COLUMNS = _METRICS | {
@@ -133,7 +133,7 @@ def scores_section(run: FinishedRun) -> Section:
     grid = score_grid(
         [*rows, *scores_alone(run.result)], run.metric, headings=_COLUMNS, task=run.result["task"]
     )
-    section.tables.append(TextTable("Every test", grid))
+    section.tables.append(PageTable("Every test", grid))
 
     if tests and tests.keys().isdisjoint(run.sites):  # a coloured benchmark
         series = {}

@@ -13,7 +13,7 @@ from fedcausal_app.evaluation.selection import (
 )
 from fedcausal_app.methods.rounds import ServerState
 
-Record = dict[str, Any]  # a line of rounds.jsonl
+RoundRecord = dict[str, Any]  # a line of rounds.jsonl
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class History:
     """
 
     state: ServerState
-    records: list[Record] = field(default_factory=list)  # the scored rounds
-    unscored: Record | None = None  # the round that made `state`, until it is scored
+    records: list[RoundRecord] = field(default_factory=list)  # the scored rounds
+    unscored: RoundRecord | None = None  # the round that made `state`, until it is scored
     kept: KeptRound | None = None
     with_state: set[str] = field(default_factory=set)  # the sites that keep private state
 

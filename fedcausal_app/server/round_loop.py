@@ -82,10 +82,8 @@ class RoundLoop(Strategy):
 
     def run_rounds(self, grid: Grid, evaluate_fn: EvaluateFn | None = None) -> Result:
         """Do the rounds that `history` lacks, and have the last one scored."""
-        result, done = (
-            Result(arrays=to_record(self.history.state.weights)),
-            self.history.rounds_done,
-        )
+        result = Result(arrays=to_record(self.history.state.weights))
+        done = self.history.rounds_done
         for number in range(done, self.settings.rounds + 1):
             if number > done:
                 if self.budget and not self.budget.left and (number > 1 or self.history.unscored):
@@ -124,10 +122,8 @@ class RoundLoop(Strategy):
     ) -> Iterable[Message]:
         """A message to train for each sampled source, and to validate for each other."""
         history, sources, policy = self.history, self.federation.sources, self.federation.policy
-        self._started, self._round = (
-            time.monotonic(),
-            self._server_round(grid, server_round, sources),
-        )
+        self._started = time.monotonic()
+        self._round = self._server_round(grid, server_round, sources)
         history.state = replace(history.state, weights=from_record(arrays))
         if not policy.allows(ValidationReply) or (server_round - 1) % self.settings.validate_every:
             history.add_scores({})

@@ -118,11 +118,9 @@ def _completed(
 
 
 def _vet_interventions(grid: Grid, federation: Federation) -> dict[str, float]:
-    settings, encoder, classes = (
-        federation.plan.settings,
-        federation.plan.encoder,
-        len(federation.classes),
-    )
+    settings = federation.plan.settings
+    encoder = federation.plan.encoder
+    classes = len(federation.classes)
     assert encoder
     task = task_of(settings)
     shapes = closed_form.shapes_of_task(encoder.widths[:1], task.problem_sizes(classes))

@@ -152,9 +152,8 @@ def run_identity(identity: Content, config: Content, old_origin: Content) -> Con
         values["caufed-clip."] = options
     if "dp." in values:
         values["dp."] = values["dp."] | {"classes": values.pop("classes", [])}
-    if (
-        str(config.get("fedcausal.leave-out")).lower() == "false"
-    ):  # its place among the options counts
+    # Its place among the options counts.
+    if str(config.get("fedcausal.leave-out")).lower() == "false":
         options = dict(values.get("fedcausal.", {}))
         first = {key: options.pop(key) for key in options.keys() & {"closed_form"}}
         values["fedcausal."] = first | {"leave_out": False} | options

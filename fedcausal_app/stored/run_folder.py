@@ -83,10 +83,8 @@ def read_rounds(folder: Path, last: int | None = None) -> list[dict[str, Any]]:
 
 
 def _write_settings(path: Path, settings: Mapping[str, Any]) -> None:
-    # Without `out`, so that the file repeats the run in a new folder.
-    config = json.loads(
-        json.dumps({"format": migrations.SETTINGS_FORMAT, **settings})
-    )  # plain values
+    # In plain values, and without `out`, so that the file repeats the run in a new folder.
+    config = {"format": migrations.SETTINGS_FORMAT, **json.loads(json.dumps(settings))}
     del config["out"]
     with atomic(path, sole_writer=path.name != REQUESTED) as scratch:
         mark = _REQUEST_MARK if path.name == REQUESTED else ""

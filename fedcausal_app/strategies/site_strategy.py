@@ -59,11 +59,9 @@ class SiteStrategy(RoundLoop):
         if self.settings.start_from and not (self.warm_start or origin.sites):
             raise InputError("A strategy reads no 'start-from'. Give `start` the initial arrays.")
         self.federation, backbone = plan_run(grid, self._asked, origin, self.warm_start, is_dry)
-        plan, classes, sources = (
-            self.federation.plan,
-            self.federation.classes,
-            self.federation.sources,
-        )
+        plan = self.federation.plan
+        classes = self.federation.classes
+        sources = self.federation.sources
         self._adopt(settings := plan.settings)
         described(settings, classes)  # refuses a description of no class
         self.budget = Budget(settings.dp) if settings.dp else None
@@ -79,10 +77,8 @@ class SiteStrategy(RoundLoop):
             asked = {sources[0]: InitialWeightsRequest()}
             replies = open_exchange(self.federation).gather(grid, asked, ServerState({}))
             replies.require(1, sources[:1], "The start")
-            weights, self._frozen = (
-                replies.good[sources[0]].weights,
-                replies.good[sources[0]].frozen,
-            )
+            weights = replies.good[sources[0]].weights
+            self._frozen = replies.good[sources[0]].frozen
         if not settings.start_from or (settings.continuation and settings.frozen):
             self.warm_start = None  # a head is fitted in seconds, and best from its own start
         if self.warm_start:

@@ -29,7 +29,7 @@ from fedcausal_app.deployment.encoder_pack import pack_encoder
 from fedcausal_app.deployment.site.models import list_models
 from fedcausal_app.deployment.site.worker import DeployedSite
 from fedcausal_app.experiment.lifecycle import run_experiment
-from fedcausal_app.experiment.orders import Update
+from fedcausal_app.experiment.orders import UpdateOrder
 from fedcausal_app.experiment.resume import check_not_revoked, finished_result, stored_settings
 from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.report.charts import Chart
@@ -65,7 +65,7 @@ def test_a_run_does_not_resume_with_a_revoked_sites_data_and_an_update_forgets_i
     assert [text.partition(".")[0] for text in said] == ["Site 'yellow' is not connected"]
 
     changes = {"out": str(Path("new").absolute())}
-    updated = updated_settings(Update(run="out", remove=["yellow"], changes=changes))
+    updated = updated_settings(UpdateOrder(run="out", remove=["yellow"], changes=changes))
     run_experiment(updated, grid, events.append)
     never = FOLDER_RUN | {"target": None, "rounds": 3, "domains": "blue,grey"}
     assert final_hash("new") == final_hash(fedcausal_app.run(**never, data=domains))

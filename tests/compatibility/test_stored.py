@@ -14,7 +14,7 @@ import fedcausal_app
 from fedcausal_app._flower.environment import free_port
 from fedcausal_app.deployment import provision
 from fedcausal_app.evaluation.forecast import describe_forecast
-from fedcausal_app.experiment.orders import Update
+from fedcausal_app.experiment.orders import UpdateOrder
 from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.methods.fedcausal import FedCausal
 from fedcausal_app.models import SIGLIP
@@ -151,7 +151,7 @@ def test_a_new_run_from_an_old_one_has_todays_safe_defaults(release):
     unpack(release)
     old = Path("runs/private state")
     repeated = resolve({"config": old / "config.yaml"})
-    updated = updated_settings(Update(run=str(old), remove=["yellow"]))
+    updated = updated_settings(UpdateOrder(run=str(old), remove=["yellow"]))
     for settings in (repeated, updated):
         assert (settings.secure_aggregation, settings.quorum) == (None, None)
         assert (settings.report_images, settings.group_pattern) == (False, None)
@@ -182,7 +182,7 @@ def test_a_comparison_and_an_update_keep_the_encoder_that_was_the_default():
     origin = json.loads(path.read_text())
     backbone = origin["given"].pop("backbone")  # as if it had been the default
     path.write_text(json.dumps(origin))
-    updated = updated_settings(Update(run="runs/lora", remove=["yellow"]))
+    updated = updated_settings(UpdateOrder(run="runs/lora", remove=["yellow"]))
     assert (updated.backbone, updated.depths) == (backbone, False)
 
 

@@ -43,7 +43,7 @@ def _number_like_cases(files: Sequence[set[str]]) -> Indices:
     from scipy.sparse import csr_array
 
     sizes = np.array([len(hashes) for hashes in files])
-    columns = np.unique([one for hashes in files for one in hashes], return_inverse=True)[1]
+    columns = np.unique([digest for hashes in files for digest in hashes], return_inverse=True)[1]
     holds = csr_array((np.ones(len(columns)), (np.repeat(range(len(files)), sizes), columns)))
     shared = (holds @ holds.T).tocoo()
     is_copy = 2 * shared.data > sizes[shared.row]

@@ -102,8 +102,8 @@ def how_seen(
 
 def how_cases_seen(parts: Sequence[Seen], cases: Sequence[Case], units: Indices) -> Indices:
     """`how_seen` for cases. One counts as used if over half of its files were."""
-    trained = {one for part in parts if part.is_trained for one in part.pictures.tolist()}
-    used = {one for part in parts for one in part.pictures.tolist()}
+    trained = {digest for part in parts if part.is_trained for digest in part.pictures.tolist()}
+    used = {digest for part in parts for digest in part.pictures.tolist()}
     how = []
     for case in cases:
         files = set(np.array(content_hash(case).split(), "S32").tolist())

@@ -192,7 +192,8 @@ def _by_layout(root: Path, leaves: list[_Leaf], named: list[str], listed: Collec
         else:
             names = cells.get("class", ""), cells.get("site", root.name), cells["split"]
             # Where the folders end above that level, each file says which case it is of.
-            case = str(images[0].parents[max(len(levels) - len(named), 0)]) * ("case" in cells)
+            folder = images[0].parents[max(len(levels) - len(named), 0)]
+            case = str(folder) if "case" in cells else ""
             listed.records += [
                 Record(path, *names, cells.get("group", ""), case) for path in images
             ]

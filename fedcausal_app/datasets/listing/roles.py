@@ -82,7 +82,7 @@ def read_roles(
     twin = other_side(roles.columns["path"][0], roles.ignored) if wants_both_sides else None
     if twin and _files_in(roles, twin, locator):
         roles.columns["path"].append(twin)
-    for role in ("site", "split", "group", *["case"] * settings.has_cases):
+    for role in ["site", "split", "group"] + (["case"] if settings.has_cases else []):
         columns = [
             n for n in matching(role, roles.ignored) if role != "site" or _are_sites(table, n)
         ]

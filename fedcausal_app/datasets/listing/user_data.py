@@ -77,9 +77,8 @@ def read_user_data(
 def _leave_out_unlabelled(collection: Collection, settings: DataSettings) -> None:
     """Labelling tools put untagged images into a folder such as `no_label`, which is no class."""
     wanted = set(map(name_key, [*settings.classes, *settings.labels]))
-    wanted |= (
-        {UNANNOTATED} if settings.finding or settings.is_multi_label else set()
-    )  # nothing was found there
+    if settings.finding or settings.is_multi_label:  # it then means that nothing was found
+        wanted.add(UNANNOTATED)
     words = {record.label for record in collection.records}
     words = {word for word in words if name_key(word) in _UNLABELLED_NAMES - wanted}
     if images := [str(r.image) for r in collection.records if r.label in words]:
@@ -118,7 +117,8 @@ def _read_folder(root: Path, settings: DataSettings, has_domains: bool | None) -
         if beside and not rest.warnings and not settings.layout:
             rest.warnings.append(f"The folders' names are taken as the labels.{hint}")
         by_series = settings.columns == Columns.parse({"case": SERIES})
-        rest.warnings += _unused(settings, ["images", "columns"][: 2 - by_series], "a label file")
+        unused = ["images"] if by_series else ["images", "columns"]
+        rest.warnings += _unused(settings, unused, "a label file")
         rest.warnings += _warn_of_empty_folders(root, rest.ignored)
         for table in metadata:  # which gives no labels, but may name the patients
             with suppress(InputError):

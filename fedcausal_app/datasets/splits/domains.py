@@ -168,7 +168,9 @@ class DomainData:
     def _seen(self, decoded: DecodedDomain, positions: Indices, is_trained: bool) -> Seen:
         if decoded.images.cases is not None:
             files = [
-                one for case in decoded.images.cases[positions] for one in case.content.split()
+                digest
+                for case in decoded.images.cases[positions]
+                for digest in case.content.split()
             ]
             return Seen(np.array(files, "S32"), is_trained, "", positions[:0])
         entry = decoded.cached.entry if self._settings.near_duplicates else ""

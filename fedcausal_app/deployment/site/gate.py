@@ -35,12 +35,8 @@ _INSTALLED = Path(__file__).parents[3]  # the folder that holds `fedcausal_app`
 _MOST_BYTES, _MOST_FILES = 2**26, 10_000  # unpacked
 # Only the server reads these: cards, presets and profiles of simulated sites.
 _SERVERS_FOLDERS = ("clients", "datasets", "strategies")
-_PER_SUBMISSION = (
-    "order",
-    "resume",
-    "out",
-)  # keys of the run config that differ at each submission
-Outcome = Literal["accepted", "awaiting approval", "declined"]
+_PER_SUBMISSION = ("order", "resume", "out")  # keys of the run config that differ each time
+Consent = Literal["accepted", "awaiting approval", "declined"]
 _FOREIGN_CODE = "This run brings code, which can send anything that the site's user can read."
 
 
@@ -146,10 +142,10 @@ def _diff(name: str, before: bytes | None, after: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     """What the site says to one message. It has no `proposal` if the run cannot even be read."""
 
-    answer: Outcome
+    answer: Consent
     reason: str
     proposal: Proposal | None = None
     needs_bundle: bool = False  # if not, the installed package answers
@@ -176,13 +172,13 @@ class Gate:
             raise DeclinedError("it runs no AgentApp")
         return Bundle.read(self.submission.bundle)
 
-    def judge(self, message: Message, profile: SiteProfile) -> Verdict:
+    def judge(self, message: Message, profile: SiteProfile) -> Ruling:
         """The verdict under this profile. Raises `VersionError` for a server of another release."""
         try:
             bundle = self._bundle
             terms = self._terms(message)
         except DeclinedError as error:
-            return Verdict("declined", str(error))
+            return Ruling("declined", str(error))
         in_code = bundle.differences
         differences = in_code | dict.fromkeys(terms.differences(profile) if terms else (), "")
         settings, leaving = (terms.shown, terms.leaving()) if terms else ({}, [])
@@ -203,11 +199,11 @@ class Gate:
             awaits_approval=bool(differences) and profile.accept == "approved",
         )
         answer, reason = self._answer(proposal, terms, profile)
-        return Verdict(answer, reason, proposal, bool(in_code), terms.in_force if terms else {})
+        return Ruling(answer, reason, proposal, bool(in_code), terms.in_force if terms else {})
 
     def _answer(
         self, proposal: Proposal, terms: Terms | None, profile: SiteProfile
-    ) -> tuple[Outcome, str]:
+    ) -> tuple[Consent, str]:
         decision = Approvals(profile.state).decision(proposal.id)
         differences = some_of(proposal.differences, 3)[:600]
         if decision == "declined":

@@ -28,7 +28,7 @@ from fedcausal_app._flower.serde import serialize
 from fedcausal_app.common.names import printable
 from fedcausal_app.deployment import keys
 from fedcausal_app.deployment.site.approvals import Approvals
-from fedcausal_app.deployment.site.gate import Gate, Verdict
+from fedcausal_app.deployment.site.gate import Gate, Ruling
 from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, profile_path, read_profile
 from fedcausal_app.deployment.site.record import SHORT, SiteRecord, describe_sent
 from fedcausal_app.deployment.site.relay import GATED, Progress, relay
@@ -151,37 +151,37 @@ class _Node:
 
     def _answer(self, message: Message, gate: Gate) -> Message:
         profile = read_profile(self._path)  # anew, so that a stricter one counts at once
-        verdict = gate.judge(message, profile)
-        self._note(verdict, run := gate.submission.run_id, profile)
-        if refusal := verdict.refusal(profile.name):
+        ruling = gate.judge(message, profile)
+        self._note(ruling, run := gate.submission.run_id, profile)
+        if refusal := ruling.refusal(profile.name):
             return Message(refusal, reply_to=message)
-        reply = self._dispatcher.answer(message, gate.submission, verdict.needs_bundle)
+        reply = self._dispatcher.answer(message, gate.submission, ruling.needs_bundle)
         if reply.has_error() and reply.error.code == DECLINED:  # for what only the worker can see
             reason = (reply.error.reason or "").rstrip(".")
-            self._note(replace(verdict, answer="declined", reason=reason), run, profile)
+            self._note(replace(ruling, answer="declined", reason=reason), run, profile)
         return reply
 
-    def _note(self, verdict: Verdict, run: int, profile: SiteProfile) -> None:
-        proposal = verdict.proposal
-        entry: dict[str, Any] = {"run": run, "decision": verdict.answer, "reason": verdict.reason}
+    def _note(self, ruling: Ruling, run: int, profile: SiteProfile) -> None:
+        proposal = ruling.proposal
+        entry: dict[str, Any] = {"run": run, "decision": ruling.answer, "reason": ruling.reason}
         if proposal:
             entry |= {"proposal": proposal.id, "code_sha256": proposal.code_sha256}
             entry |= {"method": proposal.settings.get("method", proposal.app)}
-            entry |= {"settings": proposal.settings, "in_force": verdict.in_force}
+            entry |= {"settings": proposal.settings, "in_force": ruling.in_force}
         if entry == (before := self._noted.get(run, {})):
             return None
         self._record.append("run", **entry)
         self._noted = dict(list(self._noted.items())[-3:]) | {run: entry}
-        if before | {"in_force": verdict.in_force} == entry:  # nothing new for the console
+        if before | {"in_force": ruling.in_force} == entry:  # nothing new for the console
             return None
         if not proposal:
-            return _say(f"Run {run} is declined: {verdict.reason}.")
+            return _say(f"Run {run} is declined: {ruling.reason}.")
         Approvals(profile.state).keep(proposal)
-        start = f"Run {run} ({entry['method']}, id {proposal.id[:SHORT]}) is {verdict.answer}"
-        if verdict.answer == "awaiting approval":
+        start = f"Run {run} ({entry['method']}, id {proposal.id[:SHORT]}) is {ruling.answer}"
+        if ruling.answer == "awaiting approval":
             folder = shlex.quote(str(self._path))
             return _say(f"{start}. Read it with: fedcausal site pending {folder}")
-        return _say(f"{start}: {verdict.reason}.")
+        return _say(f"{start}: {ruling.reason}.")
 
     def _send(self, request: Message, reply: Message, fleet: Fleet) -> None:
         """Nothing leaves that is not in the record."""

@@ -14,7 +14,7 @@ _MOST_DECODERS = 4  # each may hold a picture of several hundred MB
 Observer = Callable[[Sequence[tuple[Read, Prediction]]], None]
 
 
-class Answer(NamedTuple):
+class Served(NamedTuple):
     """An image as it was read, its prediction, and the warnings about how it was read."""
 
     image: Read
@@ -31,15 +31,15 @@ class Batcher:
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS))
         self._encoder = ThreadPoolExecutor(1)
 
-    async def predict(self, source: ImageSource) -> Answer:
+    async def predict(self, source: ImageSource) -> Served:
         """Decode one image, and predict it with any others that wait."""
         loop = asyncio.get_running_loop()
         image, warnings = await loop.run_in_executor(self._decoders, self._decode, source)
         if image.error:
-            return Answer(image, Prediction(None, error=image.error), warnings)
+            return Served(image, Prediction(None, error=image.error), warnings)
         answer: asyncio.Future[Prediction] = loop.create_future()
         self._waiting.put_nowait((image, answer))
-        return Answer(image, await answer, warnings)
+        return Served(image, await answer, warnings)
 
     async def run(self) -> None:
         """Answer the waiting images, batch after batch, until cancelled."""

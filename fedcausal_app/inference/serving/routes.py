@@ -20,7 +20,7 @@ from fedcausal_app.inference.inputs import Upload, as_case
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.serving import open_inference
 from fedcausal_app.inference.serving.application import guarded_app
-from fedcausal_app.inference.serving.batcher import Answer, Batcher
+from fedcausal_app.inference.serving.batcher import Batcher, Served
 from fedcausal_app.inference.serving.explanations import Explainer
 from fedcausal_app.inference.serving.guard import read_body
 from fedcausal_app.inference.serving.metrics import ServerMetrics
@@ -99,7 +99,7 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
         said = {"sentences": explainer.sentences(), "cautions": explainer.cautions()}
         return {"task": model.task.name, "classes": model.classes, **said}
 
-    async def predict_all(images: Mapping[str, Any], started: float) -> list[Answer]:
+    async def predict_all(images: Mapping[str, Any], started: float) -> list[Served]:
         """An answer for each named image. For a model of cases, they are one case."""
         if model.task.has_cases:
             with as_case(images.items()) as case:
@@ -155,8 +155,10 @@ def _guarded_routes(model: Model, batcher: Batcher, metrics: ServerMetrics) -> A
         body = await read_body(request)
         asked, images = await run_in_threadpool(open_inference.read_request, body, length, model)
         results = await predict_all({f"image {n}": i for n, i in enumerate(images)}, started)
-        answer = open_inference.response(model, name, asked, [one.prediction for one in results])
-        if warnings := dict.fromkeys(text for one in results for text in one.warnings):
+        answer = open_inference.response(
+            model, name, asked, [result.prediction for result in results]
+        )
+        if warnings := dict.fromkeys(text for result in results for text in result.warnings):
             answer["parameters"] = {"warnings": " ".join(warnings)}
         binary = open_inference.take_binary_outputs(asked, answer)
         plain = JSONResponse(answer)

@@ -17,10 +17,7 @@ from fedcausal_app.models.libraries.base import Network, TextTower, with_patch_m
 from fedcausal_app.models.libraries.hub import from_hub, offline
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
-_PROCESSORS = (
-    "preprocessor_config.json",
-    "processor_config.json",
-)  # transformers 5 writes the last
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # the last since transformers 5
 _TEXT_FAMILIES = ("clip", "siglip")  # by `model_type`; SigLIP 2 at a fixed size is a siglip
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False}
