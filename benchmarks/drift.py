@@ -28,8 +28,8 @@ from fedcausal_app.inference.labelled_images import LabelledOutputs, one_of_each
 from fedcausal_app.inference.model import Model
 from fedcausal_app.inference.recalibration import fit_site
 from fedcausal_app.models.views import Views
-from fedcausal_app.planning.flags import resolve
 from fedcausal_app.planning.plan import Plan, with_backbone
+from fedcausal_app.planning.resolve import resolve
 
 SPLITS, LABELLED, MONITORED = 100, 100, 50
 Figures = dict[str, list[float]]

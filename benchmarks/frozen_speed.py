@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import fedcausal_app
 from fedcausal_app.common.hardware import using_threads
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 
 _SAMPLE_SECONDS = 3

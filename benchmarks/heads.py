@@ -25,8 +25,8 @@ from fedcausal_app.datasets.splits.partitions import cell_weights
 from fedcausal_app.methods import closed_form
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.views import Views
-from fedcausal_app.planning.flags import resolve
 from fedcausal_app.planning.plan import Plan, with_backbone
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 
 SETS = ("blood-cells", "breast-ultrasound", "aerial", "colon", "glaucoma")

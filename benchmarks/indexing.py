@@ -21,7 +21,7 @@ from PIL import Image
 from fedcausal_app.common.events import Event, listening
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 _SIZE = 64  # at which 100,000 cached images take 1.2 GB
 

@@ -21,8 +21,8 @@ from fedcausal_app.clients.training import SiteRound
 from fedcausal_app.common.hardware import autocast, choose_device, choose_precision
 from fedcausal_app.datasets import Split
 from fedcausal_app.methods import registry
-from fedcausal_app.planning.flags import resolve
 from fedcausal_app.planning.plan import Plan, backbone_over, with_backbone
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings.families import ASPECTS
 
 CLASSES, STEPS = list("abcd"), 2

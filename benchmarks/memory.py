@@ -19,7 +19,7 @@ import psutil
 from fedcausal_app.common.events import Event
 from fedcausal_app.datasets.listing.python import export_dataset
 from fedcausal_app.engines import launch
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 COMMON = {"engine": "inline", "profile": "cpu", "report": False, "local-steps": 1, "batch-size": 8}
 RESNET = {"backbone": "torchvision:resnet18", "pretrained": False, "image-size": 16}

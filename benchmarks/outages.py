@@ -21,7 +21,7 @@ from flwr.app import Message
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.lifecycle import run_experiment
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.files import read_json
 from fedcausal_app.stored.run_folder import read_rounds
 

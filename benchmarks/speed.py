@@ -23,7 +23,7 @@ from deployed import FEDCAUSAL
 from fedcausal_app.common.events import Event
 from fedcausal_app.common.hardware import choose_device, using_threads
 from fedcausal_app.engines import launch
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.run_folder import read_rounds
 

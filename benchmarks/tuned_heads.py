@@ -17,7 +17,7 @@ import fedcausal_app
 from fedcausal_app.common.arrays import select
 from fedcausal_app.datasets import open_data
 from fedcausal_app.methods.closed_form import head_inputs
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 

@@ -39,7 +39,7 @@ def run(
         InputError: For bad input, before any training.
         RunError: If the run fails.
     """
-    from fedcausal_app.planning.flags import resolve
+    from fedcausal_app.planning.resolve import resolve
 
     # First, so that a typo fails before the slow imports.
     resolved = resolve(settings, trust_code=trust_code)
@@ -47,8 +47,8 @@ def run(
     from fedcausal_app.engines import launch, show_plan
     from fedcausal_app.experiment.folder import Run
 
-    with _progress(progress) as report:
-        (show_plan if dry_run else launch)(resolved, report)
+    with _progress(progress) as sink:
+        (show_plan if dry_run else launch)(resolved, sink)
     return Run(Path(resolved.out))
 
 
@@ -64,8 +64,8 @@ def resume(
     from fedcausal_app.settings.layers import gather
 
     folder = Path(os.path.abspath(user_path(run)))
-    with _progress(progress) as report:
-        resume_run(folder, gather(changes), report, trust_code)
+    with _progress(progress) as sink:
+        resume_run(folder, gather(changes), sink, trust_code)
     return Run(folder)
 
 
@@ -103,12 +103,12 @@ def update(
     from fedcausal_app.engines import update_run
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.orders import UpdateOrder
-    from fedcausal_app.planning.flags import with_exported_data
+    from fedcausal_app.planning.resolve import with_exported_data
 
     changes = gather(with_exported_data(changes) | {"out": new})
     order = UpdateOrder(str(old), joining, leaving, changes, trust_code, reveal)
-    with _progress(progress) as report:
-        update_run(order, report)
+    with _progress(progress) as sink:
+        update_run(order, sink)
     return Run(new)
 
 
@@ -144,7 +144,7 @@ def compare(
         settings: Those of every run, as for `run`.
     """
     from fedcausal_app.comparison.recipe import Recipe, parse_recipe, read_recipes
-    from fedcausal_app.planning.flags import with_exported_data
+    from fedcausal_app.planning.resolve import with_exported_data
     from fedcausal_app.settings import new_run_folder
     from fedcausal_app.settings.layers import gather
     from fedcausal_app.settings.trust import check_config
@@ -162,12 +162,12 @@ def compare(
 
     from fedcausal_app.comparison.comparer import Comparer, Comparison
 
-    with _progress(progress) as report:
-        with listening(report):
+    with _progress(progress) as sink:
+        with listening(sink):
             comparer = Comparer(recipes, given, folder, jobs, dry_run)
         if not dry_run:
-            return comparer.run(report)
-        comparer.preview(report)
+            return comparer.run(sink)
+        comparer.preview(sink)
         return Comparison(folder)
 
 
@@ -188,7 +188,7 @@ def inspect(
         return _census(settings, html or save)
     from fedcausal_app.datasets import read_collection
     from fedcausal_app.datasets.inspection import Inspection
-    from fedcausal_app.planning.flags import given_settings, with_exported_data
+    from fedcausal_app.planning.resolve import given_settings, with_exported_data
     from fedcausal_app.stored.yaml_files import write_yaml
 
     page = free_path(html, overwrite, "--html") if html else None
@@ -224,7 +224,7 @@ def _census(flags: dict[str, Any], html: object) -> dict[str, Any]:
     connection = find_connection(given["engine"])
 
     from fedcausal_app.engines.remote import count_remotely
-    from fedcausal_app.planning.flags import given_settings
+    from fedcausal_app.planning.resolve import given_settings
 
     no_model = {"method": "fedavg", "backbone": "auto", "tune": "auto"}
     return count_remotely(connection, given_settings(given | no_model), emit)

@@ -105,6 +105,8 @@ def import_named(kind: str, name: str, path: str | None = None) -> Any:
         return pkgutil.resolve_name(path or name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         fix = "Work in its folder, install its package, or add its folder to PYTHONPATH."
+        if name.partition(":")[0] in sys.modules:
+            fix = "Check the name after the colon."
         if name.startswith("__main__:"):
             fix = "Only the script that defines it can. For any other, name it as FILE:NAME."
         raise InputError(f"Cannot load the {kind} {name!r} ({one_line(error)}). {fix}") from error

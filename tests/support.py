@@ -23,7 +23,7 @@ from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.experiment.folder import Run
 from fedcausal_app.experiment.lifecycle import run_experiment
 from fedcausal_app.models.views import Views
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 ROOT = Path(__file__).resolve().parent.parent

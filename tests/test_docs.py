@@ -24,7 +24,7 @@ import fedcausal_app
 from fedcausal_app.cli import app, main
 from fedcausal_app.cli.catalogue import TOPICS
 from fedcausal_app.common.data_urls import picture_url
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings.files import shipped
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -23,7 +23,7 @@ from fedcausal_app import InputError, RunError
 from fedcausal_app.datasets.listing.label_files import read_label_file
 from fedcausal_app.deployment.site.profile import read_profile
 from fedcausal_app.methods import registry
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 
 TINY = QUICK | {"clients": 3, "rounds": 1, "local_steps": 1, "image_size": 4, "test_p": 0}

@@ -299,7 +299,7 @@ def _with_progress() -> Iterator[None]:
     """Show remarks and a progress bar on standard error."""
     from fedcausal_app.experiment.progress import showing
 
-    with showing(stderr=True) as report, listening(report):
+    with showing(stderr=True) as sink, listening(sink):
         yield
 
 

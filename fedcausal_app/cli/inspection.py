@@ -45,7 +45,7 @@ def inspect(
 
     if data and engine:
         raise InputError("Deployed sites read their own data. Give either DATA or --engine.")
-    with showing(stderr=True) as report, listening(report):
+    with showing(stderr=True) as sink, listening(sink):
         summary = api.inspect(
             data, html=html, save=save, overwrite=overwrite, engine=engine, config=config, set=pairs
         )

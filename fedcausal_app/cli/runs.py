@@ -89,15 +89,15 @@ def demo() -> None:
     from fedcausal_app.evaluation.tables import percent, scores_of, table
     from fedcausal_app.experiment.folder import Run
     from fedcausal_app.experiment.progress import plain_console, showing
-    from fedcausal_app.planning.flags import resolve
+    from fedcausal_app.planning.resolve import resolve
     from fedcausal_app.settings import new_run_folder
 
     folder = new_run_folder("demo")
     methods = ["fedavg", "feduni"]
     scores = []
     for method in methods:
-        with showing(results=False) as report:
-            launch(resolve({"method": method, "out": folder / method}), report)
+        with showing(results=False) as sink:
+            launch(resolve({"method": method, "out": folder / method}), sink)
         scores.append(dict(scores_of(Run(folder / method).result)))
 
     rows = [

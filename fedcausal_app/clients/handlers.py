@@ -18,6 +18,7 @@ from fedcausal_app.diagnostics.examination import MOST_VALIDATED, subsample
 from fedcausal_app.diagnostics.predictions import TEMPERATURES, find_mixed_up
 from fedcausal_app.errors import RefusalError
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.models.calibration import Calibration
 from fedcausal_app.models.classifier import to_arrays
 from fedcausal_app.models.seeding import seeded
@@ -107,7 +108,7 @@ def _answer(runtime: SiteRuntime, request: requests.Question) -> replies.Answer:
     local = runtime.begin(request)
     runtime.restore(local, request)
     with seeded(local.seed("answer"), runtime.device):
-        answer = registry.create(runtime.settings).answer(local, request.question)
+        answer = call_hook(registry.create(runtime.settings).answer, local, request.question)
     return replies.Answer(sums=to_arrays(answer))
 
 
@@ -123,7 +124,7 @@ def _train(runtime: SiteRuntime, request: requests.TrainRequest) -> replies.Trai
     with seeded(local.seed("model"), runtime.device):
         method.server_rule.before_training(local)
         losses = train(method, local)
-        extras = method.finish(local) | method.server_rule.after_training(local)
+        extras = call_hook(method.finish, local) | method.server_rule.after_training(local)
     seconds = time.perf_counter() - started
     store = runtime.store(local.site)
     is_saved = store.save(local.number, to_arrays(local.private), request.last_round + 1)

@@ -19,6 +19,7 @@ from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.datasets.cache.case_features import CaseFeatures
 from fedcausal_app.datasets.splits.partitions import balanced_sample, cell_weights
 from fedcausal_app.datasets.types import Indices, Split
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.models.classifier import Classifier, to_device, to_inputs
 from fedcausal_app.models.frozen import chunk_size
@@ -242,7 +243,7 @@ def train(method: FedAvg, local: SiteRound) -> dict[str, float]:
             # Setting it costs as much as a small head's step.
             if not (mode == wanted and local.model.training and local.model.backbone.training):
                 _set_training_mode(local.model, mode := wanted)
-            for name, value in method.step(local, some_images, some_labels).items():
+            for name, value in call_hook(method.step, local, some_images, some_labels).items():
                 logged.setdefault(name, []).append(value.detach().float())
     local.share = 1.0
     return {name: torch.stack(values).mean().item() for name, values in logged.items()}

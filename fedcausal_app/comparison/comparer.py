@@ -92,7 +92,7 @@ class Comparer:
         self._pool = Pool(runs, jobs)
         self._has_report = runs[0].report
 
-    def preview(self, report: EventSink) -> None:
+    def preview(self, sink: EventSink) -> None:
         """Say what would run, what is missing and what it would cost."""
         estimator = Estimator(self._listing, self._pool.resources.threads)
         lines = [["Run", "Expected time"]]
@@ -101,9 +101,9 @@ class Comparer:
             if not (is_done := self._outcomes.result(run)):
                 costs.append(estimator.seconds(run))
             lines.append([Path(run.out).name, "done" if is_done else _duration(costs[-1])])
-        report({"event": "table", "title": "", "lines": lines})
+        sink({"event": "table", "title": "", "lines": lines})
         for text in self._listing.missing:
-            report({"event": "warning", "text": text})
+            sink({"event": "warning", "text": text})
         workers = self._pool.resources.workers
         known = [cost for cost in costs if cost is not None]
         text = f"{len(costs)} of {len(lines) - 1} runs to do"
@@ -112,9 +112,9 @@ class Comparer:
             text += f": roughly {_duration(total)} on {counted(workers, 'worker')}"
         if unknown := len(costs) - len(known):
             text += f". The cost of {unknown} is not known until what they need is here"
-        report({"event": "note", "text": f"{text}."})
+        sink({"event": "note", "text": f"{text}."})
 
-    def run(self, report: EventSink) -> Comparison:
+    def run(self, sink: EventSink) -> Comparison:
         """Do the missing runs, and write the tables and the report."""
         tried: set[str] = set()
         is_done = self._outcomes.result
@@ -124,8 +124,8 @@ class Comparer:
             # A second wave has the seeds that waited for the grid's choice.
             while runs := [r for r in self._wanted() if not (r.out in tried or is_done(r))]:
                 tried |= {run.out for run in runs}
-                self._run_wave(runs, report)
-            with listening(report):
+                self._run_wave(runs, sink)
+            with listening(sink):
                 tables = self._write(is_final=True)
                 if self._has_report:
                     from fedcausal_app.experiment.reports import report_on, report_quietly
@@ -133,20 +133,20 @@ class Comparer:
                     report_quietly(report_on, self._out)
         for table in tables:
             for title, grid in grids(table).items():
-                report({"event": "table", "title": title, "lines": grid})
+                sink({"event": "table", "title": title, "lines": grid})
             for note in notes(table):
-                report({"event": "note", "text": note})
-        report({"event": "note", "text": f"Saved in {self._out}"})
+                sink({"event": "note", "text": note})
+        sink({"event": "note", "text": f"Saved in {self._out}"})
         failed = {folder for table in tables for row in table.rows for folder in row.failures}
         shown = {title: grid for table in tables for title, grid in grids(table).items()}
         said = [note for table in tables for note in notes(table)]
         return Comparison(self._out, len(failed), shown, said)
 
-    def _run_wave(self, runs: list[Settings], report: EventSink) -> None:
+    def _run_wave(self, runs: list[Settings], sink: EventSink) -> None:
         """Do these runs. After each, rewrite the tables and say how it ended."""
         started = time.monotonic()
-        report({"event": "note", "text": f"{counted(len(runs), 'run')} to do"})
-        with listening(report):
+        sink({"event": "note", "text": f"{counted(len(runs), 'run')} to do"})
+        with listening(sink):
             announce_encoding(runs)
         for done, run in enumerate(self._pool.each(runs, self._listing.snapshot), 1):
             self._write()
@@ -156,7 +156,7 @@ class Comparer:
                 how = f"validation {percent(selection_score(result['validation'], run.select_by))}"
             left = (time.monotonic() - started) * (len(runs) / done - 1)
             text = f"{done}/{len(runs)} {Path(run.out).name}: {how}, {_duration(left)} left"
-            report({"event": "note", "text": text})
+            sink({"event": "note", "text": text})
 
     def _wanted(self, guess: bool = False) -> list[Settings]:
         """The runs that are needed, seed by seed, so that a table fills evenly.

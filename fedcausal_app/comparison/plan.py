@@ -12,7 +12,7 @@ from fedcausal_app.comparison.listing import DataListing
 from fedcausal_app.comparison.recipe import Recipe
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import flatten, merge
 from fedcausal_app.settings.schema import REFERENCE_METHODS, Privacy

@@ -61,7 +61,8 @@ def _estimate(interval: Mapping[str, float], sign: str = "") -> str:
 
 
 def _intervals(table: TableSummary) -> Grid:
-    grid = [["Method", TITLES[table.metric], "Against pooled"]]
+    is_ood = any((ALL, "ood_average") in row.figures for row in table.rows)
+    grid = [["Method", f"{TITLES[table.metric]}{', OOD' if is_ood else ''}", "Against pooled"]]
     for interval in table.intervals:
         gap = interval["against_pooled"]
         grid.append([interval["method"], _estimate(interval), _estimate(gap, "+") if gap else "-"])

@@ -32,7 +32,7 @@ from fedcausal_app.deployment.site.profile import SiteProfile, fault_in, profile
 from fedcausal_app.errors import InputError, RunError, describe_os_error, one_line
 from fedcausal_app.models.frozen import describe_encoder
 from fedcausal_app.models.libraries import find_network
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.settings.layers import absolute_backbone
 from fedcausal_app.stored.files import cache_folder, user_path

@@ -17,8 +17,8 @@ from fedcausal_app.settings.schema import LOCAL_ENGINES
 from fedcausal_app.stored.run_folder import RunFolder
 
 
-def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
-    """Run on the engine that `settings` names, and send the progress to `report`.
+def launch(settings: Settings, sink: EventSink, resume: bool = False) -> None:
+    """Run on the engine that `settings` names, and send the progress to `sink`.
 
     The cheapest checks come first, so that bad input fails before torch is imported.
     """
@@ -28,27 +28,27 @@ def launch(settings: Settings, report: EventSink, resume: bool = False) -> None:
         folder = RunFolder(settings.out, settings.tensorboard)
         request = nullcontext() if resume else folder.requested(settings.given())
         with request, _as_run_error():
-            _run_here(settings, report, resume)
+            _run_here(settings, sink, resume)
         return
     connection = find_connection(settings.engine)
     from fedcausal_app.engines.remote import run_remotely
 
     with _as_run_error():
-        run_remotely(connection, settings, report, resume)
+        run_remotely(connection, settings, sink, resume)
 
 
-def show_plan(settings: Settings, report: EventSink) -> None:
+def show_plan(settings: Settings, sink: EventSink) -> None:
     """Survey the sites and report the plan. Nothing is trained, and no folder is written."""
     if settings.engine not in LOCAL_ENGINES:
         connection = find_connection(settings.engine)
         from fedcausal_app.engines.remote import run_remotely
 
         with _as_run_error():
-            return run_remotely(connection, settings, report, is_dry=True)
+            return run_remotely(connection, settings, sink, is_dry=True)
     from fedcausal_app.engines.inline import plan_inline
 
     with _as_run_error(), TemporaryDirectory() as scratch:  # for the simulated sites' state
-        return plan_inline(settings.model_copy(update={"out": scratch}), report)
+        return plan_inline(settings.model_copy(update={"out": scratch}), sink)
 
 
 def check_ray() -> None:
@@ -61,7 +61,7 @@ def check_ray() -> None:
 
 
 def resume_run(
-    folder: Path, changes: dict[str, Any], report: EventSink, trust_code: bool = False
+    folder: Path, changes: dict[str, Any], sink: EventSink, trust_code: bool = False
 ) -> None:
     """Resume the run in `folder`, which may lie on a deployment's server."""
     from fedcausal_app.experiment.resume import check_resumable, finished_result, stored_settings
@@ -71,33 +71,33 @@ def resume_run(
         from fedcausal_app.engines.remote import resume_remotely
 
         with _as_run_error():
-            resume_remotely(connection, folder, changes, report, trust_code)
+            resume_remotely(connection, folder, changes, sink, trust_code)
         return
-    with listening(report):
+    with listening(sink):
         settings = stored_settings(folder, changes, trust_code)
         if result := finished_result(settings):
             _write_missing_report(settings)
-            report({"event": "note", "text": "The run has finished. --rounds extends it."})
-            report({"event": "finished", "folder": str(folder), "result": result})
+            sink({"event": "note", "text": "The run has finished. --rounds extends it."})
+            sink({"event": "finished", "folder": str(folder), "result": result})
             return
         check_resumable(settings)
-    launch(settings, report, resume=True)
+    launch(settings, sink, resume=True)
 
 
-def update_run(order: UpdateOrder, report: EventSink) -> None:
+def update_run(order: UpdateOrder, sink: EventSink) -> None:
     """Do a run again with other sites. Its folder may lie on a deployment's server."""
     if order.changes.get("engine", "ray") not in LOCAL_ENGINES and not Path(order.run).exists():
         connection = find_connection(order.changes["engine"])
         from fedcausal_app.engines.remote import update_remotely
 
         with _as_run_error():
-            update_remotely(connection, order, report)
+            update_remotely(connection, order, sink)
         return
     from fedcausal_app.experiment.update import updated_settings
 
-    with listening(report):
+    with listening(sink):
         settings = updated_settings(order)
-    launch(settings, report)
+    launch(settings, sink)
 
 
 def _write_missing_report(settings: Settings) -> None:
@@ -110,11 +110,11 @@ def _write_missing_report(settings: Settings) -> None:
         write_run_report(settings)
 
 
-def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
+def _run_here(settings: Settings, sink: EventSink, resume: bool) -> None:
     from fedcausal_app.datasets import open_data
     from fedcausal_app.datasets.splits.domains import DomainData
 
-    with listening(report):  # opening a dataset card may download its data
+    with listening(sink):  # opening a dataset card may download its data
         try:
             data = open_data(settings)
         except InputError as error:
@@ -138,11 +138,11 @@ def _run_here(settings: Settings, report: EventSink, resume: bool) -> None:
     if settings.engine == "inline":
         from fedcausal_app.engines.inline import run_inline
 
-        run_inline(settings, report, resume)
+        run_inline(settings, sink, resume)
     else:
         from fedcausal_app.engines.simulation import run_simulation
 
-        run_simulation(settings, len(data.sources), report, resume)
+        run_simulation(settings, len(data.sources), sink, resume)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from fedcausal_app import client_app
 from fedcausal_app._flower.grids import InProcessGrid
 from fedcausal_app.clients.simulated import runtime_for
 from fedcausal_app.common.events import EventSink
-from fedcausal_app.experiment.lifecycle import report_plan, run_experiment
+from fedcausal_app.experiment.lifecycle import announce_plan, run_experiment
 from fedcausal_app.settings import Settings
 
 
@@ -17,17 +17,17 @@ class InlineGrid(InProcessGrid):
         super().__init__(nodes, app)
 
 
-def run_inline(settings: Settings, report: EventSink, resume: bool = False) -> None:
+def run_inline(settings: Settings, sink: EventSink, resume: bool = False) -> None:
     """Do a whole run in this process, one site after another."""
     try:
-        run_experiment(settings, InlineGrid(), report, resume)
+        run_experiment(settings, InlineGrid(), sink, resume)
     finally:
         runtime_for.cache_clear()  # frees the images and the GPU memory
 
 
-def plan_inline(settings: Settings, report: EventSink) -> None:
+def plan_inline(settings: Settings, sink: EventSink) -> None:
     """Make and report a run's plan in this process."""
     try:
-        report_plan(settings, InlineGrid(), report)
+        announce_plan(settings, InlineGrid(), sink)
     finally:
         runtime_for.cache_clear()

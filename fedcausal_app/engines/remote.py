@@ -31,7 +31,7 @@ from fedcausal_app.settings import Settings
 def run_remotely(
     connection: Connection,
     settings: Settings,
-    report: EventSink,
+    sink: EventSink,
     resume: bool = False,
     is_dry: bool = False,
 ) -> None:
@@ -40,39 +40,39 @@ def run_remotely(
     with controlling(connection) as control:
         given = (settings if resume else _with_members(settings, connection, control)).given()
         order = TrainOrder(given, resume=resume, is_dry=is_dry, registered=_names(control))
-        _submit(control, connection, order, report, settings.algorithm)
+        _submit(control, connection, order, sink, settings.algorithm)
 
 
 def resume_remotely(
-    connection: Connection, run: Path, changes: dict[str, Any], report: EventSink, trust_code: bool
+    connection: Connection, run: Path, changes: dict[str, Any], sink: EventSink, trust_code: bool
 ) -> None:
     """Resume a run whose folder is only on the server. A user's method must be installed there."""
     with controlling(connection) as control:
         order = ResumeOrder(str(run), changes, trust_code, _names(control))
-        _submit(control, connection, order, report)
+        _submit(control, connection, order, sink)
 
 
-def update_remotely(connection: Connection, order: UpdateOrder, report: EventSink) -> None:
+def update_remotely(connection: Connection, order: UpdateOrder, sink: EventSink) -> None:
     """Update a run whose folder is only on the server."""
     with controlling(connection) as control:
         _with_sites(Settings.parse({"sites": order.add}), control)  # refuses a stranger
-        _submit(control, connection, replace(order, classes=connection.classes), report)
+        _submit(control, connection, replace(order, classes=connection.classes), sink)
 
 
-def count_remotely(connection: Connection, settings: Settings, report: EventSink) -> dict[str, Any]:
+def count_remotely(connection: Connection, settings: Settings, sink: EventSink) -> dict[str, Any]:
     """Submit a run that only calls the roll, and return the sites' class counts."""
     with controlling(connection) as control:
         order = CountOrder(_with_members(settings, connection, control).given())
-        return dict(_submit(control, connection, order, report)["found"])
+        return dict(_submit(control, connection, order, sink)["found"])
 
 
 def evaluate_remotely(
-    connection: Connection, model: Path, settings: Settings, report: EventSink
+    connection: Connection, model: Path, settings: Settings, sink: EventSink
 ) -> dict[str, Any]:
     """Submit a run that only scores a model on the server's disk, and return the sites' scores."""
     with controlling(connection) as control:
         order = EvaluateOrder(str(model), _with_members(settings, connection, control).given())
-        return dict(_submit(control, connection, order, report)["found"])
+        return dict(_submit(control, connection, order, sink)["found"])
 
 
 def _names(control: Control) -> list[str]:
@@ -96,20 +96,20 @@ def _with_sites(settings: Settings, control: Control) -> Settings:
 
 
 def _submit(
-    control: Control, connection: Connection, order: Order, report: EventSink, method: str = ""
+    control: Control, connection: Connection, order: Order, sink: EventSink, method: str = ""
 ) -> Event:
     """Start a run, relay the events in its log, and return the last. Ctrl-C stops the run."""
     with scratch_folder() as scratch:
         write_app(scratch / "app", order, method)
         run = control.start(scratch / "app", connection.federation)
     text = f"Submitted as Flower's run {run}. Its files stay on the server."
-    report({"event": "note", "text": text})
+    sink({"event": "note", "text": text})
     other_lines: deque[str] = deque(maxlen=40)
     try:
         for line in control.log_lines(run):
             if not line.startswith(EVENT_MARK):
                 other_lines.append(line)
-            elif pass_on(event := json.loads(line.removeprefix(EVENT_MARK)), report):
+            elif pass_on(event := json.loads(line.removeprefix(EVENT_MARK)), sink):
                 return dict(event)
     except KeyboardInterrupt:
         with suppress(httpx.HTTPError):

@@ -23,16 +23,19 @@ from fedcausal_app.settings import Settings
 _MOST_NODES = 64
 
 
-def run_simulation(settings: Settings, sources: int, report: EventSink, resume: bool) -> None:
-    """Do a whole run of `sources` training sites in Flower's simulation, and wait for its end."""
+def run_simulation(settings: Settings, sources: int, sink: EventSink, resume: bool) -> None:
+    """Do a whole run of `sources` training sites in Flower's simulation, and wait for its end.
+
+    The run goes on in `server_app.main`, which Flower starts in another process.
+    """
     if os.name == "nt":
         raise InputError("The 'ray' engine needs Linux, macOS or WSL. Set 'engine' to 'inline'.")
     # The server would find these faults too, but only after Flower and Ray have started.
     device, free = (None, None) if settings.cluster else probe_device(settings.device)
     with_backbone(Plan(settings))
-    report({"event": "note", "text": "Starting Flower and Ray"})
+    sink({"event": "note", "text": "Starting Flower and Ray"})
 
-    nodes, given = min(sources, _MOST_NODES), settings.given()
+    nodes, by_user = min(sources, _MOST_NODES), settings.given()  # before threads are filled in
     gpus = visible_gpus(device) if device else []
     if device:
         resources = divide(sources, joblib.cpu_count(), len(gpus), settings.threads, free)
@@ -49,13 +52,13 @@ def run_simulation(settings: Settings, sources: int, report: EventSink, resume: 
         )
 
     with scratch_folder() as scratch:
-        order = TrainOrder(settings.given(), given, resume)
+        order = TrainOrder(settings.given(), given=by_user, resume=resume)
         write_app(scratch / "app", order, settings.algorithm)
         environment = child_environment(scratch, gpus)
         if settings.cluster:
             environment["RAY_ADDRESS"] = settings.cluster
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], environment["RAY_TMPDIR"]
-        _follow(scratch, federation, environment, report)
+        _start_and_follow(scratch, federation, environment, sink)
 
 
 def federation_config(nodes: int, resources: Resources) -> str:
@@ -67,7 +70,9 @@ def federation_config(nodes: int, resources: Resources) -> str:
     )
 
 
-def _follow(scratch: Path, federation: str, environment: dict[str, str], report: EventSink) -> None:
+def _start_and_follow(
+    scratch: Path, federation: str, environment: dict[str, str], sink: EventSink
+) -> None:
     """Start the supervisor, and relay the server's events until the run ends."""
     log = scratch / "flower.log"
     with log.open("wb") as output, open(scratch / "events.jsonl", "w+", encoding="utf-8") as events:
@@ -87,7 +92,7 @@ def _follow(scratch: Path, federation: str, environment: dict[str, str], report:
                 time.sleep(0.1)
                 is_alive = supervisor.poll() is None
                 *lines, unread = (unread + events.read()).split("\n")
-                if any(pass_on(json.loads(line), report) for line in lines):
+                if any(pass_on(json.loads(line), sink) for line in lines):
                     return
         finally:
             supervisor.communicate()  # closes its input, which tells it to end everything

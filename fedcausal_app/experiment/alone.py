@@ -28,13 +28,13 @@ def model_folders(run: Path, result: Mapping[str, Any]) -> list[Path]:
 
 
 def train_each_alone(
-    settings: Settings, sources: Iterable[str], run_one: RunOne, report: EventSink
+    settings: Settings, sources: Iterable[str], run_one: RunOne, sink: EventSink
 ) -> Outcome:
     """Do the runs that are missing, and return their part of `result.json`."""
 
     def progress_only(event: Event) -> None:
         if event["event"] in ("status", "round", "job"):  # their warnings are gathered below
-            report(event)
+            sink(event)
 
     results: dict[str, RunResult] = {}
     for site in sources:
@@ -47,7 +47,7 @@ def train_each_alone(
         }
         run = settings.model_copy(update=changes | {"out": str(folder)})
         if not finished_result(run):
-            report({"event": "note", "text": f"Training {site} alone"})
+            sink({"event": "note", "text": f"Training {site} alone"})
             run_one(run, progress_only, has_begun(folder))
         results[site] = read_result(folder)
 

@@ -32,7 +32,7 @@ from fedcausal_app.strategies import SiteStrategy
 def run_experiment(
     settings: Settings,
     grid: Grid,
-    report: EventSink,
+    sink: EventSink,
     resume: bool = False,
     given: dict[str, Any] | None = None,
 ) -> None:
@@ -42,13 +42,13 @@ def run_experiment(
     """
     _check_can_run(settings)
     folder = RunFolder(settings.out, settings.tensorboard)
-    with listening(report), ExitStack() as held:
+    with listening(sink), ExitStack() as held:
         if resume:
             held.enter_context(folder.locked(wait=True))
             check_resumable(settings)
         else:
             folder.check_free()
-        report({"event": "status", "text": "Reading the images", "folder": str(folder.path)})
+        sink({"event": "status", "text": "Reading the images", "folder": str(folder.path)})
         run = _connect(settings, grid, folder, given or settings.given())
         if not resume:  # only now, so that bad input leaves no folder in the way of a second try
             held.enter_context(folder.locked())
@@ -59,28 +59,28 @@ def run_experiment(
 
         try:
             _store_plan(run, history)
-            result = _finish(run, history, report)
+            result = _train_and_summarise(run, history, sink)
             write_json(folder.path / "result.json", result)
         except Exception as error:
             record_failure(folder.path, error)
             _publish(run, "FAILED")
             tell("note", f"To go on: fedcausal resume {folder.path}")
             raise
-        report({"event": "status", "text": "Writing the report"})
+        sink({"event": "status", "text": "Writing the report"})
         _publish(run, "FINISHED")
-    report({"event": "finished", "folder": str(folder.path), "result": result})
+    sink({"event": "finished", "folder": str(folder.path), "result": result})
 
 
-def report_plan(settings: Settings, grid: Grid, report: EventSink) -> None:
+def announce_plan(settings: Settings, grid: Grid, sink: EventSink) -> None:
     """Survey the sites, and tell the user what the run would do, and why."""
-    with listening(report):
+    with listening(sink):
         strategy = SiteStrategy(settings)
         if settings.start_from:
             strategy.warm_start = read_warm_start(Path(settings.start_from))
             check_unseen(settings.target, strategy.warm_start.trained_on)
         strategy.connect(grid, is_dry=True)
         _announce(strategy.method, strategy.federation)
-    report({"event": "planned"})
+    sink({"event": "planned"})
 
 
 def _check_can_run(settings: Settings) -> None:
@@ -133,18 +133,18 @@ def _store_plan(run: Experiment, history: History | None) -> None:
     checkpoint.save_origin(run.folder.checkpoint, replace(run.origin, settings=settings))
 
 
-def _finish(run: Experiment, history: History | None, report: EventSink) -> RunResult:
-    """Do what is left of the run."""
+def _train_and_summarise(run: Experiment, history: History | None, sink: EventSink) -> RunResult:
+    """Do the rounds that `history` lacks, test the model, and return the result."""
     strategy, sources = run.strategy, run.strategy.federation.sources
     warnings = _announce(strategy.method, strategy.federation)
-    report({"event": "status", "text": "Starting"})
+    sink({"event": "status", "text": "Starting"})
 
-    def run_one(settings: Settings, own_report: EventSink, resume: bool) -> None:
-        run_experiment(settings, run.grid, own_report, resume)
+    def run_one(settings: Settings, own_sink: EventSink, resume: bool) -> None:
+        run_experiment(settings, run.grid, own_sink, resume)
 
     is_local = strategy.settings.method == "local"
     if is_local:
-        outcome = train_each_alone(_fully_resolved(strategy), sources, run_one, report)
+        outcome = train_each_alone(_fully_resolved(strategy), sources, run_one, sink)
     else:
         outcome = train_and_test(run, history)
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets.inspection import Inspection
 from fedcausal_app.models import DINOV2_SMALL, SMALL_SIZE
-from fedcausal_app.planning.flags import given_settings, resolve
+from fedcausal_app.planning.resolve import given_settings, resolve
 from fedcausal_app.report.data import data_page
 from fedcausal_app.report.page import render_page
 from fedcausal_app.settings.files import shipped

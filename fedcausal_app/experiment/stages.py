@@ -26,6 +26,7 @@ from fedcausal_app.experiment import checkpoint, notices, tensorboard
 from fedcausal_app.experiment.mlflow_log import update_mlflow
 from fedcausal_app.inference.model_files import save_model
 from fedcausal_app.inference.model_spec import ReaderSpec
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.protocol.replies import AnalysisSums
 from fedcausal_app.server.delivery import deliver
@@ -97,7 +98,7 @@ def train_and_test(run: Experiment, resumed: History | None) -> Outcome:
         "tests": tests,
         "absent_targets": untested,
         "undelivered": undelivered,
-        "choices": strategy.method.choices(strategy.history.state),
+        "choices": call_hook(strategy.method.choices, strategy.history.state),
         "forecast": None if forecast is None else forecast_from(forecast, kept.validation),
         "calibrated": analysis.found["temperature"] is not None,
         "skipped": analysis.skipped,

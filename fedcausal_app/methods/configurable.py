@@ -1,9 +1,14 @@
 """What methods and server rules share: a name, and settings of their own under that name."""
 
+from collections.abc import Callable
 from inspect import get_annotations
-from typing import ClassVar
+from typing import ClassVar, ParamSpec, TypeVar
 
+from fedcausal_app.errors import RunError
 from fedcausal_app.settings import Options, Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Configurable:
@@ -24,3 +29,10 @@ class Configurable:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.options = self.options_type.parse(settings.options_of(self.name), f"{self.name}.")
+
+
+def call_hook(hook: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a hook that must return something, and name it if it does not."""
+    if (result := hook(*args, **kwargs)) is None:
+        raise RunError(f"The hook {hook.__qualname__} returned nothing. End it with `return`.")
+    return result

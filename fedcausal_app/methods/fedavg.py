@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedcausal_app.common.arrays import Arrays
 from fedcausal_app.errors import InputError, RunError
-from fedcausal_app.methods.configurable import Configurable
+from fedcausal_app.methods.configurable import Configurable, call_hook
 from fedcausal_app.methods.rounds import LocalRound, ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import load_rule
 from fedcausal_app.models import has_text, is_published
@@ -217,7 +217,7 @@ class FedAvg(Configurable):
         passes, and take every optimiser step through `local.descend`.
         """
         with local.autocast():
-            loss = self.loss(local, images, labels)
+            loss = call_hook(self.loss, local, images, labels)
         local.descend(loss, self.optimizer, lambda: self.adjust_gradients(local))
         return {"loss": loss}
 

@@ -57,7 +57,9 @@ METHODS = {
 def load(name: str) -> "type[FedAvg]":
     """The class of a built-in method's name, or of a user's `package.module:Class`."""
     if name not in METHODS and ":" not in name:
-        raise unknown("method", name, [*METHODS, *REFERENCE_METHODS])
+        names = [*METHODS, *REFERENCE_METHODS]
+        hint = f"Choose from: {', '.join(names)}. For your own, write module:Class."
+        raise unknown("method", name, names, hint)
     path = f"{__package__}.{METHODS[name].path}" if name in METHODS else None
     method_type = import_named("method", name, path)
     from fedcausal_app.methods.fedavg import FedAvg
@@ -98,6 +100,9 @@ def check_keys(values: Mapping[str, Any], method_type: "type[FedAvg] | None" = N
             continue
         if has_dot and owner in METHODS | RULES:
             OPTIONS.get(owner, Options).parse(below(owner, values), f"{owner}.")
+        elif is_users:
+            hint = f"If it is your method's, put the class's `name` in front, as in NAME.{key}."
+            raise unknown("setting", key, common, hint)
         else:
             is_near = not has_dot and nearest(key, common)
             raise unknown_key(key, common if is_near else describe_options() | own)

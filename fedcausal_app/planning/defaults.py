@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedcausal_app.errors import InputError
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.models import (
     DINOV2_SMALL,
     RESNET,
@@ -53,7 +54,7 @@ def with_defaults(given: Mapping[str, Any]) -> Settings:
         names["data"].append("folder")
     layers = _Layers(given, method, names)
     layers.add_rules(card.get("rules", []))
-    layers.add(method.default_settings(layers.settings))
+    layers.add(call_hook(method.default_settings, layers.settings))
     layers.add_rules([*preset.get("rules", []), *profile.get("rules", [])])
 
     settings = layers.settings

@@ -28,7 +28,8 @@ BySite = Mapping[str, Arrays]  # what a site gets beside the broadcast
 class Exchange:
     """One request to each of some sites: `messages`, `send` and `read`, or `gather` for all three.
 
-    `frozen` names the weights that do not train. A site is sent them once at most.
+    A site answers in `clients.handlers.respond`. `frozen` names the weights that do not train,
+    which it is sent once at most.
     """
 
     def __init__(

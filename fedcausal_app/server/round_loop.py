@@ -18,6 +18,7 @@ from fedcausal_app.common.seeds import derive_rng
 from fedcausal_app.errors import RunError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.evaluation.selection import mean_over_sites
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Shapes, Update
 from fedcausal_app.privacy.budget import Budget
@@ -69,7 +70,7 @@ class RoundLoop(Strategy):
         while True:
             try:
                 self.history.state = self._hook(
-                    "begin", state, self._server_round(grid, 0, present)
+                    self.method.begin, state, self._server_round(grid, 0, present)
                 )
                 break
             except _SiteLostError as lost:
@@ -127,7 +128,7 @@ class RoundLoop(Strategy):
         history.state = replace(history.state, weights=from_record(arrays))
         if not policy.allows(ValidationReply) or (server_round - 1) % self.settings.validate_every:
             history.add_scores({})
-        self._prepared = self._hook("prepare", history.state, self._round)
+        self._prepared = self._hook(self.method.prepare, history.state, self._round)
         # Scores need a pass of their own if the sites are about to get other weights than those
         # that await them, or if a secure sum would mix sites that train with sites that do not.
         is_mixed = policy.is_secure and self._round.sampled != sources
@@ -155,7 +156,7 @@ class RoundLoop(Strategy):
             site: reply for site, reply in received.good.items() if isinstance(reply, TrainReply)
         }
         updates = [self._update(site, reply) for site, reply in trained.items()]
-        self.history.state = self._hook("aggregate", self._prepared, updates, self._round)
+        self.history.state = self._hook(self.method.aggregate, self._prepared, updates, self._round)
         self.history.with_state |= {
             site for site, reply in trained.items() if reply.has_private_state
         }
@@ -182,11 +183,13 @@ class RoundLoop(Strategy):
                 record[key] = faults | record.get(key, {})
         return MetricRecord(mean_over_sites(self._add_scores(received).values()))
 
-    def _hook(self, name: str, state: ServerState, *arguments: object) -> ServerState:
+    def _hook(
+        self, hook: Callable[..., ServerState], state: ServerState, *arguments: object
+    ) -> ServerState:
         """Call a server hook, and check that the weights it returns still fit the model."""
         expected = dict(state.weights)
         with using_threads(self.settings.threads):  # their number changes how sums round
-            after: ServerState = getattr(self.method, name)(state, *arguments)
+            after = call_hook(hook, state, *arguments)
         if layout_of(after.weights) == layout_of(expected):
             return after
         weights = {  # NumPy's own means are float64
@@ -194,6 +197,7 @@ class RoundLoop(Strategy):
             for key, array in after.weights.items()
         }
         if fault := fault_in_layout(weights, expected):
+            name = hook.__name__
             raise RunError(f"The hook `{name}` of {self.settings.algorithm} has a fault: {fault}.")
         return replace(after, weights=weights)
 

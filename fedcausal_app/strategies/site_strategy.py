@@ -13,11 +13,12 @@ from fedcausal_app.common.seeds import derive_seed
 from fedcausal_app.errors import InputError
 from fedcausal_app.evaluation.metrics import Metrics
 from fedcausal_app.methods import registry
+from fedcausal_app.methods.configurable import call_hook
 from fedcausal_app.methods.prompts import described
 from fedcausal_app.methods.rounds import ServerState
 from fedcausal_app.models.classifier import frozen_names
 from fedcausal_app.models.seeding import seeded
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.privacy.budget import Budget, check_outweighs_noise
 from fedcausal_app.protocol.packing import from_record, to_record
 from fedcausal_app.protocol.requests import InitialWeightsRequest
@@ -70,7 +71,7 @@ class SiteStrategy(RoundLoop):
 
         if backbone:
             with seeded(derive_seed(settings.seed, "model")):
-                model = self.method.build_model(backbone, classes)
+                model = call_hook(self.method.build_model, backbone, classes)
             weights, self._frozen = model.get_weights(), frozen_names(model)
             self.widths = backbone.widths
         else:  # the sites bring their own network

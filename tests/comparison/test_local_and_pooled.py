@@ -15,7 +15,7 @@ from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.experiment import checkpoint
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.report.charts import Chart
 
 COMMON = {key: value for key, value in FOLDER_RUN.items() if key != "method"}
@@ -151,6 +151,7 @@ def test_a_comparison_gives_each_sites_gain_at_home_and_at_the_unseen_site(domai
     for name in ("table.md", "report.html"):
         assert "was federating worth it?" in Path("out", name).read_text()
         assert "Against pooled" in Path("out", name).read_text()
+        assert "Accuracy, OOD" in Path("out", name).read_text()
 
 
 def test_intervals_are_wider_where_images_come_from_few_patients(domains):

@@ -19,7 +19,7 @@ from fedcausal_app.experiment.update import updated_settings
 from fedcausal_app.methods.fedcausal import FedCausal
 from fedcausal_app.models import SIGLIP
 from fedcausal_app.planning.defaults import with_defaults
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored import migrations
 from fedcausal_app.stored.result import read_result
 

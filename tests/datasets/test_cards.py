@@ -17,7 +17,7 @@ from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data, read_collection
 from fedcausal_app.datasets.images.reader import Reader
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings.files import read_shipped, shipped
 
 LABELS = np.arange(20) % 10

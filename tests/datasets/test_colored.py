@@ -10,7 +10,7 @@ from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.images.resize import crop_and_resize_grey, to_pixels
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 FOUR = Preprocessing(4)
 

@@ -15,7 +15,7 @@ from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.images.reader import Reader
 from fedcausal_app.datasets.images.resize import to_pixels
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 RUN = FOLDER_RUN | {"method": "fedavg", "rounds": 4, "local_steps": 10, "data": "set"}
 

@@ -15,7 +15,7 @@ import fedcausal_app
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.images.reader import Reader, UnreadableImageError
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
 

@@ -10,7 +10,7 @@ from fedcausal_app.common.names import name_key
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
 from fedcausal_app.datasets.records import Collection, Record
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import fedcausal_app
 from fedcausal_app import InputError, inspect
 from fedcausal_app.datasets import read_collection
 from fedcausal_app.datasets.checks.classes import class_faults
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 
 
 def write(text, name="list.csv"):

@@ -8,7 +8,7 @@ from support import call_main, save_image
 
 from fedcausal_app import InputError, inspect
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.names import name_key
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 
 @pytest.fixture

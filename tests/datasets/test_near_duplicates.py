@@ -11,7 +11,7 @@ from support import FOLDER_RUN, noise, save_image
 import fedcausal_app
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 CHANGES = [
     lambda image: image,

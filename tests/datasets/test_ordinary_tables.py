@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from fedcausal_app import InputError, inspect
 from fedcausal_app.datasets import read_collection
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 
 NUMBERS = range(1, 25)
 RIGHT = {f"images/{n:04}.png": "xy"[n % 2] for n in NUMBERS}

@@ -13,7 +13,7 @@ import fedcausal_app
 from fedcausal_app import InputError
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data, read_collection
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 
 PATIENTS = range(11, 31)
 SURNAMES = [first + second for first in "bdfgh" for second in ("arlo", "endt", "ilch", "oyd")]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedcausal_app.common.preprocessing import Preprocessing
 from fedcausal_app.datasets import open_data
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 SPECIES = [f"{n:03}.{'Gull' if n < 10 else 'Wren'}" for n in range(20)]
 BIRDS = [(kind, number) for kind in range(20) for number in range(40)]

@@ -24,7 +24,7 @@ from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.methods.rules import feddg_ga, fedomg
 from fedcausal_app.models.backbones import build_backbone
 from fedcausal_app.models.classifier import to_arrays, to_tensors
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 # AlexNet has dropout and the WideResNet batch norm, which a second pass must leave alone.

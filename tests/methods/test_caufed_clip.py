@@ -22,7 +22,7 @@ from fedcausal_app.models.backbones import standardise
 from fedcausal_app.models.causal import CausalModule, Eraser
 from fedcausal_app.models.frozen import CachedBackbone, Encoder
 from fedcausal_app.models.text import Prompts
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.arrays import read_arrays
 

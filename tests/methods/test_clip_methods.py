@@ -12,7 +12,7 @@ from fedcausal_app.methods import registry
 from fedcausal_app.methods.baselines.clip import pairing_loss
 from fedcausal_app.methods.rounds import ServerRound, ServerState, Update
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 PHOTO = "a photo of a"

@@ -6,7 +6,7 @@ from support import weights_of
 
 from fedcausal_app.datasets import open_data
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 
 @pytest.mark.parametrize("clients", [2, 7])

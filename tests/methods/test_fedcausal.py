@@ -16,7 +16,7 @@ from fedcausal_app.common.arrays import select
 from fedcausal_app.datasets import open_data
 from fedcausal_app.methods.fedcausal import disagreement
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 ON_DIGITS = {"method": "fedcausal", "clients": 3, "rounds": 20, "local_steps": 5}

@@ -7,7 +7,7 @@ from support import final_hash, quick_run, rounds_of, site_round
 from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import build_backbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.stored.arrays import read_arrays
 
 LABELS = np.array([0, 2, 1, 2, 0])

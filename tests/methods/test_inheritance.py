@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import user_methods
+from support import quick_run
 
-from fedcausal_app import InputError
+from fedcausal_app import InputError, RunError
 from fedcausal_app.common.arrays import sha256
 from fedcausal_app.engines.inline import InlineGrid
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.fedavg import FedAvg
 from fedcausal_app.methods.options import OPTIONS, FedProxOptions
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.privacy import noise
 from fedcausal_app.strategies import SiteStrategy
 
@@ -122,3 +123,16 @@ def test_a_users_options_may_extend_built_in_ones(derive):
     options = registry.create(resolve({"method": CHILD, "fedprox.more": 2})).options
     assert (options.mu, options.more) == (0.001, 2)
     assert OPTIONS["fedprox"] is FedProxOptions
+
+
+@pytest.mark.parametrize(
+    "hook", ["build_model", "begin", "prepare", "loss", "step", "finish", "aggregate", "choices"]
+)
+def test_a_hook_that_returns_nothing_is_named(hook, derive):
+    def forgetful(self, *arguments):
+        pass
+
+    forgetful.__qualname__ = f"Child.{hook}"
+    derive("fedavg", **{hook: forgetful})
+    with pytest.raises(RunError, match=f"Child.{hook} returned nothing"):
+        quick_run(method=CHILD)

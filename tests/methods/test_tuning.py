@@ -16,7 +16,7 @@ from fedcausal_app.inference.export import export_onnx
 from fedcausal_app.methods import registry
 from fedcausal_app.models.backbones import Backbone, build_backbone
 from fedcausal_app.models.tuning import TunedBackbone
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Settings
 from fedcausal_app.stored.arrays import read_arrays
 

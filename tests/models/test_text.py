@@ -19,7 +19,7 @@ from fedcausal_app import InputError
 from fedcausal_app.models import has_text
 from fedcausal_app.models.libraries import find_network
 from fedcausal_app.models.text import Prompts, load_prompts
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 CPU, PHOTO = torch.device("cpu"), "a photo of a {}."
 

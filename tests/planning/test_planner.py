@@ -17,8 +17,8 @@ from fedcausal_app.deployment.site.profile import SiteProfile
 from fedcausal_app.deployment.site.terms import Terms
 from fedcausal_app.methods.vetoes import correlation_sums, label_survives
 from fedcausal_app.models import DINOV2_BASE, DINOV2_SMALL, SIGLIP
-from fedcausal_app.planning.flags import resolve
 from fedcausal_app.planning.planner import make_plan
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.planning.survey import Survey
 from fedcausal_app.tasks import SingleLabel
 

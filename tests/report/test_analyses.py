@@ -27,7 +27,7 @@ from fedcausal_app.diagnostics.images import grad_cam
 from fedcausal_app.diagnostics.predictions import ODDS_EDGES
 from fedcausal_app.evaluation.intervals import wilson_interval
 from fedcausal_app.models.classifier import to_inputs
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 
 CPU = torch.device("cpu")
 RUN = FOLDER_RUN | {"method": "fedcausal", "target": None, "rounds": 1, "clients": 3, "test_p": 0}

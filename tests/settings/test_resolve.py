@@ -11,7 +11,7 @@ from fedcausal_app import InputError
 from fedcausal_app.methods import registry
 from fedcausal_app.methods.options import OPTIONS
 from fedcausal_app.models import DINOV2_SMALL, RESNET, SIGLIP
-from fedcausal_app.planning.flags import resolve
+from fedcausal_app.planning.resolve import resolve
 from fedcausal_app.settings import Options, Settings
 from fedcausal_app.settings.files import shipped
 
@@ -167,7 +167,7 @@ def test_typos_are_told_before_torch_is_imported():
     program = """
 import sys
 from fedcausal_app import InputError
-from fedcausal_app.planning.flags import given_settings, resolve
+from fedcausal_app.planning.resolve import given_settings, resolve
 
 given_settings({"data": "cmnist", "method": "feduni"})
 for pair in sys.argv[1:]:
@@ -210,3 +210,17 @@ def test_a_method_in_a_runs_folder_is_imported_only_if_trusted(monkeypatch):
 def test_a_removed_setting_is_refused_with_what_replaces_it(key, advice):
     with pytest.raises(InputError, match=f"{key!r} has been removed.*{advice}"):
         resolve({"set": f"{key}=1"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        ({"method": "user_methods:tally"}, "name after the colon"),
+        ({"method": "no_such:Method"}, "PYTHONPATH"),
+        ({"method": "mine.py"}, "module:Class"),
+        ({"method": "user_methods:Tally", "pull-weight": 1}, r"NAME\.pull-weight"),
+    ],
+)
+def test_a_slip_with_a_users_method_names_its_fix(flags, fix):
+    with pytest.raises(InputError, match=fix):
+        resolve(flags)

@@ -32,7 +32,7 @@ from fedcausal_app.inference.serving.routes import create_app
 from fedcausal_app.methods import registry
 from fedcausal_app.models.attention import CaseBackbone
 from fedcausal_app.models.frozen import describe_encoder
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 
 CLASSES = ["ill", "well"]
 RUN = QUICK | {"layout": "site/class/case", "target": "blue", "backbone": "mlp", "image_size": 8}

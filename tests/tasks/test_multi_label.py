@@ -27,7 +27,7 @@ from fedcausal_app.evaluation.multi_label import rankings, score_test
 from fedcausal_app.inference.serving.routes import create_app
 from fedcausal_app.methods import closed_form, registry
 from fedcausal_app.models.classifier import to_arrays
-from fedcausal_app.planning.flags import given_settings
+from fedcausal_app.planning.resolve import given_settings
 from fedcausal_app.tasks import MultiLabel
 
 FINDINGS = ["corner", "dot", "stripe"]
