@@ -85,7 +85,8 @@ def export_onnx(
     for node in proto.graph.node:  # the exporter's notes name files of this machine
         del node.metadata_props[:]
     is_features = reads_feature_files(model.spec.backbone)
-    proto.doc_string = _FEATURES if is_features else _INPUT + _CASE * model.task.has_cases
+    of_images = _INPUT + _CASE if model.task.has_cases else _INPUT
+    proto.doc_string = _FEATURES if is_features else of_images
     described = {
         "format": FORMAT,
         "task": model.task.name,

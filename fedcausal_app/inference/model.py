@@ -145,6 +145,17 @@ class Model:
             self.network.refit = self.site.refit
             if self.adapt:
                 raise InputError("Adapting would undo this model's calibration. Leave out --adapt.")
+        self._read_as_asked()
+        chosen = choose_device(device)
+        self.network.to(chosen).eval()
+        self.network.precision = self._precision_on(chosen, spec.precision)
+        encoder = self.network.backbone.network if self.task.has_cases else self.network.backbone
+        if isinstance(encoder, Backbone):  # a model of feature files has none
+            quicken(encoder, chosen, self.network.precision)
+        self.batch_size = inference_batch(self.preprocessing.size)
+
+    def _read_as_asked(self) -> None:
+        """Let the given settings replace the ways in which the model's run read its images."""
         if "fit" in self.settings.model_fields_set:
             self.preprocessing = replace(self.preprocessing, fit=self.settings.fit)
         if self.settings.window == "each":  # the given images are one site's, with their own scale
@@ -153,13 +164,6 @@ class Model:
             self.reader = replace(self.reader, window=self.settings.fixed_window)
         if "microns_per_pixel" in self.settings.model_fields_set:
             self.reader = replace(self.reader, microns_per_pixel=self.settings.microns_per_pixel)
-        chosen = choose_device(device)
-        self.network.to(chosen).eval()
-        self.network.precision = self._precision_on(chosen, spec.precision)
-        encoder = self.network.backbone.network if self.task.has_cases else self.network.backbone
-        if isinstance(encoder, Backbone):  # a model of feature files has none
-            quicken(encoder, chosen, self.network.precision)
-        self.batch_size = inference_batch(self.preprocessing.size)
 
     def _precision_on(self, device: torch.device, tested: str) -> str:
         if self.settings.precision != "auto":

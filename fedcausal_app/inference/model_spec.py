@@ -138,7 +138,8 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("its preprocessing is not its encoder's")
         if self.task.has_cases and self.trains != "head":
             raise ValueError("a model of cases needs a frozen encoder")
-        if len(self.prevalence) not in (0, len(self.classes) * self.task.is_multi_label):
+        findings = self.classes if self.task.is_multi_label else []
+        if self.prevalence and len(self.prevalence) != len(findings):
             raise ValueError("it needs a prevalence for each finding, or none")
         if not self.is_users and not (self.head and self.head.kind in HEADS):
             raise ValueError(f"its head is none of {', '.join(HEADS)}")
@@ -158,7 +159,9 @@ class ModelSpec(BaseModel, frozen=True, allow_inf_nan=False):
         """
         if self.site:
             return self.site.decision(self.classes)
-        shares = self.prevalence or [0.5] * len(self.classes) * self.task.is_multi_label
+        if not self.task.is_multi_label:
+            return Decision()
+        shares = self.prevalence or [0.5] * len(self.classes)
         return Decision(thresholds=tuple(map(math.log, shares)))
 
     def build(self, weights: Arrays) -> tuple[Classifier, Views]:
