@@ -53,7 +53,7 @@ class Check(NamedTuple):
 def examine(
     site: str | None, engine: str | None, data: str | None, backbone: str | None
 ) -> Iterator[Check]:
-    """Check this machine and each argument that is given, and yield a finding for each check."""
+    """Check this machine and each argument that is given, and yield each outcome."""
     profile = read_profile(profile_path(site)) if site else None
     checks: list[_Check] = [
         ("versions", _versions),

@@ -20,6 +20,8 @@ from fedcausal_app.settings.schema import (
 if TYPE_CHECKING:
     from fedcausal_app.methods.fedavg import FedAvg
 
+_COMMON_KEYS = Settings.describe().keys()
+
 
 class Entry(NamedTuple):
     """A built-in method: its `module:Class` in this package, and its line in `fedcausal list`."""
@@ -91,21 +93,20 @@ def check_keys(values: Mapping[str, Any], method_type: "type[FedAvg] | None" = N
     """
     check_not_removed(values)
     is_users = any(":" in str(values.get(key)) for key in ("method", "base-method"))
-    own = method_type.options_type.describe(f"{method_type.name}.") if method_type else {}
-    common = Settings.describe()
     for key in values:
         owner, has_dot, _ = key.partition(".")
         is_own = is_users or (method_type and owner == method_type.name)
-        if key in common or (has_dot and (is_own or owner in GROUPS)):
+        if key in _COMMON_KEYS or (has_dot and (is_own or owner in GROUPS)):
             continue
         if has_dot and owner in METHODS | RULES:
             OPTIONS.get(owner, Options).parse(below(owner, values), f"{owner}.")
         elif is_users:
             hint = f"If it is your method's, put the class's `name` in front, as in NAME.{key}."
-            raise unknown("setting", key, common, hint)
+            raise unknown("setting", key, _COMMON_KEYS, hint)
         else:
-            is_near = not has_dot and nearest(key, common)
-            raise unknown_key(key, common if is_near else describe_options() | own)
+            own = method_type.options_type.describe(f"{method_type.name}.") if method_type else {}
+            is_near = not has_dot and nearest(key, _COMMON_KEYS)
+            raise unknown_key(key, _COMMON_KEYS if is_near else describe_options() | own)
     if (rule := values.get("server-rule", "auto")) not in ("auto", *RULES):
         raise unknown("server rule", str(rule), RULES)
 

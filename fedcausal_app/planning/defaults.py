@@ -74,12 +74,12 @@ class _Layers:
 
     def __init__(self, given: Layer, method: "type[FedAvg]", names: dict[str, list[str]]) -> None:
         self._given, self._method, self._names = given, method, names
-        self._defaults: list[Mapping[str, Any]] = []
+        self._defaults: Layer = {}
         self.add({"select-by": "balanced"})
 
     def add(self, defaults: Mapping[str, Any]) -> None:
-        self._defaults.append(defaults)
-        self.settings = _with_backbone(self._defaults, self._given, self._method)
+        self._defaults = merge([self._defaults, flatten(defaults)])
+        self.settings = _with_backbone(merge([self._defaults, self._given]), self._method)
 
     def add_rules(self, rules: list[dict[str, Any]]) -> None:
         for rule in rules:
@@ -88,13 +88,12 @@ class _Layers:
 
     def _matches(self, key: str, patterns: list[str]) -> bool:
         """Whether one condition holds. One on `text` should stand last, since it reads files."""
-        backbone = absolute_backbone(self.settings.backbone)
         if key in self._names:
             values = self._names[key]
         elif key == "backbone":
-            values = names_of(backbone)
+            values = names_of(absolute_backbone(self.settings.backbone))
         elif key == "text":
-            values = [str(has_text(backbone))]
+            values = [str(has_text(absolute_backbone(self.settings.backbone)))]
         elif key == "task":
             values = [self.settings.task_name]
         else:
@@ -104,11 +103,8 @@ class _Layers:
         )
 
 
-def _with_backbone(
-    defaults: list[Mapping[str, Any]], given: Layer, method: "type[FedAvg]"
-) -> Settings:
+def _with_backbone(values: Layer, method: "type[FedAvg]") -> Settings:
     """These settings, with the backbone and whether it is frozen filled in for the method."""
-    values = merge([*map(flatten, defaults), given])
     settings = Settings.from_flat(values)
     family, frozen = method.backbone_family, settings.frozen
     if settings.tune != "auto":

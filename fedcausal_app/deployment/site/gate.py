@@ -173,7 +173,7 @@ class Gate:
         return Bundle.read(self.submission.bundle)
 
     def judge(self, message: Message, profile: SiteProfile) -> Ruling:
-        """The verdict under this profile. Raises `VersionError` for a server of another release."""
+        """The ruling under this profile. Raises `VersionError` for a server of another release."""
         try:
             bundle = self._bundle
             terms = self._terms(message)
